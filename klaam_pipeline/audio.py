@@ -1,6 +1,7 @@
 """The one door for audio: any file in, 16 kHz mono out."""
 
 import io
+import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -77,6 +78,12 @@ def stream(file: Path | BinaryIO, channel: int | None = None) -> Generator[Sampl
         yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
     if fault:
         raise fault
+
+
+def files_below(folder: Path) -> list[Path]:
+    """In order of name. Hidden files, such as the ._ ones that macOS leaves, are no audio."""
+    found = (Path(root, name) for root, _, names in os.walk(folder) for name in names if name[0] != ".")
+    return sorted(file for file in found if file.suffix.lower() in SUFFIXES)
 
 
 def to_flac(samples: Samples) -> bytes:

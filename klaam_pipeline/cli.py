@@ -13,7 +13,7 @@ from typing import NoReturn, get_args
 
 from klaam_pipeline.errors import InputError, suggestion
 from klaam_pipeline.options import CorpusOptions
-from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.recipe.settings import DEFAULT_BATCH_SECONDS, Recipe
 
 USER_MISTAKE = 2
 INTERRUPTED = 130
@@ -82,7 +82,12 @@ def _plan(arguments: argparse.Namespace) -> None:
 
     recipe = load_recipe(arguments.recipe, arguments.flags)
     corpora, _ = select_trainable(load_data(recipe)[0], recipe, wav2vec2_frames)
-    plan = summarize(make_schedule(recipe, corpora, arguments.world_size), corpora)
+    batch_seconds = recipe.batch_seconds
+    if batch_seconds == "auto":
+        batch_seconds = DEFAULT_BATCH_SECONDS
+        print(f"Only train can find batch_seconds; this plan assumes {batch_seconds:g}", file=sys.stderr)
+    schedule = make_schedule(recipe, corpora, arguments.world_size, batch_seconds)
+    plan = summarize(schedule, corpora, arguments.world_size)
     print(json.dumps(asdict(plan), ensure_ascii=False, indent=2) if arguments.json else plan)
 
 
@@ -142,7 +147,7 @@ def _parser() -> _Parser:
     plan = add(_plan, "plan", "show what training would see", "It also takes the flags of train.")
     train = add(_train, "train", "fine-tune a model", _describe_keys())
     for subparser in (plan, train):
-        subparser.add_argument("--recipe", help="a YAML file of settings, which flags override")
+        subparser.add_argument("--recipe", help="a YAML or JSON file of settings, which flags override")
     plan.add_argument("--world_size", type=int, default=1, help="the number of GPUs; default: %(default)s")
     plan.add_argument("--json", action="store_true", help="print JSON, with shares as fractions")
 

@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests import making
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP crawls when its threads outnumber the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")

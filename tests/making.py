@@ -73,36 +73,55 @@ def spelling_corpus(folder, clips, seed):
     return folder
 
 
-def tiny_model(folder, *, head=True, **overrides):
-    """A random wav2vec2 with the real frame rate, and base-960h's kind of vocabulary."""
+ENCODERS = {
+    "wav2vec2": ("Wav2Vec2", {}),
+    "xls-r": ("Wav2Vec2", {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}),
+    "mms": ("Wav2Vec2", {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "adapter_attn_dim": 4}),
+    "strided": ("Wav2Vec2", {"add_adapter": True, "num_adapter_layers": 1}),
+    "hubert": ("Hubert", {}),
+    "wavlm": ("WavLM", {}),
+    "w2v-bert": ("Wav2Vec2Bert", {"apply_spec_augment": False}),
+    "w2v-bert-strided": ("Wav2Vec2Bert", {"add_adapter": True}),
+}
+
+
+def tiny_model(folder, encoder="wav2vec2", *, head=True, tokens=None, tokenizer=None, **overrides):
+    """A random model with the real frame rate, and base-960h's kind of vocabulary."""
     import transformers
 
     transformers.set_seed(0)
-    tokens = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
+    family, own = ENCODERS[encoder]
+    tokens = tokens or ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
     shape = {
         "hidden_size": 32,
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
         "intermediate_size": 64,
+        "initializer_range": 0.1,  # with the usual 0.02, so narrow a model learns only blanks
+        "mask_time_prob": 0.0,
+        **dict.fromkeys(NO_DROPOUT, 0.0),
+    }
+    front_end = {
         "conv_dim": [32, 32],
         "conv_kernel": [80, 9],
         "conv_stride": [40, 8],
         "num_conv_pos_embeddings": 8,
         "num_conv_pos_embedding_groups": 2,
-        "initializer_range": 0.1,  # with the usual 0.02, so narrow a model learns only blanks
-        "mask_time_prob": 0.0,
-        **dict.fromkeys(NO_DROPOUT, 0.0),
     }
-    config = transformers.Wav2Vec2Config(vocab_size=len(tokens), **shape | overrides)
-    (transformers.Wav2Vec2ForCTC if head else transformers.Wav2Vec2ForPreTraining)(config).save_pretrained(
-        folder
+    filterbank = family == "Wav2Vec2Bert"
+    shape |= {"conformer_conv_dropout": 0.0} if filterbank else front_end
+    config = getattr(transformers, f"{family}Config")(vocab_size=len(tokens), **shape | own | overrides)
+    headless = "ForPreTraining" if family == "Wav2Vec2" else "Model"
+    getattr(transformers, family + ("ForCTC" if head else headless))(config).save_pretrained(folder)
+    extractor = (
+        transformers.SeamlessM4TFeatureExtractor if filterbank else transformers.Wav2Vec2FeatureExtractor
     )
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    extractor().save_pretrained(folder)
     if head:
         vocabulary = write(
             folder / "vocab.json", json.dumps({token: row for row, token in enumerate(tokens)})
         )
-        transformers.Wav2Vec2CTCTokenizer(str(vocabulary)).save_pretrained(folder)
+        transformers.Wav2Vec2CTCTokenizer(str(vocabulary), **tokenizer or {}).save_pretrained(folder)
     return folder
 
 

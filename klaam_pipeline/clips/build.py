@@ -49,6 +49,10 @@ def build_dataset(
     return store.load(folder)
 
 
+def cache_folder(cache_dir: PathLike | None) -> Path:
+    return Path(cache_dir or HF_CACHE_HOME, "klaam_pipeline").expanduser()
+
+
 def read_split(source: PathLike, options: CorpusOptions, split: str | None) -> Corpus:
     corpus = read(source, options, split)
     return corpus.only(corpus.own_name_for(split)) if split else corpus
@@ -68,7 +72,7 @@ def prepare(
     jobs = make_jobs(corpus.segments, corpus.name, bounds)
     inputs = [job.file.name for job in jobs], corpus.source, corpus.rejections, corpus.notes
     fingerprint = hashlib.sha256(ascii(inputs).encode()).hexdigest()
-    cached = Path(cache_dir or HF_CACHE_HOME, "klaam_pipeline", f"{corpus.name}-{fingerprint[:16]}")
+    cached = cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}"
     workspace = Workspace(Path(output_dir or cached).expanduser().resolve(), fingerprint)
     if workspace.begin():
         jobs = [replace(job, file=workspace.parts / job.file) for job in jobs]

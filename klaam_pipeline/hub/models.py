@@ -14,6 +14,7 @@ RESULTS_NAME = "all_results.json"  # written last, so it marks a finished run
 # Not checkpoints, the pickled arguments, or transcripts of a corpus that may not be shared.
 _SENT = (
     "model*.safetensors*",
+    "adapter.*.safetensors",
     "*config.json",
     "vocab.json",
     "added_tokens.json",
@@ -73,5 +74,7 @@ def _without_local_paths(recipe: Recipe) -> Recipe:
         dataset_name=recipe.dataset_name and shared(recipe.dataset_name),
         data_root=".",
         cache_dir=None,
+        noise_dir=recipe.noise_dir and shared(recipe.noise_dir),
+        reverb_dir=recipe.reverb_dir and shared(recipe.reverb_dir),
         model_name_or_path=model if is_hub_id(model) else Path(model).name,
     )

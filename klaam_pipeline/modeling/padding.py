@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
-def count_frames(model: PreTrainedModel, samples: Tensor) -> Tensor:
-    return model._get_feat_extract_output_lengths(samples).long().clamp(min=0)
+def padding_is_neutral(config: PreTrainedConfig) -> bool:
+    """Whether a clip's output is the same in any batch. These two kinds of layer read past its end."""
+    return not (getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False))
 
 
 class MaskedGroupNorm(nn.GroupNorm):
@@ -34,6 +35,8 @@ class MaskedGroupNorm(nn.GroupNorm):
 
 
 def mask_group_norm(model: PreTrainedModel) -> None:
+    if not hasattr(model.base_model, "feature_extractor"):
+        return
     first_layer = model.base_model.feature_extractor.conv_layers[0]
     stock = getattr(first_layer, "layer_norm", None)
     if not isinstance(stock, nn.GroupNorm):

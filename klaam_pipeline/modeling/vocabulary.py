@@ -1,25 +1,58 @@
 """The characters that a model writes."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+import string
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from transformers import Wav2Vec2CTCTokenizer
+from transformers import PreTrainedTokenizerBase, Wav2Vec2CTCTokenizer
+
+from klaam_pipeline.text.buckwalter import to_arabic
 
 BLANK = "<pad>"
 UNKNOWN = "<unk>"
 WORD_GAP = "|"  # normalisation removes it from text
+_ARABIC_LETTER = re.compile("[\u0621-\u064a]")
 
 
-def build_vocabulary(texts: Iterable[str]) -> dict[str, int]:
-    """Sorted, so that it depends neither on the order of the corpora nor on Python's hash seed."""
+def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None = None) -> dict[str, int]:
+    """The tokens of an Arabic checkpoint in their order, then the new ones.
+
+    These are sorted, so that they depend neither on the order of the corpora nor on Python's hash seed.
+    """
     characters: set[str] = set()
     for text in texts:
         characters.update(text)
-    return {
-        token: index for index, token in enumerate([BLANK, UNKNOWN, WORD_GAP, *sorted(characters - {" "})])
-    }
+    kept = sorted(inherited, key=inherited.__getitem__) if inherited and is_arabic(inherited) else []
+    tokens = dict.fromkeys([*kept, BLANK, UNKNOWN, WORD_GAP, *sorted(characters - {" "})])
+    return {token: index for index, token in enumerate(tokens)}
+
+
+def is_arabic(tokens: Iterable[str]) -> bool:
+    return any(map(_ARABIC_LETTER.fullmatch, tokens))
+
+
+def spelt_in_buckwalter(tokens: Collection[str]) -> bool:
+    """Buckwalter has letters of both cases, and either none that only English has or signs as letters."""
+    letters = {token for token in tokens if len(token) == 1 and token in string.ascii_letters}
+    if is_arabic(tokens) or not (any(map(str.isupper, letters)) and any(map(str.islower, letters))):
+        return False
+    return all(to_arabic(letter) != letter for letter in letters) or len(set("$*<>}&") & set(tokens)) >= 5
+
+
+def read_rows(tokenizer: PreTrainedTokenizerBase, blank: int, script: str = "auto") -> dict[str, int]:
+    """The row of each of a checkpoint's tokens, in Arabic script and with this module's special tokens."""
+    rows = tokenizer.get_vocab()
+    # A loaded tokenizer's word_delimiter_token is | whatever was saved. Only the map has the true one.
+    gap = rows.get(tokenizer.special_tokens_map.get("word_delimiter_token", WORD_GAP), rows.get(" "))
+    special = {blank: BLANK, tokenizer.unk_token_id: UNKNOWN, gap: WORD_GAP}
+    rows = {token: row for token, row in rows.items() if row not in special}
+    if script == "buckwalter" or (script == "auto" and spelt_in_buckwalter(rows)):
+        # Both v and ^ are ث. The later one wins, and v is the usual spelling.
+        rows = {to_arabic(token) if len(token) == 1 else token: rows[token] for token in sorted(rows)}
+    return rows | {token: row for row, token in special.items() if row is not None}
 
 
 def encode(text: str, vocabulary: Mapping[str, int]) -> list[int]:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import product
 from pathlib import Path, PurePosixPath
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
 from klaam_pipeline.clips import build, corpus, holdout, store, summary
 from klaam_pipeline.clips.slicing import Bounds
@@ -18,7 +18,7 @@ from klaam_pipeline.options import CorpusOptions
 from klaam_pipeline.recipe.loading import default_name
 from klaam_pipeline.recipe.settings import CorpusEntry, Recipe
 from klaam_pipeline.sampling.bucketing import Lengths, as_lengths
-from klaam_pipeline.text.normalization import PROFILES, normalize
+from klaam_pipeline.text.normalization import PROFILES, normalize_without
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,15 @@ class ClipSet:
     seconds: Lengths
     texts: list[str]
     probability: float | None = None
+    fastest: Lengths | float = 1.0  # the highest speed at which each clip can be aligned
+
+    def select(self, rows: Sequence[int]) -> "ClipSet":
+        return replace(
+            self,
+            clips=self.clips.select(rows, keep_in_memory=True),
+            seconds=self.seconds[rows],
+            texts=[self.texts[row] for row in rows],
+        )
 
 
 def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
@@ -47,12 +56,22 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
         entry = CorpusEntry(
             recipe.dataset_name, default_name(recipe.dataset_name), config=recipe.dataset_config_name
         )
-        train_entries = (entry,)
-        eval_entries = eval_entries or ((entry,) if "dev" in loader.splits(entry) else ())
+        train_entries = (replace(entry, split=recipe.train_split_name),)
+        scored = recipe.eval_split_name or _split_to_score(loader.splits(entry), recipe.train_split_name)
+        eval_entries = eval_entries or ((replace(entry, split=scored),) if scored else ())
+    elif recipe.train_split_name or recipe.eval_split_name:
+        train_entries = tuple(replace(e, split=recipe.train_split_name or e.split) for e in train_entries)
+        eval_entries = tuple(replace(e, split=recipe.eval_split_name or e.split) for e in eval_entries)
     train = [loader.load(entry, for_training=True) for entry in train_entries]
     evaluation = [loader.load(entry, for_training=False) for entry in eval_entries]
     _report_leaks(train, evaluation)
     return train, evaluation
+
+
+def _split_to_score(splits: list[str], trained: str | None) -> str | None:
+    if "test" in splits and "dev" in map(split_named, (trained or "").split("+")):
+        return "test"
+    return "dev" if "dev" in splits else None
 
 
 def _report_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> None:
@@ -84,21 +103,31 @@ class _Loader:
         return self._read(location, options).splits
 
     def load(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
-        location = self._locate(entry)
-        split = entry.split or _usual_split(self.splits(entry), "train" if for_training else "dev")
-        if isinstance(location, Path) and store.is_prepared(location):
-            if _options(entry) != CorpusOptions():
-                raise InputError(
-                    f"{location}: is already prepared; give the options that read it to prepare instead"
-                )
-            splits = store.load(location)
-            if (split := split_named(split) or split) not in splits:
-                raise corpus.no_such_split(location, split, splits)
-            clips = splits[split]
-        else:
-            (clips,) = store.load(self._prepare(location, _options(entry), split, for_training)).values()
-        texts = [normalize(text, self._recipe.normalization) for text in clips["text"][:]]
+        recipe = self._recipe
+        named = entry.split or _usual_split(self.splits(entry), "train" if for_training else "dev")
+        splits = {split_named(name) or name: name.strip() for name in named.split("+")}.values()
+        parts = [self._load_split(entry, split, for_training) for split in splits]
+        clips = concatenate_datasets(parts) if len(parts) > 1 else parts[0]
+        if limit := recipe.max_train_samples if for_training else recipe.max_eval_samples:
+            clips = clips.select(range(min(limit, len(clips))))
+        ignored = "".join(recipe.chars_to_ignore or ())
+        texts = [normalize_without(text, recipe.normalization, ignored) for text in clips["text"][:]]
         return ClipSet(entry.name, clips, as_lengths(clips["seconds"]), texts, entry.probability)
+
+    def _load_split(self, entry: CorpusEntry, split: str, for_training: bool) -> Dataset:
+        location = self._locate(entry)
+        if not (isinstance(location, Path) and store.is_prepared(location)):
+            (clips,) = store.load(self._prepare(location, _options(entry), split, for_training)).values()
+            return clips
+        # A prepared folder holds one config, so naming it changes nothing.
+        if replace(_options(entry), config=None) != CorpusOptions():
+            raise InputError(
+                f"{location}: is already prepared; give the options that read it to prepare instead"
+            )
+        splits = store.load(location)
+        if (split := split_named(split) or split) not in splits:
+            raise corpus.no_such_split(location, split, splits)
+        return splits[split]
 
     def _prepare(self, location: Path | str, options: CorpusOptions, split: str, for_training: bool) -> Path:
         recipe = self._recipe

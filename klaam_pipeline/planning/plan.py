@@ -27,6 +27,7 @@ class CorpusPlan:
 class Plan:
     corpora: list[CorpusPlan]
     world_size: int
+    batch_seconds: float
     steps: int
     epochs: float
     hours: float  # of audio trained on, repeats included
@@ -50,7 +51,8 @@ class Plan:
             terminal.table(["corpus", "clips", "hours", "share of clips", "share of audio", "repeats"], rows),
             f"{self.steps:,} steps on {self.world_size} device(s): {self.epochs:.2f} epochs, "
             f"{terminal.duration(self.hours * 3600)} of audio",
-            f"{self.clips_per_batch:.1f} clips a batch, {self.padding:.1%} padding",
+            f"{self.clips_per_batch:.1f} clips a batch of {self.batch_seconds:g} s, "
+            f"{self.padding:.1%} padding",
         ]
         if len(self.corpora) > 1:
             lines.append(
@@ -59,43 +61,44 @@ class Plan:
         return "\n".join(lines)
 
 
-def make_schedule(recipe: Recipe, corpora: Sequence[ClipSet], world_size: int) -> Schedule:
+def make_schedule(
+    recipe: Recipe, corpora: Sequence[ClipSet], world_size: int, batch_seconds: float
+) -> Schedule:
     if world_size < 1:
         raise InputError(f"world_size is {world_size}; give 1 or more")
     arguments = recipe.training_arguments
     sizes = [float(mixing.amounts_of(corpus.seconds, recipe.mix_by).sum()) for corpus in corpora]
     probabilities = [corpus.probability for corpus in corpora if corpus.probability is not None]
     batching = Batching(
-        recipe.batch_seconds,
+        batch_seconds,
         seed=arguments["seed"] if arguments.get("data_seed") is None else arguments["data_seed"],
-        world_size=world_size,
-        accumulation_steps=arguments["gradient_accumulation_steps"],
+        step_batches=world_size * arguments["gradient_accumulation_steps"],
         group_by_length=recipe.group_by_length,
         max_clips=arguments.get("per_device_train_batch_size"),
+        speeds=recipe.speed_perturbation or (1.0,),
     )
     return Schedule(
         [corpus.seconds for corpus in corpora],
         mixing.resolve_shares(sizes, probabilities or None, recipe.temperature),
         batching,
+        fastest=np.concatenate([np.broadcast_to(corpus.fastest, corpus.seconds.shape) for corpus in corpora]),
         mix_by=recipe.mix_by,
         epochs=arguments["num_train_epochs"],
         max_steps=arguments["max_steps"] if arguments["max_steps"] > 0 else None,
     )
 
 
-def summarize(schedule: Schedule, corpora: Sequence[ClipSet]) -> Plan:
+def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int) -> Plan:
     """Walk the very batches that training draws."""
     clips, seconds = np.zeros((2, 4, len(corpora)))  # (quarter, corpus)
-    padded_seconds = 0.0
-    for number, rows in enumerate(schedule):
-        quarter, lengths, owners = (
-            4 * number // len(schedule),
-            schedule.lengths[rows],
-            schedule.corpus_of_row[rows],
-        )
+    padded_seconds, batches = 0.0, 0
+    for batch in schedule:
+        quarter, owners = 4 * batch.number // len(schedule), schedule.corpus_of_row[batch.rows]
+        lengths = schedule.lengths[batch.rows] / batch.speeds
         clips[quarter] += np.bincount(owners, minlength=len(corpora))
         seconds[quarter] += np.bincount(owners, lengths, minlength=len(corpora))
-        padded_seconds += lengths.max() * len(rows)
+        padded_seconds += lengths.max(initial=0) * len(lengths)
+        batches += bool(len(lengths))
     drawn = (seconds if schedule.mix_by == "seconds" else clips)[clips.any(axis=1)]
     shares = schedule.shares or drawn.sum(axis=0) / drawn.sum()
     return Plan(
@@ -110,11 +113,12 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet]) -> Plan:
             )
             for number, corpus in enumerate(corpora)
         ],
-        world_size=schedule.batching.world_size,
+        world_size=world_size,
+        batch_seconds=schedule.batching.batch_seconds,
         steps=schedule.steps,
         epochs=schedule.steps / schedule.steps_per_epoch,
         hours=float(seconds.sum() / 3600),
-        clips_per_batch=float(clips.sum() / len(schedule)),
+        clips_per_batch=float(clips.sum() / batches),
         padding=max(0.0, float(1 - seconds.sum() / padded_seconds)),
         share_drift=float(np.abs(drawn / drawn.sum(axis=1, keepdims=True) - shares).max()),
     )

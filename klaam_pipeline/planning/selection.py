@@ -14,6 +14,7 @@ from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.planning.data import ClipSet
 from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.sampling.bucketing import Lengths
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,10 @@ def select_trainable(
     bounds = Bounds(0, LONGEST_CLIP_SECONDS).overridden(recipe.min_seconds, recipe.max_seconds)
     kept, left_out = [], []
     for corpus in corpora:
-        frames = count_frames(np.rint(corpus.seconds * SAMPLE_RATE).astype(np.int64))
+        frames = _frames(corpus.seconds, count_frames)
         faults = [
             bounds.fault(seconds) or _text_fault(text, count)
-            for seconds, text, count in zip(
-                corpus.seconds.tolist(), corpus.texts, frames.tolist(), strict=True
-            )
+            for seconds, text, count in zip(corpus.seconds.tolist(), corpus.texts, frames, strict=True)
         ]
         rows = [row for row, fault in enumerate(faults) if not fault]
         if len(rows) < len(faults):
@@ -59,26 +58,43 @@ def select_trainable(
                 )
             _report(own)
             left_out += own
-            texts = [corpus.texts[row] for row in rows]
-            corpus = replace(
-                corpus,
-                clips=corpus.clips.select(rows, keep_in_memory=True),
-                seconds=corpus.seconds[rows],
-                texts=texts,
-            )
-        kept.append(corpus)
+            corpus = corpus.select(rows)
+        kept.append(_limit_speeds(corpus, recipe.speed_perturbation or (), count_frames))
     return kept, left_out
+
+
+def frames_needed(text: str) -> int:
+    """CTC needs a frame for each label, and a blank between two that are the same."""
+    return len(text) + sum(a == b for a, b in pairwise(text))
+
+
+def _can_align(text: str, frames: int) -> bool:
+    return frames >= 2 * len(text) or frames >= frames_needed(text)  # the first test spares the count
+
+
+def _frames(seconds: Lengths, count_frames: FrameCounter, speed: float = 1.0) -> list[int]:
+    return count_frames((np.rint(seconds * SAMPLE_RATE) / speed).astype(np.int64)).tolist()
+
+
+def _limit_speeds(corpus: ClipSet, speeds: Sequence[float], count_frames: FrameCounter) -> ClipSet:
+    fastest = np.ones(len(corpus.seconds))
+    for speed in sorted(speed for speed in speeds if speed > 1):
+        fastest[list(map(_can_align, corpus.texts, _frames(corpus.seconds, count_frames, speed)))] = speed
+    if held := int((fastest < max(speeds, default=1)).sum()):
+        logger.info(
+            "%s: %d clips keep their own speed where a faster one would leave too few frames for their text",
+            corpus.name,
+            held,
+        )
+    return replace(corpus, fastest=fastest)
 
 
 def _text_fault(text: str, frames: int) -> tuple[str, str] | None:
     if not text:
         return "no_text", "has no words once normalised; check its transcript"
-    # CTC needs a frame for each label, and a blank between two that are the same.
-    if frames < 2 * len(text) and frames < (needed := len(text) + sum(a == b for a, b in pairwise(text))):
-        return (
-            "unalignable",
-            f"has {max(frames, 0)} frames, and CTC needs {needed} for its text; check its times",
-        )
+    if not _can_align(text, frames):
+        needs = f"has {max(frames, 0)} frames, and CTC needs {frames_needed(text)} for its text"
+        return "unalignable", f"{needs}; check its times"
     return None
 
 

@@ -13,7 +13,7 @@ import yaml
 from klaam_pipeline.errors import InputError, suggestion
 from klaam_pipeline.files import write_text
 from klaam_pipeline.recipe.settings import TRAINING_DEFAULTS, CorpusEntry, Recipe
-from klaam_pipeline.recipe.trainer_keys import UNSUPPORTED, trainer_keys
+from klaam_pipeline.recipe.trainer_keys import UNSUPPORTED, other_names, trainer_keys
 from klaam_pipeline.recipe.values import typed
 from klaam_pipeline.recipe.written import Written, read_flags, read_yaml
 
@@ -21,8 +21,12 @@ _LISTS = ("train", "eval")
 # Keys by the ending of their name, with the lowest and highest value of each.
 _RANGES = {
     r"dropout|layerdrop|_prob|probability": (0, 1),
-    r"seed|learning_rate|warmup_steps|dataloader_num_workers": (0, 2**32 - 1),
-    r"accumulation_steps|batch_size|num_hidden_layers|mask_time_length": (1, math.inf),
+    r"warmup_ratio": (0, 0.999),  # 1 would be read as one step
+    r"speed_perturbation": (0.5, 2),
+    r"gain_db": (0, 40),
+    r"snr_db": (-40, 100),
+    r"seed|learning_rate|warmup_steps|dataloader_num_workers|freeze_layers|encoder_steps": (0, 2**32 - 1),
+    r"accumulation_steps|batch_size|num_hidden_layers|mask_\w+_length|_samples|patience|_dim": (1, math.inf),
     r"num_train_epochs|batch_seconds": (1e-6, math.inf),
 }
 
@@ -30,10 +34,10 @@ _RANGES = {
 def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) -> Recipe:
     own = {field.name: _annotation(field) for field in fields(Recipe) if field.metadata}
     known = trainer_keys() | own
-    in_file, in_flags = read_yaml(Path(file)) if file else {}, read_flags(flags)
-    for key in list(in_flags):
-        if key.startswith("no_") and "bool" in known.get(key[3:], "") and in_flags[key].value is None:
-            in_flags[key[3:]] = Written("false", in_flags.pop(key).where)
+    if not file and flags and flags[0].lower().endswith((".json", ".yaml", ".yml")):
+        file, *flags = flags  # as Hugging Face scripts take a file of arguments
+    in_file = _by_own_names(read_yaml(Path(file)), known) if file else {}
+    in_flags = _by_own_names(read_flags(flags), known)
     if "dataset_name" in in_flags:
         in_file = {key: value for key, value in in_file.items() if key not in _LISTS}
     written = in_file | in_flags
@@ -50,21 +54,16 @@ def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) 
         | {key: value for key, value in values.items() if key not in own},
         **{key: value for key, value in values.items() if key in own},
     )
-    if bool(recipe.train) == bool(recipe.dataset_name):
-        raise InputError(
-            "name the training data once: with --dataset_name PATH, or with a recipe's train list"
-        )
-    if recipe.training_arguments["max_steps"] == 0:
-        raise InputError(
-            f"{written['max_steps'].where}: max_steps is 0; give 1 or more, or -1 to count epochs"
-        )
+    _require_consistent(recipe, written)
     return recipe
 
 
 def save_recipe(recipe: Recipe, file: Path) -> None:
     """Write a recipe that gives the same run from any folder."""
     data_root = str(Path(recipe.data_root).expanduser().resolve())
-    write_text(file, to_yaml(replace(recipe, data_root=data_root, overwrite_output_dir=False)))
+    arguments = {k: v for k, v in recipe.training_arguments.items() if k != "resume_from_checkpoint"}
+    recipe = replace(recipe, data_root=data_root, overwrite_output_dir=False, training_arguments=arguments)
+    write_text(file, to_yaml(recipe))
 
 
 def to_yaml(recipe: Recipe) -> str:
@@ -82,6 +81,39 @@ def default_name(path: str) -> str:
     return Path(path).resolve().stem if path in (".", "..") else Path(path).stem
 
 
+def _by_own_names(written: dict[str, Written], known: dict[str, str]) -> dict[str, Written]:
+    """With `--no_key` as false, and keys that have two names under one."""
+    renamed: dict[str, Written] = {}
+    for name, item in written.items():
+        negated = other_names().get(name[3:], name[3:])
+        if name.startswith("no_") and item.value is None and "bool" in known.get(negated, ""):
+            renamed[negated] = Written("false", item.where)
+            continue
+        if name == "warmup_ratio":
+            _typed_values({name: item}, {name: "float"})
+        key = other_names().get(name, name)
+        if key != name and key in written:
+            raise InputError(f"{item.where}: {name} is also set as {key} at {written[key].where}; remove one")
+        renamed[key] = item
+    return renamed
+
+
+def _require_consistent(recipe: Recipe, written: dict[str, Written]) -> None:
+    if bool(recipe.train) == bool(recipe.dataset_name):
+        raise InputError(
+            "name the training data once: with --dataset_name PATH, or with a recipe's train list"
+        )
+    if recipe.training_arguments["max_steps"] == 0:
+        raise InputError(
+            f"{written['max_steps'].where}: max_steps is 0; give 1 or more, or -1 to count epochs"
+        )
+    if recipe.noise_min_snr_db > recipe.noise_max_snr_db:
+        raise InputError(
+            f"noise_min_snr_db is {recipe.noise_min_snr_db:g}, and noise_max_snr_db only "
+            f"{recipe.noise_max_snr_db:g}; raise the one or lower the other"
+        )
+
+
 def _annotation(field: Field[Any]) -> str:
     return field.type.__name__ if isinstance(field.type, type) else str(field.type)
 
@@ -96,17 +128,17 @@ def _typed_values(
                 f"{item.where}: {key} is not a setting; {suggestion(key, [*known, *also_known])}"
             )
         value = values[key] = typed(key, item, known[key])
-        for endings, (low, high) in _RANGES.items():
-            if re.search(f"({endings})$", key) and type(value) in (int, float) and not low <= value <= high:
-                wanted = (
-                    f"from {low:g} to {high:g}"
-                    if high == 1
-                    else f"of at least {low:g}"
-                    if value < low
-                    else f"of at most {high}"
-                )
-                raise InputError(f"{item.where}: {key} is {value:g}; give a number {wanted}")
+        for number in value if isinstance(value, list) else [value]:
+            _require_in_range(key, number, item.where)
     return values
+
+
+def _require_in_range(key: str, value: Any, where: str) -> None:
+    for endings, (low, high) in _RANGES.items():
+        if re.search(f"({endings})$", key) and type(value) in (int, float) and not low <= value <= high:
+            one_sided = f"of at least {low:g}" if value < low else f"of at most {high}"
+            wanted = f"from {low:g} to {high:g}" if high <= 100 else one_sided
+            raise InputError(f"{where}: {key} is {value:g}; give a number {wanted}")
 
 
 def _corpora(key: str, written: Written) -> tuple[CorpusEntry, ...]:

@@ -1,10 +1,11 @@
 """What a recipe holds."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from klaam_pipeline.options import CorpusOptions, setting
 
+DEFAULT_BATCH_SECONDS = 200.0
 # Defaults that differ from those of TrainingArguments, or that `plan` needs without importing it.
 TRAINING_DEFAULTS: dict[str, Any] = {
     "do_train": True,
@@ -47,21 +48,45 @@ class Recipe:
         None, "one corpus's path or Hub id, in place of the train and eval lists"
     )
     dataset_config_name: str | None = setting(None, "the config of dataset_name")
+    train_split_name: str | None = setting(None, "the split to train on, or several, as train+dev")
+    eval_split_name: str | None = setting(None, "the split to score; dev, or test if dev is trained on")
+    max_train_samples: int | None = setting(None, "keep only the first clips of each training corpus")
+    max_eval_samples: int | None = setting(None, "keep only the first clips of each evaluation corpus")
     data_root: str = setting(".", "where relative corpus paths start")
     cache_dir: str | None = setting(None, "where corpus files are prepared; by default below HF_HOME")
     preprocessing_num_workers: int | None = setting(None, "processes that cut audio; by default one a core")
     min_seconds: float | None = setting(None, "shortest training clip; 0.3 for corpus files")
     max_seconds: float | None = setting(None, "longest training clip; 20 for corpus files")
     normalization: str = setting("default", "text profile: default, diacritized or folded")
+    chars_to_ignore: list[str] | None = setting(None, "characters to delete from transcripts")
 
     mix_by: str = setting("clips", "what a probability is a share of: clips or seconds")
     temperature: float | None = setting(None, "derive the shares from corpus sizes, as size^(1/temperature)")
-    batch_seconds: float = setting(200.0, "clips x longest clip, for each device")
+    batch_seconds: float | Literal["auto"] = setting(
+        DEFAULT_BATCH_SECONDS, "clips x longest clip, for each device; auto finds what fits"
+    )
     group_by_length: bool = setting(True, "batch clips of similar length together")
+
+    speed_perturbation: list[float] | None = setting(None, "speeds to draw from, such as 0.9 1.0 1.1")
+    gain_db: float = setting(0.0, "turn each clip up or down by at most this much")
+    noise_dir: str | None = setting(None, "a folder of noise recordings to mix in")
+    noise_prob: float = setting(0.5, "chance that a clip gets noise")
+    noise_min_snr_db: float = setting(5.0, "lowest ratio of speech to noise")
+    noise_max_snr_db: float = setting(20.0, "highest ratio of speech to noise")
+    reverb_dir: str | None = setting(None, "a folder of room impulse responses")
+    reverb_prob: float = setting(0.3, "chance that a clip gets reverberation")
 
     model_name_or_path: str = setting("facebook/wav2vec2-xls-r-300m", "the checkpoint to start from")
     init_head: str = setting("checkpoint", "where the CTC head starts from: checkpoint or random")
+    checkpoint_script: str = setting("auto", "how the checkpoint's vocabulary is spelt: buckwalter or native")
+    target_lang: str | None = setting(None, "MMS: the adapter to start from; ara where there is one")
+    adapters_only: bool | None = setting(None, "MMS: train only adapters and head; on if there are adapters")
     freeze_feature_encoder: bool = setting(True, "leave the convolutional front end as it is")
+    freeze_layers: int = setting(0, "leave this many of the lowest layers, and all below them, as they are")
+    freeze_encoder_steps: int = setting(0, "train only the head for this many steps")
+    early_stopping_patience: int | None = setting(
+        None, "stop after this many evaluations without a better WER, and keep the best model"
+    )
     overwrite_output_dir: bool = setting(False, "replace an earlier run in output_dir")
 
     ctc_zero_infinity: bool = _config_key("ignore a clip whose loss is infinite", True)
@@ -74,3 +99,6 @@ class Recipe:
     final_dropout: float | None = _config_key("dropout before the CTC head")
     mask_time_prob: float | None = _config_key("share of frames that SpecAugment masks")
     mask_time_length: int | None = _config_key("frames in one SpecAugment mask")
+    mask_feature_prob: float | None = _config_key("share of channels that SpecAugment masks")
+    mask_feature_length: int | None = _config_key("channels in one SpecAugment mask")
+    adapter_attn_dim: int | None = _config_key("MMS: add new adapters of this width, such as 16")

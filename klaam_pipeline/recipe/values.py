@@ -20,6 +20,9 @@ def typed(key: str, written: Written, annotation: str) -> Any:
     # What a list or dict holds is not what the key itself may be.
     types = set(re.findall(r"\w+", re.sub(r"\b(list|dict)\[[^]]*\]", r"\1", annotation)))
     value = written.value
+    if (item := re.fullmatch(r"list\[(str|float)\] \| None", annotation)) and value not in (None, "null"):
+        items = value if isinstance(value, list) else [written]
+        return [typed(key, each, item[1]) for each in items]
     if isinstance(value, str):
         try:
             return _scalar(value, types)
@@ -34,6 +37,7 @@ def typed(key: str, written: Written, annotation: str) -> Any:
             return _untyped(written)
         found = "a list" if isinstance(value, list) else "a mapping"
     wanted = next((phrase for name, phrase in _WANTED.items() if name in types), "one value")
+    wanted += ", or auto" * ("auto" in types)
     raise InputError(f"{written.where}: {key} is {found}; give {wanted}")
 
 
@@ -46,7 +50,7 @@ def _scalar(text: str, types: set[str]) -> Any:
         return _BOOLEANS[text.lower()]
     if "dict" in types and text.startswith("{"):
         return json.loads(text)
-    if "str" in types:
+    if "str" in types or (text == "auto" and text in types):
         return text
     if "list" in types:
         return [text]

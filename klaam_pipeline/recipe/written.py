@@ -27,6 +27,8 @@ class Written:
 
 def read_yaml(file: Path) -> dict[str, Written]:
     text = "\n".join(read_lines(file, MAX_RECIPE_BYTES))
+    if file.suffix.lower() == ".json":
+        text = text.replace("\t", " ")  # JSON is YAML, but for the tabs that may indent it
     try:
         _require_shallow(text, file)
         root = yaml.compose(text, yaml.SafeLoader)

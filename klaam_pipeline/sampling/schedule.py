@@ -4,42 +4,84 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice, takewhile
+from functools import cached_property
+from itertools import chain, count, islice, repeat, takewhile
 
 import numpy as np
 
 from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows
 
+_NOTHING = np.empty(0, np.intp), np.empty(0)
+
 
 @dataclass(frozen=True)
 class Batching:
     batch_seconds: float
     seed: int = 0
-    world_size: int = 1
-    accumulation_steps: int = 1
+    step_batches: int = 1  # ranks x accumulation steps
     group_by_length: bool = True
     max_clips: int | None = None
+    speeds: Sequence[float] = (1.0,)  # each time a clip is drawn, it is played at one of these
+
+
+@dataclass(frozen=True)
+class PlannedBatch:
+    number: int  # its place in the run, which seeds every random draw for it
+    rows: Rows
+    speeds: Lengths
+
+    @classmethod
+    def as_recorded(cls, rows: Sequence[int]) -> "PlannedBatch":
+        return cls(0, np.array(rows, np.intp), np.ones(len(rows)))
 
 
 @dataclass(frozen=True)
 class _Stream:
-    sampler: BucketBatchSampler
+    """One corpus, or all of them pooled, pass after pass."""
+
+    lengths: Lengths
+    fastest: Lengths
     amounts: Lengths
     share: float
     offset: int  # of its first row
+    seed: int
+    batching: Batching
 
-    def timed_batches(self) -> Iterator[tuple[float, Rows]]:
+    def timed_batches(self) -> Iterator[tuple[float, Rows, Lengths]]:
         drawn = 0.0
         for number in count():
-            for rows in self.sampler.batches(number):
+            varies = number and any(speed != 1 for speed in self.batching.speeds)
+            sampler, speeds = self._pass(number) if varies else self.first_pass
+            for rows in sampler.batches(number):
                 amount = float(self.amounts[rows].sum())
-                yield (drawn + amount / 2) / self.share, rows + self.offset
+                yield (drawn + amount / 2) / self.share, rows + self.offset, speeds[rows]
                 drawn += amount
+
+    @cached_property
+    def first_pass(self) -> tuple[BucketBatchSampler, Lengths]:
+        return self._pass(0)
+
+    def _pass(self, number: int) -> tuple[BucketBatchSampler, Lengths]:
+        """Speeds are drawn before bucketing, so that the budget holds for the lengths as played."""
+        batching = self.batching
+        speeds = np.random.default_rng([self.seed, number, 1]).choice(batching.speeds, len(self.lengths))
+        speeds[(speeds > self.fastest) | (self.lengths / speeds > batching.batch_seconds)] = 1
+        sampler = BucketBatchSampler(
+            self.lengths / speeds,
+            batching.batch_seconds,
+            seed=self.seed,
+            group_by_length=batching.group_by_length,
+            max_clips=batching.max_clips,
+        )
+        return sampler, speeds
 
 
 class Schedule:
     """The batches of a whole run for all ranks, as row numbers into the corpora laid end to end.
+
+    The batches do not depend on the number of ranks. Batch i is for rank i % world_size, and empty batches
+    fill up the last step. `fastest` is the highest speed at which each clip can still be aligned.
 
     Corpora with shares are bucketed apart and their batches interleaved. Bucketing an interleaved epoch
     would put the repeats of a small corpus's clip, being of one length, into the same batch.
@@ -51,6 +93,7 @@ class Schedule:
         shares: Sequence[float] | None,
         batching: Batching,
         *,
+        fastest: Lengths | None = None,
         mix_by: str = "clips",
         epochs: float = 1.0,
         max_steps: int | None = None,
@@ -58,45 +101,43 @@ class Schedule:
         self.lengths = np.concatenate(corpora)
         self.corpus_of_row = np.repeat(np.arange(len(corpora)), [len(lengths) for lengths in corpora])
         self.shares, self.batching, self.mix_by = shares, batching, mix_by
-        if shares is None or len(corpora) == 1:
-            self._streams = [self._stream(self.lengths, 0, 1.0, batching.world_size)]
+        self._fastest = np.broadcast_to(math.inf if fastest is None else fastest, self.lengths.shape)
+        if shares is None:
+            self._streams = [self._stream(self.lengths, 0, 1.0)]
         else:
-            self._streams = [self._stream(corpora[n], n, share, 1) for n, share in enumerate(shares) if share]
+            self._streams = [self._stream(corpora[n], n, share) for n, share in enumerate(shares) if share]
 
         sizes = [float(stream.amounts.sum()) for stream in self._streams]
         span = mixing.epoch_span(sizes, [stream.share for stream in self._streams])
-        passes = [span * stream.share / size for stream, size in zip(self._streams, sizes, strict=True)]
-        epoch_batches = sum(n * len(stream.sampler) for n, stream in zip(passes, self._streams, strict=True))
-        step_batches = batching.world_size * batching.accumulation_steps
-        self.steps_per_epoch = epoch_batches / step_batches
+        passes = [(span * s.share / size, s) for s, size in zip(self._streams, sizes, strict=True)]
+        self.steps_per_epoch = sum(n * len(s.first_pass[0]) for n, s in passes) / batching.step_batches
         if max_steps:
-            self._count = max_steps * step_batches
+            self._count = max_steps * batching.step_batches
         else:
-            mixing.require_plannable(
-                sum(n * len(s.amounts) for n, s in zip(passes, self._streams, strict=True))
-            )
-            needed = sum(1 for _ in takewhile(lambda timed: timed[0] < epochs * span, self._timed_batches()))
-            self._count = math.ceil(max(needed, 1) / batching.world_size) * batching.world_size
-        self.steps = math.ceil(self._count / step_batches)
+            mixing.require_plannable(sum(n * len(stream.amounts) for n, stream in passes))
+            due = takewhile(lambda timed: timed[0] < epochs * span, self._timed_batches())
+            self._count = max(sum(1 for _ in due), 1)
+        self.steps = math.ceil(self._count / batching.step_batches)
 
     def __len__(self) -> int:
-        return self._count
+        return self.steps * self.batching.step_batches
 
-    def __iter__(self) -> Iterator[Rows]:
-        """Batch i is for rank i % world_size."""
-        return (rows for _, rows in islice(self._timed_batches(), self._count))
+    def __iter__(self) -> Iterator[PlannedBatch]:
+        drawn = (timed[1:] for timed in islice(self._timed_batches(), self._count))
+        filled = chain(drawn, repeat(_NOTHING, len(self) - self._count))
+        return (PlannedBatch(number, rows, speeds) for number, (rows, speeds) in enumerate(filled))
 
-    def _timed_batches(self) -> Iterator[tuple[float, Rows]]:
+    def _timed_batches(self) -> Iterator[tuple[float, Rows, Lengths]]:
         return heapq.merge(*(stream.timed_batches() for stream in self._streams), key=lambda timed: timed[0])
 
-    def _stream(self, lengths: Lengths, corpus: int, share: float, world_size: int) -> _Stream:
-        sampler = BucketBatchSampler(
-            lengths,
-            self.batching.batch_seconds,
-            seed=mixing.corpus_seed(self.batching.seed, corpus),
-            world_size=world_size,
-            group_by_length=self.batching.group_by_length,
-            max_clips=self.batching.max_clips,
-        )
+    def _stream(self, lengths: Lengths, corpus: int, share: float) -> _Stream:
         offset = int(self.corpus_of_row.searchsorted(corpus))
-        return _Stream(sampler, mixing.amounts_of(lengths, self.mix_by), share, offset)
+        return _Stream(
+            lengths,
+            self._fastest[offset : offset + len(lengths)],
+            mixing.amounts_of(lengths, self.mix_by),
+            share,
+            offset,
+            mixing.corpus_seed(self.batching.seed, corpus),
+            self.batching,
+        )

@@ -1,12 +1,12 @@
 """WER and CER as an evaluate.Metric that needs no download."""
 
-from collections.abc import Sequence
-
 import datasets
 import evaluate
 import jiwer
 
 from klaam_pipeline.errors import InputError
+
+_CHUNK = 500  # utterances; jiwer keeps every alignment of a call
 
 
 class ErrorRates(evaluate.Metric):
@@ -21,8 +21,15 @@ class ErrorRates(evaluate.Metric):
         features = datasets.Features({"predictions": text, "references": text})
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=features)
 
-    def _compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
         if not any(reference.strip() for reference in references):
             raise InputError("the references hold no words, so there is no error rate; check the transcripts")
-        pair = list(references), list(predictions)
-        return {"wer": float(jiwer.wer(*pair)), "cer": float(jiwer.cer(*pair))}
+        rates = {}
+        for name, align in (("wer", jiwer.process_words), ("cer", jiwer.process_characters)):
+            errors = length = 0
+            for first in range(0, len(references), _CHUNK):
+                counts = align(references[first : first + _CHUNK], predictions[first : first + _CHUNK])
+                errors += counts.substitutions + counts.deletions + counts.insertions
+                length += counts.substitutions + counts.deletions + counts.hits
+            rates[name] = errors / length
+        return rates

@@ -48,6 +48,14 @@ def normalize(text: str, profile: str = "default") -> str:
     return " ".join(_LOOSE_MARKS.sub("", _LOOSE_SIGN.sub(" ", text)).split())
 
 
+def normalize_without(text: str, profile: str, ignored: str) -> str:
+    """`normalize`, with the `ignored` characters deleted, whether they are written or result from it."""
+    if not ignored:
+        return normalize(text, profile)
+    deletions = dict.fromkeys(map(ord, "".join(ignored.split())))
+    return " ".join(normalize(strip_tags(text).translate(deletions), profile).translate(deletions).split())
+
+
 @cache
 def _replacement(character: str, keep_diacritics: bool) -> str:
     character = _VARIANTS.get(character, character)

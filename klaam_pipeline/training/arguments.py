@@ -5,11 +5,15 @@ import os
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
+from transformers.training_args import ParallelMode
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.recipe.trainer_keys import other_names
 from klaam_pipeline.sampling.schedule import Schedule
+from klaam_pipeline.training import launch
+from klaam_pipeline.training.resuming import Start
 
 logger = logging.getLogger(__name__)
 
@@ -24,15 +28,23 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
     settings: dict[str, Any] = {"use_cpu": use_cpu, "dataloader_num_workers": 0 if use_cpu else 2}
     if not use_cpu and torch.cuda.is_available() and not _precision_is_chosen(given):
         settings[precision_for(torch.cuda.get_device_capability())] = True
-    if given.get("load_best_model_at_end") or given.get("metric_for_best_model"):
-        settings |= {"metric_for_best_model": "wer", "greater_is_better": False}
+    # Trainer's own push would send local paths and pickles, and into a public repository too.
+    # Its own removal of old checkpoints could leave half of one.
+    settings |= _with_best_model(given, recipe) | {
+        "use_cpu": use_cpu,
+        "push_to_hub": False,
+        "hub_token": None,
+        "save_total_limit": None,
+    }
+    if use_cpu and settings.get("fp16"):
+        logger.warning("fp16 needs a GPU; training in full precision")
+        settings["fp16"] = False
+    launch.refuse_deepspeed(settings.get("deepspeed"))
     try:
-        # Trainer's own push would send local paths and pickles, and into a public repository too.
-        args = TrainingArguments(
-            **settings | given | {"use_cpu": use_cpu, "push_to_hub": False, "hub_token": None}
-        )
+        args = TrainingArguments(**settings)
     except ValueError as error:
         raise InputError(f"the training arguments are not valid: {error}") from error
+    launch.require_joined(args.world_size)
     if args.n_gpu > 1:
         logger.warning(
             "Training on one of %d GPUs; start with `accelerate launch` to use them all", args.n_gpu
@@ -46,16 +58,57 @@ def precision_for(capability: tuple[int, int]) -> str:
     return "bf16" if capability >= (8, 0) else "fp16"
 
 
-def follow_schedule(args: TrainingArguments, schedule: Schedule, layerdrop: float) -> None:
+def is_sharded(args: TrainingArguments) -> bool:
+    wanted = args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return bool(wanted) and args.parallel_mode == ParallelMode.DISTRIBUTED and not args.use_cpu
+
+
+def prepare_model(model: PreTrainedModel, args: TrainingArguments) -> None:
+    """What Trainer would do only after the worst batches have been tried."""
+    name = other_names().get("gradient_checkpointing", "gradient_checkpointing")
+    if getattr(args, name):
+        options = dict(getattr(args, f"{name}_kwargs") or {})
+        own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
+        getattr(model, f"{name}_enable")(options or None, **own)
+    if is_sharded(args):
+        # wav2vec2 does not say what its layers are, and FSDP would gather the whole model at once.
+        model._no_split_modules = [type(model.base_model.encoder.layers[0]).__name__]
+        if model.config.layerdrop:
+            logger.info("LayerDrop is off, since every rank must run every sharded layer")
+            model.config.layerdrop = 0.0
+
+
+def follow_run(
+    args: TrainingArguments, recipe: Recipe, schedule: Schedule, layerdrop: float, start: Start
+) -> None:
     args.max_steps = schedule.steps
     # Trainer knows of one epoch only, so what is due every epoch is counted in steps.
     for action in ("eval", "save", "logging"):
         strategy = getattr(args, f"{action}_strategy")
-        if strategy == "epoch":
+        if strategy in ("epoch", "best"):  # a new best model is saved in any case
+            steps = max(round(schedule.steps_per_epoch), 1) if strategy == "epoch" else schedule.steps
             setattr(args, f"{action}_strategy", type(strategy)("steps"))
-            setattr(args, f"{action}_steps", max(round(schedule.steps_per_epoch), 1))
-    if args.ddp_find_unused_parameters is None:
-        args.ddp_find_unused_parameters = layerdrop > 0  # a dropped layer gets no gradient
+            setattr(args, f"{action}_steps", steps)
+    # A dropped layer, or an encoder that is still frozen, gets no gradient.
+    unused = layerdrop > 0 or recipe.freeze_encoder_steps > 0
+    args.ddp_find_unused_parameters = unused or bool(args.ddp_find_unused_parameters)
+    args.ignore_data_skip = True  # the loader starts at the right batch by itself
+    args.resume_from_checkpoint = str(start.checkpoint) if start.checkpoint else None
+    if start.record:
+        args.eval_on_start = start.record.evaluation_due
+
+
+def _with_best_model(given: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Keeping the best model needs a metric, and evaluations to choose from."""
+    if recipe.early_stopping_patience:
+        given = {"load_best_model_at_end": True} | given
+    tracked = recipe.early_stopping_patience or given.get("save_strategy") == "best"
+    if not (tracked or given.get("load_best_model_at_end") or given.get("metric_for_best_model")):
+        return given
+    rhythm = "epoch" if "epoch" in (given.get("eval_strategy"), given.get("save_strategy")) else "steps"
+    steps = given.get("eval_steps") or given.get("save_steps") or 500
+    usual = {"eval_strategy": rhythm, "save_strategy": rhythm, "eval_steps": steps, "save_steps": steps}
+    return usual | {"metric_for_best_model": "wer", "greater_is_better": False} | given
 
 
 def _precision_is_chosen(given: dict[str, Any]) -> bool:

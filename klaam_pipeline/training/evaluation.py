@@ -7,6 +7,10 @@ from klaam_pipeline import terminal
 from klaam_pipeline.scoring.metric import ErrorRates
 
 SAMPLES_SHOWN = 3  # for each corpus
+BLANKS_ADVICE = (
+    "A random head emits only blanks for a few hundred steps; if it lasts, lower learning_rate, lengthen "
+    "warmup_steps, set freeze_encoder_steps, or start from a checkpoint with a CTC head."
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Evaluation:
     metrics: dict[str, float]  # wer, cer and empty, pooled and as <corpus>_wer and so on
 
     @classmethod
-    def score(cls, step: int, transcripts: list[Transcript]) -> "Evaluation":
-        metrics = _rates(transcripts)
+    def score(cls, step: int, transcripts: list[Transcript], figures: dict[str, float]) -> "Evaluation":
+        metrics = figures | _rates(transcripts)
         for corpus, own in _by_corpus(transcripts).items():
             metrics |= {f"{corpus}_{name}": rate for name, rate in _rates(own).items()}
         return cls(step, transcripts, metrics)
@@ -39,10 +43,7 @@ class Evaluation:
             for transcript in samples(own):
                 lines += [f"  reference: {transcript.reference}", f"  model:     {transcript.text}"]
         if self.step and self.metrics["empty"] > 0.5:
-            lines.append(
-                "The model emits mostly blanks. A random head does so for a few hundred steps; if it lasts, "
-                "lower learning_rate, lengthen warmup_steps, or start from a checkpoint with a CTC head."
-            )
+            lines.append(f"The model emits mostly blanks. {BLANKS_ADVICE}")
         return terminal.printable("\n".join(lines))
 
 

@@ -2,83 +2,139 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-from transformers import TrainingArguments, set_seed
+from transformers import PreTrainedModel, TrainingArguments, set_seed
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.destination import Destination
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.modeling.checkpoint import fit_to_vocabulary, load_checkpoint
-from klaam_pipeline.modeling.padding import count_frames
+from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.vocabulary import build_vocabulary
 from klaam_pipeline.planning.data import ClipSet, load_data
 from klaam_pipeline.planning.plan import make_schedule, summarize
 from klaam_pipeline.planning.selection import select_trainable
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.training import output
-from klaam_pipeline.training.arguments import follow_schedule, make_arguments
+from klaam_pipeline.training.arguments import follow_run, is_sharded, make_arguments, prepare_model
+from klaam_pipeline.training.augmentation import Augmentation
+from klaam_pipeline.training.batches import Batches, Collator
 from klaam_pipeline.training.evaluation import Evaluation
+from klaam_pipeline.training.evaluator import Evaluator
+from klaam_pipeline.training.identity import Record, identify
+from klaam_pipeline.training.memory import Load, Probe, settle_batch_seconds
+from klaam_pipeline.training.resuming import choose_start, require_own_folder
+from klaam_pipeline.training.signals import Interrupted, noting_sigterm
 from klaam_pipeline.training.trainer import CTCTrainer
 
 logger = logging.getLogger(__name__)
 
 
 def run(recipe: Recipe) -> list[Evaluation]:
-    """Train, save and evaluate. Returns every evaluation of the run."""
+    """Train, save and evaluate, or go on doing so. Returns this process's first and last evaluation."""
     args = make_arguments(recipe)
     folder = Path(args.output_dir)
-    output.require_usable(folder, recipe)
+    require_own_folder(folder, recipe)
     # A missing token shows now, and not after days of training.
-    destination = _destination(recipe, folder) if args.should_save else None
-    trainer = build_trainer(recipe, args)
-
-    results: dict[str, float] = {}
-    if args.do_train:
-        # Ranks that shared a seed would drop the same layers and mask the same frames.
-        set_seed((args.seed + args.process_index) % 2**32)
-        results |= trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
-        results["train_skipped_steps"] = trainer.guard.skipped
-        if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
-            raise InputError(
-                f"{folder}: training diverged, and the weights are not finite; lower learning_rate"
-            )
-        output.save_model(folder, trainer)
-    if args.do_eval and trainer.eval_dataset is not None:
-        results |= trainer.final_metrics()
-    if args.should_save:
-        output.finish(folder, trainer, results)
+    destination = _destination(recipe, folder) if args.process_index == 0 else None
+    with output.locked(folder) if args.process_index == 0 else nullcontext():
+        trainer = build_trainer(recipe, args)
+        if trainer is None:
+            logger.info("%s: holds this run, which has finished; --overwrite_output_dir repeats it", folder)
+        else:
+            try:
+                with noting_sigterm(trainer.sigterm):
+                    _train_and_score(trainer, recipe, folder)
+            except Interrupted:
+                logger.info("Stopped after step %d; the same command goes on", trainer.state.global_step)
+                destination = None
+            trainer.accelerator.end_training()
     if destination:
         logger.info("%s", send(folder, destination))
-    logger.info("Finished; the run is in %s", folder)
-    trainer.accelerator.end_training()
-    return trainer.evaluations
+    return trainer.evaluations if trainer else []
 
 
-def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer:
+def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
+    """None where output_dir holds this very run, finished."""
+    folder = Path(args.output_dir)
     train, evaluation = load_data(recipe)
     _require_scorable(evaluation, args)
+    augmentation = Augmentation.of(recipe)
 
     set_seed(args.seed)
     checkpoint = load_checkpoint(recipe)
     model = checkpoint.model
-    train, left_out = select_trainable(
-        train, recipe, lambda samples: count_frames(model, torch.tensor(samples)).numpy()
-    )
-    vocabulary = build_vocabulary(text for corpus in train for text in corpus.texts)
+    featurizer = Featurizer(model.config, checkpoint.feature_extractor)
+    if recipe.gain_db and not featurizer.takes_waveform:
+        raise InputError(f"{recipe.model_name_or_path}: has features that no gain changes; drop gain_db")
+    train, left_out = select_trainable(train, recipe, featurizer.count_frames)
+    vocabulary = build_vocabulary((text for corpus in train for text in corpus.texts), checkpoint.head_rows)
     processor = fit_to_vocabulary(checkpoint, vocabulary)
+    prepare_model(model, args)
 
-    schedule = make_schedule(recipe, train, args.world_size)
-    follow_schedule(args, schedule, model.config.layerdrop)
-    # No rank may write before all have looked at the folder.
-    args.distributed_state.wait_for_everyone()
+    step_batches = args.world_size * args.gradient_accumulation_steps
+    corpora = {"train": train, "eval": evaluation}
+    identity = identify(recipe, corpora, vocabulary, augmentation, step_batches, is_sharded(args))
+    start = choose_start(folder, recipe, identity)
+    if start.finished:
+        return None
+    if start.record:
+        logger.info("Going on from %s", start.checkpoint)
+        recipe = replace(recipe, batch_seconds=start.record.batch_seconds)
+    batch_seconds = _fit_to_memory(recipe, args, model, Collator(model, processor), train, evaluation)
+    record = replace(start.record, identity=identity) if start.record else Record(identity, batch_seconds)
+
+    schedule = make_schedule(recipe, train, args.world_size, batch_seconds)
+    follow_run(args, recipe, schedule, model.config.layerdrop, start)
     if args.should_save:
-        plan = summarize(schedule, train)
+        plan = summarize(schedule, train, args.world_size)
         logger.info("\n%s\n", plan)
-        output.begin(Path(args.output_dir), recipe, plan, left_out)
-    max_eval_clips = recipe.training_arguments.get("per_device_eval_batch_size")
-    return CTCTrainer(model, args, processor, schedule, train, evaluation, max_eval_clips)
+        output.begin(folder, recipe, record, start.checkpoint, plan, left_out)
+    batches = Batches(train, model, processor, augmentation, args.seed)
+    max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
+    evaluator = Evaluator(evaluation, model, processor, batch_seconds, max_clips) if evaluation else None
+    return CTCTrainer(model, args, processor, recipe, schedule, batches, evaluator, record)
+
+
+def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
+    args = trainer.args
+    results: dict[str, float] = {}
+    if args.do_train:
+        results |= trainer.fit()
+        if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
+            raise InputError(
+                f"{folder}: training diverged, and the weights are not finite; lower learning_rate"
+            )
+        if args.load_best_model_at_end and trainer.state.best_global_step:
+            results["best_step"] = trainer.state.best_global_step
+        output.save_model(folder, trainer, recipe)
+    if args.do_eval:
+        results |= trainer.final_metrics()
+    if args.should_save:
+        output.finish(folder, trainer.evaluations[-1] if trainer.evaluations else None, results)
+    logger.info("Finished; the run is in %s", folder)
+
+
+def _fit_to_memory(
+    recipe: Recipe,
+    args: TrainingArguments,
+    model: PreTrainedModel,
+    collate: Collator,
+    train: Sequence[ClipSet],
+    evaluation: Sequence[ClipSet],
+) -> float:
+    given, slowest = recipe.training_arguments, min(recipe.speed_perturbation or [1.0])
+    trained = Load.of(train, given.get("per_device_train_batch_size"), trains=True, slowest=slowest)
+    loads = [trained] if args.do_train or not evaluation else []
+    if evaluation:
+        loads.append(Load.of(evaluation, given.get("per_device_eval_batch_size"), trains=False))
+    probe = Probe(model, collate, loads, args, is_sharded(args))
+    # More than an epoch in one step would only repeat clips.
+    most = trained.lengths.sum() / (args.world_size * args.gradient_accumulation_steps)
+    return settle_batch_seconds(recipe.batch_seconds, probe, float(trained.lengths[-1]), float(most))
 
 
 def _destination(recipe: Recipe, folder: Path) -> Destination | None:

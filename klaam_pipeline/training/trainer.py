@@ -2,38 +2,32 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import (
-    PreTrainedModel,
-    Trainer,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-    Wav2Vec2Processor,
-)
+from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerControl, TrainingArguments, set_seed
 
-from klaam_pipeline.modeling.padding import count_frames
-from klaam_pipeline.planning.data import ClipSet
-from klaam_pipeline.sampling.bucketing import BucketBatchSampler
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling.forward import clip_losses
+from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.schedule import Schedule
-from klaam_pipeline.training.batches import (
-    IGNORED_LABEL,
-    Collator,
-    Example,
-    Examples,
-    RankBatches,
-    make_loader,
-)
-from klaam_pipeline.training.evaluation import Evaluation, Transcript
-from klaam_pipeline.training.guard import SkipNonFiniteSteps
+from klaam_pipeline.training import checkpoints, restoring
+from klaam_pipeline.training.batches import Batch, Batches, RankShare, make_loader
+from klaam_pipeline.training.evaluation import Evaluation
+from klaam_pipeline.training.evaluator import Evaluator
+from klaam_pipeline.training.guard import Guard
+from klaam_pipeline.training.identity import Record
+from klaam_pipeline.training.launch import require_supported
+from klaam_pipeline.training.meter import Meter, Outcome
+from klaam_pipeline.training.signals import Interrupted
 
 logger = logging.getLogger(__name__)
 
@@ -47,115 +41,196 @@ class CTCTrainer(Trainer):
         self,
         model: PreTrainedModel,
         args: TrainingArguments,
-        processor: Wav2Vec2Processor,
+        processor: ProcessorMixin,
+        recipe: Recipe,
         schedule: Schedule,
-        train: Sequence[ClipSet],
-        evaluation: Sequence[ClipSet] = (),
-        max_eval_clips: int | None = None,
+        batches: Batches,
+        evaluator: Evaluator | None,
+        record: Record,
     ) -> None:
-        self.guard = SkipNonFiniteSteps()
         super().__init__(
             model=model,
             args=args,
-            data_collator=Collator(model, processor),
-            train_dataset=Examples(train),
-            eval_dataset=Examples(evaluation) if evaluation else None,
+            train_dataset=batches,
+            eval_dataset=evaluator and evaluator.batches,
             processing_class=processor,
-            callbacks=[_TrueLogs(schedule.steps_per_epoch), self.guard],
         )
-        # Makes Trainer count a step's labels, and leave the scaling of the loss to compute_loss.
+        require_supported(self.accelerator)
+        # Leaves the scaling of the loss to compute_loss.
         self.model_accepts_loss_kwargs = True
-        self.evaluations: list[Evaluation] = []
-        self._last_metrics: dict[str, float] = {}
-        self._schedule = schedule
-        self._eval_corpora = evaluation
-        self._max_eval_clips = max_eval_clips
+        self.evaluations: list[Evaluation] = []  # the first and the latest
+        self._recipe, self._schedule, self._evaluator, self._record = recipe, schedule, evaluator, record
+        self._folder = Path(args.output_dir)
+        self._meter = Meter(schedule, batches.names, batches.ids, record.tally)
+        self._guard = Guard(args, batches.ids)
+        self._outcomes: list[Outcome] = []  # of the step under way
+        self.sigterm = Event()
+        self._save_owed = False
+        self._first_seed = int(np.random.SeedSequence(args.seed).generate_state(1)[0])
 
-    def get_train_dataloader(self) -> DataLoader[Example]:
+    def fit(self) -> dict[str, float]:
+        """Train from where the record says, and return the figures of the whole run."""
+        self._guard.forget_after(self._record.step)
+        try:
+            runtime = self.train(self.args.resume_from_checkpoint).metrics["train_runtime"]
+        except RuntimeError as error:
+            if not should_reduce_batch_size(error):
+                raise
+            raise InputError(
+                f"{self.args.device}: ran out of memory in step {self.state.global_step + 1}, though the "
+                "worst batches fitted at the start; end what else uses it, or add --gradient_checkpointing"
+            ) from error
+        figures = {"runtime": runtime, **self._meter.run_figures()}
+        return {f"train_{name}": figure for name, figure in figures.items()}
+
+    def get_train_dataloader(self) -> DataLoader[Batch]:
         # Not through accelerator.prepare: the batches are already divided, and it repeats some to even out.
-        batches = RankBatches(self._schedule, self.args.process_index)
-        return make_loader(self.train_dataset, batches, self.data_collator, self.args)
+        share = RankShare(self._schedule, self.args.process_index, self.args.world_size, self._record.step)
+        return make_loader(self.train_dataset, share, self.args)
 
     def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Tensor],
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Any]:
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
         """The mean over the labels of a whole step, on all ranks and in all accumulated batches."""
-        outputs = model(**inputs)
-        if num_items_in_batch is None:
-            loss = outputs.loss / (inputs["labels"] != IGNORED_LABEL).sum()
-        else:
-            loss = outputs.loss * self.args.world_size / num_items_in_batch  # DDP averages the ranks
-        return (loss, outputs) if return_outputs else loss
+        contents, config = inputs["contents"], self.model.config
+        # Dropout then depends on the batch alone, and not on the rank or on where the run was resumed.
+        set_seed((self._first_seed + contents.number) % 2**32)
+        head_only = self.state.global_step < self._recipe.freeze_encoder_steps
+        logits = model(inputs["features"], inputs["attention_mask"], inputs.get("time_mask"), head_only)
+        losses = clip_losses(logits, inputs["frames"], inputs["labels"], self.model)[: len(contents.rows)]
+        inside = torch.arange(logits.shape[1], device=logits.device) < inputs["frames"][:, None]
+        empty = ~((logits.argmax(-1) != config.pad_token_id) & inside).any(-1)
+        self._outcomes.append(Outcome(contents, losses.detach(), empty[: len(losses)]))
+        return losses.sum() * self.args.world_size / num_items_in_batch  # DDP averages the ranks
 
     def evaluate(
         self, *, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """Score each clip once. Trainer's own loop needs equal batches, and pads the last with repeats."""
-        started = time.monotonic()
-        results = gather_object(list(self._transcribe_own_share()))
-        texts = {row: text for batch, _, _ in results for row, text in batch.items()}
-        clips = [
-            (corpus.name, id, reference)
-            for corpus in self._eval_corpora
-            for id, reference in zip(corpus.clips["id"][:], corpus.texts, strict=True)
-        ]
-        transcripts = [Transcript(*clip, texts[row]) for row, clip in enumerate(clips)]
-        evaluation = Evaluation.score(self.state.global_step, transcripts)
-        self.evaluations.append(evaluation)
-
-        loss = sum(loss for _, loss, _ in results) / sum(labels for _, _, labels in results)
-        figures = {
-            "loss": loss,
-            **evaluation.metrics,
-            "samples": len(clips),
-            "runtime": time.monotonic() - started,
-        }
-        metrics = self._last_metrics = {
-            f"{metric_key_prefix}_{name}": figure for name, figure in figures.items()
-        }
-        self.log(dict(metrics))
+        if self._evaluator is None:
+            return {}
+        started, state = time.monotonic(), self.state
+        evaluation = self._evaluator(self.model, self.args, state.global_step, self._between_eval_batches)
+        self.evaluations[1:] = [evaluation]
+        figures = evaluation.metrics | {"runtime": time.monotonic() - started}
+        metrics = {f"{metric_key_prefix}_{name}": figure for name, figure in figures.items()}
         logger.info("\n%s", evaluation)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.log(dict(metrics))
+        if self.is_in_train and state.global_step:
+            self._keep_if_best(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, state, self.control, metrics)
+        self._meter.restart_clock()
         return metrics
 
     def final_metrics(self) -> dict[str, float]:
         """The scores of the model as it is, without repeating an evaluation that the last step made."""
-        scored = self.evaluations and self.evaluations[-1].step == self.state.global_step
-        return self._last_metrics if scored and not self.args.load_best_model_at_end else self.evaluate()
+        latest = self.evaluations[-1] if self.evaluations else None
+        if latest and latest.step == self.state.global_step and not self.args.load_best_model_at_end:
+            return {f"eval_{name}": figure for name, figure in latest.metrics.items()}
+        return self.evaluate()
 
-    @torch.no_grad()
-    def _transcribe_own_share(self) -> Iterator[tuple[dict[int, str], float, int]]:
-        """For each of this rank's batches: its texts by row, its summed loss and its count of labels."""
-        seconds = np.concatenate([corpus.seconds for corpus in self._eval_corpora])
-        budget = max(self._schedule.batching.batch_seconds, seconds.max())
-        sampler = BucketBatchSampler(seconds, budget, max_clips=self._max_eval_clips)
-        batches = list(sampler)[self.args.process_index :: self.args.world_size]
-        # The bare model, since DDP would wait for ranks that have fewer batches.
-        self.model.eval()
-        loader = make_loader(self.eval_dataset, batches, self.data_collator, self.args)
-        for rows, inputs in zip(batches, map(self._prepare_inputs, loader), strict=True):
-            with self.accelerator.autocast():
-                outputs = self.model(**inputs)
-            frames = count_frames(self.model, inputs["attention_mask"].sum(-1)).tolist()
-            paths = [
-                path[:count] for path, count in zip(outputs.logits.argmax(-1).tolist(), frames, strict=True)
-            ]
-            texts = [" ".join(self.processing_class.tokenizer.decode(path).split()) for path in paths]
-            labels = int((inputs["labels"] != IGNORED_LABEL).sum())
-            yield dict(zip(rows, texts, strict=True)), outputs.loss.item(), labels
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_runtime" in logs:  # Trainer's summary counts samples and losses by rules of its own
+            return
+        super().log(logs | self._meter.log_figures() if "loss" in logs else logs, start_time)
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        self._meter.restart_clock()
+        if self.state.global_step < self.state.max_steps and not self._patience_is_spent():
+            super()._run_epoch(*args, **kwargs)
 
-class _TrueLogs(TrainerCallback):
-    def __init__(self, steps_per_epoch: float) -> None:
-        self._steps_per_epoch = steps_per_epoch
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        if self.args.resume_from_checkpoint:
+            restoring.apply_arguments(self)
+        return prepared
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        state.epoch = state.global_step / self._steps_per_epoch  # Trainer's own is the fraction of the run
-        # Of the steps after the last log, train_loss would count the first rank only.
+    def _get_num_items_in_batch(self, batch_samples: Sequence[Batch], device: torch.device) -> Tensor:
+        labels = sum(int(batch["contents"].labels.sum()) for batch in batch_samples)
+        return self.accelerator.reduce(torch.tensor(labels, device=device), "sum")
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        """The last word before the optimiser steps. The norm is the same on all ranks."""
+        norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        outcomes, self._outcomes = self._outcomes, []
+        skipped = not np.isfinite(float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm))
+        self._meter.count_step(outcomes, skipped)
+        if not skipped:
+            self._guard.in_a_row = 0
+            return norm
+        self._guard.trace(self.state.global_step + 1, outcomes)
+        # An optimiser passes over what has no gradient. fp16's scaler needs it, and skips by itself.
+        if self.accelerator.scaler is None:
+            model.zero_grad(set_to_none=True)
+        return norm
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        state, control = self.state, self.control
+        state.epoch = state.global_step / self._schedule.steps_per_epoch  # Trainer's is a share of the run
         control.should_log |= state.global_step == state.max_steps
+        # While steps are skipped, a checkpoint could push out the last good one.
+        due = control.should_save or self._save_owed
+        self._save_owed = due and bool(self._guard.in_a_row)
+        control.should_save = due and not self._save_owed
+        if control.should_training_stop or not self._stop_is_asked():
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+            return
+        evaluation_due, control.should_evaluate, control.should_save = control.should_evaluate, False, False
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._save_and_stop(evaluation_due)
+
+    def _save_checkpoint(self, *_: Any, evaluation_due: bool = False, **__: Any) -> None:
+        """Every rank calls this. No random state is stored, since each batch has a seed of its own."""
+        draft, step = self._folder / checkpoints.DRAFT_NAME, self.state.global_step
+
+        self.save_model(str(draft), _internal_call=True)
+        self._save_optimizer_and_scheduler(str(draft))
+        self._save_scaler(str(draft))
+        tally = self._meter.gather()
+        if self.args.should_save:
+            self.state.save_to_json(str(draft / "trainer_state.json"))
+            replace(self._record, step=step, tally=tally, evaluation_due=evaluation_due).write(draft)
+            checkpoints.publish(draft, checkpoints.checkpoint_at(self._folder, step))
+            checkpoints.remove_surplus(self._folder, self._kept_checkpoints, self.state.best_model_checkpoint)
+        self.accelerator.wait_for_everyone()
+        self._meter.restart_clock()
+
+    @property
+    def _kept_checkpoints(self) -> int | None:
+        return self._recipe.training_arguments["save_total_limit"]
+
+    def _stop_is_asked(self) -> bool:
+        """A signal may reach one rank only, and all must stop at the same point."""
+        asked = self.sigterm.is_set()
+        if self.args.world_size == 1:
+            return asked
+        return bool(self.accelerator.reduce(torch.tensor(int(asked), device=self.args.device), "sum"))
+
+    def _between_eval_batches(self) -> None:
+        if self.is_in_train and self._stop_is_asked():
+            self._save_and_stop(evaluation_due=True)
+
+    def _save_and_stop(self, evaluation_due: bool) -> NoReturn:
+        if self.state.global_step > self._record.step:
+            self._save_checkpoint(evaluation_due=evaluation_due)
+        raise Interrupted
+
+    def _keep_if_best(self, metrics: dict[str, float]) -> None:
+        name = self.args.metric_for_best_model
+        if name and f"eval_{name.removeprefix('eval_')}" not in metrics:
+            raise InputError(f"metric_for_best_model is {name!r}; use one of {', '.join(metrics)}")
+        if self._determine_best_metric(metrics, None):
+            self.state.best_global_step = step = self.state.global_step
+            self.state.best_model_checkpoint = str(checkpoints.checkpoint_at(self._folder, step))
+            self.control.should_save = True
+        elif self._patience_is_spent():
+            logger.info("Stopping early: nothing has beaten step %d", self.state.best_global_step)
+            self.control.should_training_stop = self.control.should_save = True
+
+    def _patience_is_spent(self) -> bool:
+        """From the log, which a checkpoint holds. The stock callback forgets its count on resuming."""
+        patience, best = self._recipe.early_stopping_patience, self.state.best_global_step
+        if not (patience and best):
+            return False
+        return (
+            sum("eval_wer" in entry and entry["step"] > best for entry in self.state.log_history) >= patience
+        )

@@ -1,3 +1,5 @@
+import string
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,7 @@ from transformers import AutoModelForCTC, AutoTokenizer
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.modeling.checkpoint import fit_to_vocabulary, load_checkpoint
 from klaam_pipeline.modeling.head import nearest_token
-from klaam_pipeline.modeling.padding import count_frames
+from klaam_pipeline.modeling.padding import padding_is_neutral
 from klaam_pipeline.modeling.vocabulary import build_vocabulary, encode, make_tokenizer
 from klaam_pipeline.planning.selection import wav2vec2_frames
 from klaam_pipeline.recipe.settings import Recipe
@@ -18,7 +20,7 @@ ALPHABET = "ءآأؤإئابةتثجحخدذرزسشصضطظعغفقكلمنهو
 
 def load(folder, text="اب", **settings):
     checkpoint = load_checkpoint(Recipe(model_name_or_path=str(folder), **settings))
-    return checkpoint.model, fit_to_vocabulary(checkpoint, build_vocabulary([text]))
+    return checkpoint.model, fit_to_vocabulary(checkpoint, build_vocabulary([text], checkpoint.head_rows))
 
 
 def test_the_vocabulary_is_sorted_and_the_tokenizer_agrees_with_it():
@@ -73,37 +75,104 @@ def test_a_folder_that_is_no_model(tmp_path):
         load(tmp_path)
 
 
-def test_padding_does_not_change_a_clips_logits(tiny_model):
-    model, processor = load(tiny_model)
-    stock = AutoModelForCTC.from_pretrained(tiny_model)
+def logits_of(model, batch):
+    with torch.no_grad():
+        return model(batch["features"], batch["attention_mask"])
+
+
+def noise(samples):
+    return np.random.default_rng(samples).normal(0.1, 0.2, samples).astype(np.float32)
+
+
+@pytest.mark.parametrize("encoder", making.ENCODERS)
+def test_frames_and_logits_are_the_stock_models_in_any_batch(tmp_path, encoder):
+    model, processor = load(making.tiny_model(tmp_path, encoder))
+    stock = AutoModelForCTC.from_pretrained(tmp_path)
     stock.lm_head = model.lm_head
     collate = Collator(model, processor)
-    short, long = (
-        np.random.default_rng(0).normal(0.1, 0.2, size).astype(np.float32) for size in (5_000, 30_000)
+    clips = [noise(samples) for samples in (100, 880, 5_000, 5_200, 5_500, 30_000)]
+    batch = collate([(clip, "ا") for clip in clips])
+    for clip, frames, logits in zip(clips, batch["frames"], logits_of(model, batch), strict=True):
+        own = collate([(clip, "ا")])
+        assert stock._get_feat_extract_output_lengths(own["attention_mask"].sum(-1)) == frames
+        mask = None if collate.featurizer.takes_waveform else own["attention_mask"]
+        alone = stock(own["features"], attention_mask=mask).logits[0, :frames]
+        torch.testing.assert_close(logits_of(model, own)[0, :frames], alone, atol=1e-4, rtol=0)
+        if padding_is_neutral(model.config):
+            torch.testing.assert_close(logits[:frames], alone, atol=1e-4, rtol=0)
+
+
+def test_padding_changes_the_stock_group_norm(tiny_model):
+    stock, collate = AutoModelForCTC.from_pretrained(tiny_model), Collator(*load(tiny_model))
+    alone, batch = collate([(noise(5_000), "ا")]), collate([(noise(5_000), "ا"), (noise(30_000), "ب")])
+    own, padded = (stock(b["features"], b["attention_mask"]).logits[0, :15] for b in (alone, batch))
+    assert not torch.allclose(own, padded, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gap", "meanings"),
+    [
+        ("ا ب ل أ ، | [UNK] [PAD]", "|", "ا ب ل أ ، | <unk> <pad>"),
+        ("A b | $ H h / [UNK] [PAD]", "/", "ا ب آ ش ح ه | <unk> <pad>"),
+        ("A b e c $ * < > } | [UNK] [PAD]", "|", "ا ب e c ش ذ إ أ ئ | <unk> <pad>"),
+    ],
+    ids=["arabic", "buckwalter", "buckwalter with latin words"],
+)
+def test_an_arabic_checkpoint_keeps_its_head_and_gains_letters(tmp_path, tokens, gap, meanings):
+    tokens, special = (
+        tokens.split(),
+        {"pad_token": "[PAD]", "unk_token": "[UNK]", "word_delimiter_token": gap},
     )
-    alone = stock(collate([(short, "ا")])["input_values"]).logits[0]
-    batch = collate([(short, "ا"), (long, "ب")])
-    batch.pop("labels")
-    assert torch.allclose(model(**batch).logits[0, : len(alone)], alone, atol=1e-5)
-    assert not torch.allclose(stock(**batch).logits[0, : len(alone)], alone, atol=1e-3)
+    making.tiny_model(tmp_path, tokens=tokens, tokenizer=special, pad_token_id=len(tokens) - 1)
+    model, processor = load(tmp_path, "باب پ ز")
+    vocabulary = processor.tokenizer.get_vocab()
+    assert sorted(vocabulary, key=vocabulary.get) == [*meanings.split(), "ز", "پ"]
+    assert model.config.pad_token_id == processor.tokenizer.pad_token_id == len(tokens) - 1
+    batch = Collator(model, processor)([(noise(30_000), "ا")])
+    before, after = (
+        AutoModelForCTC.from_pretrained(tmp_path)(batch["features"]).logits,
+        logits_of(model, batch),
+    )
+    torch.testing.assert_close(after[..., : len(tokens)], before, atol=1e-4, rtol=0)
+    assert torch.equal(after.argmax(-1), before.argmax(-1))
 
 
-def test_a_batch_shorter_than_one_mask_trains(tiny_model):
-    model, processor = load(tiny_model, mask_time_prob=0.5)
-    assert model.train()(**Collator(model, processor)([(making.tone(0.1), "ا")])).loss > 0
+def test_english_is_not_taken_for_buckwalter(tmp_path):
+    making.tiny_model(tmp_path, tokens=["<pad>", "<unk>", "|", *string.ascii_letters, "'", "&", "$"])
+    assert list(load(tmp_path)[1].tokenizer.get_vocab()) == ["<pad>", "<unk>", "|", "ا", "ب"]
+
+
+def test_new_adapters_change_nothing_until_they_are_trained(tmp_path):
+    making.tiny_model(tmp_path, "xls-r")
+    (plain, processor), (adapted, _) = load(tmp_path), load(tmp_path, adapter_attn_dim=4)
+    batch = Collator(plain, processor)([(noise(9_000), "ا")])
+    assert torch.equal(logits_of(adapted, batch), logits_of(plain, batch))
+    assert adapted.base_model.encoder.layers[0].adapter_layer.linear_1.weight.std() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"adapters_only": True}, "has no adapters"),
+        ({"adapter_attn_dim": 4}, "no place for adapters"),
+        ({"freeze_layers": 3}, "has 2 layers"),
+    ],
+)
+def test_settings_that_the_checkpoint_cannot_honour(tiny_model, settings, message):
+    with pytest.raises(InputError, match=message):
+        load(tiny_model, **settings)
 
 
 def test_base_960h_spells_arabic_before_any_training(real_data):
     model, processor = load("facebook/wav2vec2-base-960h", ALPHABET)
     samples = np.array([399, 400, 3_280, 16_000])
     assert (
-        count_frames(model, torch.tensor(samples)).tolist()
+        Collator(model, processor).featurizer.count_frames(samples).tolist()
         == wav2vec2_frames(samples).tolist()
         == [0, 1, 10, 49]
     )
     assert model.base_model.masked_spec_embed.isfinite().all()
     speech = np.concatenate(list(audio.stream(real_data / "english/ljspeech/wavs/LJ001-0002.wav")))
-    with torch.no_grad():
-        path = model(**Collator(model, processor)([(speech, "ا")])).logits[0].argmax(-1)
+    path = logits_of(model, Collator(model, processor)([(speech, "ا")]))[0].argmax(-1)
     last_word = processor.tokenizer.decode(path).split()[-1]  # "modern"
     assert (last_word[0], last_word[-2:]) == ("م", "رن")

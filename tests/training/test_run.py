@@ -1,42 +1,17 @@
 import json
 import math
-import sys
-from itertools import pairwise
 
 import pytest
-import torch
 import transformers
-from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from klaam_pipeline import audio
 from klaam_pipeline.planning.data import load_data
 from klaam_pipeline.recipe.loading import load_recipe
-from klaam_pipeline.training.arguments import make_arguments, precision_for
-from klaam_pipeline.training.run import build_trainer, run
-from tests.making import read_rows, run_process, tiny_model
-
-PLAIN_SGD = [
-    "--optim=sgd",
-    "--learning_rate=1",
-    "--warmup_steps=0",
-    "--max_grad_norm=0",
-    "--max_steps=1",
-    "--use_cpu",
-]
-LEARNING = ["--max_steps=300", "--learning_rate=3e-3", "--adam_beta2=0.98", "--no_freeze_feature_encoder"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def train(recipe, folder, *flags):
-    return run(load_recipe(recipe, [f"--output_dir={folder}", *flags]))
-
-
-def weights(folder):
-    return load_file(folder / "model.safetensors")
-
-
-def stored(path):
-    return json.loads(path.read_text(encoding="utf-8"))
+from klaam_pipeline.training import meter
+from klaam_pipeline.training.arguments import precision_for
+from tests.making import read_rows, tiny_model, write
+from tests.training.running import LEARNING, logs, stored, train
 
 
 @pytest.fixture(scope="module")
@@ -102,96 +77,74 @@ def test_the_users_own_recipe_is_not_overwritten(tiny_recipe, cli):
     assert (code, tiny_recipe.read_bytes()) == (2, before)
 
 
-def test_accumulation_and_ranks_give_the_gradient_of_one_large_batch(tiny_recipe, tmp_path):
-    recipe = load_recipe(
-        tiny_recipe, [f"--output_dir={tmp_path}/0", *PLAIN_SGD, "--gradient_accumulation_steps=4"]
-    )
-    trainer = build_trainer(recipe, make_arguments(recipe))
-    rows = [row for batch in trainer.get_train_dataloader().batch_sampler for row in batch]
-    batch = trainer.data_collator([trainer.train_dataset[row] for row in rows])
-    loss = trainer.model(**batch).loss / (batch["labels"] >= 0).sum()
-    loss.backward()
-    expected = {
-        name: p.detach() - p.grad for name, p in trainer.model.named_parameters() if p.grad is not None
+def test_logs_show_throughput_padding_shares_and_losses(tiny_recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / "board"))
+    flags = ["--max_steps=20", "--logging_steps=20", "--report_to=tensorboard"]
+    train(tiny_recipe, tmp_path / "run", *flags, "--speed_perturbation", "0.8", "1.2")
+    (entry,), plan = logs(tmp_path / "run"), stored(tmp_path / "run/plan.json")
+    results = stored(tmp_path / "run/all_results.json")
+    assert entry["padding"] == pytest.approx(plan["padding"], abs=1e-4)
+    assert entry["share_small"] == pytest.approx(plan["corpora"][1]["clip_share"])
+    assert results["train_audio_hours"] == pytest.approx(plan["hours"], rel=1e-4)
+    assert entry["audio_seconds_per_second"] >= plan["hours"] * 3600 / results["train_runtime"]
+    assert sorted(entry[key] for key in ("loss_large", "loss", "loss_small"))[1] == entry["loss"]
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    for key in ("loss", "loss_small", "share_large", "padding", "audio_seconds_per_second"):
+        assert board.Scalars(f"train/{key}")[0].value == pytest.approx(entry[key])
+    assert board.Scalars("eval/wer")[0].value == pytest.approx(results["eval_wer"])
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_command_line_of_klaam(tiny_recipe, tiny_model, tmp_path, cli, as_json):
+    settings = {
+        "dataset_name": str(tiny_recipe.parent / "large"),
+        "model_name_or_path": str(tiny_model),
+        "output_dir": str(tmp_path / "run"),
+        "cache_dir": str(tiny_recipe.parent / "cache"),
+        "dataset_config_name": "ar",
+        "train_split_name": "train+dev",
+        "evaluation_strategy": "steps",
+        "eval_steps": 10,
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": 3,
+        "warmup_ratio": 0.25,
+        "max_train_samples": 60,
+        "max_val_samples": 7,
+        "preprocessing_num_workers": 1,
+        "chars_to_ignore": [",", "-", "س"],
+        **dict.fromkeys(["layerdrop", "mask_time_prob", "attention_dropout", "activation_dropout"], 0.125),
+        **dict.fromkeys(["hidden_dropout", "feat_proj_dropout"], 0.125),
     }
-
-    train(tiny_recipe, tmp_path / "1", *PLAIN_SGD, "--gradient_accumulation_steps=4")
-    launch = [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes=2",
-        "--main_process_port=0",
-    ]
-    flags = [
-        f"--recipe={tiny_recipe}",
-        f"--output_dir={tmp_path}/2",
-        *PLAIN_SGD,
-        "--gradient_accumulation_steps=2",
-    ]
-    result = run_process(
-        *launch, "run_recognition.py", *flags, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES=""
-    )
-    assert result.returncode == 0, result.stderr
-
-    for folder in (tmp_path / "1", tmp_path / "2"):
-        assert stored(folder / "plan.json")["world_size"] == int(folder.name)
-        assert stored(folder / "all_results.json")["train_loss"] == pytest.approx(loss.item(), rel=1e-5)
-        trained = weights(folder)
-        torch.testing.assert_close({name: trained[name] for name in expected}, expected, atol=1e-4, rtol=1e-4)
-    assert read_rows(tmp_path / "1/hypotheses.jsonl") == read_rows(tmp_path / "2/hypotheses.jsonl")
+    switches = "freeze_feature_extractor group_by_length overwrite_output_dir gradient_checkpointing fp16"
+    switches = [*switches.split(), "do_train", "do_eval"]
+    words = [f"--{name}" for name in switches]
+    for key, value in settings.items():
+        words += [f"--{key}", *(value if isinstance(value, list) else [value])]
+    if as_json:
+        words = [
+            write(tmp_path / "a.json", json.dumps(settings | dict.fromkeys(switches, True), indent="\t"))
+        ]
+    code, _, err = cli("train", *words)
+    assert code == 0, err
+    assert "in both" in err  # there is no test split, so dev is scored although it is trained on
+    plan, config = stored(tmp_path / "run/plan.json"), stored(tmp_path / "run/config.json")
+    kept = plan["corpora"][0]["clips"]
+    assert kept + len(read_rows(tmp_path / "run/left_out.jsonl")) == 60
+    assert plan["steps"] == math.ceil(kept / 3)
+    assert stored(tmp_path / "run/all_results.json")["eval_samples"] == 7
+    assert "س" not in stored(tmp_path / "run/vocab.json")
+    assert all(config[key] == 0.125 for key, value in settings.items() if value == 0.125)
 
 
-def test_resuming_and_loader_workers_change_nothing(tiny_recipe, tmp_path):
-    flags = ["--max_steps=30", "--save_steps=17", "--hidden_dropout=0.1", "--mask_time_prob=0.2", "--use_cpu"]
-    train(tiny_recipe, tmp_path / "a", *flags)
-    train(
-        tiny_recipe,
-        tmp_path / "b",
-        *flags,
-        f"--resume_from_checkpoint={tmp_path}/a/checkpoint-17",
-        "--dataloader_num_workers=2",
-    )
-    torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
-
-
-def test_a_model_that_emits_only_blanks_is_called_out(tiny_recipe, tmp_path):
+def test_a_model_that_emits_only_blanks_is_called_out(tiny_recipe, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(meter, "BLANK_STEPS_PER_WARNING", 20)
     model = tiny_model(tmp_path / "model", initializer_range=0.02)
-    (evaluation,) = train(
-        tiny_recipe, tmp_path / "run", *LEARNING, "--max_steps=60", f"--model_name_or_path={model}"
-    )
+    flags = ["--max_steps=60", "--logging_steps=10", f"--model_name_or_path={model}", "--use_cpu"]
+    (evaluation,) = train(tiny_recipe, tmp_path / "run", *LEARNING, *flags)
+    assert "The output has been empty for 20 steps" in caplog.text
     assert evaluation.metrics["empty"] > 0.5
     assert "lower learning_rate" in str(evaluation)
     assert evaluation.transcripts[0].reference in str(evaluation)
-
-
-@pytest.mark.parametrize("scaled", [False, True])
-def test_a_nan_step_is_skipped_and_the_weights_stay_finite(tiny_recipe, tmp_path, caplog, scaled):
-    recipe = load_recipe(tiny_recipe, [f"--output_dir={tmp_path}", "--max_steps=5", "--use_cpu"])
-    trainer = build_trainer(recipe, make_arguments(recipe))
-    if scaled:  # as fp16 does on a GPU
-        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
-    head, seen = trainer.model.lm_head.weight, []
-
-    def spoil_step_3(gradient):
-        seen.append(head.detach().clone())
-        return gradient * math.nan if len(seen) == 3 else gradient
-
-    head.register_hook(spoil_step_3)
-    trainer.train()
-    assert [torch.equal(before, after) for before, after in pairwise(seen[1:])] == [False, True, False]
-    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
-    assert trainer.guard.skipped == 1
-    assert "step 3: the gradient is not finite" in caplog.text
-
-
-def test_a_run_that_diverges_stops_and_saves_no_result(tiny_recipe, tmp_path, cli):
-    flags = [*PLAIN_SGD, "--learning_rate=4e9", "--max_steps=500", "--save_strategy=no"]
-    code, _, err = cli("train", "--recipe", tiny_recipe, "--output_dir", tmp_path, *flags)
-    assert code == 2
-    assert "not finite in the 25 steps" in err
-    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_precision_follows_the_gpu():
@@ -201,13 +154,3 @@ def test_precision_follows_the_gpu():
         "bf16",
         "bf16",
     ]
-
-
-@needs_gpu
-@pytest.mark.parametrize("flags", [[], ["--fp16"], ["--gradient_checkpointing"]])
-def test_the_model_learns_on_a_gpu_in_half_precision(tiny_recipe, tmp_path, flags):
-    args = make_arguments(load_recipe(tiny_recipe, [f"--output_dir={tmp_path}", *flags]))
-    assert args.device.type == "cuda"
-    assert getattr(args, "fp16" if "--fp16" in flags else precision_for(torch.cuda.get_device_capability()))
-    assert train(tiny_recipe, tmp_path, *LEARNING, *flags)[-1].metrics["cer"] < 0.1
-    assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}

@@ -1,0 +1,60 @@
+"""MMS: a small adapter in each layer, and a head, for each language."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from klaam_pipeline.errors import InputError, suggestion
+
+ARABIC = "ara"
+
+
+def has_adapters(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config, "adapter_attn_dim", None) and config.do_stable_layer_norm)
+
+
+def is_per_language(key: str) -> bool:
+    return ".adapter_layer." in key or key.startswith("lm_head.")
+
+
+def start_new_adapters(model: PreTrainedModel, missing: Collection[str]) -> None:
+    """So that they add nothing at first. The stock init_adapter_layers can leave them as they were."""
+    for key, module in model.named_modules():
+        if key.endswith(".adapter_layer") and f"{key}.linear_2.weight" in missing:
+            module.norm.reset_parameters()
+            module.linear_1.reset_parameters()
+            nn.init.zeros_(module.linear_2.weight)
+            nn.init.zeros_(module.linear_2.bias)
+
+
+def select_language(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, language: str | None
+) -> None:
+    """Switch a checkpoint of many languages to `language`, or to Arabic."""
+    known = list(tokenizer.vocab) if tokenizer and getattr(tokenizer, "target_lang", None) else []
+    language = language or (ARABIC if ARABIC in known else None)
+    if not (tokenizer and known and language):
+        return
+    if language not in known:
+        raise InputError(f"{model.name_or_path}: has no adapter {language!r}; {suggestion(language, known)}")
+    try:
+        model.load_adapter(language, use_safetensors=True)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{model.name_or_path}: adapter.{language}.safetensors cannot be loaded; download it again"
+        ) from error
+    model.target_lang = None  # or else tying the weights loads the adapter again, over the trained one
+    tokenizer.set_target_lang(language)
+
+
+def write_adapter(folder: Path, language: str) -> None:
+    """Beside a saved model, the file that `load_adapter` reads."""
+    tensors: dict[str, Tensor] = {}
+    for shard in folder.glob("model*.safetensors"):
+        with safe_open(shard, "pt") as file:
+            tensors |= {key: file.get_tensor(key) for key in filter(is_per_language, file.keys())}
+    save_file(tensors, folder / f"adapter.{language}.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,65 @@
+"""Decoding the evaluation corpora on all ranks. Trainer's own loop needs equal batches, and repeats clips."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object, send_to_device
+from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
+
+from klaam_pipeline.modeling.forward import clip_losses
+from klaam_pipeline.modeling.padding import padding_is_neutral
+from klaam_pipeline.planning.data import ClipSet
+from klaam_pipeline.sampling.bucketing import BucketBatchSampler
+from klaam_pipeline.sampling.schedule import PlannedBatch
+from klaam_pipeline.training.batches import Batches, make_loader
+from klaam_pipeline.training.evaluation import Evaluation, Transcript
+
+
+class Evaluator:
+    def __init__(
+        self,
+        corpora: Sequence[ClipSet],
+        model: PreTrainedModel,
+        processor: ProcessorMixin,
+        batch_seconds: float,
+        max_clips: int | None,
+    ) -> None:
+        self.batches = Batches(corpora, model, processor)
+        self._corpora, self._tokenizer = corpora, processor.tokenizer
+        seconds = np.concatenate([corpus.seconds for corpus in corpora])
+        max_clips = max_clips if padding_is_neutral(model.config) else 1
+        # A clip over the budget makes a batch by itself.
+        sampler = BucketBatchSampler(np.minimum(seconds, batch_seconds), batch_seconds, max_clips=max_clips)
+        self._plan = list(map(PlannedBatch.as_recorded, sampler))
+
+    @torch.no_grad()
+    def __call__(
+        self, model: PreTrainedModel, args: TrainingArguments, step: int, between_batches: Callable[[], None]
+    ) -> Evaluation:
+        """Only text is kept of a batch, so memory does not follow the size of the test set."""
+        # FSDP needs every rank in every forward pass.
+        plan = self._plan + [PlannedBatch.as_recorded([])] * (-len(self._plan) % args.world_size)
+        model.eval()
+        own = []
+        for batch in make_loader(self.batches, plan[args.process_index :: args.world_size], args):
+            between_batches()
+            contents, frames = batch["contents"], batch["frames"]
+            batch = send_to_device(batch, args.device)
+            logits = model(batch["features"], batch["attention_mask"])
+            losses = clip_losses(logits, frames, batch["labels"], model).tolist()
+            paths = logits.argmax(-1).tolist()
+            for place, row in enumerate(contents.rows.tolist()):
+                text = " ".join(self._tokenizer.decode(paths[place][: frames[place]]).split())
+                own.append((row, text, losses[place], bool(contents.unalignable[place])))
+        _, texts, all_losses, unalignable = zip(*sorted(gather_object(own)), strict=True)
+
+        clips = [
+            (corpus.name, id, reference)
+            for corpus in self._corpora
+            for id, reference in zip(corpus.clips["id"][:], corpus.texts, strict=True)
+        ]
+        transcripts = [Transcript(*clip, text) for clip, text in zip(clips, texts, strict=True)]
+        labels = sum(len(transcript.reference) for transcript in transcripts)
+        figures = {"loss": sum(all_losses) / labels, "zeroed_clips": sum(unalignable), "samples": len(clips)}
+        return Evaluation.score(step, transcripts, figures)

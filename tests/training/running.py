@@ -1,0 +1,96 @@
+"""Runs in this process, and under a real launcher."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import numpy as np
+import psutil
+from safetensors.torch import load_file
+
+from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.training.arguments import make_arguments
+from klaam_pipeline.training.run import build_trainer, run
+from tests.making import ROOT, recording
+
+PLAIN_SGD = ["--optim=sgd", "--learning_rate=1", "--warmup_steps=0", "--max_grad_norm=0", "--use_cpu"]
+LEARNING = ["--max_steps=300", "--learning_rate=3e-3", "--adam_beta2=0.98", "--no_freeze_feature_encoder"]
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+
+def train(recipe, folder, *flags):
+    return run(load_recipe(recipe, [f"--output_dir={folder}", *flags]))
+
+
+def trainer_for(recipe, folder, *flags):
+    recipe = load_recipe(recipe, [f"--output_dir={folder}", *flags])
+    return build_trainer(recipe, make_arguments(recipe))
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def stored(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def logs(folder, key="loss"):
+    return [entry for entry in stored(folder / "trainer_state.json")["log_history"] if key in entry]
+
+
+def every_augmentation(folder):
+    rng = np.random.default_rng(0)
+    for name, samples in {"short": 3_000, "long": 80_000}.items():
+        recording(folder / f"noise/{name}.wav", rng.normal(0, 0.1, samples))
+    recording(folder / "rooms/hall.flac", rng.normal(0, 0.1, 2_000) * np.exp(-np.arange(2_000) / 200))
+    sounds = [f"--noise_dir={folder}/noise", f"--reverb_dir={folder}/rooms"]
+    return [*sounds, "--gain_db=6", "--mask_time_prob=0.2", "--speed_perturbation", "0.9", "1", "1.1"]
+
+
+def launcher(ranks, config=None):
+    config = config or ("multi_gpu" if ranks > 1 else "one_gpu")
+    flags = [f"--config_file=configs/{config}.yaml", f"--num_processes={ranks}"]
+    return [sys.executable, "-m", "accelerate.commands.launch", *flags, "run_recognition.py"]
+
+
+class Job:
+    """A launcher and all that it starts."""
+
+    def __init__(self, command, log, environment=ON_LOOPBACK):
+        self._log = log
+        with log.open("w") as file:
+            self.process = psutil.Popen(
+                command, cwd=ROOT, env=os.environ | environment, stdout=file, stderr=subprocess.STDOUT
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.signal_all(signal.SIGKILL)
+            self.process.wait()
+
+    @property
+    def printed(self):
+        return self._log.read_text()
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert self.process.poll() is None, self.printed
+            assert time.monotonic() < deadline, self.printed
+            time.sleep(0.001)
+
+    def signal_all(self, number):
+        for process in [*self.process.children(recursive=True), self.process]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def finish(self):
+        assert self.process.wait(300) == 0, self.printed

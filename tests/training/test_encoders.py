@@ -1,0 +1,90 @@
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from klaam_pipeline import InputError, audio
+from klaam_pipeline.planning.data import load_data
+from klaam_pipeline.recipe.loading import load_recipe
+from tests.making import ENCODERS, LETTERS, read_rows, tiny_model
+from tests.training.running import train, weights
+
+
+def changed(before, after):
+    """The encoder's weights that differ, without the prefix that only a model with a head has."""
+    before, after = (
+        {re.sub(r"^(wav2vec2|wav2vec2_bert|hubert|wavlm)\.", "", key): value for key, value in own.items()}
+        for own in (before, after)
+    )
+    shared = [key for key in after if key in before and not key.startswith("lm_head")]
+    return {key for key in shared if not torch.equal(before[key], after[key])}
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_an_encoder_trains_and_loads_with_plain_transformers(tiny_recipe, tmp_path, encoder):
+    model, folder = tiny_model(tmp_path / "model", encoder, head=False), tmp_path / "run"
+    flags = [f"--model_name_or_path={model}", "--max_steps=6", "--eval_on_start", "--gradient_checkpointing"]
+    flags += ["--mask_time_prob=0.1", "--mask_feature_prob=0.1", "--mask_feature_length=2", "--layerdrop=0.2"]
+    before, after = train(tiny_recipe, folder, *flags, "--use_cpu")
+    assert after.metrics["loss"] < before.metrics["loss"]
+    assert any(key.startswith("encoder.layers.1") for key in changed(weights(model), weights(folder)))
+
+    reloaded = transformers.AutoModelForCTC.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    clips = [row["audio"]["bytes"] for row in load_data(load_recipe(tiny_recipe))[1][0].clips]
+    scored = [row["text"] for row in read_rows(folder / "hypotheses.jsonl")][: len(clips)]
+    texts = []
+    for clip in map(audio.from_flac, clips):
+        inputs = processor(audio=clip, sampling_rate=16_000, return_tensors="pt")
+        frames = reloaded._get_feat_extract_output_lengths(inputs["attention_mask"].sum(-1))
+        texts.append(" ".join(processor.decode(reloaded(**inputs).logits[0, :frames].argmax(-1)).split()))
+    assert texts == scored
+    assert any(texts)
+
+
+def test_mms_starts_from_its_arabic_adapter_and_trains_only_that(tiny_recipe, tmp_path):
+    model = tiny_model(tmp_path / "model", "mms")
+    english, arabic = (
+        json.loads((model / "vocab.json").read_text()),
+        ["<pad>", "<s>", "</s>", "<unk>", "|", *LETTERS],
+    )
+    languages = {"eng": english, "ara": {token: row for row, token in enumerate(arabic)}}
+    (model / "vocab.json").write_text(json.dumps(languages))
+    transformers.Wav2Vec2CTCTokenizer(str(model / "vocab.json"), target_lang="eng").save_pretrained(model)
+    adapter = {key: value + 0.01 for key, value in weights(model).items() if "adapter_layer" in key}
+    adapter |= {"lm_head.weight": torch.randn(len(arabic), 32), "lm_head.bias": torch.randn(len(arabic))}
+    save_file(adapter, model / "adapter.ara.safetensors")
+
+    train(tiny_recipe, tmp_path / "still", f"--model_name_or_path={model}", "--learning_rate=0")
+    torch.testing.assert_close(load_file(tmp_path / "still/adapter.ara.safetensors"), adapter, atol=0, rtol=0)
+
+    train(tiny_recipe, tmp_path / "run", f"--model_name_or_path={model}")
+    trained = weights(tmp_path / "run")
+    assert changed(weights(model) | adapter, trained) == {
+        k.partition(".")[2] for k in adapter if "adapter" in k
+    }
+    reloaded = transformers.AutoModelForCTC.from_pretrained(tmp_path / "run", target_lang="ara")
+    torch.testing.assert_close(reloaded.state_dict(), trained, atol=0, rtol=0)
+
+    with pytest.raises(InputError, match="has no adapter 'arz'; did you mean 'ara'"):
+        train(tiny_recipe, tmp_path / "other", f"--model_name_or_path={model}", "--target_lang=arz")
+
+
+def test_the_encoder_stays_as_it_is_for_the_first_steps(tiny_recipe, tiny_model, tmp_path):
+    flags = ["--freeze_encoder_steps=3", "--save_steps=1", "--save_total_limit=3", "--weight_decay=0.1"]
+    train(tiny_recipe, tmp_path, *flags)
+    second, third, fourth = (weights(tmp_path / f"checkpoint-{step}") for step in (2, 3, 4))
+    assert not changed(weights(tiny_model), third)
+    assert not torch.equal(second["lm_head.weight"], third["lm_head.weight"])
+    assert "encoder.layers.0.attention.q_proj.weight" in changed(third, fourth)
+
+
+@pytest.mark.parametrize("encoder", ["wav2vec2", "w2v-bert"])
+def test_the_lower_layers_stay_as_they_are_for_good(tiny_recipe, tmp_path, encoder):
+    model = tiny_model(tmp_path / "model", encoder)
+    flags = ["--freeze_layers=1", "--gradient_checkpointing", "--no_freeze_feature_encoder"]
+    train(tiny_recipe, tmp_path / "run", f"--model_name_or_path={model}", *flags)
+    assert {key[:16] for key in changed(weights(model), weights(tmp_path / "run"))} == {"encoder.layers.1"}

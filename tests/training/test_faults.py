@@ -1,0 +1,128 @@
+import math
+import re
+from itertools import islice, pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from klaam_pipeline import InputError, audio
+from klaam_pipeline.training import host_memory
+from klaam_pipeline.training.checkpoints import find_checkpoints
+from klaam_pipeline.training.memory import Load
+from tests.making import read_rows, write
+from tests.training.running import PLAIN_SGD, Job, launcher, logs, stored, train, trainer_for, weights
+
+# FLAC cannot hold NaN, so a clip is spoilt as it is decoded.
+SPOILING = """
+import sys
+from klaam_pipeline import audio, cli
+decode = audio.from_flac
+audio.from_flac = lambda data: decode(data) * (float("nan") if len(data) == {size} else 1)
+sys.exit(cli.main(["train", *sys.argv[1:]]))
+"""
+
+
+def test_a_nan_clip_on_one_rank_skips_the_step_on_both_and_is_named(tiny_recipe, tmp_path):
+    flags = ["--max_steps=4", "--logging_steps=1", "--save_steps=1", "--save_total_limit=9", "--no_do_eval"]
+    loader = trainer_for(tiny_recipe, tmp_path / "plan", "--max_steps=8").get_train_dataloader()
+    step_3 = [int(row) for batch in islice(loader.sampler, 4, 6) for row in batch.rows]
+    clip = loader.dataset._clips[step_3[-1]]
+    script = write(tmp_path / "spoiling.py", SPOILING.format(size=len(clip["audio"]["bytes"])))
+    folder = tmp_path / "run"
+    command = [*launcher(2)[:-1], script, f"--recipe={tiny_recipe}", f"--output_dir={folder}", *flags]
+    with Job(command, tmp_path / "log") as job:
+        job.finish()
+    (skipped,) = read_rows(folder / "skipped_steps.jsonl")
+    assert (skipped["step"], skipped["non_finite_loss"]) == (3, [clip["id"]])
+    assert sorted(skipped["clips"]) == sorted(loader.dataset.ids(np.array(step_3)))
+    assert f"step 3: the loss of {clip['id']} is not finite" in job.printed
+    assert [math.isnan(entry["loss"]) for entry in logs(folder)] == [False, False, True, False]
+    results = stored(folder / "all_results.json")
+    assert (results["train_skipped_steps"], math.isfinite(results["train_loss"])) == (1, True)
+    assert all(tensor.isfinite().all() for tensor in weights(folder).values())
+    assert [path.name[-1] for path in find_checkpoints(folder)] == ["1", "2", "4"]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_nan_gradient_leaves_the_weights_as_they_were(tiny_recipe, tmp_path, caplog, scaled):
+    trainer = trainer_for(tiny_recipe, tmp_path, "--max_steps=5", "--use_cpu")
+    if scaled:  # as fp16 does on a GPU
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    head, seen = trainer.model.lm_head.weight, []
+
+    def spoil_step_3(gradient):
+        seen.append(head.detach().clone())
+        return gradient * math.nan if len(seen) == 3 else gradient
+
+    head.register_hook(spoil_step_3)
+    assert trainer.fit()["train_skipped_steps"] == 1
+    assert [torch.equal(before, after) for before, after in pairwise(seen[1:])] == [False, True, False]
+    assert "step 3: the gradient is not finite" in caplog.text
+
+
+def test_a_run_that_diverges_stops_and_keeps_the_last_good_checkpoint(tiny_recipe, tmp_path, cli):
+    flags = [*PLAIN_SGD, "--learning_rate=4e9", "--max_steps=500", "--save_steps=1", "--save_total_limit=1"]
+    code, _, err = cli("train", "--recipe", tiny_recipe, "--output_dir", tmp_path, *flags)
+    assert code == 2
+    assert "not finite in the 25 steps" in err
+    assert not (tmp_path / "model.safetensors").exists()
+    (checkpoint,) = find_checkpoints(tmp_path)
+    assert checkpoint.name == f"checkpoint-{read_rows(tmp_path / 'skipped_steps.jsonl')[-25]['step'] - 1}"
+
+
+def test_clips_that_ctc_zeroes_are_counted_and_named(tiny_recipe, tmp_path, monkeypatch, caplog):
+    trainer = trainer_for(tiny_recipe, tmp_path, "--max_steps=1", "--use_cpu")
+    loader = trainer.get_train_dataloader()
+    ids = loader.dataset.ids(next(iter(loader.sampler)).rows)
+    monkeypatch.setattr(audio, "from_flac", lambda _: np.ones(400, np.float32))  # one frame each
+    results = trainer.fit()
+    assert (results["train_loss"], results["train_zeroed_clips"]) == (0, len(ids))
+    assert f"ctc_zero_infinity zeroed {', '.join(ids)}" in caplog.text
+    assert trainer.evaluate()["eval_zeroed_clips"] == 27
+
+
+def test_the_worst_shapes_follow_the_clips_and_the_caps():
+    lengths = np.array([1.0] * 12 + [15.0] * 3 + [20.0])
+    assert Load(lengths, 9, None, True).worst_shapes(30) == [(2, 15), (12, 1)]
+    assert Load(lengths, 9, None, True).worst_shapes(22) == [(1, 20), (12, 1)]
+    assert Load(lengths, 9, 2, True).worst_shapes(200) == [(2, 20)]
+    assert Load(lengths, 9, None, False).worst_shapes(10) == [(1, 20), (10, 1)]
+
+
+def test_a_batch_too_large_is_refused_with_one_that_fits_and_auto_records_it(
+    tiny_recipe, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 6e6)
+    with pytest.raises(InputError, match="too little memory for batch_seconds 50") as refusal:
+        train(tiny_recipe, tmp_path, "--batch_seconds=50", "--use_cpu")
+    fitting = int(re.search(r"--batch_seconds (\d+)", str(refusal.value))[1])
+    assert not (tmp_path / "plan.json").exists()
+    train(tiny_recipe, tmp_path, "--batch_seconds=auto", "--use_cpu")
+    assert 4 < stored(tmp_path / "plan.json")["batch_seconds"] == pytest.approx(fitting, abs=1)
+
+    found = stored(tmp_path / "plan.json")["batch_seconds"]
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 1e12)
+    train(
+        tiny_recipe,
+        tmp_path,
+        "--batch_seconds=auto",
+        "--use_cpu",
+        "--max_steps=5",
+        "--resume_from_checkpoint=last",
+    )
+    assert f"batch_seconds: {found}" in (tmp_path / "recipe.yaml").read_text()
+
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 1e5)
+    with pytest.raises(InputError, match="the model and the longest clip; lower max_seconds"):
+        train(tiny_recipe, tmp_path / "small", "--use_cpu")
+
+
+def test_peak_memory_counts_what_is_alive_at_once():
+    kept = torch.ones(10**6)
+
+    def compute():
+        for _ in range(5):
+            (kept + 1).view(2, -1).mul_(2).exp()
+
+    assert host_memory.peak_bytes(compute) == 2 * kept.nbytes

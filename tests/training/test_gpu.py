@@ -1,0 +1,62 @@
+import re
+import shutil
+
+import pytest
+import torch
+
+from klaam_pipeline import InputError
+from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.training.arguments import make_arguments, precision_for
+from klaam_pipeline.training.checkpoints import find_checkpoints
+from tests.making import tiny_model
+from tests.training.running import LEARNING, Job, launcher, logs, stored, train, weights
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("flags", [[], ["--fp16"], ["--gradient_checkpointing"]])
+def test_the_model_learns_in_half_precision(tiny_recipe, tmp_path, flags):
+    args = make_arguments(load_recipe(tiny_recipe, [f"--output_dir={tmp_path}", *flags]))
+    assert args.device.type == "cuda"
+    assert getattr(args, "fp16" if "--fp16" in flags else precision_for(torch.cuda.get_device_capability()))
+    assert train(tiny_recipe, tmp_path, *LEARNING, *flags)[-1].metrics["cer"] < 0.1
+    assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
+
+
+def test_the_batch_seconds_that_a_refusal_names_fits(tiny_recipe, tmp_path):
+    model = tiny_model(tmp_path / "model", intermediate_size=2**17)
+    flags = [f"--model_name_or_path={model}", "--max_steps=30"]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.6e9 / torch.cuda.get_device_properties().total_memory)
+    try:
+        with pytest.raises(InputError, match="too little memory for batch_seconds 100") as refusal:
+            train(tiny_recipe, tmp_path / "run", *flags, "--batch_seconds=100")
+        fitting = re.search(r"--batch_seconds (\d+)", str(refusal.value))[1]
+        del refusal
+        assert train(tiny_recipe, tmp_path / "run", *flags, f"--batch_seconds={fitting}")[-1].step == 30
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("config", ["multi_gpu", "fsdp"])
+def test_two_ranks_resume_and_match_one(tiny_recipe, tmp_path, config):
+    flags = ["--max_steps=12", "--logging_steps=3", "--eval_steps=6", "--load_best_model_at_end", "--no_bf16"]
+    flags += ["--freeze_encoder_steps=2", "--mask_time_prob=0.1"]
+    train(tiny_recipe, tmp_path / "one", *flags, "--gradient_accumulation_steps=4")
+    # NCCL wants a GPU for each rank.
+    backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"
+    folder = tmp_path / "two"
+    command = [*launcher(2, config), f"--recipe={tiny_recipe}", f"--output_dir={folder}", *flags]
+    for _ in range(2):
+        with Job(
+            [*command, "--gradient_accumulation_steps=2", f"--ddp_backend={backend}"], tmp_path / "log", {}
+        ) as job:
+            job.finish()
+        expected = [entry["loss"] for entry in logs(tmp_path / "one")]
+        assert [entry["loss"] for entry in logs(folder)] == pytest.approx(expected, rel=1e-3)
+        assert weights(folder).keys() == weights(tmp_path / "one").keys()
+        results, alone = (stored(run / "all_results.json") for run in (folder, tmp_path / "one"))
+        assert results["eval_loss"] == pytest.approx(alone["eval_loss"], rel=1e-3)
+        (folder / "all_results.json").unlink()
+        shutil.rmtree(find_checkpoints(folder)[-1])
+    assert "Going on from" in job.printed
