@@ -30,6 +30,14 @@ def as_lengths(seconds: Iterable[float]) -> Lengths:
     return lengths
 
 
+def require_room(batch_seconds: float, longest: float) -> None:
+    if not longest <= batch_seconds < math.inf:
+        raise InputError(
+            f"batch_seconds is {batch_seconds:g}, but the longest clip lasts {longest:g} s; "
+            "raise batch_seconds or lower max_seconds"
+        )
+
+
 class BucketBatchSampler:
     """Yields lists of row numbers, where clips x longest clip never exceeds `batch_seconds`.
 
@@ -49,11 +57,7 @@ class BucketBatchSampler:
     ) -> None:
         self._lengths = as_lengths(seconds)
         longest = self._lengths.max()
-        if not longest <= batch_seconds < math.inf:
-            raise InputError(
-                f"batch_seconds is {batch_seconds:g}, but the longest clip lasts {longest:g} s; "
-                "raise batch_seconds or lower max_seconds"
-            )
+        require_room(batch_seconds, longest)
         if world_size < 1 or seed < 0 or (max_clips is not None and max_clips < 1):
             raise InputError("world_size and max_clips must be 1 or more, and seed 0 or more")
         self._budget = batch_seconds

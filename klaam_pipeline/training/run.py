@@ -18,6 +18,7 @@ from klaam_pipeline.planning.data import ClipSet, load_data
 from klaam_pipeline.planning.plan import make_schedule, summarize
 from klaam_pipeline.planning.selection import select_trainable
 from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.sampling.bucketing import require_room
 from klaam_pipeline.training import output
 from klaam_pipeline.training.arguments import follow_run, is_sharded, make_arguments, prepare_model
 from klaam_pipeline.training.augmentation import Augmentation
@@ -127,6 +128,8 @@ def _fit_to_memory(
     evaluation: Sequence[ClipSet],
 ) -> float:
     given, slowest = recipe.training_arguments, min(recipe.speed_perturbation or [1.0])
+    if recipe.batch_seconds != "auto":
+        require_room(recipe.batch_seconds, max(corpus.seconds.max() for corpus in train))
     trained = Load.of(train, given.get("per_device_train_batch_size"), trains=True, slowest=slowest)
     loads = [trained] if args.do_train or not evaluation else []
     if evaluation:

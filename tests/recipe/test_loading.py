@@ -95,3 +95,30 @@ def test_every_field_of_training_arguments_is_a_key():
     from transformers import TrainingArguments
 
     assert set(trainer_keys()) == {field.name for field in fields(TrainingArguments) if field.init}
+
+
+def test_former_names_and_lists(tmp_path):
+    text = "evaluation_strategy: epoch\nchars_to_ignore: [A, 1, '?']\nbatch_seconds: auto"
+    flags = ["--no_freeze_feature_extractor", "--warmup_ratio=0.2", "--speed_perturbation=1.1"]
+    recipe = load_recipe(write(tmp_path / "r.yaml", TRAIN + text), [*flags, "--eval_strategy=steps"])
+    arguments = recipe.training_arguments
+    assert (arguments["eval_strategy"], arguments["warmup_steps"]) == ("steps", 0.2)
+    assert (recipe.chars_to_ignore, recipe.speed_perturbation) == (["A", "1", "?"], [1.1])
+    assert (recipe.freeze_feature_encoder, recipe.batch_seconds) == (False, "auto")
+    save_recipe(recipe, tmp_path / "saved.yaml")
+    assert replace(load_recipe(tmp_path / "saved.yaml"), data_root=".") == recipe
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--warmup_ratio=0.1", "--warmup_steps=5"], "also set as warmup_steps"),
+        (["--warmup_ratio=1"], "warmup_ratio is 1"),
+        (["--speed_perturbation", "1", "9"], "speed_perturbation is 9; give a number from 0.5 to 2"),
+        (["--batch_seconds=most"], "or auto"),
+        (["--noise_min_snr_db=30"], "noise_max_snr_db only 20"),
+    ],
+)
+def test_settings_that_contradict_or_overreach(flags, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe(None, ["--dataset_name=x", *flags])
