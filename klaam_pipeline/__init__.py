@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from klaam_pipeline.clips.build import build_dataset
+    from klaam_pipeline.decoding.recognizer import Recognizer
     from klaam_pipeline.errors import InputError
     from klaam_pipeline.planning.interleaving import interleave
     from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 
-__all__ = ["BucketBatchSampler", "InputError", "build_dataset", "interleave"]
+__all__ = ["BucketBatchSampler", "InputError", "Recognizer", "build_dataset", "interleave"]
 
 # Imported on first use, so that the command line starts at once.
 _MODULES = {
     "BucketBatchSampler": "sampling.bucketing",
     "InputError": "errors",
+    "Recognizer": "decoding.recognizer",
     "build_dataset": "clips.build",
     "interleave": "planning.interleaving",
 }

@@ -12,7 +12,7 @@ import av
 import numpy as np
 import soundfile
 import soxr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from klaam_pipeline.errors import InputError
 
@@ -80,10 +80,32 @@ def stream(file: Path | BinaryIO, channel: int | None = None) -> Generator[Sampl
         raise fault
 
 
-def files_below(folder: Path) -> list[Path]:
-    """In order of name. Hidden files, such as the ._ ones that macOS leaves, are no audio."""
-    found = (Path(root, name) for root, _, names in os.walk(folder) for name in names if name[0] != ".")
-    return sorted(file for file in found if file.suffix.lower() in SUFFIXES)
+def stream_array(array: ArrayLike, rate: int) -> Iterator[Samples]:
+    """As `stream`, for floats or PCM integers. Of two axes, the shorter one holds the channels."""
+    samples = np.asarray(array)
+    if samples.ndim not in (1, 2) or samples.dtype.kind not in "fi" or not rate >= MIN_SOURCE_RATE:
+        raise InputError(
+            f"the array holds {samples.dtype} in shape {samples.shape} at {rate} Hz; give a file, or floats "
+            "or signed integers as (samples,) or (channels, samples) with their sampling_rate"
+        )
+    channels = samples[None] if samples.ndim == 1 else samples.T if len(samples) > len(samples.T) else samples
+    # A list of Python integers becomes 64 bits wide, and is 16-bit PCM.
+    scale = 1.0 if samples.dtype.kind == "f" else 2.0 ** {1: 7, 4: 31}.get(samples.itemsize, 15)
+    resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+    for first in range(0, channels.shape[1] if len(channels) else 0, BLOCK_FRAMES):
+        mono = _mono((channels[:, first : first + BLOCK_FRAMES] / scale).astype(np.float32), None)
+        last = first + BLOCK_FRAMES >= channels.shape[1]
+        yield mono if rate == SAMPLE_RATE else resampler.resample_chunk(mono, last=last)
+
+
+def files_in(path: Path) -> list[Path]:
+    """A file itself, or the audio below a folder by name. Hidden files, such as macOS leaves, are none."""
+    if not path.is_dir():
+        return [path]
+    found = (Path(root, name) for root, _, names in os.walk(path) for name in names if name[0] != ".")
+    if files := sorted(file for file in found if file.suffix.lower() in SUFFIXES):
+        return files
+    raise InputError(f"{path}: holds no audio files; give a folder of recordings, such as WAV or MP3")
 
 
 def to_flac(samples: Samples) -> bytes:

@@ -90,6 +90,11 @@ def drafting(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def is_draft(path: Path) -> bool:
+    """Whether it is what a kill left of `drafting`."""
+    return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", path.name))
+
+
 def write_text(path: Path, text: str) -> None:
     with drafting(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")

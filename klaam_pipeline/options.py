@@ -1,4 +1,4 @@
-"""How a corpus is read. Each option is a flag of `prepare`, a key of a recipe's corpus, and a keyword."""
+"""How a corpus is read, and how audio is decoded. Each option is both a flag and a keyword."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,3 +47,16 @@ class CorpusOptions:
             )
         if not (self.max_wmer >= 0 and (self.join_seconds is None or self.join_seconds > 0)):
             raise InputError("max_wmer must be 0 or more, and join_seconds more than 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingOptions:
+    lm: str | None = setting(None, "an ARPA language model, for beam search")
+    lm_weight: float | None = setting(None, "how much it counts; by default as tuned, or 0.5")
+    word_bonus: float | None = setting(None, "added for each word; by default as tuned, or 1")
+    unknown_penalty: float | None = setting(None, "for a word that it lacks; by default as tuned, or 6")
+    beam_size: int = setting(50, "default: 50; tune uses 25")
+    device: str | None = setting(None, "such as cpu or cuda:1; by default a GPU if there is one")
+    batch_seconds: float | None = setting(None, "audio in one batch; by default 240 on a GPU and 20 on a CPU")
+    window_seconds: float | None = setting(None, "by default the model's longest training clip, from 6 to 20")
+    target_lang: str | None = setting(None, "MMS: the adapter to use; ara where there is one")

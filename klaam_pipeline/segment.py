@@ -22,6 +22,7 @@ class Reason(StrEnum):
     CORRUPT_AUDIO = "corrupt_audio"
     REPEATED_CAPTION = "repeated_caption"
     FILTERED = "filtered"
+    MISALIGNED = "misaligned"
 
 
 @dataclass(frozen=True, slots=True)

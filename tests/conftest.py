@@ -60,3 +60,19 @@ def cli(capsys):
         return code, printed.out, printed.err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def speller(tmp_path_factory):
+    return making.exact_speller(tmp_path_factory.mktemp("speller"))
+
+
+@pytest.fixture(scope="session")
+def finished(tiny_recipe, tmp_path_factory):
+    """A run that has learnt the tones."""
+    from tests.training.running import LEARNING, train
+
+    folder = tmp_path_factory.mktemp("run")
+    flags = ["--use_cpu", "--normalization=folded", "--eval_strategy=epoch", "--eval_delay=250"]
+    train(tiny_recipe, folder, *LEARNING, *flags)
+    return folder

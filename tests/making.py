@@ -50,21 +50,25 @@ def encode(path, samples, rate, codec, **options):
     return path
 
 
+def sentence(rng, words):
+    return " ".join("".join(rng.choice(list(LETTERS), rng.integers(2, 4))) for _ in range(words))
+
+
+def spoken(text, rng):
+    """Every letter is a tone of its own, and so is the space."""
+    tones = (tone(rng.uniform(0.1, 0.14), 400 + 900 * (LETTERS + " ").index(letter)) for letter in text)
+    return np.concatenate([piece for own in tones for piece in (own, np.zeros(900, np.float32))])
+
+
 def spelling_corpus(folder, clips, seed):
-    """For each split one long recording, in which every letter is a tone of its own."""
+    """One long recording for each split."""
     rng = np.random.default_rng(seed)
     for split, count in clips.items():
         pieces, rows = [], []
         for number in range(count):
-            text = " ".join(
-                "".join(rng.choice(list(LETTERS), rng.integers(2, 4))) for _ in range(rng.integers(1, 4))
-            )
+            text = sentence(rng, rng.integers(1, 4))
             start = sum(map(len, pieces)) / 16_000
-            for letter in text:
-                pieces += [
-                    tone(rng.uniform(0.1, 0.14), 400 + 900 * (LETTERS + " ").index(letter)),
-                    np.zeros(900),
-                ]
+            pieces.append(spoken(text, rng))
             end = sum(map(len, pieces)) / 16_000
             id = f"{folder.name}-{split}-{number}"
             rows.append({"id": id, "audio": f"{split}.wav", "start": start, "end": end, "text": text})
@@ -122,6 +126,28 @@ def tiny_model(folder, encoder="wav2vec2", *, head=True, tokens=None, tokenizer=
             folder / "vocab.json", json.dumps({token: row for row, token in enumerate(tokens)})
         )
         transformers.Wav2Vec2CTCTokenizer(str(vocabulary), **tokenizer or {}).save_pretrained(folder)
+    return folder
+
+
+def exact_speller(folder):
+    """A wav2vec2 that is not trained but set: its front end is a filter for each tone of `spoken`."""
+    import torch
+    import transformers
+
+    front_end = {"conv_dim": [25, 7], "conv_kernel": [400, 1], "conv_stride": [320, 1]}
+    tiny_model(folder, "xls-r", tokens=[*LETTERS, "|", "<pad>", "<unk>"], pad_token_id=6, **front_end)
+    model = transformers.AutoModelForCTC.from_pretrained(folder).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.fill_(name.endswith(("norm.weight", "original1")))
+    filters, sums = (layer.conv for layer in model.base_model.feature_extractor.conv_layers)
+    for channel in range(24):  # six tones in four phases
+        turns = (400 + 900 * (channel // 4)) * torch.arange(400) / 16_000 + channel / 4
+        filters.weight[channel, 0] = torch.hann_window(400) * torch.sin(2 * np.pi * turns)
+        sums.weight[channel // 4, channel] = 1
+    filters.bias[24], sums.weight[6, 24] = 40, 1  # what is left in silence, and becomes the blank
+    model.base_model.feature_projection.projection.weight[:7] = torch.eye(7)
+    model.lm_head.weight[:7, :7] = 1.5 * torch.eye(7)
+    model.save_pretrained(folder)
     return folder
 
 

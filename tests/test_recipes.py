@@ -29,6 +29,8 @@ def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path):
     assert {corpus["clips"] for corpus in plan["corpora"]} == {4}
     assert results["eval_samples"] == 4 * len(plan["corpora"])
     assert results["eval_cer"] > 0
+    assert (name in ("mgb3", "dialects")) == any(key.endswith("mr_wer") for key in results)
+    assert (tmp_path / "my run/report.html").exists()
 
 
 def test_a_recipe_without_its_folders_prints_its_usage():

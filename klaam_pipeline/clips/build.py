@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from datasets import DatasetDict
+from datasets import Dataset, DatasetDict, concatenate_datasets
 from datasets.config import HF_CACHE_HOME
 
 from klaam_pipeline.clips import store, summary
+from klaam_pipeline.clips.aligning import SCORE_COLUMN, Aligning, notes_on
 from klaam_pipeline.clips.corpus import Corpus, read
 from klaam_pipeline.clips.jobs import make_jobs, run_jobs
 from klaam_pipeline.clips.parts import Job
@@ -64,19 +65,20 @@ def prepare(
     output_dir: PathLike | None = None,
     cache_dir: PathLike | None = None,
     num_workers: int | None = None,
+    aligning: Aligning | None = None,
 ) -> Path:
     """The folder that holds the corpus's clips. Only what no earlier or concurrent run has cut is cut."""
     if num_workers is not None and num_workers < 1:
         raise InputError(f"the number of workers is {num_workers}; give 1 or more")
     corpus = corpus.fitted(bounds)
-    jobs = make_jobs(corpus.segments, corpus.name, bounds)
+    jobs = make_jobs(corpus.segments, corpus.name, bounds, aligning)
     inputs = [job.file.name for job in jobs], corpus.source, corpus.rejections, corpus.notes
     fingerprint = hashlib.sha256(ascii(inputs).encode()).hexdigest()
     cached = cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}"
     workspace = Workspace(Path(output_dir or cached).expanduser().resolve(), fingerprint)
     if workspace.begin():
         jobs = [replace(job, file=workspace.parts / job.file) for job in jobs]
-        run_jobs(jobs, num_workers)
+        run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
         workspace.finish(lambda draft: _assemble(draft, corpus, jobs, fingerprint))
     return workspace.folder
 
@@ -89,9 +91,14 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         raise corpus.nothing_kept(rejections)
     splits = list(dict.fromkeys(job.split for job, _ in kept))
     for split in splits:
-        store.write_split(draft / split, [job.file for job, _ in kept if job.split == split], fingerprint)
+        files = [job.file for job, _ in kept if job.split == split]
+        store.write_split(draft / split, files, jobs[0].schema, fingerprint)
     clamped = sum(part.clamped for part in parts)
     clamp_note = f"Clips that ended just past their recording and were clamped to it: {clamped:,}"
+    notes = [*corpus.notes, *[clamp_note] * bool(clamped)]
+    if jobs[0].aligning:
+        clips = concatenate_datasets([Dataset.load_from_disk(str(draft / split)) for split in splits])
+        notes += notes_on(list(zip(clips["recording"][:], clips[SCORE_COLUMN][:], strict=True)))
     manifest = store.Manifest(
         source=corpus.source,
         name=corpus.name,
@@ -101,7 +108,7 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         fingerprint=fingerprint,
         clips={split: sum(part.clips for job, part in kept if job.split == split) for split in splits},
         seconds={split: sum(part.seconds for job, part in kept if job.split == split) for split in splits},
-        notes=[*corpus.notes, *[clamp_note] * bool(clamped)],
+        notes=notes,
     )
     store.write_account(
         draft, manifest, sorted(rejections, key=lambda rejection: (rejection.file, rejection.line))

@@ -10,6 +10,7 @@ from pathlib import Path
 import joblib
 
 from klaam_pipeline import terminal
+from klaam_pipeline.clips.aligning import Aligning
 from klaam_pipeline.clips.parts import Job, run_job
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.clips.store import FORMAT_VERSION
@@ -20,7 +21,9 @@ from klaam_pipeline.segment import AudioRef, Segment
 JOBS_WANTED = 256
 
 
-def make_jobs(segments: Sequence[Segment], corpus: str, bounds: Bounds) -> list[Job]:
+def make_jobs(
+    segments: Sequence[Segment], corpus: str, bounds: Bounds, aligning: Aligning | None = None
+) -> list[Job]:
     """The same on every machine, whatever its cores. The jobs' files are bare names."""
     recordings: dict[tuple[str, AudioRef], list[Segment]] = defaultdict(list)
     for segment in segments:
@@ -28,8 +31,10 @@ def make_jobs(segments: Sequence[Segment], corpus: str, bounds: Bounds) -> list[
     ordered = sorted(recordings.values(), key=lambda own: _place(own[0]))
     # A power of two, so that mending a few rows leaves the other jobs as they were.
     size = 2 ** math.floor(math.log2(max(len(segments) / JOBS_WANTED, 1)))
+    settings = ascii((FORMAT_VERSION, corpus, float(bounds.min_seconds), float(bounds.max_seconds)))
+    settings += aligning.version if aligning else ""
     return [
-        Job(Path(f"{_digest(own, corpus, bounds)}.arrow"), own, corpus, bounds)
+        Job(Path(f"{_digest(own, settings)}.arrow"), own, corpus, bounds, aligning)
         for own in _batches(ordered, size)
     ]
 
@@ -91,10 +96,8 @@ def _must_end(last: Segment, following: Segment, *, is_full: bool) -> bool:
     return last.split != following.split or (is_full and not read_in_one_pass)
 
 
-def _digest(recordings: list[list[Segment]], corpus: str, bounds: Bounds) -> str:
-    digest = hashlib.sha256(
-        ascii((FORMAT_VERSION, corpus, float(bounds.min_seconds), float(bounds.max_seconds))).encode()
-    )
+def _digest(recordings: list[list[Segment]], settings: str) -> str:
+    digest = hashlib.sha256(settings.encode())
     for segments in recordings:
         file = segments[0].audio.file
         status = file.stat() if file.exists() else None  # a link may dangle

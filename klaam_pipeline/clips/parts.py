@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from klaam_pipeline import audio
-from klaam_pipeline.clips.slicing import Bounds, Clip, cut
+from klaam_pipeline.clips.aligning import SCORE_COLUMN, Aligning
+from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds, Clip, cut
 from klaam_pipeline.containers import ContainerError, open_members
 from klaam_pipeline.files import drafting, write_json
 from klaam_pipeline.segment import Reason, Rejection, Segment
@@ -53,6 +54,11 @@ class Job:
     recordings: list[list[Segment]]
     corpus: str
     bounds: Bounds
+    aligning: Aligning | None = None
+
+    @property
+    def schema(self) -> pa.Schema:
+        return SCHEMA.append(pa.field(SCORE_COLUMN, pa.float64())) if self.aligning else SCHEMA
 
     @property
     def split(self) -> str:
@@ -95,9 +101,9 @@ def _write_part(job: Job) -> Part:
     with (
         drafting(job.file) as draft,
         pa.OSFile(os.fspath(draft), "wb") as sink,
-        pa.ipc.new_stream(sink, SCHEMA) as writer,
+        pa.ipc.new_stream(sink, job.schema) as writer,
     ):
-        for result in _cut_all(job):
+        for result in _results(job):
             if isinstance(result, Rejection):
                 part.rejections.append(result)
                 continue
@@ -107,14 +113,22 @@ def _write_part(job: Job) -> Part:
             part.clamped += result.clamped
             held_bytes += len(row["audio"]["bytes"])
             if held_bytes >= _BATCH_BYTES:
-                writer.write_batch(pa.RecordBatch.from_pylist(rows, SCHEMA))
+                writer.write_batch(pa.RecordBatch.from_pylist(rows, job.schema))
                 rows, held_bytes = [], 0
         if rows:
-            writer.write_batch(pa.RecordBatch.from_pylist(rows, SCHEMA))
+            writer.write_batch(pa.RecordBatch.from_pylist(rows, job.schema))
     return part
 
 
-def _cut_all(job: Job) -> Iterator[Clip | Rejection]:
+def _results(job: Job) -> Iterator[Clip | Rejection]:
+    if job.aligning is None:
+        return _cut_all(job, job.bounds)
+    return job.aligning.refine(
+        _cut_all(job, replace(job.bounds, max_seconds=LONGEST_CLIP_SECONDS)), job.bounds
+    )
+
+
+def _cut_all(job: Job, bounds: Bounds) -> Iterator[Clip | Rejection]:
     for file, grouped in groupby(job.recordings, key=lambda segments: segments[0].audio.file):
         recordings = list(grouped)
         if members := [member for segments in recordings if (member := segments[0].audio.member)]:
@@ -122,7 +136,7 @@ def _cut_all(job: Job) -> Iterator[Clip | Rejection]:
             try:
                 with closing(open_members(file, members)) as contents:
                     for content in contents:
-                        yield from cut(recordings[done], content, job.bounds)
+                        yield from cut(recordings[done], content, bounds)
                         done += 1
             except ContainerError as error:
                 message = f"{file.name} cannot be read this far ({error}); download it again"
@@ -131,7 +145,7 @@ def _cut_all(job: Job) -> Iterator[Clip | Rejection]:
                 )
         else:
             for segments in recordings:
-                yield from cut(segments, file, job.bounds)
+                yield from cut(segments, file, bounds)
 
 
 def _row(clip: Clip, corpus: str) -> dict[str, Any]:
@@ -147,4 +161,5 @@ def _row(clip: Clip, corpus: str) -> dict[str, Any]:
         "audio": {"bytes": audio.to_flac(clip.samples), "path": None},
         "text": segment.references[0],
         "references": list(segment.references),
+        SCORE_COLUMN: clip.align_score,
     }

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Protocol, TypeVar
 
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.segment import Segment, Word
@@ -12,6 +13,17 @@ from klaam_pipeline.segment import Segment, Word
 MARGIN_SECONDS = 0.2  # of a pause, kept on each side of a cut
 MAX_JOINED_GAP_SECONDS = 0.5  # a longer gap may hold speech that nobody transcribed
 _SLACK_SECONDS = 0.001  # keeps rounding to samples from taking a piece past its bound
+
+
+class Timed(Protocol):
+    @property
+    def start(self) -> float: ...
+
+    @property
+    def end(self) -> float: ...
+
+
+AnyWord = TypeVar("AnyWord", bound=Timed)
 
 
 def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
@@ -23,7 +35,7 @@ def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
     if end - segment.start <= bounds.max_seconds:
         return [segment]
     longest = bounds.max_seconds - _SLACK_SECONDS
-    runs = list(_runs(words, longest, bounds.min_seconds))
+    runs = list(runs_between_pauses(words, longest, bounds.min_seconds))
     # Each piece may reach to the middle of the pauses around it.
     middles = [(before[-1].end + after[0].start) / 2 for before, after in pairwise(runs)]
     pieces = []
@@ -58,7 +70,9 @@ def _timed_words(segment: Segment) -> Sequence[Word]:
     return words if middles == sorted(middles) and all(word.start <= word.end for word in words) else ()
 
 
-def _runs(words: Sequence[Word], longest: float, shortest: float) -> Iterator[Sequence[Word]]:
+def runs_between_pauses(
+    words: Sequence[AnyWord], longest: float, shortest: float
+) -> Iterator[Sequence[AnyWord]]:
     pending = [words]
     while pending:
         run = pending.pop()
@@ -69,7 +83,7 @@ def _runs(words: Sequence[Word], longest: float, shortest: float) -> Iterator[Se
             pending += [run[cut:], run[:cut]]
 
 
-def _best_cut(run: Sequence[Word], shortest: float) -> int:
+def _best_cut(run: Sequence[Timed], shortest: float) -> int:
     """At the longest pause that leaves both sides long enough, and among equals nearest the middle."""
 
     def merit(cut: int) -> tuple[bool, float, float]:

@@ -46,7 +46,8 @@ class Bounds:
             )
         if seconds > self.max_seconds:
             return Reason.TOO_LONG, (
-                f"lasts {seconds:g} s, over max_seconds ({self.max_seconds:g}); raise it, or give word times"
+                f"lasts {seconds:g} s, over max_seconds ({self.max_seconds:g}); raise it, or split it with "
+                "word times or --align_model"
             )
         return None
 
@@ -56,6 +57,7 @@ class Clip:
     segment: Segment
     end: float  # seconds into the recording; the segment's own unless that was open or clamped
     samples: Samples
+    align_score: float | None = None
 
     @property
     def clamped(self) -> bool:
@@ -111,7 +113,9 @@ def _cut_one(segment: Segment, tape: _Tape, bounds: Bounds) -> Clip | Rejection:
     name, length_seconds = segment.audio.path.name, tape.decoded / SAMPLE_RATE
 
     if len(samples) == wanted and segment.end is None:
-        message = f"{name} lasts over max_seconds ({bounds.max_seconds:g}); raise that, or give times"
+        message = (
+            f"{name} lasts over max_seconds ({bounds.max_seconds:g}); raise that, give times, or use align"
+        )
         return segment.reject(Reason.TOO_LONG, message)
     if len(samples) < wanted and (tape.fault or not tape.decoded):
         where = f" past {length_seconds:.1f} s" if tape.decoded else ""

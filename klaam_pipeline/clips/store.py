@@ -5,20 +5,19 @@ import shutil
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+import pyarrow as pa
 from datasets import Audio, DatasetDict, DatasetInfo, Features
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.clips.parts import SCHEMA
 from klaam_pipeline.corpora.source import MANIFEST_NAME, SPLITS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines, write_json, write_json_lines
+from klaam_pipeline.run_files import REPORT_NAME
 from klaam_pipeline.segment import Rejection
 
 FORMAT_VERSION = 1
 REJECTED_NAME = "rejected.jsonl"
-# Decoding through datasets needs torchcodec, so rows hold the FLAC bytes as they are.
-FEATURES = Features({**Features.from_arrow_schema(SCHEMA), "audio": Audio(SAMPLE_RATE, decode=False)})
-OWN_NAMES = {MANIFEST_NAME, REJECTED_NAME, "dataset_dict.json", *SPLITS}
+OWN_NAMES = {MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, "dataset_dict.json", *SPLITS}
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def load(folder: Path) -> DatasetDict:
         raise InputError(f"{folder}: is damaged ({error}); remove it and prepare it again") from error
 
 
-def write_split(folder: Path, parts: list[Path], fingerprint: str) -> None:
+def write_split(folder: Path, parts: list[Path], schema: pa.Schema, fingerprint: str) -> None:
     """Make Arrow files the shards of a split. Dataset.save_to_disk would copy them all once more."""
     folder.mkdir()
     names = [f"data-{number:05d}-of-{len(parts):05d}.arrow" for number in range(len(parts))]
@@ -74,7 +73,9 @@ def write_split(folder: Path, parts: list[Path], fingerprint: str) -> None:
             (folder / name).hardlink_to(part)
         except OSError:  # a file system without links
             shutil.copyfile(part, folder / name)
-    DatasetInfo(features=FEATURES).write_to_directory(str(folder))
+    # Decoding through datasets needs torchcodec, so rows hold the FLAC bytes as they are.
+    features = Features({**Features.from_arrow_schema(schema), "audio": Audio(SAMPLE_RATE, decode=False)})
+    DatasetInfo(features=features).write_to_directory(str(folder))
     state: dict[str, object] = {
         "_data_files": [{"filename": name} for name in names],
         "_fingerprint": f"{fingerprint[:16]}-{folder.name}",

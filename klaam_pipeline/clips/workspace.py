@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from klaam_pipeline.clips import store
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.files import is_draft
 
 _LITTER = {".DS_Store"}
 
@@ -72,7 +73,7 @@ class Workspace:
             return
         if not self.folder.is_dir():
             raise InputError(f"{self.folder}: is a file; give a new or empty folder")
-        entries = {entry.name for entry in self.folder.iterdir()} - _LITTER
+        entries = {entry.name for entry in self.folder.iterdir() if not is_draft(entry)} - _LITTER
         if foreign := sorted(entries - store.OWN_NAMES if store.MANIFEST_NAME in entries else entries):
             raise InputError(
                 f"{self.folder}: holds {foreign[0]}, which prepare did not write; give a new or empty folder"

@@ -30,21 +30,31 @@ def read(source: Source) -> Iterator[Row]:
     return ctm.with_word_times(source, ctm.find(source), rows)
 
 
+def parse_fields(fields: list[str]) -> tuple[str, str, str, float, float, str]:
+    """Recording, channel, speaker, start, end and text."""
+    if len(fields) < 5:
+        raise RowError(
+            f"has {len(fields)} fields; write <recording> <channel> <speaker> <start> <end> <text>"
+        )
+    recording, channel, speaker = fields[:3]
+    start, end = map(parse_seconds, fields[3:5])
+    text = " ".join(fields[6:] if _LABELS.fullmatch("".join(fields[5:6])) else fields[5:])
+    return recording, channel, "" if speaker.lower() in _NOBODY else speaker, start, end, text
+
+
+def is_ignored(text: str) -> bool:
+    return text.lower() == "ignore_time_segment_in_scoring"
+
+
 def _read_file(source: Source, file: Path) -> Iterator[Row]:
     lines = nist.read_fields(source, file)
     locate, split = nist.locator(source, file, lines), nist.split_of(source, file, lines)
     for origin, fields in lines:
         try:
-            if len(fields) < 5:
-                raise RowError(
-                    f"has {len(fields)} fields; write <recording> <channel> <speaker> <start> <end> <text>"
-                )
-            recording, channel, speaker = fields[:3]
-            start, end = map(parse_seconds, fields[3:5])
-            text = " ".join(fields[6:] if _LABELS.fullmatch("".join(fields[5:6])) else fields[5:])
-            if text.lower() == "ignore_time_segment_in_scoring":
+            recording, channel, speaker, start, end, text = parse_fields(fields)
+            if is_ignored(text):
                 raise RowError("is marked to be ignored", Reason.FILTERED)
-            audio, speaker = locate(recording, channel), "" if speaker.lower() in _NOBODY else speaker
+            audio = locate(recording, channel)
             id = span_id(voice_name(recording, audio, speaker), start, end)
             yield Segment(id, origin, split, recording, audio, start, end, (text,), speaker)
         except RowError as error:

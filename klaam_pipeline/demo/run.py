@@ -22,11 +22,14 @@ def run_demo(output_dir: Path, flags: Sequence[str] = ()) -> str:
 
 
 def _compare(before: Evaluation, after: Evaluation, output_dir: Path) -> str:
-    lines = [
-        f"\nOn {len(after.transcripts)} sentences of synthetic speech that the model did not train on:\n"
-    ]
-    for old, new in zip(samples(before.transcripts, 4), samples(after.transcripts, 4), strict=True):
-        lines += [f"  reference: {new.reference}", f"  before:    {old.text}", f"  after:     {new.text}", ""]
+    lines = [f"\nOn {len(after.utterances)} sentences of synthetic speech that the model did not train on:\n"]
+    for old, new in zip(samples(before.utterances, 4), samples(after.utterances, 4), strict=True):
+        lines += [
+            f"  reference: {after.rules(new.references[0])}",
+            f"  before:    {old.text}",
+            f"  after:     {new.text}",
+            "",
+        ]
     lines += [
         f"CER before: {before.metrics['cer']:.1%}",
         f"CER after:  {after.metrics['cer']:.1%} ({after.step} steps)",

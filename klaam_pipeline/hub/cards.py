@@ -84,7 +84,7 @@ def model_card(
     if results:
         metadata["model-index"] = [{"name": repo_id.rpartition("/")[2], "results": results}]
     rows = [(_plain(name), f"{wer:.2%}", f"{cer:.2%}") for name, (wer, cer) in rates.items()]
-    scored = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` profile."
+    scored = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
     return _page(
         metadata,
         license,

@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 SHARD_BYTES = 500 * 2**20
 ROW_GROUP_CLIPS = 100  # the viewer reads a whole group for each page
 # Whether audio is decoded is stored with the shards, and the viewer plays only audio that is.
-_SCHEMA = Features({**store.FEATURES, "audio": Audio(SAMPLE_RATE)}).arrow_schema
 _SHARD_NAME = re.compile(r"data/(train|dev|test)-\d{5}-of-\d{5}-[0-9a-f]{16}\.parquet")
 
 
@@ -75,7 +74,8 @@ class DatasetUpload:
         ]
 
     def _write(self, shard: Shard, file: Path) -> None:
-        with pq.ParquetWriter(file, _SCHEMA, write_page_index=True) as writer:
+        schema = Features({**shard.clips.features, "audio": Audio(SAMPLE_RATE)}).arrow_schema
+        with pq.ParquetWriter(file, schema, write_page_index=True) as writer:
             for table in shard.clips.with_format("arrow").iter(ROW_GROUP_CLIPS):
                 # The viewer takes the audio's type from this name.
                 names = [re.sub(r"[^\w.-]", "_", id) + ".flac" for id in table["id"].to_pylist()]
@@ -83,7 +83,7 @@ class DatasetUpload:
                     [table["audio"].combine_chunks().field("bytes"), pa.array(names)], ["bytes", "path"]
                 )
                 writer.write_table(
-                    table.set_column(_SCHEMA.get_field_index("audio"), "audio", audio).cast(_SCHEMA)
+                    table.set_column(schema.get_field_index("audio"), "audio", audio).cast(schema)
                 )
             bounds = {"min_seconds": self._manifest.min_seconds, "max_seconds": self._manifest.max_seconds}
             writer.add_key_value_metadata(

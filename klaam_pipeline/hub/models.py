@@ -9,8 +9,8 @@ from klaam_pipeline.hub.cards import model_card
 from klaam_pipeline.hub.destination import Destination
 from klaam_pipeline.recipe.loading import load_recipe, to_yaml
 from klaam_pipeline.recipe.settings import CorpusEntry, Recipe
+from klaam_pipeline.run_files import LM_WEIGHTS_NAME, RESULTS_NAME
 
-RESULTS_NAME = "all_results.json"  # written last, so it marks a finished run
 # Not checkpoints, the pickled arguments, or transcripts of a corpus that may not be shared.
 _SENT = (
     "model*.safetensors*",
@@ -19,6 +19,7 @@ _SENT = (
     "vocab.json",
     "added_tokens.json",
     "special_tokens_map.json",
+    LM_WEIGHTS_NAME,
     RESULTS_NAME,
 )
 
@@ -30,13 +31,18 @@ class ModelUpload:
         names = [
             key[5:-4]
             for key in results
-            if key.startswith("eval_") and key.endswith("_wer") and key != "eval_wer"
+            if key.startswith("eval_") and key.endswith("_cer") and key != "eval_cer"
         ]
         rates = {name: (results[f"eval_{name}_wer"], results[f"eval_{name}_cer"]) for name in names}
         self._recipe = to_yaml(recipe)
         self._files = {file.name: file for pattern in _SENT for file in sorted(folder.glob(pattern))}
         self.card = model_card(
-            repo_id, recipe.model_name_or_path, rates, recipe.normalization, self._recipe, license
+            repo_id,
+            recipe.model_name_or_path,
+            rates,
+            recipe.protocol or recipe.normalization,
+            self._recipe,
+            license,
         )
 
     @property

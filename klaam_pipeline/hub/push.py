@@ -7,7 +7,8 @@ from klaam_pipeline.clips import store
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.datasets import DatasetUpload
 from klaam_pipeline.hub.destination import Destination
-from klaam_pipeline.hub.models import RESULTS_NAME, ModelUpload
+from klaam_pipeline.hub.models import ModelUpload
+from klaam_pipeline.run_files import RESULTS_NAME
 
 
 def push(folder: Path, repo_id: str, public: bool, license: str | None, dry_run: bool) -> str:

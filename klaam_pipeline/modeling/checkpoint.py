@@ -20,13 +20,13 @@ from klaam_pipeline.modeling.forward import use_own_forward
 from klaam_pipeline.modeling.freezing import freeze
 from klaam_pipeline.modeling.head import copy_rows
 from klaam_pipeline.modeling.padding import mask_group_norm
-from klaam_pipeline.modeling.vocabulary import BLANK, is_arabic, make_tokenizer, read_rows
+from klaam_pipeline.modeling.vocabulary import BLANK, make_tokenizer, read_rows
 from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 logger = logging.getLogger(__name__)
 
 MODEL_FORMAT_VERSION = 1
-_MODEL_TYPES = ("wav2vec2", "hubert", "wavlm", loading.W2V_BERT)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def fit_to_vocabulary(checkpoint: Checkpoint, vocabulary: Mapping[str, int]) -> 
             "eos_token_id": None,
         }
     )
-    if is_arabic(old_rows):
+    if has_arabic_letters(old_rows):
         added = " ".join(token for token in vocabulary if token not in old_rows) or "nothing"
         logger.info("The checkpoint's Arabic head keeps its %d tokens, and gains %s", len(old_rows), added)
     else:
@@ -93,7 +93,7 @@ def fit_to_vocabulary(checkpoint: Checkpoint, vocabulary: Mapping[str, int]) -> 
 def _config(recipe: Recipe) -> PreTrainedConfig:
     name = recipe.model_name_or_path
     config = loading.load_config(name)
-    if config.model_type not in _MODEL_TYPES:
+    if config.model_type not in loading.TRAINABLE:
         raise InputError(
             f"{name}: is a {config.model_type} model; give wav2vec2, XLS-R, MMS, HuBERT, WavLM or w2v-BERT"
         )

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from klaam_pipeline.modeling.vocabulary import UNKNOWN, is_arabic
+from klaam_pipeline.modeling.vocabulary import UNKNOWN
+from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 # For each character, those that sound most like it, nearest first: Arabic ones, then Latin.
 _SOUNDS_LIKE = {
@@ -38,5 +39,5 @@ def copy_rows(
         if source := nearest_token(token, old_rows) or nearest_token(UNKNOWN, old_rows):
             head.weight[row] = old.weight[old_rows[source]]
             head.bias[row] = old.bias[old_rows[source]]
-            if source != token and source in vocabulary and is_arabic(old_rows):
+            if source != token and source in vocabulary and has_arabic_letters(old_rows):
                 head.bias[row] -= 1  # until it is trained, the model writes what it wrote before

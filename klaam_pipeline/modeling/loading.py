@@ -25,6 +25,7 @@ from klaam_pipeline.errors import InputError
 logger = logging.getLogger(__name__)
 
 W2V_BERT = "wav2vec2-bert"
+TRAINABLE = ("wav2vec2", "hubert", "wavlm", W2V_BERT)
 
 
 def load_config(name: str) -> PreTrainedConfig:

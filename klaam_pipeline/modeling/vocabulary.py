@@ -1,7 +1,6 @@
 """The characters that a model writes."""
 
 import json
-import re
 import string
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -9,12 +8,11 @@ from tempfile import TemporaryDirectory
 
 from transformers import PreTrainedTokenizerBase, Wav2Vec2CTCTokenizer
 
-from klaam_pipeline.text.buckwalter import to_arabic
+from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
 
 BLANK = "<pad>"
 UNKNOWN = "<unk>"
 WORD_GAP = "|"  # normalisation removes it from text
-_ARABIC_LETTER = re.compile("[\u0621-\u064a]")
 
 
 def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None = None) -> dict[str, int]:
@@ -25,19 +23,15 @@ def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None =
     characters: set[str] = set()
     for text in texts:
         characters.update(text)
-    kept = sorted(inherited, key=inherited.__getitem__) if inherited and is_arabic(inherited) else []
+    kept = sorted(inherited, key=inherited.__getitem__) if inherited and has_arabic_letters(inherited) else []
     tokens = dict.fromkeys([*kept, BLANK, UNKNOWN, WORD_GAP, *sorted(characters - {" "})])
     return {token: index for index, token in enumerate(tokens)}
-
-
-def is_arabic(tokens: Iterable[str]) -> bool:
-    return any(map(_ARABIC_LETTER.fullmatch, tokens))
 
 
 def spelt_in_buckwalter(tokens: Collection[str]) -> bool:
     """Buckwalter has letters of both cases, and either none that only English has or signs as letters."""
     letters = {token for token in tokens if len(token) == 1 and token in string.ascii_letters}
-    if is_arabic(tokens) or not (any(map(str.isupper, letters)) and any(map(str.islower, letters))):
+    if has_arabic_letters(tokens) or not (any(map(str.isupper, letters)) and any(map(str.islower, letters))):
         return False
     return all(to_arabic(letter) != letter for letter in letters) or len(set("$*<>}&") & set(tokens)) >= 5
 

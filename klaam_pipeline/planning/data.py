@@ -18,6 +18,7 @@ from klaam_pipeline.options import CorpusOptions
 from klaam_pipeline.recipe.loading import default_name
 from klaam_pipeline.recipe.settings import CorpusEntry, Recipe
 from klaam_pipeline.sampling.bucketing import Lengths, as_lengths
+from klaam_pipeline.scoring.rules import PROTOCOLS
 from klaam_pipeline.text.normalization import PROFILES, normalize_without
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class ClipSet:
     seconds: Lengths
     texts: list[str]
     probability: float | None = None
+    rejected: Sequence[str] = ()  # the ids, or else the places, of rows that became no clip
     fastest: Lengths | float = 1.0  # the highest speed at which each clip can be aligned
 
     def select(self, rows: Sequence[int]) -> "ClipSet":
@@ -50,6 +52,8 @@ class ClipSet:
 def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
     """The training and the evaluation corpora."""
     require_choice("normalization", recipe.normalization, PROFILES)
+    if recipe.protocol is not None:
+        require_choice("protocol", recipe.protocol, PROTOCOLS)
     loader = _Loader(recipe)
     train_entries, eval_entries = recipe.train, recipe.eval
     if recipe.dataset_name:
@@ -66,6 +70,10 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
     evaluation = [loader.load(entry, for_training=False) for entry in eval_entries]
     _report_leaks(train, evaluation)
     return train, evaluation
+
+
+def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
+    return _Loader(recipe).load(entry, for_training=False)
 
 
 def _split_to_score(splits: list[str], trained: str | None) -> str | None:
@@ -106,19 +114,21 @@ class _Loader:
         recipe = self._recipe
         named = entry.split or _usual_split(self.splits(entry), "train" if for_training else "dev")
         splits = {split_named(name) or name: name.strip() for name in named.split("+")}.values()
-        parts = [self._load_split(entry, split, for_training) for split in splits]
-        clips = concatenate_datasets(parts) if len(parts) > 1 else parts[0]
+        folders, parts = zip(*(self._load_split(entry, split, for_training) for split in splits), strict=True)
+        rejections = [] if for_training else [r for own in set(folders) for r in store.read_rejections(own)]
+        rejected = sorted({r.id or f"{r.file}:{r.line}" for r in rejections})
+        clips = concatenate_datasets(list(parts)) if len(parts) > 1 else parts[0]
         if limit := recipe.max_train_samples if for_training else recipe.max_eval_samples:
             clips = clips.select(range(min(limit, len(clips))))
         ignored = "".join(recipe.chars_to_ignore or ())
         texts = [normalize_without(text, recipe.normalization, ignored) for text in clips["text"][:]]
-        return ClipSet(entry.name, clips, as_lengths(clips["seconds"]), texts, entry.probability)
+        return ClipSet(entry.name, clips, as_lengths(clips["seconds"]), texts, entry.probability, rejected)
 
-    def _load_split(self, entry: CorpusEntry, split: str, for_training: bool) -> Dataset:
+    def _load_split(self, entry: CorpusEntry, split: str, for_training: bool) -> tuple[Path, Dataset]:
         location = self._locate(entry)
         if not (isinstance(location, Path) and store.is_prepared(location)):
-            (clips,) = store.load(self._prepare(location, _options(entry), split, for_training)).values()
-            return clips
+            folder = self._prepare(location, _options(entry), split, for_training)
+            return folder, next(iter(store.load(folder).values()))
         # A prepared folder holds one config, so naming it changes nothing.
         if replace(_options(entry), config=None) != CorpusOptions():
             raise InputError(
@@ -127,7 +137,7 @@ class _Loader:
         splits = store.load(location)
         if (split := split_named(split) or split) not in splits:
             raise corpus.no_such_split(location, split, splits)
-        return splits[split]
+        return location, splits[split]
 
     def _prepare(self, location: Path | str, options: CorpusOptions, split: str, for_training: bool) -> Path:
         recipe = self._recipe

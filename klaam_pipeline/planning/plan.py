@@ -18,6 +18,7 @@ class CorpusPlan:
     name: str
     clips: int
     hours: float
+    planned_share: float  # of what mix_by counts
     clip_share: float
     audio_share: float
     repeats: float  # times that the run goes through the corpus
@@ -26,6 +27,7 @@ class CorpusPlan:
 @dataclass(frozen=True)
 class Plan:
     corpora: list[CorpusPlan]
+    mix_by: str
     world_size: int
     batch_seconds: float
     steps: int
@@ -107,12 +109,14 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int) -
                 name=corpus.name,
                 clips=len(corpus.seconds),
                 hours=float(corpus.seconds.sum() / 3600),
+                planned_share=float(shares[number]),
                 clip_share=float(clips[:, number].sum() / clips.sum()),
                 audio_share=float(seconds[:, number].sum() / seconds.sum()),
                 repeats=float(clips[:, number].sum() / len(corpus.seconds)),
             )
             for number, corpus in enumerate(corpora)
         ],
+        mix_by=schedule.mix_by,
         world_size=world_size,
         batch_seconds=schedule.batching.batch_seconds,
         steps=schedule.steps,

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.clips.aligning import SCORE_COLUMN, describe_misfit
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.planning.data import ClipSet
@@ -45,8 +46,14 @@ def select_trainable(
     for corpus in corpora:
         frames = _frames(corpus.seconds, count_frames)
         faults = [
-            bounds.fault(seconds) or _text_fault(text, count)
-            for seconds, text, count in zip(corpus.seconds.tolist(), corpus.texts, frames, strict=True)
+            bounds.fault(seconds) or _text_fault(text, count) or misfit
+            for seconds, text, count, misfit in zip(
+                corpus.seconds.tolist(),
+                corpus.texts,
+                frames,
+                _misfits(corpus, recipe.min_align_score),
+                strict=True,
+            )
         ]
         rows = [row for row, fault in enumerate(faults) if not fault]
         if len(rows) < len(faults):
@@ -87,6 +94,15 @@ def _limit_speeds(corpus: ClipSet, speeds: Sequence[float], count_frames: FrameC
             held,
         )
     return replace(corpus, fastest=fastest)
+
+
+def _misfits(corpus: ClipSet, least: float | None) -> list[tuple[str, str] | None]:
+    if least and SCORE_COLUMN in corpus.clips.column_names:
+        scores = corpus.clips[SCORE_COLUMN][:]
+        return [("misaligned", describe_misfit(score, least)) if score < least else None for score in scores]
+    if least:
+        logger.warning("%s: has no scores for min_align_score; prepare it with --align_model", corpus.name)
+    return [None] * len(corpus.texts)
 
 
 def _text_fault(text: str, frames: int) -> tuple[str, str] | None:

@@ -20,7 +20,7 @@ from klaam_pipeline.recipe.written import Written, read_flags, read_yaml
 _LISTS = ("train", "eval")
 # Keys by the ending of their name, with the lowest and highest value of each.
 _RANGES = {
-    r"dropout|layerdrop|_prob|probability": (0, 1),
+    r"dropout|layerdrop|_prob|probability|align_score": (0, 1),
     r"warmup_ratio": (0, 0.999),  # 1 would be read as one step
     r"speed_perturbation": (0.5, 2),
     r"gain_db": (0, 40),

@@ -57,7 +57,9 @@ class Recipe:
     preprocessing_num_workers: int | None = setting(None, "processes that cut audio; by default one a core")
     min_seconds: float | None = setting(None, "shortest training clip; 0.3 for corpus files")
     max_seconds: float | None = setting(None, "longest training clip; 20 for corpus files")
+    min_align_score: float | None = setting(None, "leave out clips that prepare --align_model scored lower")
     normalization: str = setting("default", "text profile: default, diacritized or folded")
+    protocol: str | None = setting(None, "score by a challenge's rules, mgb2 or mgb3, and not by the profile")
     chars_to_ignore: list[str] | None = setting(None, "characters to delete from transcripts")
 
     mix_by: str = setting("clips", "what a probability is a share of: clips or seconds")

@@ -1,16 +1,14 @@
-"""WER and CER as an evaluate.Metric that needs no download."""
+"""Error rates as an evaluate.Metric that needs no download."""
 
 import datasets
 import evaluate
-import jiwer
 
-from klaam_pipeline.errors import InputError
-
-_CHUNK = 500  # utterances; jiwer keeps every alignment of a call
+from klaam_pipeline.scoring.results import Scores, Utterance
+from klaam_pipeline.scoring.rules import Rules
 
 
 class ErrorRates(evaluate.Metric):
-    """Errors summed over the corpus, as fractions of its words and of its characters, spaces included."""
+    """WER and CER summed over a corpus, and with several references for each prediction AV-WER and MR-WER."""
 
     def __init__(self) -> None:
         # On disk, ranks and concurrent runs would compete for one cache file.
@@ -18,18 +16,12 @@ class ErrorRates(evaluate.Metric):
 
     def _info(self) -> evaluate.MetricInfo:
         text = datasets.Value("string")
-        features = datasets.Features({"predictions": text, "references": text})
+        features = datasets.Features({"predictions": text, "references": datasets.List(text)})
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=features)
 
-    def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
-        if not any(reference.strip() for reference in references):
-            raise InputError("the references hold no words, so there is no error rate; check the transcripts")
-        rates = {}
-        for name, align in (("wer", jiwer.process_words), ("cer", jiwer.process_characters)):
-            errors = length = 0
-            for first in range(0, len(references), _CHUNK):
-                counts = align(references[first : first + _CHUNK], predictions[first : first + _CHUNK])
-                errors += counts.substitutions + counts.deletions + counts.insertions
-                length += counts.substitutions + counts.deletions + counts.hits
-            rates[name] = errors / length
-        return rates
+    def _compute(
+        self, predictions: list[str], references: list[list[str]], rules: Rules, corpora: list[str]
+    ) -> dict[str, float]:
+        rows = enumerate(zip(predictions, references, corpora, strict=True))
+        utterances = [Utterance(f"row {row}", text, tuple(own), corpus) for row, (text, own, corpus) in rows]
+        return Scores(utterances, rules).rates()

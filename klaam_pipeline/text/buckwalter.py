@@ -22,6 +22,7 @@ _TO_BUCKWALTER = dict(zip(_CODE_POINTS, _SYMBOLS, strict=True))
 _TO_ARABIC = {ord(symbol): point for point, symbol in _TO_BUCKWALTER.items()} | {ord("^"): ord("ث")}
 
 _WORD = re.compile(r"\S+")
+_ARABIC_LETTER = re.compile("[\u0621-\u064a]")
 _LATIN_LETTER = re.compile("[A-Za-z]")
 _NOT_BUCKWALTER = re.compile("[ceBCILMOQRUWX]")
 # Spellings that English lacks: a symbol used as a letter, or a capital inside a word.
@@ -43,6 +44,10 @@ def to_buckwalter(text: str) -> str:
         text,
         lambda word: LATIN_PREFIX + word if _LATIN_LETTER.search(word) else word.translate(_TO_BUCKWALTER),
     )
+
+
+def has_arabic_letters(texts: Iterable[str]) -> bool:
+    return any(map(_ARABIC_LETTER.search, texts))
 
 
 def is_buckwalter(texts: Iterable[str], *, expected: bool = False) -> bool:

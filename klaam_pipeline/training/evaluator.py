@@ -9,11 +9,15 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline.modeling.forward import clip_losses
 from klaam_pipeline.modeling.padding import padding_is_neutral
+from klaam_pipeline.modeling.vocabulary import UNKNOWN
 from klaam_pipeline.planning.data import ClipSet
+from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.report.evaluations import utterances_of
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 from klaam_pipeline.sampling.schedule import PlannedBatch
+from klaam_pipeline.scoring.rules import Rules
 from klaam_pipeline.training.batches import Batches, make_loader
-from klaam_pipeline.training.evaluation import Evaluation, Transcript
+from klaam_pipeline.training.evaluation import Evaluation
 
 
 class Evaluator:
@@ -23,12 +27,17 @@ class Evaluator:
         model: PreTrainedModel,
         processor: ProcessorMixin,
         batch_seconds: float,
-        max_clips: int | None,
+        recipe: Recipe,
     ) -> None:
         self.batches = Batches(corpora, model, processor)
-        self._corpora, self._tokenizer = corpora, processor.tokenizer
+        self.corpora, self._tokenizer = corpora, processor.tokenizer
+        self._rules = Rules(recipe.protocol, recipe.normalization, "".join(recipe.chars_to_ignore or ()))
         seconds = np.concatenate([corpus.seconds for corpus in corpora])
-        max_clips = max_clips if padding_is_neutral(model.config) else 1
+        max_clips = (
+            recipe.training_arguments.get("per_device_eval_batch_size")
+            if padding_is_neutral(model.config)
+            else 1
+        )
         # A clip over the budget makes a batch by itself.
         sampler = BucketBatchSampler(np.minimum(seconds, batch_seconds), batch_seconds, max_clips=max_clips)
         self._plan = list(map(PlannedBatch.as_recorded, sampler))
@@ -50,16 +59,12 @@ class Evaluator:
             losses = clip_losses(logits, frames, batch["labels"], model).tolist()
             paths = logits.argmax(-1).tolist()
             for place, row in enumerate(contents.rows.tolist()):
-                text = " ".join(self._tokenizer.decode(paths[place][: frames[place]]).split())
+                text = " ".join(
+                    self._tokenizer.decode(paths[place][: frames[place]]).replace(UNKNOWN, "").split()
+                )
                 own.append((row, text, losses[place], bool(contents.unalignable[place])))
         _, texts, all_losses, unalignable = zip(*sorted(gather_object(own)), strict=True)
 
-        clips = [
-            (corpus.name, id, reference)
-            for corpus in self._corpora
-            for id, reference in zip(corpus.clips["id"][:], corpus.texts, strict=True)
-        ]
-        transcripts = [Transcript(*clip, text) for clip, text in zip(clips, texts, strict=True)]
-        labels = sum(len(transcript.reference) for transcript in transcripts)
-        figures = {"loss": sum(all_losses) / labels, "zeroed_clips": sum(unalignable), "samples": len(clips)}
-        return Evaluation.score(step, transcripts, figures)
+        labels = sum(len(text) for corpus in self.corpora for text in corpus.texts)
+        figures = {"loss": sum(all_losses) / labels, "zeroed_clips": sum(unalignable), "samples": len(texts)}
+        return Evaluation.score(step, utterances_of(self.corpora, texts), self._rules, figures)

@@ -7,19 +7,21 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from transformers import Trainer
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_json, write_json_lines
-from klaam_pipeline.hub.models import RESULTS_NAME
 from klaam_pipeline.modeling import adapters
 from klaam_pipeline.planning.plan import Plan
 from klaam_pipeline.planning.selection import LeftOut
 from klaam_pipeline.recipe.loading import save_recipe
 from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.report.evaluations import write_evaluation
+from klaam_pipeline.report.page import write_report
+from klaam_pipeline.run_files import OF_THE_FINAL_MODEL, RESULTS_NAME
+from klaam_pipeline.scoring.results import Scores
 from klaam_pipeline.training import checkpoints
-from klaam_pipeline.training.evaluation import Evaluation
 from klaam_pipeline.training.identity import Record
+from klaam_pipeline.training.trainer import CTCTrainer
 
 # The loader workers of a killed run hold its lock until they notice, which takes up to 5 s.
 LOCK_WAIT_SECONDS = 12
@@ -46,7 +48,8 @@ def begin(
     folder: Path, recipe: Recipe, record: Record, resumed: Path | None, plan: Plan, left_out: list[LeftOut]
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / RESULTS_NAME).unlink(missing_ok=True)
+    for name in OF_THE_FINAL_MODEL:
+        (folder / name).unlink(missing_ok=True)
     checkpoints.remove_unfinished(folder)
     kept_until = record.step if resumed and resumed.parent.samefile(folder) else -1
     found = checkpoints.find_checkpoints(folder)
@@ -57,7 +60,7 @@ def begin(
     write_json_lines(folder / "left_out.jsonl", [asdict(clip) for clip in left_out])
 
 
-def save_model(folder: Path, trainer: Trainer, recipe: Recipe) -> None:
+def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
     """Each file appears whole. Every rank calls this."""
     draft = folder / ".model.partial"
     if trainer.args.should_save:
@@ -72,11 +75,9 @@ def save_model(folder: Path, trainer: Trainer, recipe: Recipe) -> None:
         draft.rmdir()
 
 
-def finish(folder: Path, evaluation: Evaluation | None, results: dict[str, float]) -> None:
-    if evaluation:
-        rows = [
-            {"id": t.id, "corpus": t.corpus, "text": t.text, "references": [t.reference]}
-            for t in evaluation.transcripts
-        ]
-        write_json_lines(folder / "hypotheses.jsonl", rows)
+def finish(folder: Path, trainer: CTCTrainer, results: dict[str, float]) -> None:
+    if trainer.evaluator and trainer.evaluations:
+        last = trainer.evaluations[-1]
+        write_evaluation(folder, Scores(last.utterances, last.rules), trainer.evaluator.corpora, {"lm": None})
+    write_report(folder)
     write_json(folder / RESULTS_NAME, results)

@@ -6,8 +6,8 @@ from pathlib import Path
 from accelerate.utils import gather_object
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.hub.models import RESULTS_NAME
 from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.run_files import RESULTS_NAME
 from klaam_pipeline.training.checkpoints import find_checkpoints, require_whole
 from klaam_pipeline.training.identity import RECORD_NAME, Identity, Record
 

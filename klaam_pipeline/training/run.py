@@ -75,6 +75,7 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
     vocabulary = build_vocabulary((text for corpus in train for text in corpus.texts), checkpoint.head_rows)
     processor = fit_to_vocabulary(checkpoint, vocabulary)
     prepare_model(model, args)
+    model.config.klaam_pipeline["longest_clip_seconds"] = float(max(corpus.seconds.max() for corpus in train))
 
     step_batches = args.world_size * args.gradient_accumulation_steps
     corpora = {"train": train, "eval": evaluation}
@@ -95,8 +96,7 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
         logger.info("\n%s\n", plan)
         output.begin(folder, recipe, record, start.checkpoint, plan, left_out)
     batches = Batches(train, model, processor, augmentation, args.seed)
-    max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
-    evaluator = Evaluator(evaluation, model, processor, batch_seconds, max_clips) if evaluation else None
+    evaluator = Evaluator(evaluation, model, processor, batch_seconds, recipe) if evaluation else None
     return CTCTrainer(model, args, processor, recipe, schedule, batches, evaluator, record)
 
 
@@ -115,8 +115,8 @@ def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
     if args.do_eval:
         results |= trainer.final_metrics()
     if args.should_save:
-        output.finish(folder, trainer.evaluations[-1] if trainer.evaluations else None, results)
-    logger.info("Finished; the run is in %s", folder)
+        output.finish(folder, trainer, results)
+    logger.info("Finished; the model and its report.html are in %s", folder)
 
 
 def _fit_to_memory(

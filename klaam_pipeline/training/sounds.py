@@ -18,9 +18,9 @@ _STORED = np.dtype("<f2")  # it keeps the faint tail of an impulse response, in 
 
 class Sounds:
     def __init__(self, folder: Path, cache: Path, channel: int | None = None) -> None:
-        files = audio.files_below(folder)
-        if not files:
-            raise InputError(f"{folder}: holds no audio files; give a folder of recordings, such as WAV")
+        if not folder.is_dir():
+            raise InputError(f"{folder}: is no folder; give one that holds audio files")
+        files = audio.files_in(folder)
         listing = [(file.relative_to(folder).as_posix(), file.stat().st_size) for file in files]
         self.fingerprint = _digest(listing)  # the same for a copy of the folder
         version = _digest([listing, channel, [file.stat().st_mtime_ns for file in files]])

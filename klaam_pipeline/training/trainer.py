@@ -59,7 +59,7 @@ class CTCTrainer(Trainer):
         # Leaves the scaling of the loss to compute_loss.
         self.model_accepts_loss_kwargs = True
         self.evaluations: list[Evaluation] = []  # the first and the latest
-        self._recipe, self._schedule, self._evaluator, self._record = recipe, schedule, evaluator, record
+        self._recipe, self._schedule, self.evaluator, self._record = recipe, schedule, evaluator, record
         self._folder = Path(args.output_dir)
         self._meter = Meter(schedule, batches.names, batches.ids, record.tally)
         self._guard = Guard(args, batches.ids)
@@ -106,10 +106,10 @@ class CTCTrainer(Trainer):
     def evaluate(
         self, *, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        if self._evaluator is None:
+        if self.evaluator is None:
             return {}
         started, state = time.monotonic(), self.state
-        evaluation = self._evaluator(self.model, self.args, state.global_step, self._between_eval_batches)
+        evaluation = self.evaluator(self.model, self.args, state.global_step, self._between_eval_batches)
         self.evaluations[1:] = [evaluation]
         figures = evaluation.metrics | {"runtime": time.monotonic() - started}
         metrics = {f"{metric_key_prefix}_{name}": figure for name, figure in figures.items()}

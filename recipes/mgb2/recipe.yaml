@@ -6,6 +6,7 @@ train:
   - {name: mgb2, path: ., split: train, max_wmer: 80}
 eval:
   - {name: mgb2, path: ., split: dev}
+protocol: mgb2
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 4
 max_steps: 60000

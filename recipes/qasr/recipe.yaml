@@ -6,6 +6,7 @@ train:
   - {name: qasr, path: ., split: train, max_wmer: 80}
 eval:
   - {name: qasr, path: ., split: dev}
+protocol: mgb2
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 4
 max_steps: 80000

@@ -43,6 +43,7 @@ def test_shares_of_clips_and_of_audio(recipe, cli, mix_by, clips, audio):
         "name": "short",
         "clips": 90,
         "hours": 0.05,
+        "planned_share": 0.5,
         "clip_share": pytest.approx(clips),
         "audio_share": pytest.approx(audio),
         "repeats": pytest.approx(audio * 10 / 0.05),

@@ -107,7 +107,7 @@ def test_reverberation_keeps_the_timing_and_the_power(tmp_path):
 
 @pytest.mark.parametrize(
     ("samples", "message"),
-    [(None, "holds no audio"), (b"RIFF", "cannot be decoded"), ([0.0] * 99, "is silent"), ([np.nan], "NaN")],
+    [(None, "is no folder"), (b"RIFF", "cannot be decoded"), ([0.0] * 99, "is silent"), ([np.nan], "NaN")],
 )
 def test_a_bad_noise_folder_is_named_before_training(tmp_path, samples, message):
     if isinstance(samples, bytes):

@@ -40,7 +40,8 @@ def test_an_encoder_trains_and_loads_with_plain_transformers(tiny_recipe, tmp_pa
     for clip in map(audio.from_flac, clips):
         inputs = processor(audio=clip, sampling_rate=16_000, return_tensors="pt")
         frames = reloaded._get_feat_extract_output_lengths(inputs["attention_mask"].sum(-1))
-        texts.append(" ".join(processor.decode(reloaded(**inputs).logits[0, :frames].argmax(-1)).split()))
+        text = processor.decode(reloaded(**inputs).logits[0, :frames].argmax(-1))
+        texts.append(" ".join(text.replace("<unk>", "").split()))
     assert texts == scored
     assert any(texts)
 

@@ -14,21 +14,6 @@ from tests.making import read_rows, tiny_model, write
 from tests.training.running import LEARNING, logs, stored, train
 
 
-@pytest.fixture(scope="module")
-def finished(tiny_recipe, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    train(
-        tiny_recipe,
-        folder,
-        *LEARNING,
-        "--use_cpu",
-        "--normalization=folded",
-        "--eval_strategy=epoch",
-        "--eval_delay=250",
-    )
-    return folder
-
-
 def test_the_model_learns_and_each_corpus_is_scored(finished):
     results = stored(finished / "all_results.json")
     assert max(results[f"eval_{name}cer"] for name in ("", "large_", "small_")) < 0.1
@@ -52,7 +37,11 @@ def test_a_plain_pipeline_gives_the_transcripts_that_were_scored(finished, tiny_
 def test_the_run_records_its_settings(finished):
     config = stored(finished / "config.json")
     assert config["ctc_zero_infinity"] is True
-    assert config["klaam_pipeline"] == {"format_version": 1, "normalization": "folded"}
+    assert config["klaam_pipeline"] == {
+        "format_version": 1,
+        "normalization": "folded",
+        "longest_clip_seconds": pytest.approx(2, abs=0.3),
+    }
     assert load_recipe(finished / "recipe.yaml").training_arguments["learning_rate"] == 3e-3
 
 
@@ -144,7 +133,7 @@ def test_a_model_that_emits_only_blanks_is_called_out(tiny_recipe, tmp_path, cap
     assert "The output has been empty for 20 steps" in caplog.text
     assert evaluation.metrics["empty"] > 0.5
     assert "lower learning_rate" in str(evaluation)
-    assert evaluation.transcripts[0].reference in str(evaluation)
+    assert evaluation.utterances[0].references[0] in str(evaluation)
 
 
 def test_precision_follows_the_gpu():

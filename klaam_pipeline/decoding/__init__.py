@@ -1,0 +1,1 @@
+"""A trained model at work: transcribing, beam search, aligning and evaluating."""

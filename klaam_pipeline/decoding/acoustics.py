@@ -1,0 +1,118 @@
+"""Any CTC checkpoint, as a function from audio to emissions."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from klaam_pipeline.audio import SAMPLE_RATE, Samples
+from klaam_pipeline.decoding.words import Alphabet, Emissions
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling import adapters, loading
+from klaam_pipeline.modeling.features import Featurizer
+from klaam_pipeline.modeling.padding import mask_group_norm, padding_is_neutral
+from klaam_pipeline.modeling.vocabulary import read_rows
+from klaam_pipeline.scoring.rules import Rules
+
+GPU_BATCH_SECONDS = 240.0
+CPU_BATCH_SECONDS = 20.0  # more is no faster there
+_SHORTEST_UNKNOWN = SAMPLE_RATE // 2  # samples; for a kind of model whose least input is not known
+
+Item = TypeVar("Item")
+
+
+class AcousticModel:
+    """It runs in full precision, so that a clip's output does not depend on its batch."""
+
+    def __init__(
+        self,
+        name: str,
+        device: str | None = None,
+        batch_seconds: float | None = None,
+        target_lang: str | None = None,
+    ) -> None:
+        self.name, self._device = name, _choose_device(device)
+        usual = CPU_BATCH_SECONDS if self._device.type == "cpu" else GPU_BATCH_SECONDS
+        self.batch_seconds = usual if batch_seconds is None else batch_seconds
+        if not self.batch_seconds > 0:
+            raise InputError(f"batch_seconds is {self.batch_seconds:g}; give more than 0")
+        config = loading.load_config(name)
+        config.vocab_size = config.vocab_size or 32
+        model, missing = loading.load_model(name, config)
+        tokenizer = loading.load_tokenizer(name)
+        if tokenizer is None or any("masked_spec_embed" not in key for key in missing):
+            raise InputError(
+                f"{name}: has no trained CTC head and tokenizer; give a model fine-tuned for CTC"
+            )
+        adapters.select_language(model, tokenizer, target_lang)
+        self._model = model.to(self._device).eval()
+        self._extractor = loading.load_feature_extractor(name, config)
+        self._featurizer = (
+            Featurizer(config, self._extractor) if config.model_type in loading.TRAINABLE else None
+        )
+        self._pads = bool(self._featurizer) and padding_is_neutral(config)
+        if self._featurizer:
+            mask_group_norm(model)
+
+        # 320 ms is a whole number of frames for every encoder.
+        (short, tokens), (long, _) = (self.emit([np.zeros(n * 5120, np.float32)])[0].shape for n in (2, 4))
+        self.frame_samples = round(2 * 5120 / (long - short))
+        rows = read_rows(tokenizer, config.pad_token_id)
+        if getattr(tokenizer, "do_lower_case", False):
+            rows = {token.lower(): row for token, row in rows.items()}
+        self.alphabet = Alphabet(rows, tokens, self.frame_samples / SAMPLE_RATE)
+        own = getattr(config, "klaam_pipeline", {})
+        self.rules = Rules(None, own.get("normalization", "default"), own.get("chars_to_ignore", ""))
+        self.longest_clip_seconds: float | None = own.get("longest_clip_seconds")
+
+    @torch.inference_mode()
+    def emit(self, clips: Sequence[Samples]) -> list[Emissions]:
+        """For one batch, as `batches` makes them."""
+        if self._featurizer:
+            inputs = dict(
+                zip((self._model.main_input_name, "attention_mask"), self._featurizer(clips), strict=True)
+            )
+        else:
+            padded = [np.pad(clip, (0, max(_SHORTEST_UNKNOWN - len(clip), 0))) for clip in clips]
+            inputs = self._extractor(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        logits = self._model(**{key: value.to(self._device) for key, value in inputs.items()}).logits
+        emissions = logits.float().log_softmax(-1).cpu().numpy()
+        if not self._featurizer:
+            return list(emissions)
+        frames = self._featurizer.count_frames([len(clip) for clip in clips])
+        return [own[:count] for own, count in zip(emissions, frames, strict=True)]
+
+    def emit_each(
+        self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
+    ) -> Iterator[tuple[Item, Emissions]]:
+        """In the order given. Neighbours share a batch while they fit, and while padding does no harm."""
+        batch: list[tuple[Item, Samples]] = []
+        for item in items:
+            clip = audio_of(item)
+            lengths = [len(clip), *(len(other) for _, other in batch)]
+            fits = max(lengths) * len(lengths) <= self.batch_seconds * SAMPLE_RATE
+            if batch and not (fits and (self._pads or len(set(lengths)) == 1)):
+                yield from self._emit_batch(batch)
+                batch = []
+            batch.append((item, clip))
+        yield from self._emit_batch(batch)
+
+    def _emit_batch(self, batch: list[tuple[Item, Samples]]) -> Iterator[tuple[Item, Emissions]]:
+        if not batch:
+            return
+        items, clips = zip(*batch, strict=True)
+        try:
+            emissions = self.emit(clips)
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"{self._device}: ran out of memory; lower batch_seconds") from error
+        yield from zip(items, emissions, strict=True)
+
+
+def _choose_device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device is {name!r}, which this machine lacks; give cpu or cuda:0") from error

@@ -1,0 +1,95 @@
+"""Tokens to timed words."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from klaam_pipeline.modeling.vocabulary import BLANK, UNKNOWN, WORD_GAP
+from klaam_pipeline.text.buckwalter import has_arabic_letters
+
+Emissions = NDArray[np.float32]  # (frames, tokens), natural logs of probabilities
+TokenPath = NDArray[np.intp]  # a token for each frame
+
+WORD_START = "▁"  # how subword vocabularies mark it
+_UNSPOKEN = (BLANK, UNKNOWN, "<s>", "</s>")
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    text: str
+    start: float  # seconds
+    end: float
+    confidence: float  # the geometric mean of its frames' probabilities
+
+
+@dataclass(frozen=True)
+class Transcript:
+    words: tuple[Word, ...]
+    seconds: float  # of the recording
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.text for word in self.words)
+
+
+class Alphabet:
+    """What each column of a model's emissions stands for."""
+
+    def __init__(self, rows: dict[str, int], size: int, frame_seconds: float) -> None:
+        self.blank, self.gap, self.frame_seconds = rows[BLANK], rows.get(WORD_GAP), frame_seconds
+        self.rows = {
+            token: row for token, row in rows.items() if row < size and token not in (*_UNSPOKEN, WORD_GAP)
+        }
+        self.has_subwords = any(token.startswith(WORD_START) for token in self.rows)
+        self.is_arabic = has_arabic_letters(self.rows)
+        self.size = size
+        self._pieces = [""] * size  # a leading space begins a word
+        for token, row in self.rows.items():
+            self._pieces[row] = token.replace(WORD_START, " ")
+        if self.gap is not None:
+            self._pieces[self.gap] = " "
+        self._longest = max(map(len, self.rows), default=1)
+
+    def words(self, path: TokenPath, emissions: Emissions, first_frame: int = 0) -> list[Word]:
+        starts = np.flatnonzero(np.diff(path, prepend=-1))
+        runs: list[list[tuple[str, int, int]]] = [[]]
+        for start, end in zip(starts.tolist(), [*starts[1:].tolist(), len(path)], strict=False):
+            piece = self._pieces[path[start]]
+            if piece.startswith(" "):
+                runs.append([])
+            if piece.strip():
+                runs[-1].append((piece.strip(), start, end))
+        chosen = emissions[np.arange(len(path)), path]
+        return [
+            self.word(
+                "".join(piece for piece, _, _ in run),
+                first_frame + run[0][1],
+                first_frame + run[-1][2],
+                np.concatenate([chosen[start:end] for _, start, end in run]),
+            )
+            for run in runs
+            if run
+        ]
+
+    def word(self, text: str, first_frame: int, last_frame: int, log_probabilities: Emissions) -> Word:
+        start, end = (round(frame * self.frame_seconds, 3) for frame in (first_frame, last_frame))
+        return Word(text, start, end, round(math.exp(log_probabilities.mean()), 4))
+
+    def spell(self, word: str) -> Sequence[int | None]:
+        """Its tokens, in either case and longest first. None stands for a character that has none."""
+        word = WORD_START * self.has_subwords + word
+        tokens: list[int | None] = []
+        while word:
+            sizes = range(min(self._longest, len(word)), 0, -1)
+            forms = ((size, form) for size in sizes for form in _cases(word[:size]) if form in self.rows)
+            size, form = next(forms, (1, ""))
+            tokens.append(self.rows.get(form))
+            word = word[size:]
+        return tokens
+
+
+def _cases(text: str) -> tuple[str, str, str]:
+    return text, text.upper(), text.lower()

@@ -1,0 +1,1 @@
+"""Word n-gram language models: from text to an ARPA file."""

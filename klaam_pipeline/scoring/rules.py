@@ -1,0 +1,42 @@
+"""How text is normalised and aligned before errors are counted."""
+
+import re
+from dataclasses import dataclass
+
+from klaam_pipeline.errors import require_choice
+from klaam_pipeline.text.normalization import PROFILES, normalize, normalize_without
+
+PROTOCOLS = ("mgb2", "mgb3")
+AS_WRITTEN = "none"
+
+_MGB3_FOLDS = str.maketrans("أإآةى", "اااهي")
+_MGB2_FOLDS = str.maketrans("ؤئ", "ءء")
+# MGB-3's Arabic-script files mark broken words and pauses. Its Buckwalter files, which are scored, do not.
+_MGB3_MARKS = re.compile(r"(?<=[\u0621-\u0652])#(?!\S)|(?<!\S)\.\.\.(?!\S)")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A challenge's protocol, or else a text profile."""
+
+    protocol: str | None = None
+    normalization: str = "default"
+    ignored: str = ""  # characters that the model was trained without
+
+    def __post_init__(self) -> None:
+        require_choice("normalization", self.normalization, [*PROFILES, AS_WRITTEN])
+        if self.protocol is not None:
+            require_choice("protocol", self.protocol, PROTOCOLS)
+
+    @property
+    def name(self) -> str:
+        return self.protocol or self.normalization + f" without {self.ignored}" * bool(self.ignored)
+
+    def __call__(self, text: str) -> str:
+        if self.protocol == "mgb3":
+            return " ".join(_MGB3_MARKS.sub("", text).translate(_MGB3_FOLDS).split())
+        if self.protocol == "mgb2":
+            return normalize(text.replace("#", ""), "folded").translate(_MGB2_FOLDS)
+        if self.normalization == AS_WRITTEN:
+            return " ".join(text.split())
+        return normalize_without(text, self.normalization, self.ignored)

@@ -1,0 +1,120 @@
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
+
+from klaam_pipeline.report import charts
+from tests.making import recording, spoken, write_rows
+
+HOSTILE = '"><script>document.title="run"</script><img src=x onerror=alert(1)>{{7*7}}'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for flag in [
+        *flags.split(),
+        "disable-component-update",
+        "window-size=1200,900",
+        *["no-sandbox"] * as_root,
+    ]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a copy of a report, far from its folder, and returns a function that finds elements."""
+
+    def open_copy(folder):
+        browser.get(shutil.copy(folder / "report.html", tmp_path / "alone.html").as_uri())
+        ready = "return [...document.querySelectorAll('audio')].every(audio => audio.readyState > 0)"
+        WebDriverWait(browser, 30).until(lambda _: browser.execute_script(ready))
+        assert browser.get_log("browser") == []
+        assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+        assert not browser.find_elements("css selector", "script, img")
+        return lambda selector: browser.find_elements("css selector", selector)
+
+    return open_copy
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    samples = spoken("سلم باب لم", np.random.default_rng(0))
+    recording(tmp_path / "c/a.wav", samples)
+    rows = [
+        {"id": HOSTILE, "audio": "a.wav", "start": 0, "end": 0.5, "text": HOSTILE, "speaker": HOSTILE},
+        {"id": "whole", "audio": "a.wav", "start": 0, "end": len(samples) / 16_000, "text": "BBC سلم بال لم"},
+        {"id": "lost", "audio": f"{HOSTILE}.wav", "start": 0, "end": 1, "text": "لم"},
+    ]
+    return write_rows(tmp_path / "c/dev.jsonl", rows)
+
+
+def test_a_datasets_page_plays_its_clips_and_shows_text_as_text(corpus, tmp_path, cli, show):
+    for _ in range(2):  # the report does not stand in the way of preparing again
+        assert cli("prepare", corpus, "--output_dir", tmp_path / "out", f"--max_seconds={9 + _}")[0] == 0
+    find = show(tmp_path / "out")
+    assert [element.text for element in find(".speech")] == [HOSTILE, "BBC سلم بال لم"]
+    assert [element.value_of_css_property("direction") for element in find(".speech")] == ["ltr", "rtl"]
+    assert find("audio")[0].get_property("duration") == pytest.approx(0.5)
+    assert "missing_audio 1" in find("#rejections")[0].text
+    assert "U+0028 left parenthesis 1 removed" in find("#characters")[0].text
+    assert sum(bar.rect["height"] > 1 for bar in find("rect")) == 2
+
+
+def test_an_evaluations_page_has_a_coloured_diff_from_right_to_left(corpus, speller, tmp_path, cli, show):
+    cli("evaluate", corpus, "--model", speller, "--output_dir", tmp_path / "out", "--cache_dir", tmp_path)
+    shutil.rmtree(corpus.parent)
+    (tmp_path / "out/report.html").unlink()
+    assert cli("report", tmp_path / "out")[0] == 0
+    find = show(tmp_path / "out")
+    words = find("#worst [dir=rtl]")[-1].find_elements("css selector", "*")
+    marked = [(word.tag_name, word.text) for word in words]
+    assert marked == [("ins", "bbc"), ("span", "سلم"), ("del", "باب"), ("ins", "بال"), ("span", "لم")]
+    assert [word.rect["x"] for word in words] == sorted((word.rect["x"] for word in words), reverse=True)
+    assert len({word.value_of_css_property("color") for word in words}) == 3
+    assert HOSTILE in find("#by-speaker")[0].text
+    assert "ل ب 1" in find("#confusions")[0].text
+
+
+def test_a_runs_page_has_its_curves_its_mix_and_its_results(finished, tmp_path, cli, show, browser):
+    find, results = show(finished), json.loads((finished / "all_results.json").read_text())
+    assert f"{results['eval_cer']:.2%}" in find(".tiles")[0].text
+    assert [len(figure.find_elements("css selector", "polyline")) for figure in find("figure")] == [
+        4,
+        4,
+        1,
+        1,
+    ]
+    assert f"30.00% {results['train_share_small']:.2%}" in find("#mix")[0].text
+    assert f"small 5 {results['eval_small_wer']:.2%}" in find("#by-corpus")[0].text
+    browser.set_window_size(500, 800)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    browser.set_window_size(1200, 900)
+
+    under_way = shutil.copytree(finished, tmp_path / "run")
+    for name in ("metrics.json", "trainer_state.json", "report.html"):
+        (under_way / name).unlink()
+    assert cli("report", under_way)[0] == 0
+    assert len(show(under_way)("figure")) == 4
+    (under_way / "plan.json").write_text("{")
+    assert "holds a damaged file" in cli("report", under_way)[2]
+
+
+def test_a_chart_stays_inside_its_frame_and_passes_over_nan():
+    chart = charts.line_chart("", {"a": [(n, n % 7 / 3) for n in range(5000)], "b": [(1, float("nan"))]})
+    (points,) = chart.lines.values()
+    assert len(points) == 400
+    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in points)
