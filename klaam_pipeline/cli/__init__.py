@@ -12,6 +12,7 @@ from klaam_pipeline.errors import InputError, suggestion
 
 USER_MISTAKE = 2
 INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.command(arguments)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
     except (InputError, OSError) as error:
         from klaam_pipeline.terminal import printable
 

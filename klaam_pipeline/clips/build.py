@@ -98,6 +98,9 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
     notes = [*corpus.notes, *[clamp_note] * bool(clamped)]
     if jobs[0].aligning:
         clips = concatenate_datasets([Dataset.load_from_disk(str(draft / split)) for split in splits])
+        if pieces := set(clips["id"][:]) - {segment.id for segment in corpus.segments}:
+            whole = {id.rpartition("_part")[0] for id in pieces}
+            notes.append(f"Long segments split by alignment: {len(whole):,}, into {len(pieces):,}")
         notes += notes_on(list(zip(clips["recording"][:], clips[SCORE_COLUMN][:], strict=True)))
     manifest = store.Manifest(
         source=corpus.source,

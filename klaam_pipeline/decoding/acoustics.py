@@ -1,5 +1,6 @@
 """Any CTC checkpoint, as a function from audio to emissions."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -79,7 +80,10 @@ class AcousticModel:
         logits = self._model(**{key: value.to(self._device) for key, value in inputs.items()}).logits
         emissions = logits.float().log_softmax(-1).cpu().numpy()
         if not self._featurizer:
-            return list(emissions)
+            return [
+                own[: math.ceil(len(own) * len(clip) / len(padded[0]))]
+                for own, clip in zip(emissions, clips, strict=True)
+            ]
         frames = self._featurizer.count_frames([len(clip) for clip in clips])
         return [own[:count] for own, count in zip(emissions, frames, strict=True)]
 

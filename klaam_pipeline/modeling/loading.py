@@ -53,6 +53,8 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
 def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatureExtractor:
     try:
         extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+    except ImportError as error:
+        raise InputError(f"{name}: needs another package: {' '.join(str(error).split())[:200]}") from error
     except (OSError, ValueError):
         logger.warning("%s: has no preprocessor configuration; using the usual one for its kind", name)
         extractor = (

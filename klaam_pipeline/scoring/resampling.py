@@ -1,10 +1,13 @@
 """How far a rate can be trusted. Each table is (utterances, rates, 2): errors, then reference lengths."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 RESAMPLES = 1_000
 SHUFFLES = 10_000
+_DRAWS_AT_ONCE = 100_000
 _SEED = 0  # the same files always give the same result
 
 Table = NDArray[np.float64]
@@ -16,9 +19,13 @@ def rates(sums: Table) -> Table:
 
 def resample(table: Table) -> Table:
     """(RESAMPLES, rates), from utterances drawn with replacement."""
-    rng, count, flat = np.random.default_rng(_SEED), len(table), table.reshape(len(table), -1)
-    sums = [np.bincount(rng.integers(count, size=count), minlength=count) @ flat for _ in range(RESAMPLES)]
-    return rates(np.reshape(sums, (RESAMPLES, *table.shape[1:])))
+    rng, count = np.random.default_rng(_SEED), len(table)
+    rounds = np.array_split(
+        np.arange(RESAMPLES), min(math.ceil(RESAMPLES * count / _DRAWS_AT_ONCE), RESAMPLES)
+    )
+    return rates(
+        np.concatenate([table[rng.integers(count, size=(len(own), count))].sum(axis=1) for own in rounds])
+    )
 
 
 def interval(resampled: Table) -> list[float]:

@@ -28,7 +28,7 @@ from klaam_pipeline.training.evaluator import Evaluator
 from klaam_pipeline.training.identity import Record, identify
 from klaam_pipeline.training.memory import Load, Probe, settle_batch_seconds
 from klaam_pipeline.training.resuming import choose_start, require_own_folder
-from klaam_pipeline.training.signals import Interrupted, noting_sigterm
+from klaam_pipeline.training.signals import Interrupted
 from klaam_pipeline.training.trainer import CTCTrainer
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def run(recipe: Recipe) -> list[Evaluation]:
             logger.info("%s: holds this run, which has finished; --overwrite_output_dir repeats it", folder)
         else:
             try:
-                with noting_sigterm(trainer.sigterm):
+                with trainer.stop_request.listening():
                     _train_and_score(trainer, recipe, folder)
             except Interrupted:
                 logger.info("Stopped after step %d; the same command goes on", trainer.state.global_step)

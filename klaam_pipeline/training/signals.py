@@ -7,21 +7,35 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# torchrun sets the first, and accelerate the second when it starts one process.
+_LAUNCHER = (
+    os.getppid() if {"TORCHELASTIC_RUN_ID", "ACCELERATE_DYNAMO_USE_FULLGRAPH"} & set(os.environ) else None
+)
+
 
 class Interrupted(Exception):
     """The run was asked to stop, and has saved where it is."""
 
 
-@contextmanager
-def noting_sigterm(received: threading.Event) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+class StopRequest:
+    """SIGTERM, or the death of the launcher, whose ranks would otherwise hold their GPUs unseen."""
+
+    def __init__(self) -> None:
+        self._signalled = False
+
+    def __bool__(self) -> bool:
+        return self._signalled or (_LAUNCHER is not None and os.getppid() != _LAUNCHER)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+            yield
+            return
+        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
 
 
 def leave_sigterm_to_parent(_worker: int) -> None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from threading import Event
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,7 +26,7 @@ from klaam_pipeline.training.guard import Guard
 from klaam_pipeline.training.identity import Record
 from klaam_pipeline.training.launch import require_supported
 from klaam_pipeline.training.meter import Meter, Outcome
-from klaam_pipeline.training.signals import Interrupted
+from klaam_pipeline.training.signals import Interrupted, StopRequest
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +63,7 @@ class CTCTrainer(Trainer):
         self._meter = Meter(schedule, batches.names, batches.ids, record.tally)
         self._guard = Guard(args, batches.ids)
         self._outcomes: list[Outcome] = []  # of the step under way
-        self.sigterm = Event()
+        self.stop_request = StopRequest()
         self._save_owed = False
         self._first_seed = int(np.random.SeedSequence(args.seed).generate_state(1)[0])
 
@@ -181,7 +180,6 @@ class CTCTrainer(Trainer):
     def _save_checkpoint(self, *_: Any, evaluation_due: bool = False, **__: Any) -> None:
         """Every rank calls this. No random state is stored, since each batch has a seed of its own."""
         draft, step = self._folder / checkpoints.DRAFT_NAME, self.state.global_step
-
         self.save_model(str(draft), _internal_call=True)
         self._save_optimizer_and_scheduler(str(draft))
         self._save_scaler(str(draft))
@@ -190,17 +188,14 @@ class CTCTrainer(Trainer):
             self.state.save_to_json(str(draft / "trainer_state.json"))
             replace(self._record, step=step, tally=tally, evaluation_due=evaluation_due).write(draft)
             checkpoints.publish(draft, checkpoints.checkpoint_at(self._folder, step))
-            checkpoints.remove_surplus(self._folder, self._kept_checkpoints, self.state.best_model_checkpoint)
+            limit = self._recipe.training_arguments["save_total_limit"]
+            checkpoints.remove_surplus(self._folder, limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
         self._meter.restart_clock()
 
-    @property
-    def _kept_checkpoints(self) -> int | None:
-        return self._recipe.training_arguments["save_total_limit"]
-
     def _stop_is_asked(self) -> bool:
         """A signal may reach one rank only, and all must stop at the same point."""
-        asked = self.sigterm.is_set()
+        asked = bool(self.stop_request)
         if self.args.world_size == 1:
             return asked
         return bool(self.accelerator.reduce(torch.tensor(int(asked), device=self.args.device), "sum"))
@@ -231,6 +226,5 @@ class CTCTrainer(Trainer):
         patience, best = self._recipe.early_stopping_patience, self.state.best_global_step
         if not (patience and best):
             return False
-        return (
-            sum("eval_wer" in entry and entry["step"] > best for entry in self.state.log_history) >= patience
-        )
+        since = [entry for entry in self.state.log_history if "eval_wer" in entry and entry["step"] > best]
+        return len(since) >= patience

@@ -163,7 +163,7 @@ def test_prepare_splits_long_segments_and_filters_wrong_transcripts(speller, tmp
         speller,
         "--max_seconds=9",
     ]
-    assert cli(*prepare)[0] == 0
+    assert "Long segments split by alignment: 1, into" in cli(*prepare)[1]
     clips = load_from_disk(tmp_path / "clips")["train"]
     assert {row["id"] for row in swapped} <= set(clips.sort("align_score")["id"][:10])
     pieces = [clip for clip in clips if clip["id"].startswith("long_part")]

@@ -2,7 +2,9 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 
@@ -114,6 +116,26 @@ def test_sigterm_saves_where_nothing_else_would_and_exits_with_0(tiny_recipe, tm
         job.finish()
     assert steps_saved(folder) == [job.printed.count("'loss'")]
     assert "Traceback" not in job.printed
+
+
+def test_a_rank_whose_launcher_is_killed_saves_and_leaves(tiny_recipe, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master_port=0", "run_recognition.py"]
+    flags = [
+        f"--recipe={tiny_recipe}",
+        f"--output_dir={tmp_path}/run",
+        "--max_steps=99999",
+        "--logging_steps=1",
+    ]
+    with Job([*torchrun, *flags, "--save_strategy=no"], tmp_path / "log") as job:
+        job.wait_until(lambda: "'loss'" in job.printed)
+        (rank,) = job.process.children()
+        job.process.kill()
+        try:
+            with output.FileLock(tmp_path / "run/.lock", timeout=60):
+                assert len(steps_saved(tmp_path / "run")) == 1
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                rank.kill()
 
 
 @pytest.fixture
