@@ -36,9 +36,7 @@ def main(model: str, source: Path) -> None:
             transcribing = peak_mebibytes("transcribe", file, "--model", model, "--output_dir", out)
             aligning = peak_mebibytes("align", file, out / "long.txt", "--model", model, "--output_dir", out)
             words = len((out / "long.txt").read_text("utf-8").split())
-        print(
-            f"{minutes:4} min, {words:,} words: transcribe {transcribing:.0f} MiB, align {aligning:.0f} MiB"
-        )
+        print(f"{minutes} min, {words:,} words: transcribe {transcribing:.0f}, align {aligning:.0f} MiB")
 
 
 if __name__ == "__main__":

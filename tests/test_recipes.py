@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -10,10 +11,14 @@ LAYOUTS = {**miniatures.CORPORA, "dialects": miniatures.dialects}
 
 def test_every_recipe_is_tested():
     assert {file.parent.name for file in ROOT.glob("recipes/*/recipe.yaml")} == {*LAYOUTS, "commands"}
+    for name in LAYOUTS:
+        script = ROOT / "recipes" / name / "run.sh"
+        assert script.read_text().replace(name, "mgb3") == (ROOT / "recipes/mgb3/run.sh").read_text()
+        assert os.access(script, os.X_OK)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path):
+def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path, cli, monkeypatch):
     LAYOUTS[name](tmp_path / "my corpus")
     flags = [
         f"--model_name_or_path={tiny_model}",
@@ -21,8 +26,16 @@ def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path):
         "--cache_dir=cache",
         "--preprocessing_num_workers=1",
     ]
-    result = run_process(ROOT / "recipes" / name / "run.sh", "my corpus", "my run", *flags, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
+    if name == "mgb3":  # the scripts are alike, and each takes 20 s to start
+        result = run_process(ROOT / "recipes" / name / "run.sh", "my corpus", "my run", *flags, cwd=tmp_path)
+        code, err = result.returncode, result.stderr
+    else:
+        monkeypatch.chdir(tmp_path)
+        recipe = ROOT / "recipes" / name / "recipe.yaml"
+        code, _, err = cli(
+            "train", f"--recipe={recipe}", "--data_root=my corpus", "--output_dir=my run", *flags
+        )
+    assert code == 0, err
     results, plan = (
         json.loads((tmp_path / "my run" / file).read_text()) for file in ("all_results.json", "plan.json")
     )

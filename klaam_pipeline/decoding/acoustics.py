@@ -69,7 +69,7 @@ class AcousticModel:
 
     @torch.inference_mode()
     def emit(self, clips: Sequence[Samples]) -> list[Emissions]:
-        """For one batch, as `batches` makes them."""
+        """For one batch, as `emit_each` makes them."""
         if self._featurizer:
             inputs = dict(
                 zip((self._model.main_input_name, "attention_mask"), self._featurizer(clips), strict=True)

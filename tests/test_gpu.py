@@ -4,10 +4,11 @@ import shutil
 import pytest
 import torch
 
-from klaam_pipeline import InputError
+from klaam_pipeline import InputError, Recognizer
 from klaam_pipeline.recipe.loading import load_recipe
 from klaam_pipeline.training.arguments import make_arguments, precision_for
 from klaam_pipeline.training.checkpoints import find_checkpoints
+from tests.decoding.speech import programme, text_of
 from tests.making import tiny_model
 from tests.training.running import LEARNING, Job, launcher, logs, stored, train, weights
 
@@ -60,3 +61,11 @@ def test_two_ranks_resume_and_match_one(tiny_recipe, tmp_path, config):
         (folder / "all_results.json").unlink()
         shutil.rmtree(find_checkpoints(folder)[-1])
     assert "Going on from" in job.printed
+
+
+def test_transcribing_uses_the_gpu_and_agrees_with_the_cpu(speller):
+    samples, spans = programme(600)
+    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    on_gpu = Recognizer(speller).transcribe(samples)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] > before
+    assert on_gpu.text == Recognizer(speller, device="cpu").transcribe(samples).text == text_of(spans)
