@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from transformers.training_args import ParallelMode
 
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling.sharding import make_shardable
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.recipe.trainer_keys import other_names
 from klaam_pipeline.sampling.schedule import Schedule
@@ -71,11 +72,7 @@ def prepare_model(model: PreTrainedModel, args: TrainingArguments) -> None:
         own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
         getattr(model, f"{name}_enable")(options or None, **own)
     if is_sharded(args):
-        # wav2vec2 does not say what its layers are, and FSDP would gather the whole model at once.
-        model._no_split_modules = [type(model.base_model.encoder.layers[0]).__name__]
-        if model.config.layerdrop:
-            logger.info("LayerDrop is off, since every rank must run every sharded layer")
-            model.config.layerdrop = 0.0
+        make_shardable(model)
 
 
 def follow_run(

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerContro
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.forward import clip_losses
+from klaam_pipeline.modeling.sharding import complete_state
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training import checkpoints, restoring
@@ -108,7 +109,9 @@ class CTCTrainer(Trainer):
         if self.evaluator is None:
             return {}
         started, state = time.monotonic(), self.state
-        evaluation = self.evaluator(self.model, self.args, state.global_step, self._between_eval_batches)
+        holds_best = self.args.load_best_model_at_end and not self.is_in_train
+        step = (holds_best and state.best_global_step) or state.global_step
+        evaluation = self.evaluator(self.model, self.args, step, self._between_eval_batches)
         self.evaluations[1:] = [evaluation]
         figures = evaluation.metrics | {"runtime": time.monotonic() - started}
         metrics = {f"{metric_key_prefix}_{name}": figure for name, figure in figures.items()}
@@ -181,6 +184,8 @@ class CTCTrainer(Trainer):
         """Every rank calls this. No random state is stored, since each batch has a seed of its own."""
         draft, step = self._folder / checkpoints.DRAFT_NAME, self.state.global_step
         self.save_model(str(draft), _internal_call=True)
+        if self.is_fsdp_enabled:
+            complete_state(self.optimizer)
         self._save_optimizer_and_scheduler(str(draft))
         self._save_scaler(str(draft))
         tally = self._meter.gather()

@@ -1,3 +1,4 @@
+import shutil
 import socket
 
 import pytest
@@ -8,7 +9,7 @@ from klaam_pipeline import InputError, audio
 from klaam_pipeline.planning.data import load_data
 from klaam_pipeline.recipe.loading import load_recipe
 from klaam_pipeline.training.launch import require_joined
-from tests.making import read_rows, run_process, write
+from tests.making import read_rows, run_process, tiny_model, write
 from tests.training.running import ON_LOOPBACK, PLAIN_SGD, Job, launcher, logs, stored, train, weights
 
 STEP_BATCHES = 24  # more than an epoch has, so that some ranks run out
@@ -81,6 +82,28 @@ def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     assert read_rows(folder / "hypotheses.jsonl") == read_rows(tmp_path / "singly/hypotheses.jsonl")
     assert (results["eval_samples"], results["eval_cer"]) == (22, evaluation.metrics["cer"])
     assert results["eval_loss"] == pytest.approx(evaluation.metrics["loss"], rel=1e-5)
+
+
+def test_fsdp_matches_one_rank_and_resumes_from_a_frozen_start(tiny_recipe, tmp_path):
+    model, folder = tiny_model(tmp_path / "model", "xls-r"), tmp_path / "two"
+    flags = [f"--model_name_or_path={model}", "--max_steps=6", "--logging_steps=1", "--save_steps=2"]
+    flags += ["--freeze_encoder_steps=3", "--mask_time_prob=0.1", "--save_total_limit=3", "--use_cpu"]
+    train(tiny_recipe, tmp_path / "one", *flags, "--gradient_accumulation_steps=4")
+    expected = [entry["loss"] for entry in logs(tmp_path / "one")]
+    command = [*launcher(2, "fsdp")[:-1], "--module", "tests.training.fsdp_on_cpu", f"--recipe={tiny_recipe}"]
+    command += [*flags, f"--output_dir={folder}", "--gradient_accumulation_steps=2"]
+    for _ in range(2):
+        with Job(command, tmp_path / "log") as job:
+            job.finish()
+        assert [entry["loss"] for entry in logs(folder)] == pytest.approx(expected, rel=1e-5)
+        assert read_rows(folder / "hypotheses.jsonl") == read_rows(tmp_path / "one/hypotheses.jsonl")
+        assert AutoModelForCTC.from_pretrained(folder).config.architectures == ["Wav2Vec2ForCTC"]
+        assert weights(folder).keys() == weights(tmp_path / "one").keys()
+        (folder / "all_results.json").unlink()
+        for step in (4, 6):
+            shutil.rmtree(folder / f"checkpoint-{step}")
+    assert (folder / "checkpoint-2/pytorch_model_fsdp.bin").exists()
+    assert "Going on from" in job.printed
 
 
 @pytest.mark.parametrize(

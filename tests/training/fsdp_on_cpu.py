@@ -1,0 +1,25 @@
+"""run_recognition.py, with accelerate made to shard on CPU ranks. By itself it does so only on GPUs."""
+
+import sys
+
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from klaam_pipeline.cli import main
+from klaam_pipeline.training import arguments
+
+stock_init = AcceleratorState.__init__
+
+
+def init_with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
+    stock_init(state, *args, **kwargs)
+    if fsdp_plugin:
+        if state.mixed_precision != "no":
+            fsdp_plugin.set_mixed_precision(state.mixed_precision)
+        state.fsdp_plugin = fsdp_plugin
+        state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+
+AcceleratorState.__init__ = init_with_fsdp
+arguments.is_sharded = lambda _: True
+sys.exit(main(["train", *sys.argv[1:]]))
