@@ -1,6 +1,5 @@
 """Any CTC checkpoint, as a function from audio to emissions."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -81,7 +80,7 @@ class AcousticModel:
         emissions = logits.float().log_softmax(-1).cpu().numpy()
         if not self._featurizer:
             return [
-                own[: math.ceil(len(own) * len(clip) / len(padded[0]))]
+                own[: len(own) * len(clip) // len(padded[0])]
                 for own, clip in zip(emissions, clips, strict=True)
             ]
         frames = self._featurizer.count_frames([len(clip) for clip in clips])
