@@ -26,7 +26,7 @@ def make_shardable(model: PreTrainedModel) -> None:
 
 def complete_state(optimizer: torch.optim.Optimizer) -> None:
     """FSDP cannot load a checkpoint in which a weight has no state, as one that is still frozen has not."""
-    example = next(iter(optimizer.state.values()), {})
+    example: dict[str, torch.Tensor] = next(iter(optimizer.state.values()), {})
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         if example and not optimizer.state.get(parameter):
             optimizer.state[parameter] = {
