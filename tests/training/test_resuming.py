@@ -119,7 +119,8 @@ def test_sigterm_saves_where_nothing_else_would_and_exits_with_0(tiny_recipe, tm
 
 
 def test_a_rank_whose_launcher_is_killed_saves_and_leaves(tiny_recipe, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master_port=0", "run_recognition.py"]
+    on_any_port = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *on_any_port, "run_recognition.py"]
     flags = [
         f"--recipe={tiny_recipe}",
         f"--output_dir={tmp_path}/run",
