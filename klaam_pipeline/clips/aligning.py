@@ -95,9 +95,7 @@ def notes_on(scores: Sequence[tuple[str, float]]) -> list[str]:
     for recording, score in scores:
         by_recording[recording].append(score)
     ordered = sorted(score for _, score in scores)
-    notes = [
-        f"align_score: median {median(ordered):.2f}; a tenth lie under {ordered[len(ordered) // 10]:.2f}"
-    ]
+    notes = [f"align_score: median {median(ordered):.2f}, tenth percentile {ordered[len(ordered) // 10]:.2f}"]
     if poor := [name for name, own in by_recording.items() if len(own) > 2 and median(own) < _POOR_FIT]:
         named = ", ".join(poor[:10]) + f" and {len(poor) - 10:,} more" * (len(poor) > 10)
         notes.append(f"Recordings in which most clips fit badly: {named}. If their times are off, use align")
