@@ -60,3 +60,4 @@ class DecodingOptions:
     batch_seconds: float | None = setting(None, "audio in one batch; by default 240 on a GPU and 20 on a CPU")
     window_seconds: float | None = setting(None, "by default the model's longest training clip, from 6 to 20")
     target_lang: str | None = setting(None, "MMS: the adapter to use; ara where there is one")
+    fast_path: bool | None = setting(None, "a quicker way to the same output; by default on a CPU alone")

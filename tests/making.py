@@ -129,6 +129,12 @@ def tiny_model(folder, encoder="wav2vec2", *, head=True, tokens=None, tokenizer=
     return folder
 
 
+def attention_mask(batch):
+    import torch
+
+    return (torch.arange(batch["features"].shape[1]) < torch.tensor(batch["lengths"])[:, None]).long()
+
+
 def exact_speller(folder):
     """A wav2vec2 that is not trained but set: its front end is a filter for each tone of `spoken`."""
     import torch

@@ -179,11 +179,20 @@ def _script(parser: ArgumentParser) -> None:
 def _add_options(parser: ArgumentParser, options: Any, title: str, without: Collection[str] = ()) -> None:
     group = parser.add_argument_group(title)
     for field in fields(options):
-        if field.name not in without:
-            kind = (get_args(field.type) or [field.type])[0]
+        if field.name in without:
+            continue
+        flag, kind, help = (
+            f"--{field.name}",
+            (get_args(field.type) or [field.type])[0],
+            field.metadata["help"],
+        )
+        if kind is bool:
+            group.add_argument(flag, action="store_true", default=field.default, help=help)
             group.add_argument(
-                f"--{field.name}", type=kind, default=field.default, metavar="X", help=field.metadata["help"]
+                f"--no_{field.name}", action="store_false", default=field.default, dest=field.name
             )
+        else:
+            group.add_argument(flag, type=kind, default=field.default, metavar="X", help=help)
 
 
 def _describe_keys() -> str:

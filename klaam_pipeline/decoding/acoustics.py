@@ -11,7 +11,8 @@ from klaam_pipeline.decoding.words import Alphabet, Emissions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling import adapters, loading
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.modeling.padding import mask_group_norm, padding_is_neutral
+from klaam_pipeline.modeling.forward import choose_path, use_own_forward
+from klaam_pipeline.modeling.padding import padding_is_neutral
 from klaam_pipeline.modeling.vocabulary import read_rows
 from klaam_pipeline.scoring.rules import Rules
 
@@ -31,6 +32,7 @@ class AcousticModel:
         device: str | None = None,
         batch_seconds: float | None = None,
         target_lang: str | None = None,
+        fast_path: bool | None = None,
     ) -> None:
         self.name, self._device = name, _choose_device(device)
         usual = CPU_BATCH_SECONDS if self._device.type == "cpu" else GPU_BATCH_SECONDS
@@ -38,7 +40,6 @@ class AcousticModel:
         if not self.batch_seconds > 0:
             raise InputError(f"batch_seconds is {self.batch_seconds:g}; give more than 0")
         config = loading.load_config(name)
-        config.vocab_size = config.vocab_size or 32
         model, missing = loading.load_model(name, config)
         tokenizer = loading.load_tokenizer(name)
         if tokenizer is None or any("masked_spec_embed" not in key for key in missing):
@@ -46,14 +47,15 @@ class AcousticModel:
                 f"{name}: has no trained CTC head and tokenizer; give a model fine-tuned for CTC"
             )
         adapters.select_language(model, tokenizer, target_lang)
-        self._model = model.to(self._device).eval()
+        self._model = model.to(self._device).eval().requires_grad_(False)
         self._extractor = loading.load_feature_extractor(name, config)
         self._featurizer = (
             Featurizer(config, self._extractor) if config.model_type in loading.TRAINABLE else None
         )
         self._pads = bool(self._featurizer) and padding_is_neutral(config)
         if self._featurizer:
-            mask_group_norm(model)
+            use_own_forward(model)
+        choose_path(model, self._device, fast_path)
 
         # 320 ms is a whole number of frames for every encoder.
         (short, tokens), (long, _) = (self.emit([np.zeros(n * 5120, np.float32)])[0].shape for n in (2, 4))
@@ -70,20 +72,15 @@ class AcousticModel:
     def emit(self, clips: Sequence[Samples]) -> list[Emissions]:
         """For one batch, as `emit_each` makes them."""
         if self._featurizer:
-            inputs = dict(
-                zip((self._model.main_input_name, "attention_mask"), self._featurizer(clips), strict=True)
-            )
+            features, lengths = self._featurizer(clips)
+            logits = self._model(features.to(self._device), lengths)
+            frames = self._featurizer.count_frames([len(clip) for clip in clips]).tolist()
         else:
             padded = [np.pad(clip, (0, max(_SHORTEST_UNKNOWN - len(clip), 0))) for clip in clips]
             inputs = self._extractor(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt")
-        logits = self._model(**{key: value.to(self._device) for key, value in inputs.items()}).logits
+            logits = self._model(**inputs.to(self._device)).logits
+            frames = [logits.shape[1] * len(clip) // len(padded[0]) for clip in clips]
         emissions = logits.float().log_softmax(-1).cpu().numpy()
-        if not self._featurizer:
-            return [
-                own[: len(own) * len(clip) // len(padded[0])]
-                for own, clip in zip(emissions, clips, strict=True)
-            ]
-        frames = self._featurizer.count_frames([len(clip) for clip in clips])
         return [own[:count] for own, count in zip(emissions, frames, strict=True)]
 
     def emit_each(

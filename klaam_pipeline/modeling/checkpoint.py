@@ -19,7 +19,6 @@ from klaam_pipeline.modeling import adapters, loading
 from klaam_pipeline.modeling.forward import use_own_forward
 from klaam_pipeline.modeling.freezing import freeze
 from klaam_pipeline.modeling.head import copy_rows
-from klaam_pipeline.modeling.padding import mask_group_norm
 from klaam_pipeline.modeling.vocabulary import BLANK, make_tokenizer, read_rows
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.text.buckwalter import has_arabic_letters
@@ -55,7 +54,6 @@ def load_checkpoint(recipe: Recipe) -> Checkpoint:
     if getattr(model.base_model, "adapter", None):
         model.base_model.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
     freeze(model, recipe)
-    mask_group_norm(model)
     use_own_forward(model)
     extractor = loading.load_feature_extractor(name, model.config)
     # The model is trained with a mask, so whoever loads it should pass one too.
@@ -110,7 +108,6 @@ def _config(recipe: Recipe) -> PreTrainedConfig:
     if recipe.mask_time_prob or recipe.mask_feature_prob:
         config.apply_spec_augment = True  # w2v-BERT comes with it off
     config.mask_feature_min_masks = 0  # WavLM reads it, and its configuration lacks it
-    config.vocab_size = config.vocab_size or 32  # a placeholder where there is no head
     config.klaam_pipeline = {"format_version": MODEL_FORMAT_VERSION, "normalization": recipe.normalization}
     if recipe.chars_to_ignore:
         config.klaam_pipeline["chars_to_ignore"] = "".join(recipe.chars_to_ignore)

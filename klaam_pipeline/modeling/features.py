@@ -21,14 +21,14 @@ class Featurizer:
         self.takes_waveform = extractor.model_input_names[0] == "input_values"
         self._min_samples = int(self.count_frames(np.arange(SAMPLE_RATE)).searchsorted(1))
 
-    def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, Tensor]:
-        """The padded input and its mask. A clip too short for one frame is lengthened with silence."""
+    def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
+        """The padded input, and each clip's length in it. One too short for a frame gains silence."""
         clips = [np.pad(clip, (0, max(self._min_samples - len(clip), 0))) for clip in clips]
         # Given a mask, the extractor normalises each clip over its own samples.
         batch = self._extractor(
             clips, sampling_rate=SAMPLE_RATE, padding=True, return_attention_mask=True, return_tensors="pt"
         )
-        return batch[self._extractor.model_input_names[0]], batch["attention_mask"]
+        return batch[self._extractor.model_input_names[0]], batch["attention_mask"].sum(-1).tolist()
 
     def blank_time_mask(self, features: Tensor) -> Tensor:
         """(clips, encoder frames), with nothing masked."""

@@ -30,7 +30,9 @@ TRAINABLE = ("wav2vec2", "hubert", "wavlm", W2V_BERT)
 
 def load_config(name: str) -> PreTrainedConfig:
     with _loading(name):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config.vocab_size = getattr(config, "vocab_size", None) or 32  # a placeholder where there is no head
+    return config
 
 
 def load_model(name: str, config: PreTrainedConfig) -> tuple[PreTrainedModel, set[str]]:

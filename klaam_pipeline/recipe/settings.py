@@ -89,6 +89,7 @@ class Recipe:
     early_stopping_patience: int | None = setting(
         None, "stop after this many evaluations without a better WER, and keep the best model"
     )
+    fast_path: bool | None = setting(None, "a quicker way to the same gradients; by default on a CPU alone")
     overwrite_output_dir: bool = setting(False, "replace an earlier run in output_dir")
 
     ctc_zero_infinity: bool = _config_key("ignore a clip whose loss is infinite", True)

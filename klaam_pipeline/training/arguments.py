@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from transformers.training_args import ParallelMode
 
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling.forward import choose_path
 from klaam_pipeline.modeling.sharding import make_shardable
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.recipe.trainer_keys import other_names
@@ -17,6 +18,8 @@ from klaam_pipeline.training import launch
 from klaam_pipeline.training.resuming import Start
 
 logger = logging.getLogger(__name__)
+
+_COMPILE_KEYS = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 
 
 def make_arguments(recipe: Recipe) -> TrainingArguments:
@@ -37,6 +40,9 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
         "hub_token": None,
         "save_total_limit": None,
     }
+    settings = {
+        key: value for key, value in settings.items() if key not in _COMPILE_KEYS
+    }  # see prepare_model
     if use_cpu and settings.get("fp16"):
         logger.warning("fp16 needs a GPU; training in full precision")
         settings["fp16"] = False
@@ -64,8 +70,9 @@ def is_sharded(args: TrainingArguments) -> bool:
     return bool(wanted) and args.parallel_mode == ParallelMode.DISTRIBUTED and not args.use_cpu
 
 
-def prepare_model(model: PreTrainedModel, args: TrainingArguments) -> None:
+def prepare_model(model: PreTrainedModel, args: TrainingArguments, recipe: Recipe) -> None:
     """What Trainer would do only after the worst batches have been tried."""
+    choose_path(model, args.device, recipe.fast_path, is_sharded(args))
     name = other_names().get("gradient_checkpointing", "gradient_checkpointing")
     if getattr(args, name):
         options = dict(getattr(args, f"{name}_kwargs") or {})
@@ -73,6 +80,12 @@ def prepare_model(model: PreTrainedModel, args: TrainingArguments) -> None:
         getattr(model, f"{name}_enable")(options or None, **own)
     if is_sharded(args):
         make_shardable(model)
+    given = recipe.training_arguments
+    if any(given.get(key) for key in _COMPILE_KEYS):
+        backend, mode = given.get("torch_compile_backend") or "inductor", given.get("torch_compile_mode")
+        # The layers share one graph, for any shape. A graph of the whole model would follow LayerDrop.
+        for layer in model.base_model.encoder.layers:
+            layer.compile(backend=backend, mode=mode, dynamic=True)
 
 
 def follow_run(

@@ -26,7 +26,7 @@ from klaam_pipeline.training.signals import leave_sigterm_to_parent
 
 IGNORED_LABEL = -100
 
-Batch = dict[str, Any]  # features, attention_mask, frames, labels; time_mask and contents where they apply
+Batch = dict[str, Any]  # features, lengths, frames, labels; time_mask and contents where they apply
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Collator:
 
     def __call__(self, examples: Sequence[tuple[audio.Samples, str]]) -> Batch:
         clips, texts = zip(*examples, strict=True)
-        features, attention_mask = self.featurizer(clips)
+        features, lengths = self.featurizer(clips)
         # The extra column keeps the labels whole numbers where a text is empty.
         labels = [torch.tensor([*encode(text, self._vocabulary), IGNORED_LABEL]) for text in texts]
         return {
             "features": features,
-            "attention_mask": attention_mask,
+            "lengths": lengths,
             "frames": torch.tensor(self.featurizer.count_frames(list(map(len, clips)))).clamp(min=1),
             "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL),
         }

@@ -55,7 +55,7 @@ class Evaluator:
             between_batches()
             contents, frames = batch["contents"], batch["frames"]
             batch = send_to_device(batch, args.device)
-            logits = model(batch["features"], batch["attention_mask"])
+            logits = model(batch["features"], batch["lengths"])
             losses = clip_losses(logits, frames, batch["labels"], model).tolist()
             paths = logits.argmax(-1).tolist()
             for place, row in enumerate(contents.rows.tolist()):

@@ -171,13 +171,14 @@ class Probe:
         # One clip is shorter, since padding may call for a costlier attention kernel.
         pair = self._collate([(noise, text), (noise[: len(noise) * 9 // 10], "a")])
         rows = (torch.arange(clips) == 1).long()
+        lengths = np.array(pair.pop("lengths"))[rows.numpy()].tolist()
         batch = {key: tensor[rows].to(self._device) for key, tensor in pair.items()}
         masked = load.trains and masks_time(model)
         time_mask = self._collate.featurizer.blank_time_mask(batch["features"]) if masked else None
         half = args.mixed_precision in ("bf16", "fp16")
         dtype = torch.float16 if args.mixed_precision == "fp16" else torch.bfloat16
         with torch.set_grad_enabled(load.trains), torch.autocast(self._device.type, dtype, enabled=half):
-            logits = model(batch["features"], batch["attention_mask"], time_mask)
+            logits = model(batch["features"], lengths, time_mask)
             loss = clip_losses(logits, batch["frames"], batch["labels"], model).sum()
         if load.trains:
             loss.backward()

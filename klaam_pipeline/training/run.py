@@ -74,7 +74,7 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
     train, left_out = select_trainable(train, recipe, featurizer.count_frames)
     vocabulary = build_vocabulary((text for corpus in train for text in corpus.texts), checkpoint.head_rows)
     processor = fit_to_vocabulary(checkpoint, vocabulary)
-    prepare_model(model, args)
+    prepare_model(model, args, recipe)
     model.config.klaam_pipeline["longest_clip_seconds"] = float(max(corpus.seconds.max() for corpus in train))
 
     step_batches = args.world_size * args.gradient_accumulation_steps

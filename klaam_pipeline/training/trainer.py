@@ -96,7 +96,7 @@ class CTCTrainer(Trainer):
         # Dropout then depends on the batch alone, and not on the rank or on where the run was resumed.
         set_seed((self._first_seed + contents.number) % 2**32)
         head_only = self.state.global_step < self._recipe.freeze_encoder_steps
-        logits = model(inputs["features"], inputs["attention_mask"], inputs.get("time_mask"), head_only)
+        logits = model(inputs["features"], inputs["lengths"], inputs.get("time_mask"), head_only)
         losses = clip_losses(logits, inputs["frames"], inputs["labels"], self.model)[: len(contents.rows)]
         inside = torch.arange(logits.shape[1], device=logits.device) < inputs["frames"][:, None]
         empty = ~((logits.argmax(-1) != config.pad_token_id) & inside).any(-1)

@@ -77,7 +77,7 @@ def test_a_folder_that_is_no_model(tmp_path):
 
 def logits_of(model, batch):
     with torch.no_grad():
-        return model(batch["features"], batch["attention_mask"])
+        return model(batch["features"], batch["lengths"])
 
 
 def noise(samples):
@@ -94,8 +94,8 @@ def test_frames_and_logits_are_the_stock_models_in_any_batch(tmp_path, encoder):
     batch = collate([(clip, "ا") for clip in clips])
     for clip, frames, logits in zip(clips, batch["frames"], logits_of(model, batch), strict=True):
         own = collate([(clip, "ا")])
-        assert stock._get_feat_extract_output_lengths(own["attention_mask"].sum(-1)) == frames
-        mask = None if collate.featurizer.takes_waveform else own["attention_mask"]
+        assert stock._get_feat_extract_output_lengths(torch.tensor(own["lengths"])) == frames
+        mask = None if collate.featurizer.takes_waveform else making.attention_mask(own)
         alone = stock(own["features"], attention_mask=mask).logits[0, :frames]
         torch.testing.assert_close(logits_of(model, own)[0, :frames], alone, atol=1e-4, rtol=0)
         if padding_is_neutral(model.config):
@@ -105,7 +105,7 @@ def test_frames_and_logits_are_the_stock_models_in_any_batch(tmp_path, encoder):
 def test_padding_changes_the_stock_group_norm(tiny_model):
     stock, collate = AutoModelForCTC.from_pretrained(tiny_model), Collator(*load(tiny_model))
     alone, batch = collate([(noise(5_000), "ا")]), collate([(noise(5_000), "ا"), (noise(30_000), "ب")])
-    own, padded = (stock(b["features"], b["attention_mask"]).logits[0, :15] for b in (alone, batch))
+    own, padded = (stock(b["features"], making.attention_mask(b)).logits[0, :15] for b in (alone, batch))
     assert not torch.allclose(own, padded, atol=1e-3)
 
 
