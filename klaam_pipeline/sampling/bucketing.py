@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from itertools import pairwise
 
 import numpy as np
@@ -69,6 +70,7 @@ class BucketBatchSampler:
         # Few batches each span a wide range of lengths, and need more jitter to trade members.
         range_per_batch = math.log(longest / self._lengths.min()) * batch_seconds / self._lengths.sum()
         self._jitter = min(max(range_per_batch, MIN_JITTER), MAX_JITTER) if group_by_length else math.inf
+        self._first_cut: tuple[Rows, list[int], np.random.Generator] | None = None  # kept for epoch 0
         # Trainer reads len() once, so the first epoch fixes the count for all.
         self._count = self._count_batches(world_size)
 
@@ -83,25 +85,36 @@ class BucketBatchSampler:
 
     def batches(self, epoch: int) -> Iterator[Rows]:
         """The batches of any epoch, as arrays."""
-        rng = np.random.default_rng([self._seed, epoch])
-        for jitter in self._jitters():
-            order, edges = self._cut(rng, jitter)
-            if len(edges) - 1 <= self._count:
-                break
-        edges = _split(edges, self._lengths[order], self._count)
+        order, edges, rng = self._cut_epoch(epoch)
+        edges = _split(edges, self._lengths, order, self._count)
         # Batches stand in order of length. Visiting them along the golden-ratio sequence gives every
         # stretch of the epoch its share of long and short clips, which a shuffle does only on average.
         places = (rng.random() + _GOLDEN_RATIO * np.arange(self._count)) % 1
         for batch in places.argsort().argsort():
             yield order[edges[batch] : edges[batch + 1]]
 
+    def _cut_epoch(self, epoch: int) -> tuple[Rows, list[int], np.random.Generator]:
+        if epoch == 0 and self._first_cut:
+            order, edges, rng = self._first_cut
+            return order, edges, deepcopy(rng)
+        self._first_cut = None
+        rng = np.random.default_rng([self._seed, epoch])
+        for jitter in self._jitters():
+            order, edges = self._cut(rng, jitter)
+            if len(edges) - 1 <= self._count:
+                break
+        return order, edges, rng
+
     def _count_batches(self, world_size: int) -> int:
         for jitter in (self._jitter, 0.0):
-            needed = len(self._cut(np.random.default_rng([self._seed, 0]), jitter)[1]) - 1
+            rng = np.random.default_rng([self._seed, 0])
+            order, edges = self._cut(rng, jitter)
+            needed = len(edges) - 1
             if not self._grouped and jitter:
                 # The count of random batches varies by about its square root.
                 needed = min(needed + math.isqrt(needed) // 2, len(self._lengths))
             if (count := math.ceil(needed / world_size) * world_size) <= len(self._lengths):
+                self._first_cut = (order, edges, rng) if jitter else None
                 return count
         raise InputError(
             f"{len(self._lengths)} clips in {needed} batches cannot be divided among {world_size} ranks; "
@@ -116,11 +129,12 @@ class BucketBatchSampler:
 
     def _cut(self, rng: np.random.Generator, jitter: float) -> tuple[Rows, list[int]]:
         """The clips from long to short, give or take `jitter`, and the greedy cuts between batches."""
-        noise = rng.random(len(self._lengths))
-        # The floor breaks ties between equal lengths at random.
-        keys = noise if jitter == math.inf else noise * max(jitter, 1e-12) - np.log(self._lengths)
+        keys = rng.random(len(self._lengths))
+        if jitter < math.inf:
+            keys *= max(jitter, 1e-12)  # the floor breaks ties between equal lengths at random
+            keys -= np.log(self._lengths)
         order = keys.argsort()
-        lengths = self._lengths[order]
+        lengths = self._lengths.take(order, out=keys, mode="clip")  # any other mode makes a copy
         edges = [0]
         while (first := edges[-1]) < len(lengths):
             window = lengths[first : first + min(int(self._budget / lengths[first]) + 1, self._max_clips)]
@@ -129,13 +143,13 @@ class BucketBatchSampler:
         return order, edges
 
 
-def _split(edges: list[int], lengths: Lengths, count: int) -> list[int]:
+def _split(edges: list[int], lengths: Lengths, order: Rows, count: int) -> list[int]:
     """Halve batches until there are `count`, beginning with those that pad the most."""
     if len(edges) - 1 == count:
         return edges
 
     def entry(first: int, last: int) -> tuple[bool, float, int, int, int]:
-        members = lengths[first:last]
+        members = lengths[order[first:last]]
         return len(members) == 1, members.sum() - members.max() * len(members), -len(members), first, last
 
     heap = [entry(first, last) for first, last in pairwise(edges)]

@@ -20,7 +20,7 @@ MAX_EPOCH_CLIPS = 200_000_000
 def amounts_of(lengths: Lengths, mix_by: str) -> Lengths:
     """What each clip adds to its corpus's share."""
     require_choice("mix_by", mix_by, MIX_UNITS)
-    return lengths if mix_by == "seconds" else np.ones(len(lengths))
+    return lengths if mix_by == "seconds" else np.broadcast_to(1.0, lengths.shape)
 
 
 def resolve_shares(

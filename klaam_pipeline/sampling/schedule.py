@@ -48,15 +48,19 @@ class _Stream:
     seed: int
     batching: Batching
 
-    def timed_batches(self) -> Iterator[tuple[float, Rows, Lengths]]:
-        drawn = 0.0
-        for number in count():
-            varies = number and any(speed != 1 for speed in self.batching.speeds)
-            sampler, speeds = self._pass(number) if varies else self.first_pass
+    def timed_batches(self, horizon: float) -> Iterator[tuple[float, Rows, Lengths]]:
+        """No pass is cut that would begin at the horizon or later."""
+        drawn, size = 0.0, float(self.amounts.sum())
+        for number in takewhile(lambda number: not number or number * size / self.share < horizon, count()):
+            sampler, speeds = self._pass(number) if number and self._perturbs else self.first_pass
             for rows in sampler.batches(number):
                 amount = float(self.amounts[rows].sum())
                 yield (drawn + amount / 2) / self.share, rows + self.offset, speeds[rows]
                 drawn += amount
+
+    @property
+    def _perturbs(self) -> bool:
+        return any(speed != 1 for speed in self.batching.speeds)
 
     @cached_property
     def first_pass(self) -> tuple[BucketBatchSampler, Lengths]:
@@ -65,10 +69,13 @@ class _Stream:
     def _pass(self, number: int) -> tuple[BucketBatchSampler, Lengths]:
         """Speeds are drawn before bucketing, so that the budget holds for the lengths as played."""
         batching = self.batching
-        speeds = np.random.default_rng([self.seed, number, 1]).choice(batching.speeds, len(self.lengths))
-        speeds[(speeds > self.fastest) | (self.lengths / speeds > batching.batch_seconds)] = 1
+        played, speeds = self.lengths, np.broadcast_to(1.0, self.lengths.shape)
+        if self._perturbs:
+            speeds = np.random.default_rng([self.seed, number, 1]).choice(batching.speeds, len(self.lengths))
+            speeds[(speeds > self.fastest) | (self.lengths / speeds > batching.batch_seconds)] = 1
+            played = self.lengths / speeds
         sampler = BucketBatchSampler(
-            self.lengths / speeds,
+            played,
             batching.batch_seconds,
             seed=self.seed,
             group_by_length=batching.group_by_length,
@@ -99,7 +106,8 @@ class Schedule:
         max_steps: int | None = None,
     ) -> None:
         self.lengths = np.concatenate(corpora)
-        self.corpus_of_row = np.repeat(np.arange(len(corpora)), [len(lengths) for lengths in corpora])
+        numbers = np.arange(len(corpora), dtype=np.min_scalar_type(len(corpora)))
+        self.corpus_of_row = np.repeat(numbers, [len(lengths) for lengths in corpora])
         self.shares, self.batching, self.mix_by = shares, batching, mix_by
         self._fastest = np.broadcast_to(math.inf if fastest is None else fastest, self.lengths.shape)
         if shares is None:
@@ -111,11 +119,12 @@ class Schedule:
         span = mixing.epoch_span(sizes, [stream.share for stream in self._streams])
         passes = [(span * s.share / size, s) for s, size in zip(self._streams, sizes, strict=True)]
         self.steps_per_epoch = sum(n * len(s.first_pass[0]) for n, s in passes) / batching.step_batches
+        self._horizon = math.inf if max_steps else epochs * span
         if max_steps:
             self._count = max_steps * batching.step_batches
         else:
             mixing.require_plannable(sum(n * len(stream.amounts) for n, stream in passes))
-            due = takewhile(lambda timed: timed[0] < epochs * span, self._timed_batches())
+            due = takewhile(lambda timed: timed[0] < self._horizon, self._timed_batches())
             self._count = max(sum(1 for _ in due), 1)
         self.steps = math.ceil(self._count / batching.step_batches)
 
@@ -128,10 +137,11 @@ class Schedule:
         return (PlannedBatch(number, rows, speeds) for number, (rows, speeds) in enumerate(filled))
 
     def _timed_batches(self) -> Iterator[tuple[float, Rows, Lengths]]:
-        return heapq.merge(*(stream.timed_batches() for stream in self._streams), key=lambda timed: timed[0])
+        streams = (stream.timed_batches(self._horizon) for stream in self._streams)
+        return heapq.merge(*streams, key=lambda timed: timed[0])
 
     def _stream(self, lengths: Lengths, corpus: int, share: float) -> _Stream:
-        offset = int(self.corpus_of_row.searchsorted(corpus))
+        offset = int(np.count_nonzero(self.corpus_of_row < corpus))
         return _Stream(
             lengths,
             self._fastest[offset : offset + len(lengths)],

@@ -39,9 +39,7 @@ def normalize(text: str, profile: str = "default") -> str:
     require_choice("normalization", profile, PROFILES)
     rules = PROFILES[profile]
     text = unicodedata.normalize("NFKC", strip_tags(text)).lower()
-    text = text.translate(
-        {ord(character): _replacement(character, rules.keep_diacritics) for character in set(text)}
-    )
+    text = text.translate(_replacements(rules.keep_diacritics))
     text = _UNCOMPOSED.sub("", unicodedata.normalize("NFC", text))
     if rules.fold_spellings:
         text = text.translate(_FOLDS)
@@ -56,7 +54,19 @@ def normalize_without(text: str, profile: str, ignored: str) -> str:
     return " ".join(normalize(strip_tags(text).translate(deletions), profile).translate(deletions).split())
 
 
-@cache
+class _Replacements(dict[int, str]):
+    """A table for str.translate that fills as characters are met."""
+
+    def __init__(self, keep_diacritics: bool) -> None:
+        self._keep_diacritics = keep_diacritics
+
+    def __missing__(self, code: int) -> str:
+        return self.setdefault(code, _replacement(chr(code), self._keep_diacritics))
+
+
+_replacements = cache(_Replacements)
+
+
 def _replacement(character: str, keep_diacritics: bool) -> str:
     character = _VARIANTS.get(character, character)
     category = unicodedata.category(character)
