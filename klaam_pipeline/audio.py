@@ -157,9 +157,11 @@ def _may_be_mp3(file: Path | BinaryIO) -> bool:
 
 
 def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[tuple[Samples, int]]:
+    # numpy converts 16-bit PCM to the same floats as libsndfile does, in a third of the time.
+    is_pcm = file.subtype == "PCM_16"
     try:
-        while len(block := file.read(BLOCK_FRAMES, dtype="float32", always_2d=True)):
-            yield block.T, file.samplerate
+        while len(block := file.read(BLOCK_FRAMES, dtype="int16" if is_pcm else "float32", always_2d=True)):
+            yield (block * np.float32(1 / _FULL_SCALE) if is_pcm else block).T, file.samplerate
     except soundfile.LibsndfileError as error:
         raise AudioError(error.error_string.rstrip(".")) from error
     if (sizes := _SHORT_WAV.search(file.extra_info)) and int(sizes[2]) + 1 < int(
@@ -170,14 +172,21 @@ def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[tuple[Samples, int
 
 def _ffmpeg_blocks(file: Path | BinaryIO) -> Iterator[tuple[Samples, int]]:
     # Codec frames last about 25 ms; joining them keeps numpy and soxr out of the inner loop.
-    joiner = av.AudioResampler(format="fltp", frame_size=BLOCK_FRAMES)
-    fault = None
+    joiner, converter = av.AudioFifo(), av.AudioResampler(format="fltp")
+    fault = form = None
     try:
         for frame in _ffmpeg_frames(file):
-            yield from map(_planes, joiner.resample(frame))
+            own = frame.rate, frame.layout.nb_channels
+            if own != (form := form or own):  # the joiner would read channels that are not there
+                raise AudioError("its sample rate or number of channels changes")
+            frame.pts = None  # else it refuses gaps
+            joiner.write(frame)
+            if joiner.samples >= BLOCK_FRAMES:
+                yield from map(_planes, converter.resample(joiner.read()))
     except (av.FFmpegError, ValueError) as error:
         fault = getattr(error, "strerror", None) or str(error)
-    yield from map(_planes, joiner.resample(None))
+    if joiner.samples:
+        yield from map(_planes, converter.resample(joiner.read()))
     if fault:
         raise AudioError(fault)
 

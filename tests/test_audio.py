@@ -76,3 +76,14 @@ def test_flac_keeps_16_bit_audio_exactly_and_turns_louder_audio_down():
     samples = np.arange(-(2**15), 2**15, dtype=np.float32) / 2**15
     assert np.array_equal(audio.from_flac(audio.to_flac(samples)), samples)
     assert np.allclose(audio.from_flac(audio.to_flac(3 * samples)), samples, atol=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "rate"), [(1, 44_100), (2, 48_000)])
+def test_an_mp3_that_changes_its_form_is_read_up_to_there(tmp_path, channels, rate):
+    first = recording(tmp_path / "a.mp3", np.stack([tone(2, rate=44_100)] * 2, axis=1), 44_100)
+    second = recording(tmp_path / "b.mp3", np.stack([tone(2, rate=rate)] * channels, axis=1), rate)
+    first.write_bytes(first.read_bytes() + second.read_bytes())
+    blocks = []
+    with pytest.raises(audio.AudioError, match="sample rate or number of channels changes"):
+        blocks.extend(audio.stream(first))
+    assert sum(map(len, blocks)) / 16_000 == pytest.approx(2, abs=0.1)
