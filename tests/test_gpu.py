@@ -24,6 +24,21 @@ def test_the_model_learns_in_half_precision(tiny_recipe, tmp_path, flags):
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
 
 
+@pytest.mark.parametrize("flags", [[], ["--fp16"], ["--gradient_checkpointing"], ["--torch_compile"]])
+def test_the_fast_path_has_the_losses_of_the_stock_one(tiny_recipe, tmp_path, flags):
+    usual = [
+        "--max_steps=24",
+        "--logging_steps=24",
+        "--mask_time_prob=0.1",
+        "--attention_dropout=0.01",
+        *flags,
+    ]
+    for path in ("fast_path", "no_fast_path"):
+        train(tiny_recipe, tmp_path / path, *usual, f"--{path}")
+    fast, stock = (logs(tmp_path / path)[-1]["loss"] for path in ("fast_path", "no_fast_path"))
+    assert fast == pytest.approx(stock, rel=0.03)
+
+
 def test_the_batch_seconds_that_a_refusal_names_fits(tiny_recipe, tmp_path):
     model = tiny_model(tmp_path / "model", intermediate_size=2**17)
     flags = [f"--model_name_or_path={model}", "--max_steps=30"]

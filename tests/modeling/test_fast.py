@@ -209,3 +209,21 @@ def test_where_it_does_not_apply_asking_for_it_is_refused(tmp_path, kind, obstac
     assert not encoder.is_converted(model)
     with pytest.raises(InputError, match=f"does not apply to .*{obstacle}"):
         choose_path(model, CPU, True)
+
+
+@pytest.mark.parametrize("variant", ["wav2vec2", "xls-r"])
+def test_the_pass_reads_no_value_back_from_the_device(tmp_path, monkeypatch, variant):
+    """Meta tensors have shapes and no values. They take a GPU's branches, and a whole layer is one graph."""
+    folder = making.tiny_model(tmp_path, variant, **REAL_GEOMETRY, mask_time_prob=0.1, attention_dropout=0.1)
+    model = load(folder, True).to("meta", torch.bfloat16)
+    monkeypatch.setattr(encoder, "has_flash_attention", lambda *_: True)
+    torch.compiler.reset()
+    for layer in model.base_model.encoder.layers:
+        layer.compile(backend="aot_eager", dynamic=True, fullgraph=True)
+    for number, lengths in enumerate([[16_000, 9_000, 7_000], [40_000, 30_000], [5_000] * 7, [60_000]]):
+        waves = make_batch(lengths)[0].to("meta")
+        time_mask = torch.empty(len(lengths), (max(lengths) - 80) // 320, dtype=torch.bool, device="meta")
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            hidden = encoder.encode(model.base_model, waves, lengths, time_mask)
+        hidden.sum().backward()
+        assert hidden.shape[:2] == time_mask.shape

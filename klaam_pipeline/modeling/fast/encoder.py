@@ -69,7 +69,7 @@ def encode(base: PreTrainedModel, waves: Tensor, lengths: Sequence[int], time_ma
 
 
 def _project(base: PreTrainedModel, waves: Tensor, lengths: Sequence[int]) -> tuple[Tensor, list[int]]:
-    kind = waves.device.type
+    kind = "cuda" if waves.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else base.dtype
     stages = [
         Stage(layer.conv, getattr(layer, "layer_norm", None), layer.activation)
@@ -103,4 +103,4 @@ def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
 
 def _upload(values: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
