@@ -1,0 +1,88 @@
+"""Each benchmark at a tiny size. What they measure is not judged here."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+from scripts.benchmark_bucketing import read_lengths
+from scripts.benchmarking.corpora import draw_lengths
+from scripts.benchmarking.models import SHAPES, training_flops
+from tests.making import ROOT
+
+
+def benchmark(name, *flags):
+    command = [sys.executable, ROOT / f"scripts/benchmark_{name}.py", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def figures(printed, label):
+    (line,) = (line for line in printed.splitlines() if line.startswith(label))
+    return [float(figure.replace(",", "")) for figure in re.findall(r"(?<=\s\s)\d[\d,.]*", line)]
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
+
+
+@linux_only
+def test_training_gives_each_peer_about_our_audio_per_step():
+    printed = benchmark(
+        "training", "--model=tiny", "--clips=200", "--rounds=1", "--steps=8", "--warm_steps=1"
+    )
+    ours = figures(printed, "ours")
+    for peer in ("baseline", "klaam", "lhotse"):
+        speed, ratio, _, audio_per_step, *_ = figures(printed, peer)
+        assert ratio == pytest.approx(ours[0] / speed, abs=0.01)
+        assert audio_per_step == pytest.approx(ours[3], rel=0.25)
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("name", "flags", "last_line"),
+    [
+        ("planning", ["--clips=10000"], r"BucketBatchSampler +\d"),
+        ("prepare", ["--minutes=0.5", "--formats=mp3"], r"lhotse \(default\) +\d"),
+        ("loader", ["--clips=300", "--batches=3"], "After 300 rows"),
+        ("start", ["--clips=10"], r"Memory then.* \d+ MiB"),
+    ],
+)
+def test_the_others_run_to_their_end(name, flags, last_line):
+    assert re.match(last_line, benchmark(name, "--rounds=1", *flags).splitlines()[-1])
+
+
+def test_transcribing_scores_both(speller, tiny_recipe):
+    printed = benchmark(
+        "transcribe", speller, tiny_recipe.with_name("large"), "--minutes=1", "--recordings=1"
+    )
+    assert figures(printed, "ours")[-1] == pytest.approx(figures(printed, "pipeline")[-1], abs=3)
+
+
+def test_convergence_of_a_model_that_has_learnt_already(finished, tiny_recipe):
+    flags = [f"--recipe={tiny_recipe}", f"--model_name_or_path={finished}", "--seeds=1"]
+    printed = benchmark("convergence", tiny_recipe.parent, *flags)
+    assert re.fullmatch(r".*ours: reached.*\n.*stock: reached.*\nstock / ours: [\d.]+\n", printed)
+
+
+def test_the_built_in_lengths_are_like_the_real_ones(real_data):
+    real, drawn = read_lengths(real_data / "durations"), draw_lengths(10_000)
+    for power in (1, 2):
+        assert np.mean(drawn**power) == pytest.approx(np.mean(real[real <= 20] ** power), rel=0.02)
+
+
+def test_the_count_of_flops_agrees_with_torchs():
+    # torch counts the backward pass of a grouped convolution as if it had one group.
+    plain = {"layerdrop": 0.0, "mask_time_prob": 0.0, "num_conv_pos_embedding_groups": 1}
+    config = Wav2Vec2Config(**SHAPES["xls-r"] | plain)
+    with torch.device("meta"):
+        model = Wav2Vec2Model(config).train()
+    model.freeze_feature_encoder()
+    with FlopCounterMode(display=False) as counter:
+        model(torch.empty(1, 160_000, device="meta")).last_hidden_state.sum().backward()
+    assert training_flops(config, 10) == pytest.approx(counter.get_total_flops(), rel=0.01)
