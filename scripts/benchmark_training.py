@@ -24,7 +24,7 @@ ON_GPU = {"model": "xls-r", "batch_seconds": 200, "clips": 4000, "warm_steps": 1
 ON_CPU = ON_GPU | {
     "model": "facebook/wav2vec2-base-960h",
     "batch_seconds": 40,
-    "warm_steps": 1,
+    "warm_steps": 2,  # the heap still grows in the second, once the optimiser has its state
     "steps": 3,
     "rounds": 3,
 }

@@ -40,9 +40,8 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
         "hub_token": None,
         "save_total_limit": None,
     }
-    settings = {
-        key: value for key, value in settings.items() if key not in _COMPILE_KEYS
-    }  # see prepare_model
+    for key in _COMPILE_KEYS:  # Trainer would compile the whole model, where prepare_model takes the layers
+        settings.pop(key, None)
     if use_cpu and settings.get("fp16"):
         logger.warning("fp16 needs a GPU; training in full precision")
         settings["fp16"] = False
