@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model
 
+from klaam_pipeline.modeling.fast.linear import linear
+
 _XLS_R = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
@@ -49,16 +51,16 @@ def training_flops(config: PreTrainedConfig, seconds: float) -> float:
 
 
 def matrix_flops_per_second() -> float:
-    """The best of several large products of random numbers, in the precision that training uses."""
+    """The best of several products of random numbers, in the precision and library that we train in."""
     on_gpu = torch.cuda.is_available()
     size, repeats = (8192, 50) if on_gpu else (2048, 1)
     options: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16} if on_gpu else {}
-    left, right, product = torch.randn(3, size, size, **options)
+    left, right = torch.randn(2, size, size, **options)
     best = math.inf
     for _ in range(8):
         started = now()
         for _ in range(repeats):
-            torch.mm(left, right, out=product)
+            linear(left, right, None)
         best = min(best, now() - started)
     return 2 * size**3 * repeats / best
 

@@ -6,12 +6,13 @@ import torch
 from transformers import AutoModelForCTC, set_seed
 
 from klaam_pipeline import InputError, audio
-from klaam_pipeline.modeling.fast import encoder
+from klaam_pipeline.modeling.fast import encoder, linear
 from klaam_pipeline.modeling.fast.attention import Packing, packed_attention
 from klaam_pipeline.modeling.fast.dropout import dropout
 from klaam_pipeline.modeling.fast.front_end import FrontEnd
 from klaam_pipeline.modeling.forward import choose_path, clip_losses, use_own_forward
 from klaam_pipeline.recipe.trainer_keys import other_names
+from klaam_pipeline.training.host_memory import peak_bytes
 from tests import making
 
 CPU = torch.device("cpu")
@@ -37,6 +38,16 @@ VARIANTS = {
     "odd": ("wav2vec2", {"conv_bias": True, "conv_kernel": [33, 19], "num_conv_pos_embeddings": 7}),
 }
 CHANGED = "transformers has rearranged wav2vec2; bring klaam_pipeline/modeling/fast/encoder.py in line"
+
+
+@pytest.fixture(params=["default", "onednn"])
+def library(request, monkeypatch):
+    """Of the matrix products, whatever the CPU and however small the model."""
+    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr(linear, "_MKL_IS_SLOW", request.param == "onednn")
+    monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
+    return request.param
 
 
 def load(folder, fast, device="cpu", **config):
@@ -67,6 +78,7 @@ def gradients(model):
     return {name: own.grad.cpu() for name, own in model.named_parameters() if own.grad is not None}
 
 
+@pytest.mark.usefixtures("library")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("variant", "dtype"),
@@ -150,6 +162,22 @@ def test_the_flash_kernel_accepts_the_call_on_shapes_alone():
     assert "FlashAttention" in output.grad_fn.name()
 
 
+@pytest.mark.parametrize("trained", [(0,), (1,), (2,), (1, 2), (0, 1, 2)])
+def test_a_product_whose_parts_are_frozen_can_be_repeated_and_measured(library, trained):
+    parts = [torch.randn(shape) for shape in [(2, 300, 96), (80, 96), (80,)]]
+    wanted = [parts[number].requires_grad_() for number in trained]
+
+    def differentiate(product):
+        return torch.autograd.grad(product(*parts).sin().sum(), wanted)
+
+    first, second, stock = map(differentiate, [linear.linear, linear.linear, torch.nn.functional.linear])
+    assert all(map(torch.equal, first, second))
+    assert max(map(error, first, stock)) < TOLERANCE[torch.float32]
+    assert ("Product" in linear.linear(*parts).grad_fn.name()) == (library == "onednn")
+    assert peak_bytes(lambda: differentiate(linear.linear)) > 2 * 300 * 80 * 4
+
+
+@pytest.mark.usefixtures("library")
 def test_a_clip_of_nan_spoils_no_other(tiny_model):
     waves, lengths = make_batch([5_000, 5_120, 5_000])
     waves[1] = torch.nan

@@ -14,10 +14,12 @@ from transformers import AttentionInterface, PreTrainedModel
 from klaam_pipeline.modeling.fast.attention import Packing, has_flash_attention, packed_attention
 from klaam_pipeline.modeling.fast.dropout import Dropout
 from klaam_pipeline.modeling.fast.front_end import FrontEnd, Stage
+from klaam_pipeline.modeling.fast.linear import Linear
 from klaam_pipeline.modeling.fast.positions import convolve_positions
 from klaam_pipeline.modeling.padding import padding_is_neutral
 
 _ATTENTION_NAME = "klaam_packed"
+_QUICKER = {nn.Dropout: Dropout, nn.Linear: Linear}  # they differ in forward alone
 
 
 def find_obstacle(model: PreTrainedModel) -> str | None:
@@ -35,10 +37,8 @@ def convert(model: PreTrainedModel) -> None:
     """From here on, the layers take packed clips only."""
     AttentionInterface.register(_ATTENTION_NAME, packed_attention)
     model.config._attn_implementation = _ATTENTION_NAME
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is nn.Dropout:
-                setattr(parent, name, Dropout(child.p).train(child.training))
+    for module in model.modules():
+        module.__class__ = _QUICKER.get(type(module), type(module))
 
 
 def is_converted(model: PreTrainedModel) -> bool:

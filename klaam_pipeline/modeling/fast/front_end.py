@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from klaam_pipeline.modeling.fast.linear import linear, prefers_onednn
+
 _CPU_PIECE_FRAMES = 50  # a second at a time stays in the cache
 
 
@@ -98,6 +100,8 @@ def _convolve(conv: nn.Conv1d, weight: Tensor, rows: Tensor) -> Tensor:
     """A matrix's rows may not overlap, so a kernel wider than its stride takes several products."""
     (kernel,), (stride,), channels = conv.kernel_size, conv.stride, rows.shape[1]
     count, hop = (len(rows) - kernel) // stride + 1, stride * channels
+    if prefers_onednn(rows, weight):  # it takes a copy of the rows in any case
+        return linear(rows.flatten().unfold(0, weight.shape[1], hop), weight, conv.bias)
     (window, taps), *others = (
         (rows.flatten()[number * hop :].unfold(0, part.shape[1], hop)[:count], part.T)
         for number, part in enumerate(weight.split(hop, dim=1))
