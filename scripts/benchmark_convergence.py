@@ -85,9 +85,15 @@ def race_stock(scratch: Path, recipe_file: Path, flags: list[str], limit_seconds
 
     @torch.no_grad()
     def measure_cer() -> float:
-        model = stock.model.eval()
-        inputs = (torch.tensor(own["input_values"], device=model.device)[None] for own in scored)
-        return jiwer.cer(references, [tokenizer.decode(model(own).logits[0].argmax(-1)) for own in inputs])
+        """Of the first clips only, once their errors alone miss the target."""
+        model, errors, letters = stock.model.eval(), 0.0, 0
+        for own, reference in zip(scored, references, strict=True):
+            logits = model(torch.tensor(own["input_values"], device=model.device)[None]).logits[0]
+            errors += jiwer.cer(reference, tokenizer.decode(logits.argmax(-1))) * len(reference)
+            letters += len(reference)
+            if errors > TARGET_CER * sum(map(len, references)):
+                break
+        return errors / letters
 
     rows = _mix(train, given["seed"])
     lengths = np.concatenate([corpus.seconds for corpus in train])[rows]
