@@ -12,7 +12,7 @@ max_steps: 140
 learning_rate: 1.5e-4
 warmup_steps: 30
 adam_beta2: 0.98
-# A run this short has no time to overfit, and dropout is slow on a CPU.
+# A run this short has no time to overfit.
 layerdrop: 0
 attention_dropout: 0
 activation_dropout: 0
