@@ -12,9 +12,13 @@ from tests.decoding.speech import programme, text_of
 from tests.making import tiny_model
 from tests.training.running import LEARNING, Job, launcher, logs, stored, train, weights
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_compiler = pytest.mark.skipif(
+    not (torch.cuda.is_available() or shutil.which("g++")), reason="Inductor needs g++ on a CPU"
+)
 
 
+@needs_gpu
 @pytest.mark.parametrize("flags", [[], ["--fp16"], ["--gradient_checkpointing"]])
 def test_the_model_learns_in_half_precision(tiny_recipe, tmp_path, flags):
     args = make_arguments(load_recipe(tiny_recipe, [f"--output_dir={tmp_path}", *flags]))
@@ -24,8 +28,12 @@ def test_the_model_learns_in_half_precision(tiny_recipe, tmp_path, flags):
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("flags", [[], ["--fp16"], ["--gradient_checkpointing"], ["--torch_compile"]])
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--fp16"], ["--gradient_checkpointing"], pytest.param(["--torch_compile"], marks=needs_compiler)],
+)
 def test_the_fast_path_has_the_losses_of_the_stock_one(tiny_recipe, tmp_path, flags):
+    """On the CPU where there is no GPU."""
     usual = [
         "--max_steps=24",
         "--logging_steps=24",
@@ -39,6 +47,7 @@ def test_the_fast_path_has_the_losses_of_the_stock_one(tiny_recipe, tmp_path, fl
     assert fast == pytest.approx(stock, rel=0.03)
 
 
+@needs_gpu
 def test_the_batch_seconds_that_a_refusal_names_fits(tiny_recipe, tmp_path):
     model = tiny_model(tmp_path / "model", intermediate_size=2**17)
     flags = [f"--model_name_or_path={model}", "--max_steps=30"]
@@ -54,6 +63,7 @@ def test_the_batch_seconds_that_a_refusal_names_fits(tiny_recipe, tmp_path):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@needs_gpu
 @pytest.mark.parametrize("config", ["multi_gpu", "fsdp"])
 def test_two_ranks_resume_and_match_one(tiny_recipe, tmp_path, config):
     flags = ["--max_steps=12", "--logging_steps=3", "--eval_steps=6", "--load_best_model_at_end", "--no_bf16"]
@@ -78,6 +88,7 @@ def test_two_ranks_resume_and_match_one(tiny_recipe, tmp_path, config):
     assert "Going on from" in job.printed
 
 
+@needs_gpu
 def test_transcribing_uses_the_gpu_and_agrees_with_the_cpu(speller):
     samples, spans = programme(600)
     before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
