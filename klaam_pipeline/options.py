@@ -5,6 +5,8 @@ from typing import Any
 
 from klaam_pipeline.errors import InputError, require_choice
 
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
 
 def setting(default: Any, help: str, **metadata: bool) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
@@ -57,7 +59,10 @@ class DecodingOptions:
     unknown_penalty: float | None = setting(None, "for a word that it lacks; by default as tuned, or 6")
     beam_size: int = setting(50, "default: 50; tune uses 25")
     device: str | None = setting(None, "such as cpu or cuda:1; by default a GPU if there is one")
+    dtype: str = setting(
+        "auto", f"{', '.join(DTYPES)}; auto is bfloat16 where the hardware has it (default: %(default)s)"
+    )
     batch_seconds: float | None = setting(None, "audio in one batch; by default 240 on a GPU and 20 on a CPU")
     window_seconds: float | None = setting(None, "by default the model's longest training clip, from 6 to 20")
     target_lang: str | None = setting(None, "MMS: the adapter to use; ara where there is one")
-    fast_path: bool | None = setting(None, "a quicker way to the same output; by default on a CPU alone")
+    fast_path: bool | None = setting(None, "a quicker way to the same output; on where it applies")

@@ -6,6 +6,7 @@ HYPOTHESES_NAME = "hypotheses.jsonl"
 WORST_CLIPS_NAME = "worst_clips.jsonl"
 LM_WEIGHTS_NAME = "lm_weights.json"
 REPORT_NAME = "report.html"
+NESTED_PROCESSOR_NAME = "processor_config.json"  # only models of the first release have it
 OF_THE_FINAL_MODEL = (
     RESULTS_NAME,
     METRICS_NAME,

@@ -22,6 +22,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
 
 
+def size(count: float) -> str:
+    """Describe a number of bytes."""
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A plain-text table with names in the first column and figures in the others."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

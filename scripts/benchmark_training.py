@@ -1,6 +1,7 @@
 """Seconds of audio trained per second, beside the stock recipe. Other flags go to our training.
 
-On a GPU it uses XLS-R 300M's shape in bf16, and downloads nothing. On a CPU it uses base-960h.
+On a GPU it uses XLS-R 300M's shape in bf16, and downloads nothing. On a CPU it uses base-960h, in fp32
+or with `--dtype bfloat16`, which also times our own fp32.
 """
 
 import argparse
@@ -20,15 +21,23 @@ from benchmarking.turns import isolated, ratios, spread
 
 from klaam_pipeline import BucketBatchSampler, terminal
 
-ON_GPU = {"model": "xls-r", "batch_seconds": 200, "clips": 4000, "warm_steps": 10, "steps": 40, "rounds": 2}
+ON_GPU = {
+    "model": "xls-r",
+    "dtype": "bfloat16",
+    "batch_seconds": 200,
+    "clips": 4000,
+    "warm_steps": 10,
+    "steps": 40,
+    "rounds": 2,
+}
 ON_CPU = ON_GPU | {
     "model": "facebook/wav2vec2-base-960h",
+    "dtype": "float32",
     "batch_seconds": 40,
     "warm_steps": 2,  # the heap still grows in the second, once the optimiser has its state
     "steps": 3,
     "rounds": 3,
 }
-GPU_FLAGS = ["--fast_path", "--torch_compile"]
 
 Contender = Callable[[steps.Round], steps.Timing]
 
@@ -57,7 +66,7 @@ def make_peers(round: steps.Round, our_peak: float) -> dict[str, Contender]:
     }
 
 
-def measure(first: steps.Round, rounds: int, flags: list[str]) -> dict[str, list[steps.Timing]]:
+def measure(first: steps.Round, given: argparse.Namespace, flags: list[str]) -> dict[str, list[steps.Timing]]:
     """`ready_at` becomes the seconds since the process was started."""
     timings = defaultdict(list)
 
@@ -68,9 +77,13 @@ def measure(first: steps.Round, rounds: int, flags: list[str]) -> dict[str, list
         print(f"{name}: {timing.audio_seconds / timing.seconds:,.2f} audio s/s", file=sys.stderr)
 
     peers: dict[str, Contender] = {}
-    for number in range(rounds):
-        round = replace(first, offset=(number + 0.5) / rounds)
-        run("ours", partial(steps.time_ours, flags=flags), round)
+    for number in range(given.rounds):
+        round = replace(first, offset=(number + 0.5) / given.rounds)
+        run("ours", partial(steps.time_ours, flags=flags, profile=given.profile and not number), round)
+        if given.no_peers:
+            continue
+        if round.dtype != "float32" and not torch.cuda.is_available():
+            run("in float32, ours", partial(steps.time_ours, flags=flags), replace(round, dtype="float32"))
         peers = peers or make_peers(round, timings["ours"][0].peak_mebibytes)
         for name, peer in peers.items():
             run(name, peer, round)
@@ -104,18 +117,21 @@ def main() -> None:
         parser.add_argument(
             f"--{name}", type=type(default), default=default, help=f"default: {default}{shapes}"
         )
+    parser.add_argument("--profile", action="store_true", help="show where the time of our steps goes")
+    parser.add_argument("--no_peers", action="store_true", help="time ours alone")
     given, flags = parser.parse_known_args()
-    flags = flags or (GPU_FLAGS if on_gpu else [])
     with TemporaryDirectory() as scratch:
         lengths = corpora.draw_lengths(given.clips)
         corpus = corpora.write_prepared(Path(scratch), lengths)
         model = models.find_model(given.model, Path(scratch))
-        peak_flops = models.matrix_flops_per_second()
-        first = steps.Round(model, corpus, lengths, given.batch_seconds, given.warm_steps, given.steps, 0)
-        timings = measure(first, given.rounds, flags)
+        peak_flops = models.matrix_flops_per_second(getattr(torch, given.dtype))
+        first = steps.Round(
+            model, corpus, lengths, given.dtype, given.batch_seconds, given.warm_steps, given.steps, 0
+        )
+        timings = measure(first, given, flags)
     device = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(
-        f"{' '.join([given.model, *flags])} on {device}, whose matrix rate is {peak_flops / 1e9:,.0f} GFLOP/s"
+        f"{' '.join([given.model, given.dtype, *flags])} on {device}, whose matrix rate is {peak_flops / 1e9:,.0f} GFLOP/s"
     )
     print(describe(timings, given.steps, peak_flops))
 

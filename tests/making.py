@@ -86,6 +86,7 @@ ENCODERS = {
     "wavlm": ("WavLM", {}),
     "w2v-bert": ("Wav2Vec2Bert", {"apply_spec_augment": False}),
     "w2v-bert-strided": ("Wav2Vec2Bert", {"add_adapter": True}),
+    "w2v-bert-rotary": ("Wav2Vec2Bert", {"position_embeddings_type": "rotary", "apply_spec_augment": False}),
 }
 
 
@@ -126,6 +127,44 @@ def tiny_model(folder, encoder="wav2vec2", *, head=True, tokens=None, tokenizer=
             folder / "vocab.json", json.dumps({token: row for row, token in enumerate(tokens)})
         )
         transformers.Wav2Vec2CTCTokenizer(str(vocabulary), **tokenizer or {}).save_pretrained(folder)
+    return folder
+
+
+def tiny_omniasr(folder, space="▁", letters=LETTERS):
+    """A random omniASR CTC model. As in the real one, the blank is <s>, and every token is a character."""
+    import tokenizers
+    import transformers
+
+    transformers.set_seed(0)
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", space, "|", "a", "中", *letters]
+    vocabulary = {token: row for row, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.normalizer = tokenizers.normalizers.Replace(" ", space)
+    backend.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.Replace(space, " "), tokenizers.decoders.Fuse()]
+    )
+    special = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    tokenizer = transformers.ParakeetTokenizer(tokenizer_object=backend, **special)
+    transformers.OmniASRCTCProcessor(transformers.OmniASRFeatureExtractor(), tokenizer).save_pretrained(
+        folder
+    )
+    encoder = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 64,
+        "initializer_range": 0.1,
+        "conv_dim": [32, 32],
+        "conv_kernel": [80, 9],
+        "conv_stride": [40, 8],
+        "num_conv_pos_embeddings": 8,
+        "num_conv_pos_embedding_groups": 2,
+        **dict.fromkeys(NO_DROPOUT[:-1], 0.0),
+    }
+    config = transformers.OmniASRCTCConfig(
+        vocab_size=len(tokens), audio_config=encoder, initializer_range=0.1
+    )
+    transformers.OmniASRForCTC(config).save_pretrained(folder)
     return folder
 
 

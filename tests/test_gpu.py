@@ -6,7 +6,7 @@ import torch
 
 from klaam_pipeline import InputError, Recognizer
 from klaam_pipeline.recipe.loading import load_recipe
-from klaam_pipeline.training.arguments import make_arguments, precision_for
+from klaam_pipeline.training.arguments import make_arguments
 from klaam_pipeline.training.checkpoints import find_checkpoints
 from tests.decoding.speech import programme, text_of
 from tests.making import tiny_model
@@ -23,9 +23,19 @@ needs_compiler = pytest.mark.skipif(
 def test_the_model_learns_in_half_precision(tiny_recipe, tmp_path, flags):
     args = make_arguments(load_recipe(tiny_recipe, [f"--output_dir={tmp_path}", *flags]))
     assert args.device.type == "cuda"
-    assert getattr(args, "fp16" if "--fp16" in flags else precision_for(torch.cuda.get_device_capability()))
+    has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
+    assert args.mixed_precision == ("bf16" if has_bf16 and "--fp16" not in flags else "fp16")
     assert train(tiny_recipe, tmp_path, *LEARNING, *flags)[-1].metrics["cer"] < 0.1
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
+
+
+@needs_gpu
+@pytest.mark.parametrize("encoder", ["wav2vec2", "xls-r", "w2v-bert-strided"])
+@pytest.mark.parametrize("flags", [[], ["--fp16"], ["--freeze_layers=1", "--cache_frozen_layers"]])
+def test_the_fast_path_passes_its_check_on_a_gpu(tiny_recipe, tmp_path, encoder, flags):
+    model = tiny_model(tmp_path / "model", encoder)
+    train(tiny_recipe, tmp_path / "run", f"--model_name_or_path={model}", "--attention_dropout=0.1", *flags)
+    assert stored(tmp_path / "run/all_results.json")["forward_path"] == "fast"
 
 
 @pytest.mark.parametrize(

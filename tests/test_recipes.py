@@ -1,16 +1,21 @@
+import gzip
 import json
 import os
 
 import pytest
 
 from tests import miniatures
-from tests.making import ROOT, run_process
+from tests.making import ROOT, run_process, spelling_corpus, tiny_model, write
 
 LAYOUTS = {**miniatures.CORPORA, "dialects": miniatures.dialects}
 
 
 def test_every_recipe_is_tested():
-    assert {file.parent.name for file in ROOT.glob("recipes/*/recipe.yaml")} == {*LAYOUTS, "commands"}
+    assert {file.parent.name for file in ROOT.glob("recipes/*/recipe.yaml")} == {
+        *LAYOUTS,
+        "commands",
+        "open_vocabulary",
+    }
     for name in LAYOUTS:
         script = ROOT / "recipes" / name / "run.sh"
         assert script.read_text().replace(name, "mgb3") == (ROOT / "recipes/mgb3/run.sh").read_text()
@@ -49,6 +54,31 @@ def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path, cli,
 def test_a_recipe_without_its_folders_prints_its_usage():
     result = run_process(ROOT / "recipes/mgb3/run.sh", "corpus", "--max_steps=2")
     assert (result.returncode, "CORPUS_DIR OUTPUT_DIR" in result.stderr) == (2, True)
+
+
+def test_the_open_vocabulary_recipe_runs_from_start_to_end(real_data, tmp_path):
+    """On the first clips of each corpus, with a tiny model."""
+    source, corpora = real_data / "arabic", tmp_path / "my corpora"
+    for split in ("train", "dev"):
+        rows = (source / f"commonlanguage/{split}.tsv").read_text().splitlines(keepends=True)
+        write(corpora / f"commonlanguage/{split}.tsv", "".join(rows[:21]))
+    (corpora / "commonlanguage/audio").symlink_to(source / "commonlanguage/audio")
+    miniatures.CORPORA["masc"](corpora / "masc")
+    for reader in ("ahmed", "abubakr"):
+        spelling_corpus(corpora / "read" / reader, {"train": 4, "dev": 2}, seed=0)
+    write(corpora / "captions.txt.gz", gzip.compress("ما حكم الدين\nيسأل ويقول\n".encode()))
+    model = tiny_model(tmp_path / "model", "w2v-bert", head=False)
+    flags = [f"--model_name_or_path={model}", "--num_hidden_layers=2", "--freeze_layers=2", "--max_steps=4"]
+    flags += ["--output_hidden_size=16", "--eval_steps=2", "--preprocessing_num_workers=1"]
+    script = ROOT / "recipes/open_vocabulary/run.sh"
+    result = run_process(script, corpora, "my run", *flags, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
+    assert result.returncode == 0, result.stderr
+    run = tmp_path / "my run"
+    assert json.loads((run / "all_results.json").read_text())["average_steps"] == [2, 4]
+    for corpus in ("commonlanguage", "masc"):
+        metrics = json.loads((run / "scores" / corpus / "metrics.json").read_text())
+        assert metrics["lm"]["tuned_on_these_clips"] is False
+        assert metrics["greedy"]["cer"] > 0
 
 
 def test_the_commands_recipe(real_data, tiny_model, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -33,6 +34,8 @@ def prepare(arguments: Namespace) -> None:
 
     if arguments.min_align_score and not arguments.align_model:
         raise InputError("--min_align_score needs scores; give --align_model too")
+    if arguments.dtype and not arguments.align_model:
+        raise InputError("--dtype is the precision of a model; give --align_model too")
     corpus = build.read_split(arguments.source, _options(CorpusOptions, arguments), arguments.split)
     bounds = corpus.usual_bounds.overridden(arguments.min_seconds, arguments.max_seconds)
     aligning = None
@@ -40,7 +43,8 @@ def prepare(arguments: Namespace) -> None:
         from klaam_pipeline.decoding.acoustics import AcousticModel
         from klaam_pipeline.decoding.alignment import Aligner
 
-        aligning = Aligning(Aligner(AcousticModel(arguments.align_model)), arguments.min_align_score)
+        model = AcousticModel(arguments.align_model, DecodingOptions(dtype=arguments.dtype or "float32"))
+        aligning = Aligning(Aligner(model), arguments.min_align_score)
     folder = build.prepare(corpus, bounds, arguments.output_dir, None, arguments.num_workers, aligning)
     print(summary.describe(folder))
     if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
@@ -132,13 +136,18 @@ def align(arguments: Namespace) -> None:
 
 def lm(arguments: Namespace) -> None:
     from klaam_pipeline.ngrams import arpa, estimation, sources
+    from klaam_pipeline.planning.data import is_run, training_text
     from klaam_pipeline.scoring.rules import Rules
 
     rules, options = Rules(None, arguments.normalization), _options(CorpusOptions, arguments)
     arpa.require_replaceable(arguments.output)
-    texts = (
-        text for own in arguments.sources for text in sources.read_sentences(own, arguments.split, options)
-    )
+
+    def sentences(source: str) -> Sequence[str]:
+        if is_run(Path(source).expanduser()):
+            return training_text(Path(source).expanduser())
+        return sources.read_sentences(source, arguments.split, options)
+
+    texts = (text for source in arguments.sources for text in sentences(source))
     model = estimation.estimate(map(rules, texts), arguments.order)
     arpa.write(model, arguments.output)
     sizes = ", ".join(f"{len(level.words):,} {n}-grams" for n, level in enumerate(model.levels, start=1))

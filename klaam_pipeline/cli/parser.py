@@ -8,7 +8,7 @@ from typing import Any, NoReturn, get_args
 
 from klaam_pipeline.cli import commands
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.options import CorpusOptions, DecodingOptions
+from klaam_pipeline.options import DTYPES, CorpusOptions, DecodingOptions
 from klaam_pipeline.recipe.settings import Recipe
 
 _DEFAULT = "default: %(default)s"
@@ -71,6 +71,7 @@ def _prepare(parser: ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="exit with 2 if any row is rejected")
     parser.add_argument("--align_model", help="a CTC model that splits long segments, and scores every clip")
     parser.add_argument("--min_align_score", type=float, default=0.0, help="reject clips that score less")
+    parser.add_argument("--dtype", choices=DTYPES, help="the precision of --align_model; default: float32")
     _add_options(parser, CorpusOptions, "reading the corpus")
 
 
@@ -101,6 +102,7 @@ def _model_and_corpus(parser: ArgumentParser, without: Collection[str]) -> None:
     parser.add_argument("--cache_dir", help="where corpus files are prepared; by default below HF_HOME")
     _rules(parser, "the model's own")
     _model(parser, without=("window_seconds", *without))
+    parser.set_defaults(dtype="float32")  # so that a score depends neither on the hardware nor on batching
     _add_options(parser, CorpusOptions, "reading the corpus")
 
 
@@ -136,7 +138,9 @@ def _align(parser: ArgumentParser) -> None:
 
 
 def _lm(parser: ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", help=f"each a text file with a sentence a line, {_CORPUS}")
+    parser.add_argument(
+        "sources", nargs="+", help=f"each a text file with a sentence a line, a run, {_CORPUS}"
+    )
     parser.add_argument("--output", type=Path, required=True, help="an .arpa or .arpa.gz file")
     parser.add_argument("--order", type=int, default=4, help=f"2 to 6; {_DEFAULT}")
     parser.add_argument("--split", default="train", help=f"of each corpus; {_DEFAULT}")

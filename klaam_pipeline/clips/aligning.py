@@ -26,6 +26,7 @@ class Piece(NamedTuple):
 
 class Aligner(Protocol):
     name: str
+    dtype: str
 
     def split(self, samples: Samples, text: str, bounds: Bounds) -> list[Piece]: ...
 
@@ -45,7 +46,8 @@ class Aligning:
     def version(self) -> str:
         """Changes when a model's folder does."""
         files = sorted(Path(self.aligner.name).glob("*.safetensors"))
-        return ascii((self.aligner.name, self.min_score, [file.stat().st_mtime_ns for file in files]))
+        version = ascii((self.aligner.name, self.min_score, [file.stat().st_mtime_ns for file in files]))
+        return version if self.aligner.dtype == "float32" else version + self.aligner.dtype
 
     def refine(self, results: Iterable[Clip | Rejection], bounds: Bounds) -> Iterator[Clip | Rejection]:
         """Clips of any length become clips within `bounds`, each with a score."""

@@ -15,6 +15,7 @@ from klaam_pipeline.decoding.acoustics import AcousticModel
 from klaam_pipeline.decoding.viterbi import ANY_WORD
 from klaam_pipeline.decoding.windows import stream_each
 from klaam_pipeline.decoding.words import Emissions, Transcript, Word
+from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.text.normalization import normalize
 from klaam_pipeline.text.tags import TAG
 
@@ -60,7 +61,7 @@ class _Pause:
 class Aligner:
     def __init__(self, model: AcousticModel) -> None:
         self._model, self._alphabet = model, model.alphabet
-        self.name = model.name
+        self.name, self.dtype = model.name, dtype_name(model.dtype)
 
     def align(self, emissions: Emissions, seconds: float, text: str, bounds: Bounds) -> Alignment:
         tokens = self._tokens(text)

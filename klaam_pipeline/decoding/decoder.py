@@ -22,9 +22,7 @@ class Decoder:
         if given and options.lm is None:
             raise InputError(f"{next(iter(given))} is given, but no language model; give one with lm")
         self.lm = Path(options.lm) if options.lm else None
-        self.model = AcousticModel(
-            model, options.device, options.batch_seconds, options.target_lang, options.fast_path
-        )
+        self.model = AcousticModel(model, options)
         self._beam = BeamSearch(self.lm, self.model.alphabet, options.beam_size) if self.lm else None
         self.tuned = load_tuned(model, self.lm) if self.lm and len(given) < len(fields(Weights)) else None
         self.weights = replace(self.tuned.weights if self.tuned else Weights(), **given)

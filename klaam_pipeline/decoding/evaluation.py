@@ -15,11 +15,13 @@ from klaam_pipeline.decoding import weights
 from klaam_pipeline.decoding.decoder import Decoder
 from klaam_pipeline.decoding.words import Emissions, Word
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.planning.data import ClipSet
 from klaam_pipeline.report.evaluations import utterances_of, write_evaluation
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.results import Results, Scores
 from klaam_pipeline.scoring.rules import Rules
+from klaam_pipeline.scoring.summary import RATE_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +37,18 @@ def require_free(folder: Path) -> None:
 
 
 def evaluate(decoder: Decoder, corpus: ClipSet, rules: Rules, folder: Path) -> Results:
-    decoded = {row: _text(decoder.decode(emissions)) for row, emissions in _emit(decoder, corpus)}
-    utterances = utterances_of([corpus], [decoded[row] for row in range(len(decoded))])
-    about: Results = {"model": decoder.model.name, "lm": None}
+    texts, greedy_texts = [""] * len(corpus.seconds), [""] * len(corpus.seconds)
+    for row, emissions in _emit(decoder, corpus):
+        texts[row] = _text(decoder.decode(emissions))
+        greedy_texts[row] = decoder.model.alphabet.text(emissions.argmax(-1))
+    utterances = utterances_of([corpus], texts)
+    about: Results = {"model": decoder.model.name, "dtype": dtype_name(decoder.model.dtype), "lm": None}
     if decoder.lm:
         tuned, ids = decoder.tuned, [utterance.id for utterance in utterances]
         seen = bool(tuned and tuned.clips == weights.digest_ids(ids))
         about["lm"] = {"file": str(decoder.lm), **asdict(decoder.weights), "tuned_on_these_clips": seen}
+        greedy = Scores(utterances_of([corpus], greedy_texts), rules).results()
+        about["greedy"] = {key: greedy[key] for key in RATE_NAMES if key in greedy}
         if seen:
             logger.warning("The language model's weights were tuned on these clips, which flatters the score")
     return write_evaluation(folder, Scores(utterances, rules), [corpus], about)

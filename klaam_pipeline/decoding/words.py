@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from klaam_pipeline.modeling.vocabulary import BLANK, UNKNOWN, WORD_GAP
+from klaam_pipeline.modeling.vocabulary import BLANK, UNKNOWN, WORD_GAP, WORD_START
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 Emissions = NDArray[np.float32]  # (frames, tokens), natural logs of probabilities
 TokenPath = NDArray[np.intp]  # a token for each frame
 
-WORD_START = "▁"  # how subword vocabularies mark it
 _UNSPOKEN = (BLANK, UNKNOWN, "<s>", "</s>")
 
 
@@ -52,6 +51,11 @@ class Alphabet:
         if self.gap is not None:
             self._pieces[self.gap] = " "
         self._longest = max(map(len, self.rows), default=1)
+
+    def text(self, path: TokenPath) -> str:
+        """Return what `path` spells, which is the text of its `words`."""
+        tokens = path[np.diff(path, prepend=-1) != 0].tolist()
+        return " ".join("".join(self._pieces[token] for token in tokens).split())
 
     def words(self, path: TokenPath, emissions: Emissions, first_frame: int = 0) -> list[Word]:
         starts = np.flatnonzero(np.diff(path, prepend=-1))

@@ -9,7 +9,7 @@ from klaam_pipeline.hub.cards import model_card
 from klaam_pipeline.hub.destination import Destination
 from klaam_pipeline.recipe.loading import load_recipe, to_yaml
 from klaam_pipeline.recipe.settings import CorpusEntry, Recipe
-from klaam_pipeline.run_files import LM_WEIGHTS_NAME, RESULTS_NAME
+from klaam_pipeline.run_files import LM_WEIGHTS_NAME, NESTED_PROCESSOR_NAME, RESULTS_NAME
 
 # Not checkpoints, the pickled arguments, or transcripts of a corpus that may not be shared.
 _SENT = (
@@ -17,6 +17,7 @@ _SENT = (
     "adapter.*.safetensors",
     "*config.json",
     "vocab.json",
+    "tokenizer.json",
     "added_tokens.json",
     "special_tokens_map.json",
     LM_WEIGHTS_NAME,
@@ -54,7 +55,9 @@ class ModelUpload:
     def send(self, destination: Destination) -> None:
         """In one commit, so that weights never stand beside another run's vocabulary."""
         written = {"README.md": self.card.encode(), "recipe.yaml": self._recipe.encode()}
-        destination.commit("Add the model", {**self._files, **written})
+        # An earlier model's would be preferred by transformers 5, and make transformers 4 fail.
+        stale = destination.files() & {NESTED_PROCESSOR_NAME} - self._files.keys()
+        destination.commit("Add the model", {**self._files, **written}, delete=sorted(stale))
 
 
 def _without_local_paths(recipe: Recipe) -> Recipe:

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from pathlib import Path
 
+import transformers
 from torch import nn
 from transformers import (
-    PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
     ProcessorMixin,
     SequenceFeatureExtractor,
     Wav2Vec2BertProcessor,
@@ -16,6 +18,8 @@ from transformers import (
 
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.modeling import adapters, loading
+from klaam_pipeline.modeling.anatomy import OMNIASR, W2V_BERT, anatomy_of, blank_id
+from klaam_pipeline.modeling.configuring import configure
 from klaam_pipeline.modeling.forward import use_own_forward
 from klaam_pipeline.modeling.freezing import freeze
 from klaam_pipeline.modeling.head import copy_rows
@@ -25,93 +29,108 @@ from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 logger = logging.getLogger(__name__)
 
-MODEL_FORMAT_VERSION = 1
-
 
 @dataclass(frozen=True)
 class Checkpoint:
     model: PreTrainedModel
     head_rows: dict[str, int]  # the row of each token in the model's head; empty where it has no trained one
     feature_extractor: SequenceFeatureExtractor
+    tokenizer: PreTrainedTokenizerBase | None
 
 
 def load_checkpoint(recipe: Recipe) -> Checkpoint:
     require_choice("init_head", recipe.init_head, ("checkpoint", "random"))
     require_choice("checkpoint_script", recipe.checkpoint_script, ("auto", "buckwalter", "native"))
     name = recipe.model_name_or_path
-    model, missing = loading.load_model(name, _config(recipe))
+    config = loading.load_config(name)
+    adds_adapter = bool(recipe.add_adapter) and not getattr(config, "add_adapter", False)
+    configure(config, recipe)
+    model, missing = loading.load_model(name, config, resizes_head=adds_adapter)
+    if adds_adapter:
+        missing = {key for key in missing if ".adapter." not in key}
     _start_missing_weights(model, missing, recipe)
-    head_rows = {}
-    if "lm_head.weight" not in missing:
+
+    anatomy = anatomy_of(model)
+    head_rows, tokenizer = {}, None
+    # A new adapter changes what the head receives, so the old head is of no use.
+    if not (adds_adapter or "lm_head.weight" in missing):
         tokenizer = loading.load_tokenizer(name)
         adapters.select_language(model, tokenizer, recipe.target_lang)
+        if tokenizer is not None and recipe.init_head == "checkpoint":
+            rows = read_rows(tokenizer, blank_id(config), recipe.checkpoint_script)
+            size = anatomy_of(model).head.out_features  # MMS has a head for each language
+            head_rows = {token: row for token, row in rows.items() if row < size}
+        if config.model_type == OMNIASR and not head_rows:
+            raise InputError(
+                f"{name}: is an omniASR model, which trains with its own tokenizer and head; put its "
+                "tokenizer files beside it, and drop init_head"
+            )
         if tokenizer is None:
             logger.warning("%s: has a CTC head, but no tokenizer that says what its rows are", name)
-        elif recipe.init_head == "checkpoint":
-            rows = read_rows(tokenizer, model.config.pad_token_id, recipe.checkpoint_script)
-            head_rows = {token: row for token, row in rows.items() if row < model.lm_head.out_features}
 
-    if getattr(model.base_model, "adapter", None):
-        model.base_model.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
+    if getattr(anatomy.base, "adapter", None):
+        anatomy.base.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
     freeze(model, recipe)
     use_own_forward(model)
-    extractor = loading.load_feature_extractor(name, model.config)
+    extractor = loading.load_feature_extractor(name, config)
     # The model is trained with a mask, so whoever loads it should pass one too.
     extractor.return_attention_mask = True
-    return Checkpoint(model, head_rows, extractor)
+    return Checkpoint(model, head_rows, extractor, tokenizer)
 
 
 def fit_to_vocabulary(checkpoint: Checkpoint, vocabulary: Mapping[str, int]) -> ProcessorMixin:
     """Give the model a head for `vocabulary`, and return the processor that goes with it."""
     model, old_rows = checkpoint.model, checkpoint.head_rows
-    # Always a new layer: transformers keeps the old head whenever the sizes happen to match.
-    head = nn.Linear(model.lm_head.in_features, len(vocabulary))
-    nn.init.normal_(head.weight, std=model.config.initializer_range)
-    nn.init.zeros_(head.bias)
-    copy_rows(head, vocabulary, model.lm_head, old_rows)
-    model.lm_head = head
-    model.config.update(
-        {
-            "vocab_size": len(vocabulary),
-            "pad_token_id": vocabulary[BLANK],
-            "bos_token_id": None,
-            "eos_token_id": None,
-        }
-    )
-    if has_arabic_letters(old_rows):
-        added = " ".join(token for token in vocabulary if token not in old_rows) or "nothing"
-        logger.info("The checkpoint's Arabic head keeps its %d tokens, and gains %s", len(old_rows), added)
+    added = [token for token in vocabulary if token not in old_rows]
+    if has_arabic_letters(old_rows) or model.config.model_type == OMNIASR:
+        gained = " ".join(added) or "nothing"
+        logger.info("The checkpoint's Arabic head keeps its %d tokens, and gains %s", len(old_rows), gained)
     else:
         start = "the checkpoint's own" if old_rows else "random weights"
         logger.info("The vocabulary has %d tokens; the CTC head starts from %s", len(vocabulary), start)
-    kind = Wav2Vec2BertProcessor if model.config.model_type == loading.W2V_BERT else Wav2Vec2Processor
+    if model.config.model_type == OMNIASR:
+        return _extend_omniasr(checkpoint, added)
+
+    # Always a new layer: transformers keeps the old head whenever the sizes happen to match.
+    head = _new_head(model, len(vocabulary))
+    copy_rows(head, vocabulary, model.lm_head, old_rows)
+    model.lm_head = head
+    model.config.update({"pad_token_id": vocabulary[BLANK], "bos_token_id": None, "eos_token_id": None})
+    kind = Wav2Vec2BertProcessor if model.config.model_type == W2V_BERT else Wav2Vec2Processor
     return kind(feature_extractor=checkpoint.feature_extractor, tokenizer=make_tokenizer(vocabulary))
 
 
-def _config(recipe: Recipe) -> PreTrainedConfig:
-    name = recipe.model_name_or_path
-    config = loading.load_config(name)
-    if config.model_type not in loading.TRAINABLE:
-        raise InputError(
-            f"{name}: is a {config.model_type} model; give wav2vec2, XLS-R, MMS, HuBERT, WavLM or w2v-BERT"
-        )
-    if (recipe.num_hidden_layers or 0) > config.num_hidden_layers:
-        raise InputError(
-            f"{name}: has {config.num_hidden_layers} layers; set num_hidden_layers to that or fewer"
-        )
-    if adapters.has_adapters(config) and recipe.adapter_attn_dim not in (None, config.adapter_attn_dim):
-        raise InputError(f"{name}: has adapters of width {config.adapter_attn_dim}; drop adapter_attn_dim")
-    overrides = {
-        field.name: getattr(recipe, field.name) for field in fields(recipe) if field.metadata.get("in_config")
-    }
-    config.update({key: value for key, value in overrides.items() if value is not None})
-    if recipe.mask_time_prob or recipe.mask_feature_prob:
-        config.apply_spec_augment = True  # w2v-BERT comes with it off
-    config.mask_feature_min_masks = 0  # WavLM reads it, and its configuration lacks it
-    config.klaam_pipeline = {"format_version": MODEL_FORMAT_VERSION, "normalization": recipe.normalization}
-    if recipe.chars_to_ignore:
-        config.klaam_pipeline["chars_to_ignore"] = "".join(recipe.chars_to_ignore)
-    return config
+def save_processor(processor: ProcessorMixin, folder: Path) -> None:
+    """Save the tokenizer and the feature extractor in files of their own, which transformers 4 needs.
+
+    `processor.save_pretrained` would nest the feature extractor in processor_config.json.
+    """
+    processor.tokenizer._set_processor_class(type(processor).__name__)  # AutoProcessor reads it
+    processor.tokenizer.save_pretrained(folder)
+    processor.feature_extractor.save_pretrained(folder)
+
+
+def _new_head(model: PreTrainedModel, tokens: int) -> nn.Linear:
+    old = anatomy_of(model).head
+    head = nn.Linear(old.in_features, tokens)
+    nn.init.normal_(head.weight, std=model.config.initializer_range)
+    nn.init.zeros_(head.bias)
+    model.config.vocab_size = tokens
+    return head.to(old.weight.device)
+
+
+def _extend_omniasr(checkpoint: Checkpoint, added: list[str]) -> ProcessorMixin:
+    """Keep every row of the tokenizer and the head in its place, and append the `added` characters."""
+    model, tokenizer, old = checkpoint.model, checkpoint.tokenizer, checkpoint.model.ctc_head
+    assert tokenizer is not None, "load_checkpoint refuses omniASR without one"
+    characters = [token for token in added if len(token) == 1]
+    tokenizer.add_tokens(characters)
+    model.ctc_head = _new_head(model, max(len(tokenizer), old.out_features))
+    model.ctc_head.weight.data[: old.out_features] = old.weight.data
+    model.ctc_head.bias.data[: old.out_features] = old.bias.data
+    new_rows = {character: tokenizer.convert_tokens_to_ids(character) for character in characters}
+    copy_rows(model.ctc_head, new_rows, old, checkpoint.head_rows)
+    return transformers.OmniASRCTCProcessor(checkpoint.feature_extractor, tokenizer)
 
 
 def _start_missing_weights(model: PreTrainedModel, missing: set[str], recipe: Recipe) -> None:

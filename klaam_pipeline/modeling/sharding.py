@@ -6,22 +6,25 @@ import warnings
 import torch
 from transformers import PreTrainedModel
 
+from klaam_pipeline.modeling.anatomy import anatomy_of
+
 logger = logging.getLogger(__name__)
 
 
 def make_shardable(model: PreTrainedModel) -> None:
-    encoder = model.base_model.encoder
+    anatomy = anatomy_of(model)
     # wav2vec2 does not say what its layers are, and FSDP would gather the whole model at once.
-    model._no_split_modules = [type(encoder.layers[0]).__name__]
+    model._no_split_modules = [type(anatomy.layers[0]).__name__]
     # The stock ones raise, since there are no embeddings.
     model.get_input_embeddings = model.get_output_embeddings = lambda: None
     # XLS-R's encoder is taken for a norm by its name, and wrapped. It then may not write into its input.
-    encoder.register_forward_pre_hook(lambda _, inputs: (inputs[0].clone(), *inputs[1:]))
+    if encoder := getattr(anatomy.base, "encoder", None):
+        encoder.register_forward_pre_hook(lambda _, inputs: (inputs[0].clone(), *inputs[1:]))
     # Nothing writes into the logits, which is what this warns of.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-    if model.config.layerdrop:
+    if anatomy.config.layerdrop:
         logger.info("LayerDrop is off, since every rank must run every sharded layer")
-        model.config.layerdrop = 0.0
+        anatomy.set_layerdrop(0.0)
 
 
 def complete_state(optimizer: torch.optim.Optimizer) -> None:

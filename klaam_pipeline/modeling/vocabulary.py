@@ -13,6 +13,7 @@ from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
 BLANK = "<pad>"
 UNKNOWN = "<unk>"
 WORD_GAP = "|"  # normalisation removes it from text
+WORD_START = "▁"  # how SentencePiece vocabularies write a space
 
 
 def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None = None) -> dict[str, int]:
@@ -41,6 +42,8 @@ def read_rows(tokenizer: PreTrainedTokenizerBase, blank: int, script: str = "aut
     rows = tokenizer.get_vocab()
     # A loaded tokenizer's word_delimiter_token is | whatever was saved. Only the map has the true one.
     gap = rows.get(tokenizer.special_tokens_map.get("word_delimiter_token", WORD_GAP), rows.get(" "))
+    if "word_delimiter_token" not in tokenizer.special_tokens_map and _spells_characters(rows):
+        gap = rows.get(" ", rows.get(WORD_START, gap))
     special = {blank: BLANK, tokenizer.unk_token_id: UNKNOWN, gap: WORD_GAP}
     rows = {token: row for token, row in rows.items() if row not in special}
     if script == "buckwalter" or (script == "auto" and spelt_in_buckwalter(rows)):
@@ -49,8 +52,14 @@ def read_rows(tokenizer: PreTrainedTokenizerBase, blank: int, script: str = "aut
     return rows | {token: row for row, token in special.items() if row is not None}
 
 
+def _spells_characters(tokens: Collection[str]) -> bool:
+    """Tell a vocabulary of characters, such as omniASR's, from one of subwords."""
+    return not any(token.startswith(WORD_START) and token != WORD_START for token in tokens)
+
+
 def encode(text: str, vocabulary: Mapping[str, int]) -> list[int]:
-    return [vocabulary.get(character, vocabulary[UNKNOWN]) for character in text.replace(" ", WORD_GAP)]
+    unknown = vocabulary.get(UNKNOWN, vocabulary[WORD_GAP])
+    return [vocabulary.get(character, unknown) for character in text.replace(" ", WORD_GAP)]
 
 
 def make_tokenizer(vocabulary: Mapping[str, int]) -> Wav2Vec2CTCTokenizer:

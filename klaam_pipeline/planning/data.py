@@ -15,7 +15,7 @@ from klaam_pipeline.corpora import remote
 from klaam_pipeline.corpora.source import split_named
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.options import CorpusOptions
-from klaam_pipeline.recipe.loading import default_name
+from klaam_pipeline.recipe.loading import default_name, load_recipe
 from klaam_pipeline.recipe.settings import CorpusEntry, Recipe
 from klaam_pipeline.sampling.bucketing import Lengths, as_lengths
 from klaam_pipeline.scoring.rules import PROTOCOLS
@@ -74,6 +74,16 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
 
 def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
     return _Loader(recipe).load(entry, for_training=False)
+
+
+def is_run(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in ("plan.json", "recipe.yaml"))
+
+
+def training_text(run: Path) -> list[str]:
+    """Return the transcripts of a run's training corpora, without the clips that it set aside."""
+    train, _ = load_data(replace(load_recipe(run / "recipe.yaml"), eval=()))
+    return [text for clip_set in train for text in clip_set.clips["text"][:]]
 
 
 def _split_to_score(splits: list[str], trained: str | None) -> str | None:

@@ -18,6 +18,7 @@ from klaam_pipeline.recipe.values import typed
 from klaam_pipeline.recipe.written import Written, read_flags, read_yaml
 
 _LISTS = ("train", "eval")
+_WAVEFORM_AUGMENTATION = ("speed_perturbation", "gain_db", "noise_dir", "reverb_dir", "telephone_prob")
 # Keys by the ending of their name, with the lowest and highest value of each.
 _RANGES = {
     r"dropout|layerdrop|_prob|probability|align_score": (0, 1),
@@ -27,6 +28,7 @@ _RANGES = {
     r"snr_db": (-40, 100),
     r"seed|learning_rate|warmup_steps|dataloader_num_workers|freeze_layers|encoder_steps": (0, 2**32 - 1),
     r"accumulation_steps|batch_size|num_hidden_layers|mask_\w+_length|_samples|patience|_dim": (1, math.inf),
+    r"output_hidden_size|adapter_(layers|kernel_size|stride)|average_checkpoints": (1, math.inf),
     r"num_train_epochs|batch_seconds": (1e-6, math.inf),
 }
 
@@ -107,11 +109,28 @@ def _require_consistent(recipe: Recipe, written: dict[str, Written]) -> None:
         raise InputError(
             f"{written['max_steps'].where}: max_steps is 0; give 1 or more, or -1 to count epochs"
         )
+    if recipe.cache_frozen_layers:
+        _require_cacheable(recipe, written)
     if recipe.noise_min_snr_db > recipe.noise_max_snr_db:
         raise InputError(
             f"noise_min_snr_db is {recipe.noise_min_snr_db:g}, and noise_max_snr_db only "
             f"{recipe.noise_max_snr_db:g}; raise the one or lower the other"
         )
+
+
+def _require_cacheable(recipe: Recipe, written: dict[str, Written]) -> None:
+    if not recipe.freeze_layers:
+        raise InputError(
+            f"{written['cache_frozen_layers'].where}: cache_frozen_layers is set, but no layer is frozen; "
+            "set freeze_layers too"
+        )
+    for key in _WAVEFORM_AUGMENTATION:
+        value = getattr(recipe, key)
+        if value and value != [1.0]:
+            raise InputError(
+                f"{written[key].where}: {key} changes the waveform, which cache_frozen_layers encodes only "
+                "once; remove one of them, and augment cached frames with mask_time_prob"
+            )
 
 
 def _annotation(field: Field[Any]) -> str:

@@ -77,6 +77,7 @@ class Recipe:
     noise_max_snr_db: float = setting(20.0, "highest ratio of speech to noise")
     reverb_dir: str | None = setting(None, "a folder of room impulse responses")
     reverb_prob: float = setting(0.3, "chance that a clip gets reverberation")
+    telephone_prob: float = setting(0.0, "chance that a clip sounds like a call: band-pass, 8 kHz and mu-law")
 
     model_name_or_path: str = setting("facebook/wav2vec2-xls-r-300m", "the checkpoint to start from")
     init_head: str = setting("checkpoint", "where the CTC head starts from: checkpoint or random")
@@ -85,11 +86,21 @@ class Recipe:
     adapters_only: bool | None = setting(None, "MMS: train only adapters and head; on if there are adapters")
     freeze_feature_encoder: bool = setting(True, "leave the convolutional front end as it is")
     freeze_layers: int = setting(0, "leave this many of the lowest layers, and all below them, as they are")
+    cache_frozen_layers: bool = setting(
+        False, "compute the output of freeze_layers once, and keep it on disk"
+    )
     freeze_encoder_steps: int = setting(0, "train only the head for this many steps")
     early_stopping_patience: int | None = setting(
         None, "stop after this many evaluations without a better WER, and keep the best model"
     )
-    fast_path: bool | None = setting(None, "a quicker way to the same gradients; by default on a CPU alone")
+    average_checkpoints: int | None = setting(
+        None, "end with the mean of this many best evaluations, or last checkpoints, unless it scores worse"
+    )
+    dtype: str | None = setting(
+        None,
+        "float32, bfloat16, float16 or auto; by default half precision on a GPU, and with auto on a CPU too",
+    )
+    fast_path: bool | None = setting(None, "a quicker way to the same gradients; on where it applies")
     overwrite_output_dir: bool = setting(False, "replace an earlier run in output_dir")
 
     ctc_zero_infinity: bool = _config_key("ignore a clip whose loss is infinite", True)
@@ -105,3 +116,12 @@ class Recipe:
     mask_feature_prob: float | None = _config_key("share of channels that SpecAugment masks")
     mask_feature_length: int | None = _config_key("channels in one SpecAugment mask")
     adapter_attn_dim: int | None = _config_key("MMS: add new adapters of this width, such as 16")
+    add_adapter: bool | None = _config_key("w2v-BERT: add its convolutional adapter above the top layer")
+    output_hidden_size: int | None = _config_key("width of that adapter")
+    num_adapter_layers: int | None = _config_key("layers of that adapter")
+    adapter_kernel_size: int | None = _config_key("frames that each layer of that adapter convolves")
+    adapter_stride: int | None = _config_key("each layer of that adapter divides the frame rate by this")
+
+    @property
+    def cached_layers(self) -> int:
+        return self.freeze_layers if self.cache_frozen_layers else 0

@@ -13,6 +13,9 @@ def describe(results: Results) -> str:
     parts = [f"{results['utterances']:,} utterances, normalisation: {results['normalization']}"]
     header = ["", "rate", "95% interval", "errors", "of", "ins", "del", "sub", "correct"]
     parts.append(terminal.table(header, _overall_rows(results)))
+    if greedy := results.get("greedy"):
+        rates = ", ".join(f"{RATE_NAMES[key]} {percent(rate)}" for key, rate in greedy.items())
+        parts.append(f"Without the language model: {rates}")
     for grouping in ("corpus", "speaker", "length"):
         if len(groups := results[f"by_{grouping}"]) > 1:
             parts.append(_group_table(grouping, groups))

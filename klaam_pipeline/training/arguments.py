@@ -4,22 +4,29 @@ import logging
 import os
 from typing import Any
 
+import joblib
 import torch
+from accelerate.utils import gather_object
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.training_args import ParallelMode
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.forward import choose_path
+from klaam_pipeline.modeling import paths
+from klaam_pipeline.modeling.anatomy import anatomy_of
+from klaam_pipeline.modeling.devices import disable_cudnn_attention, find_accelerator, is_out_of_memory
+from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.sharding import make_shardable
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.recipe.trainer_keys import other_names
 from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training import launch
+from klaam_pipeline.training.precision import precision_arguments, training_dtype
 from klaam_pipeline.training.resuming import Start
 
 logger = logging.getLogger(__name__)
 
 _COMPILE_KEYS = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
+_MAX_LOADER_WORKERS = 8  # each loads over 1,000 s of audio a second
 
 
 def make_arguments(recipe: Recipe) -> TrainingArguments:
@@ -28,10 +35,14 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
     if not given.get("output_dir"):
         raise InputError("there is no folder to save the model in; give --output_dir")
     # Without use_cpu, ranks that have no GPU each believe that they are the only one.
-    use_cpu = given.get("use_cpu") or torch.accelerator.current_accelerator(check_available=True) is None
-    settings: dict[str, Any] = {"use_cpu": use_cpu, "dataloader_num_workers": 0 if use_cpu else 2}
-    if not use_cpu and torch.cuda.is_available() and not _precision_is_chosen(given):
-        settings[precision_for(torch.cuda.get_device_capability())] = True
+    accelerator = None if given.get("use_cpu") else find_accelerator("--use_cpu")
+    use_cpu, device = accelerator is None, accelerator or torch.device("cpu")
+    if device.type == "cuda" and given.get("full_determinism"):
+        raise InputError(
+            "full_determinism is set, but torch has no deterministic CTC gradient on a GPU; remove it, or "
+            "give --use_cpu"
+        )
+    settings: dict[str, Any] = {"dataloader_num_workers": 0 if use_cpu else count_loader_workers()}
     # Trainer's own push would send local paths and pickles, and into a public repository too.
     # Its own removal of old checkpoints could leave half of one.
     settings |= _with_best_model(given, recipe) | {
@@ -42,9 +53,7 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
     }
     for key in _COMPILE_KEYS:  # Trainer would compile the whole model, where prepare_model takes the layers
         settings.pop(key, None)
-    if use_cpu and settings.get("fp16"):
-        logger.warning("fp16 needs a GPU; training in full precision")
-        settings["fp16"] = False
+    settings |= precision_arguments(recipe.dtype, given, device)
     launch.refuse_deepspeed(settings.get("deepspeed"))
     try:
         args = TrainingArguments(**settings)
@@ -56,12 +65,14 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
             "Training on one of %d GPUs; start with `accelerate launch` to use them all", args.n_gpu
         )
         args._n_gpu = 1  # DataParallel would cut up batches that were planned for one device
+    _require_averageable(recipe, args)
     return args
 
 
-def precision_for(capability: tuple[int, int]) -> str:
-    """bf16 has the range of fp32, and needs Ampere or newer; older cards only emulate it."""
-    return "bf16" if capability >= (8, 0) else "fp16"
+def count_loader_workers() -> int:
+    """Give a rank a worker for each of its cores but one, which launches the GPU's kernels."""
+    cores = joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(cores - 1, 1), _MAX_LOADER_WORKERS)
 
 
 def is_sharded(args: TrainingArguments) -> bool:
@@ -69,9 +80,32 @@ def is_sharded(args: TrainingArguments) -> bool:
     return bool(wanted) and args.parallel_mode == ParallelMode.DISTRIBUTED and not args.use_cpu
 
 
+def place_model(
+    model: PreTrainedModel, featurizer: Featurizer, args: TrainingArguments, recipe: Recipe
+) -> None:
+    """Move the model to its device, and choose its forward path, the same on all ranks."""
+
+    def any_ranks_fault(fault: paths.Fault) -> paths.Fault:
+        return next(filter(None, gather_object([fault])), None)
+
+    if recipe.cache_frozen_layers and is_sharded(args):
+        raise InputError("cache_frozen_layers does not work under FSDP; launch with configs/multi_gpu.yaml")
+    disable_cudnn_attention()
+    try:
+        model.to(args.device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{args.device}: has too little memory for the model; end what else uses it, or choose another"
+        ) from error
+    candidates = paths.candidate_paths(model, args.device, recipe.fast_path, sharded=is_sharded(args))
+    paths.choose_path(model, featurizer, candidates, training_dtype(args), any_ranks_fault)
+    logger.info("Training on %s", paths.describe_setup(model, training_dtype(args)))
+
+
 def prepare_model(model: PreTrainedModel, args: TrainingArguments, recipe: Recipe) -> None:
     """What Trainer would do only after the worst batches have been tried."""
-    choose_path(model, args.device, recipe.fast_path, is_sharded(args))
     name = other_names().get("gradient_checkpointing", "gradient_checkpointing")
     if getattr(args, name):
         options = dict(getattr(args, f"{name}_kwargs") or {})
@@ -83,7 +117,7 @@ def prepare_model(model: PreTrainedModel, args: TrainingArguments, recipe: Recip
     if any(given.get(key) for key in _COMPILE_KEYS):
         backend, mode = given.get("torch_compile_backend") or "inductor", given.get("torch_compile_mode")
         # The layers share one graph, for any shape. A graph of the whole model would follow LayerDrop.
-        for layer in model.base_model.encoder.layers:
+        for layer in anatomy_of(model).layers[recipe.cached_layers :]:
             layer.compile(backend=backend, mode=mode, dynamic=True)
 
 
@@ -120,5 +154,9 @@ def _with_best_model(given: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     return usual | {"metric_for_best_model": "wer", "greater_is_better": False} | given
 
 
-def _precision_is_chosen(given: dict[str, Any]) -> bool:
-    return "bf16" in given or "fp16" in given or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+def _require_averageable(recipe: Recipe, args: TrainingArguments) -> None:
+    if recipe.average_checkpoints and args.eval_strategy == args.save_strategy == "no":
+        raise InputError(
+            "average_checkpoints is set, but the run neither evaluates nor saves on its way; set "
+            "eval_strategy or save_strategy to steps"
+        )

@@ -1,23 +1,28 @@
-"""Random changes to a clip.
+"""Random changes to a clip."""
 
-They use numpy and soxr, which give the same bits on any number of threads. torchaudio's do not, and a loader
-worker has fewer threads than the main process.
-"""
-
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import soxr
+import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.clips.build import cache_folder
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.training.sounds import Sounds
 
+logger = logging.getLogger(__name__)
+
 MAX_MASK_SHARE = 0.2  # of a clip that one SpecAugment mask may hide
+_TELEPHONE_RATE = 8_000
+_TELEPHONE_BAND = (300, 3_400)  # Hz
+_MU_LAW_LEVELS = 256
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,25 @@ class Augmentation:
             first = int(rng.integers(max(self.noises.lengths[number] - len(clip), 0) + 1))
             noise = np.resize(self.noises.read(number, first, len(clip)), len(clip))  # a short one loops
             clip = add_noise(clip, noise, rng.uniform(recipe.noise_min_snr_db, recipe.noise_max_snr_db))
+        if recipe.telephone_prob and rng.random() < recipe.telephone_prob:
+            clip = through_telephone(clip)
         return clip
 
     def draw_gain(self, rng: Generator) -> float:
         return 10 ** (rng.uniform(-1, 1) * self.recipe.gain_db / 20)
+
+
+def check_gain(recipe: Recipe, featurizer: Featurizer) -> None:
+    """Refuse or warn of a gain_db that cannot reach the model's layers."""
+    if not recipe.gain_db:
+        return
+    name, config = recipe.model_name_or_path, featurizer.config
+    if not featurizer.takes_waveform:
+        raise InputError(f"{name}: has features that no gain changes; drop gain_db")
+    if getattr(config, "feat_extract_norm", None) == "group" or not config.conv_bias:
+        logger.warning(
+            "%s: the norm after its first convolution undoes any gain, so gain_db has no effect", name
+        )
 
 
 def change_speed(clip: Samples, speed: float) -> Samples:
@@ -63,11 +83,34 @@ def reverberate(clip: Samples, response: Samples) -> Samples:
     delay = int(np.abs(response).argmax())  # of the direct sound
     size = 1 << (len(clip) + len(response)).bit_length()
     wet = np.fft.irfft(np.fft.rfft(clip, size) * np.fft.rfft(response, size))[delay : delay + len(clip)]
-    return _with_power(wet, _power(clip))
+    if not wet.any():
+        return clip
+    return (wet * np.sqrt(_power(clip) / _power(wet))).astype(np.float32)
 
 
 def add_noise(clip: Samples, noise: Samples, snr_db: float) -> Samples:
-    return clip + _with_power(noise, _power(clip) / 10 ** (snr_db / 10))
+    from torchaudio import functional
+
+    if not noise.any():  # no gain makes a silent stretch loud enough
+        return clip
+    return functional.add_noise(torch.from_numpy(clip), torch.from_numpy(noise), torch.tensor(snr_db)).numpy()
+
+
+def through_telephone(clip: Samples) -> Samples:
+    """Pass a clip through a telephone line's band, sampling rate and mu-law code. It keeps its length."""
+    from torchaudio import functional
+
+    if not clip.any():
+        return clip
+    full_scale = 2 * float(np.abs(clip).max())  # the filters overshoot, and clip at 1
+    low, high = _TELEPHONE_BAND
+    signal = functional.highpass_biquad(torch.from_numpy(clip) / full_scale, SAMPLE_RATE, low)
+    signal = functional.lowpass_biquad(signal, SAMPLE_RATE, high)
+    signal = functional.resample(signal, SAMPLE_RATE, _TELEPHONE_RATE)
+    codes = functional.mu_law_encoding(signal.clamp(-1, 1), _MU_LAW_LEVELS)
+    signal = functional.mu_law_decoding(codes, _MU_LAW_LEVELS)
+    signal = functional.resample(signal, _TELEPHONE_RATE, SAMPLE_RATE)
+    return (signal[: len(clip)] * full_scale).numpy()
 
 
 def draw_time_mask(frames: int, share: float, length: int, rng: Generator) -> NDArray[np.bool_]:
@@ -82,8 +125,3 @@ def draw_time_mask(frames: int, share: float, length: int, rng: Generator) -> ND
 
 def _power(samples: NDArray[np.floating]) -> float:
     return float(np.square(samples, dtype=np.float64).mean())
-
-
-def _with_power(samples: NDArray[np.floating], power: float) -> Samples:
-    own = _power(samples)
-    return (samples * (np.sqrt(power / own) if own else 0.0)).astype(np.float32)

@@ -1,6 +1,7 @@
 """Planned batches to padded tensors."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -9,24 +10,31 @@ import numpy as np
 import torch
 from datasets import concatenate_datasets
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline import audio
+from klaam_pipeline.modeling.anatomy import blank_id
+from klaam_pipeline.modeling.devices import upload
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.modeling.freezing import masks_time
-from klaam_pipeline.modeling.vocabulary import encode
+from klaam_pipeline.modeling.masking import masks_time
+from klaam_pipeline.modeling.vocabulary import encode, read_rows
 from klaam_pipeline.planning.data import ClipSet
 from klaam_pipeline.planning.selection import frames_needed
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.schedule import PlannedBatch, Schedule
 from klaam_pipeline.training.augmentation import Augmentation, draw_time_mask
+from klaam_pipeline.training.layer_cache import STORED_DTYPE, CachedFrames
 from klaam_pipeline.training.signals import leave_sigterm_to_parent
 
 IGNORED_LABEL = -100
+_STAND_IN_SAMPLES = audio.SAMPLE_RATE
 
-Batch = dict[str, Any]  # features, lengths, frames, labels; time_mask and contents where they apply
+# The tensors are features, labels and any time_mask. lengths, frames and label_counts are lists, which stay
+# on the host. With first_layer above 0, the features are cached frames.
+Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -43,19 +51,42 @@ class Contents:
 class Collator:
     def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
         self.featurizer = Featurizer(model.config, processor.feature_extractor)
-        self._vocabulary = processor.tokenizer.get_vocab()
+        self.vocabulary = read_rows(processor.tokenizer, blank_id(model.config), script="native")
 
     def __call__(self, examples: Sequence[tuple[audio.Samples, str]]) -> Batch:
         clips, texts = zip(*examples, strict=True)
         features, lengths = self.featurizer(clips)
+        targets = self._targets([len(clip) for clip in clips], texts)
+        return {"features": features, "lengths": lengths, "first_layer": 0, **targets}
+
+    def of_cached(
+        self, cached: list[Tensor], samples: Sequence[int], texts: Sequence[str], layers: int
+    ) -> Batch:
+        """Collate the output of the lowest `layers`, for clips that had so many `samples`."""
+        features, lengths = pad_sequence(cached, batch_first=True), [len(frames) for frames in cached]
+        targets = self._targets(samples, texts)
+        return {"features": features, "lengths": lengths, "first_layer": layers, **targets}
+
+    def zero_frames(self, samples: int) -> Tensor:
+        """Return what stands in for the cached frames of a clip."""
+        frames = self.featurizer.count_encoder_frames(max(samples, self.featurizer.min_samples))
+        return torch.zeros(int(frames), self.featurizer.config.hidden_size, dtype=STORED_DTYPE)
+
+    def _targets(self, samples: Sequence[int], texts: Sequence[str]) -> Batch:
         # The extra column keeps the labels whole numbers where a text is empty.
-        labels = [torch.tensor([*encode(text, self._vocabulary), IGNORED_LABEL]) for text in texts]
+        labels = [torch.tensor([*encode(text, self.vocabulary), IGNORED_LABEL]) for text in texts]
         return {
-            "features": features,
-            "lengths": lengths,
-            "frames": torch.tensor(self.featurizer.count_frames(list(map(len, clips)))).clamp(min=1),
+            "frames": np.maximum(self.featurizer.count_frames(samples), 1).tolist(),
             "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL),
+            "label_counts": [len(text) for text in texts],
         }
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Copy a batch's tensors to `device` without waiting for it."""
+    return {
+        key: upload(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()
+    }
 
 
 class Batches(Dataset[Batch]):
@@ -72,6 +103,7 @@ class Batches(Dataset[Batch]):
         processor: ProcessorMixin,
         augmentation: Augmentation | None = None,
         seed: int = 0,
+        cache: CachedFrames | None = None,
     ) -> None:
         self.names = [corpus.name for corpus in corpora]
         self.collate = Collator(model, processor)
@@ -80,8 +112,9 @@ class Batches(Dataset[Batch]):
         )
         # One array, unlike a list of strings, is not copied page by page into every loader worker.
         self._texts = np.array([text for corpus in corpora for text in corpus.texts], np.dtypes.StringDType())
-        self._augmentation, self._seed = augmentation, seed
-        self._masks_time = masks_time(model)
+        self._seconds = np.concatenate([corpus.seconds for corpus in corpora])
+        self._augmentation, self._seed, self._cache = augmentation, seed, cache
+        self._masks_time = masks_time(model.config)
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -90,18 +123,16 @@ class Batches(Dataset[Batch]):
         return list(self._clips.select_columns("id")[rows.tolist()]["id"])
 
     def __getitem__(self, planned: PlannedBatch) -> Batch:
-        stored = self._clips[planned.rows.tolist()]["audio"]
-        clips, texts = [audio.from_flac(clip["bytes"]) for clip in stored], self._texts[planned.rows].tolist()
-        # A rank with nothing to do still takes part in the step, with a clip that counts for nothing.
-        stand_in = [] if clips else [(np.zeros(audio.SAMPLE_RATE // 4, np.float32), "")]
-        rngs = [np.random.default_rng([self._seed, planned.number, place, 2]) for place in range(len(clips))]
-        if self._augmentation:
-            clips = list(map(self._augmentation, clips, planned.speeds, rngs))
-        batch = self.collate([*zip(clips, texts, strict=True), *stand_in])
-        samples = np.array([len(clip) for clip in clips], np.int64)
+        texts = self._texts[planned.rows].tolist()
+        rngs = [np.random.default_rng([self._seed, planned.number, place, 2]) for place in range(len(texts))]
+        if self._cache:
+            batch, samples = self._from_cache(planned, texts, self._cache)
+        else:
+            with _one_thread():
+                batch, samples = self._from_audio(planned, texts, rngs)
         if self._augmentation:
             self._augment_features(batch, samples, rngs, self._augmentation)
-        frames = batch["frames"].tolist()[: len(clips)]
+        frames = batch["frames"][: len(texts)]
         unalignable = [count < frames_needed(text) for text, count in zip(texts, frames, strict=True)]
         batch["contents"] = Contents(
             planned.number,
@@ -111,6 +142,25 @@ class Batches(Dataset[Batch]):
             np.array(unalignable, bool),
         )
         return batch
+
+    def _from_audio(
+        self, planned: PlannedBatch, texts: list[str], rngs: list[np.random.Generator]
+    ) -> tuple[Batch, Rows]:
+        """Return the batch, and the samples of each clip as it is played."""
+        clips = [audio.from_flac(clip["bytes"]) for clip in self._clips[planned.rows.tolist()]["audio"]]
+        if self._augmentation:
+            clips = list(map(self._augmentation, clips, planned.speeds, rngs))
+        # A rank with nothing to do still takes part in the step, with a clip that counts for nothing.
+        examples = list(zip(clips, texts, strict=True)) or [(np.zeros(_STAND_IN_SAMPLES, np.float32), "")]
+        return self.collate(examples), np.array([len(clip) for clip in clips], np.int64)
+
+    def _from_cache(self, planned: PlannedBatch, texts: list[str], cache: CachedFrames) -> tuple[Batch, Rows]:
+        samples = np.rint(self._seconds[planned.rows] * audio.SAMPLE_RATE).astype(np.int64)
+        if not texts:
+            stand_in = [self.collate.zero_frames(_STAND_IN_SAMPLES)]
+            return self.collate.of_cached(stand_in, [_STAND_IN_SAMPLES], [""], cache.layers), samples
+        cached = [cache.read(row) for row in planned.rows.tolist()]
+        return self.collate.of_cached(cached, samples.tolist(), texts, cache.layers), samples
 
     def _augment_features(
         self, batch: Batch, samples: Rows, rngs: list[np.random.Generator], augmentation: Augmentation
@@ -126,6 +176,17 @@ class Batches(Dataset[Batch]):
             for place, frames in enumerate(featurizer.count_encoder_frames(samples).tolist()):
                 drawn = draw_time_mask(frames, config.mask_time_prob, config.mask_time_length, rngs[place])
                 mask[place, :frames] = torch.from_numpy(drawn)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Compute as a loader worker does. torch's sums can give other bits on more threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object, send_to_device
+from accelerate.utils import gather_object
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
-from klaam_pipeline.modeling.forward import clip_losses
+from klaam_pipeline.decoding.words import Alphabet
+from klaam_pipeline.modeling.loss import clip_losses
 from klaam_pipeline.modeling.padding import padding_is_neutral
-from klaam_pipeline.modeling.vocabulary import UNKNOWN
 from klaam_pipeline.planning.data import ClipSet
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.report.evaluations import utterances_of
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.scoring.rules import Rules
-from klaam_pipeline.training.batches import Batches, make_loader
+from klaam_pipeline.training.batches import Batches, make_loader, to_device
 from klaam_pipeline.training.evaluation import Evaluation
+from klaam_pipeline.training.layer_cache import CachedFrames
 
 
 class Evaluator:
@@ -28,9 +29,12 @@ class Evaluator:
         processor: ProcessorMixin,
         batch_seconds: float,
         recipe: Recipe,
+        cache: CachedFrames | None,
     ) -> None:
+        self.corpora = corpora
         self.batches = Batches(corpora, model, processor)
-        self.corpora, self._tokenizer = corpora, processor.tokenizer
+        self._quick_batches = Batches(corpora, model, processor, cache=cache) if cache else self.batches
+        self._alphabet = Alphabet(self.batches.collate.vocabulary, model.config.vocab_size, frame_seconds=0)
         self._rules = Rules(recipe.protocol, recipe.normalization, "".join(recipe.chars_to_ignore or ()))
         seconds = np.concatenate([corpus.seconds for corpus in corpora])
         max_clips = (
@@ -44,26 +48,38 @@ class Evaluator:
 
     @torch.no_grad()
     def __call__(
-        self, model: PreTrainedModel, args: TrainingArguments, step: int, between_batches: Callable[[], None]
+        self,
+        model: PreTrainedModel,
+        args: TrainingArguments,
+        step: int,
+        between_batches: Callable[[], None],
+        *,
+        exact: bool,
     ) -> Evaluation:
-        """Only text is kept of a batch, so memory does not follow the size of the test set."""
+        """Score the model in the training precision and from any cache, or if `exact` in float32 from audio.
+
+        Only text is kept of a batch, so memory does not follow the size of the test set.
+        """
         # FSDP needs every rank in every forward pass.
         plan = self._plan + [PlannedBatch.as_recorded([])] * (-len(self._plan) % args.world_size)
+        batches = self.batches if exact else self._quick_batches
         model.eval()
-        own = []
-        for batch in make_loader(self.batches, plan[args.process_index :: args.world_size], args):
+        decoded = []
+        for on_host in make_loader(batches, plan[args.process_index :: args.world_size], args):
             between_batches()
+            batch = to_device(on_host, args.device)
             contents, frames = batch["contents"], batch["frames"]
-            batch = send_to_device(batch, args.device)
-            logits = model(batch["features"], batch["lengths"])
-            losses = clip_losses(logits, frames, batch["labels"], model).tolist()
-            paths = logits.argmax(-1).tolist()
+            logits = model(
+                batch["features"], batch["lengths"], first_layer=batch["first_layer"], float32=exact
+            )
+            losses = clip_losses(
+                logits, frames, batch["labels"], batch["label_counts"], model.config
+            ).tolist()
+            paths = logits.argmax(-1).cpu().numpy()
             for place, row in enumerate(contents.rows.tolist()):
-                text = " ".join(
-                    self._tokenizer.decode(paths[place][: frames[place]]).replace(UNKNOWN, "").split()
-                )
-                own.append((row, text, losses[place], bool(contents.unalignable[place])))
-        _, texts, all_losses, unalignable = zip(*sorted(gather_object(own)), strict=True)
+                text = self._alphabet.text(paths[place, : frames[place]])
+                decoded.append((row, text, losses[place], bool(contents.unalignable[place])))
+        _, texts, all_losses, unalignable = zip(*sorted(gather_object(decoded)), strict=True)
 
         labels = sum(len(text) for corpus in self.corpora for text in corpus.texts)
         figures = {"loss": sum(all_losses) / labels, "zeroed_clips": sum(unalignable), "samples": len(texts)}

@@ -31,7 +31,8 @@ _FREE = re.compile(
 # Keys that the order of the data or the stored optimiser depends on. Any other may change when asked.
 _FIXED = re.compile(
     r"(data_)?seed|mix_by|temperature|group_by_length|per_device_train_batch_size|speed_perturbation"
-    r"|model_name_or_path|target_lang|num_hidden_layers|adapter.*|freeze_feature_encoder|freeze_layers"
+    r"|model_name_or_path|target_lang|num_hidden_layers|freeze_feature_encoder|freeze_layers"
+    r"|.*adapter.*|output_hidden_size"
     r"|optim.*|adam_.*|weight_decay|lr_scheduler_.*|normalization|protocol|metric_for_best_model|greater_is_better"
 )
 _STEP_BATCHES = "ranks x gradient_accumulation_steps"

@@ -12,22 +12,27 @@ from typing import Literal
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel, TrainingArguments
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.forward import clip_losses
-from klaam_pipeline.modeling.freezing import masks_time
+from klaam_pipeline.modeling.anatomy import anatomy_of
+from klaam_pipeline.modeling.devices import is_out_of_memory
+from klaam_pipeline.modeling.loss import clip_losses
+from klaam_pipeline.modeling.masking import masks_time
+from klaam_pipeline.modeling.precision import computing_in
 from klaam_pipeline.planning.data import ClipSet
 from klaam_pipeline.sampling.bucketing import Lengths
 from klaam_pipeline.training import host_memory
-from klaam_pipeline.training.batches import Collator
+from klaam_pipeline.training.batches import Batch, Collator, to_device
+from klaam_pipeline.training.precision import training_dtype
 
 logger = logging.getLogger(__name__)
 
-MAX_AUTO_SECONDS = 1300.0  # beyond it, wav2vec2's first convolution has over 2^31 outputs
+_MAX_TRIED_SECONDS = 1300.0  # beyond it, wav2vec2's first convolution has over 2^31 outputs
 _MARGIN = 0.9  # of the largest budget that fits; changing shapes fragment the memory
+MAX_AUTO_SECONDS = _MAX_TRIED_SECONDS * _MARGIN
 _HOST_OVERHEAD = 1.25  # the allocator's, over the bytes of live tensors
 
 
@@ -39,13 +44,21 @@ class Load:
     max_labels: int
     max_clips: int | None
     trains: bool
+    cached_layers: int = 0
 
     @classmethod
     def of(
-        cls, corpora: Sequence[ClipSet], max_clips: int | None, *, trains: bool, slowest: float = 1.0
+        cls,
+        corpora: Sequence[ClipSet],
+        max_clips: int | None,
+        *,
+        trains: bool,
+        slowest: float = 1.0,
+        cached_layers: int = 0,
     ) -> "Load":
         lengths = np.sort(np.concatenate([corpus.seconds for corpus in corpora])) / min(slowest, 1)
-        return cls(lengths, max(len(text) for corpus in corpora for text in corpus.texts), max_clips, trains)
+        max_labels = max(len(text) for corpus in corpora for text in corpus.texts)
+        return cls(lengths, max_labels, max_clips, trains, cached_layers)
 
     def worst_shapes(self, budget: float) -> list[tuple[int, float]]:
         """(clips, seconds) with the most attention, the most padded audio, and the most clips."""
@@ -62,8 +75,14 @@ def settle_batch_seconds(
     """`wanted` if it fits on every rank. auto lies between the `longest` clip and the `most` of any use."""
     most = max(min(most, MAX_AUTO_SECONDS), longest) if wanted == "auto" else wanted
     with probe.ready():
-        own = most if probe.fits(most) else _largest_that_fits(probe.fits, min(longest, most), most)
-    fitting = min(gather_object([own]))
+        if probe.fits(min(most / _MARGIN, max(most, _MAX_TRIED_SECONDS))):
+            fits, with_margin = True, most
+        elif probe.fits(most):
+            fits, with_margin = True, max(math.floor(most * _MARGIN), min(longest, most))
+        else:
+            fits, with_margin = False, _largest_that_fits(probe.fits, min(longest, most), most)
+    ranks_fit, budgets = zip(*gather_object([(fits, with_margin)]), strict=True)
+    fitting = min(budgets)
     if not fitting:
         raise InputError(
             f"{probe.place}: has too little memory for the model and the longest clip; lower max_seconds, "
@@ -72,7 +91,16 @@ def settle_batch_seconds(
     if wanted == "auto":
         fitting = math.ceil(fitting)
         logger.info("batch_seconds is %g, which fits in the memory of %s", fitting, probe.place)
-    elif fitting < wanted:
+    elif all(ranks_fit):
+        if fitting < wanted:
+            logger.warning(
+                "%s: batch_seconds %g only just fits, and may run out of memory later; %g leaves a margin",
+                probe.place,
+                wanted,
+                math.ceil(fitting),
+            )
+        fitting = wanted
+    else:
         fitting = math.ceil(fitting)
         accumulation = math.ceil(wanted / fitting)
         raise InputError(
@@ -116,11 +144,11 @@ class Probe:
 
     @contextmanager
     def ready(self) -> Iterator[None]:
-        config, layerdrop = self._model.config, self._model.config.layerdrop
+        anatomy = anatomy_of(self._model)
         with ExitStack() as undo:
             undo.callback(clear_device_cache, garbage_collection=True)
-            undo.callback(setattr, config, "layerdrop", layerdrop)
-            config.layerdrop = 0.0  # the worst step drops no layer
+            undo.callback(anatomy.set_layerdrop, anatomy.config.layerdrop)
+            anatomy.set_layerdrop(0.0)  # the worst step drops no layer
             for parameter in self._trained:
                 hook = parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
                 undo.callback(hook.remove)
@@ -137,7 +165,7 @@ class Probe:
         try:
             self._try_on_device(budget)
         except RuntimeError as error:
-            if not should_reduce_batch_size(error):
+            if not is_out_of_memory(error):
                 raise
         else:
             return True
@@ -146,7 +174,6 @@ class Probe:
         return False
 
     def _try_on_device(self, budget: float) -> None:
-        self._model.to(self._device)
         reserved = torch.empty(self._reserved_bytes, dtype=torch.uint8, device=self._device)
         for load in self._loads:
             for clips, seconds in load.worst_shapes(budget):
@@ -160,28 +187,35 @@ class Probe:
         try:
             return host_memory.peak_bytes(lambda: self._run(load, 1, load.lengths[-1]))
         except RuntimeError as error:
-            if not should_reduce_batch_size(error):
+            if not is_out_of_memory(error):
                 raise
             return math.inf
 
     def _run(self, load: Load, clips: int, seconds: float) -> None:
-        model, args = self._model.train(load.trains), self._args
-        noise = np.random.default_rng(0).normal(0, 0.1, round(seconds * SAMPLE_RATE)).astype(np.float32)
-        text = "a" * min(load.max_labels, int(self._collate.featurizer.count_frames(len(noise))))
-        # One clip is shorter, since padding may call for a costlier attention kernel.
-        pair = self._collate([(noise, text), (noise[: len(noise) * 9 // 10], "a")])
-        rows = (torch.arange(clips) == 1).long()
-        lengths = np.array(pair.pop("lengths"))[rows.numpy()].tolist()
-        batch = {key: tensor[rows].to(self._device) for key, tensor in pair.items()}
-        masked = load.trains and masks_time(model)
+        model = self._model.train(load.trains)
+        batch = to_device(self._make_batch(load, clips, seconds), self._device)
+        masked = load.trains and masks_time(model.config)
         time_mask = self._collate.featurizer.blank_time_mask(batch["features"]) if masked else None
-        half = args.mixed_precision in ("bf16", "fp16")
-        dtype = torch.float16 if args.mixed_precision == "fp16" else torch.bfloat16
-        with torch.set_grad_enabled(load.trains), torch.autocast(self._device.type, dtype, enabled=half):
-            logits = model(batch["features"], lengths, time_mask)
-            loss = clip_losses(logits, batch["frames"], batch["labels"], model).sum()
+        dtype = training_dtype(self._args) if load.trains else torch.float32  # as the last evaluation is
+        with torch.set_grad_enabled(load.trains), computing_in(dtype, self._device):
+            logits = model(batch["features"], batch["lengths"], time_mask, first_layer=batch["first_layer"])
+            losses = clip_losses(
+                logits, batch["frames"], batch["labels"], batch["label_counts"], model.config
+            )
         if load.trains:
-            loss.backward()
+            losses.sum().backward()
+
+    def _make_batch(self, load: Load, clips: int, seconds: float) -> Batch:
+        longest = round(seconds * SAMPLE_RATE)
+        samples = [longest] * clips
+        texts = ["a" * min(load.max_labels, int(self._collate.featurizer.count_frames(longest)))] * clips
+        if clips > 1:  # padding may call for a costlier attention kernel
+            samples[1], texts[1] = longest * 9 // 10, "a"
+        if load.cached_layers:
+            cached = [self._collate.zero_frames(count) for count in samples]
+            return self._collate.of_cached(cached, samples, texts, load.cached_layers)
+        noise = np.random.default_rng(0).normal(0, 0.1, longest).astype(np.float32)
+        return self._collate([(noise[:count], text) for count, text in zip(samples, texts, strict=True)])
 
     @cached_property
     def _trained(self) -> list[torch.nn.Parameter]:

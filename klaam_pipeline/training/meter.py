@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import gather_object
 from numpy.typing import NDArray
 from torch import Tensor
@@ -29,6 +30,17 @@ class Outcome:
     contents: Contents
     losses: Tensor  # (clips,)
     empty: Tensor  # (clips,), whether the model emitted only blanks
+
+
+def read_back(scalars: Sequence[Tensor], outcomes: Sequence[Outcome]) -> tuple[list[float], list[Outcome]]:
+    """Copy all that the host needs of a step in one transfer, since each transfer waits for the device."""
+    parts = [scalar.reshape(1) for scalar in scalars]
+    for outcome in outcomes:
+        parts += [outcome.losses, outcome.empty]
+    joined = torch.cat([part.float() for part in parts]).cpu()
+    copies = iter(joined.split([len(part) for part in parts]))
+    values = [float(next(copies)) for _ in scalars]
+    return values, [Outcome(outcome.contents, next(copies), next(copies).bool()) for outcome in outcomes]
 
 
 @dataclass
@@ -62,8 +74,8 @@ class Meter:
                 "seconds": contents.seconds,
             }
             if not skipped:
-                columns["loss"], columns["labels"] = outcome.losses.cpu().numpy(), contents.labels
-                columns["empty"], columns["zeroed_clips"] = outcome.empty.cpu().numpy(), contents.unalignable
+                columns["loss"], columns["labels"] = outcome.losses.numpy(), contents.labels
+                columns["empty"], columns["zeroed_clips"] = outcome.empty.numpy(), contents.unalignable
                 if contents.unalignable.any():
                     self._zeroed += self._ids(contents.rows[contents.unalignable])
             owners = self._schedule.corpus_of_row[contents.rows]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -17,7 +18,7 @@ from klaam_pipeline.recipe.loading import save_recipe
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.report.evaluations import write_evaluation
 from klaam_pipeline.report.page import write_report
-from klaam_pipeline.run_files import OF_THE_FINAL_MODEL, RESULTS_NAME
+from klaam_pipeline.run_files import NESTED_PROCESSOR_NAME, OF_THE_FINAL_MODEL, RESULTS_NAME
 from klaam_pipeline.scoring.results import Scores
 from klaam_pipeline.training import checkpoints
 from klaam_pipeline.training.identity import Record
@@ -65,7 +66,7 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
     draft = folder / ".model.partial"
     if trainer.args.should_save:
         shutil.rmtree(draft, ignore_errors=True)
-    trainer.save_model(str(draft), _internal_call=True)
+    trainer.save_model(str(draft))
     if trainer.args.should_save:
         trainer.state.save_to_json(str(draft / "trainer_state.json"))
         if adapters.has_adapters(trainer.model.config):
@@ -73,9 +74,11 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
         for file in draft.iterdir():
             file.replace(folder / file.name)
         draft.rmdir()
+        # transformers 5 would prefer this file of an earlier model, and transformers 4 fails on it.
+        (folder / NESTED_PROCESSOR_NAME).unlink(missing_ok=True)
 
 
-def finish(folder: Path, trainer: CTCTrainer, results: dict[str, float]) -> None:
+def finish(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:
     if trainer.evaluator and trainer.evaluations:
         last = trainer.evaluations[-1]
         write_evaluation(folder, Scores(last.utterances, last.rules), trainer.evaluator.corpora, {"lm": None})

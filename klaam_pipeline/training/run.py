@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel, TrainingArguments, set_seed
 
+from klaam_pipeline.clips.build import cache_folder
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.destination import Destination
 from klaam_pipeline.hub.push import send
+from klaam_pipeline.modeling.anatomy import anatomy_of
 from klaam_pipeline.modeling.checkpoint import fit_to_vocabulary, load_checkpoint
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.vocabulary import build_vocabulary
@@ -20,13 +23,21 @@ from klaam_pipeline.planning.selection import select_trainable
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.bucketing import require_room
 from klaam_pipeline.training import output
-from klaam_pipeline.training.arguments import follow_run, is_sharded, make_arguments, prepare_model
-from klaam_pipeline.training.augmentation import Augmentation
+from klaam_pipeline.training.arguments import (
+    follow_run,
+    is_sharded,
+    make_arguments,
+    place_model,
+    prepare_model,
+)
+from klaam_pipeline.training.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.batches import Batches, Collator
 from klaam_pipeline.training.evaluation import Evaluation
 from klaam_pipeline.training.evaluator import Evaluator
 from klaam_pipeline.training.identity import Record, identify
+from klaam_pipeline.training.layer_cache import CachedFrames, LayerCache
 from klaam_pipeline.training.memory import Load, Probe, settle_batch_seconds
+from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.resuming import choose_start, require_own_folder
 from klaam_pipeline.training.signals import Interrupted
 from klaam_pipeline.training.trainer import CTCTrainer
@@ -61,16 +72,16 @@ def run(recipe: Recipe) -> list[Evaluation]:
 def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
     """None where output_dir holds this very run, finished."""
     folder = Path(args.output_dir)
-    train, evaluation = load_data(recipe)
-    _require_scorable(evaluation, args)
-    augmentation = Augmentation.of(recipe)
-
     set_seed(args.seed)
     checkpoint = load_checkpoint(recipe)
     model = checkpoint.model
     featurizer = Featurizer(model.config, checkpoint.feature_extractor)
-    if recipe.gain_db and not featurizer.takes_waveform:
-        raise InputError(f"{recipe.model_name_or_path}: has features that no gain changes; drop gain_db")
+    place_model(model, featurizer, args, recipe)
+    check_gain(recipe, featurizer)
+
+    train, evaluation = load_data(recipe)
+    _require_scorable(evaluation, args)
+    augmentation = Augmentation.of(recipe)
     train, left_out = select_trainable(train, recipe, featurizer.count_frames)
     vocabulary = build_vocabulary((text for corpus in train for text in corpus.texts), checkpoint.head_rows)
     processor = fit_to_vocabulary(checkpoint, vocabulary)
@@ -90,19 +101,22 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
     record = replace(start.record, identity=identity) if start.record else Record(identity, batch_seconds)
 
     schedule = make_schedule(recipe, train, args.world_size, batch_seconds)
-    follow_run(args, recipe, schedule, model.config.layerdrop, start)
+    follow_run(args, recipe, schedule, anatomy_of(model).config.layerdrop, start)
+    train_cache, eval_cache = _cache_layers(recipe, args, model, featurizer, train, evaluation)
     if args.should_save:
         plan = summarize(schedule, train, args.world_size)
         logger.info("\n%s\n", plan)
         output.begin(folder, recipe, record, start.checkpoint, plan, left_out)
-    batches = Batches(train, model, processor, augmentation, args.seed)
-    evaluator = Evaluator(evaluation, model, processor, batch_seconds, recipe) if evaluation else None
+    batches = Batches(train, model, processor, augmentation, args.seed, train_cache)
+    evaluator = None
+    if evaluation:
+        evaluator = Evaluator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
     return CTCTrainer(model, args, processor, recipe, schedule, batches, evaluator, record)
 
 
 def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
     args = trainer.args
-    results: dict[str, float] = {}
+    results: dict[str, Any] = {"forward_path": trainer.model.forward_path}
     if args.do_train:
         results |= trainer.fit()
         if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
@@ -111,6 +125,7 @@ def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
             )
         if args.load_best_model_at_end and trainer.state.best_global_step:
             results["best_step"] = trainer.state.best_global_step
+        results |= trainer.average()
         output.save_model(folder, trainer, recipe)
     if args.do_eval:
         results |= trainer.final_metrics()
@@ -130,7 +145,8 @@ def _fit_to_memory(
     given, slowest = recipe.training_arguments, min(recipe.speed_perturbation or [1.0])
     if recipe.batch_seconds != "auto":
         require_room(recipe.batch_seconds, max(corpus.seconds.max() for corpus in train))
-    trained = Load.of(train, given.get("per_device_train_batch_size"), trains=True, slowest=slowest)
+    max_clips = given.get("per_device_train_batch_size")
+    trained = Load.of(train, max_clips, trains=True, slowest=slowest, cached_layers=recipe.cached_layers)
     loads = [trained] if args.do_train or not evaluation else []
     if evaluation:
         loads.append(Load.of(evaluation, given.get("per_device_eval_batch_size"), trains=False))
@@ -138,6 +154,24 @@ def _fit_to_memory(
     # More than an epoch in one step would only repeat clips.
     most = trained.lengths.sum() / (args.world_size * args.gradient_accumulation_steps)
     return settle_batch_seconds(recipe.batch_seconds, probe, float(trained.lengths[-1]), float(most))
+
+
+def _cache_layers(
+    recipe: Recipe,
+    args: TrainingArguments,
+    model: PreTrainedModel,
+    featurizer: Featurizer,
+    train: Sequence[ClipSet],
+    evaluation: Sequence[ClipSet],
+) -> Sequence[CachedFrames | None]:
+    """Return the cached frames for training, and for the evaluations before the last."""
+    if not (recipe.cached_layers and args.do_train):
+        return None, None
+    root = cache_folder(recipe.cache_dir)
+    cache = LayerCache(root, model, featurizer, recipe.cached_layers, training_dtype(args))
+    if args.eval_strategy != "no" or recipe.average_checkpoints:
+        return cache.fill([train, evaluation])
+    return *cache.fill([train]), None
 
 
 def _destination(recipe: Recipe, folder: Path) -> Destination | None:

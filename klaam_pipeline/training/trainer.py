@@ -4,29 +4,34 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerControl, TrainingArguments, set_seed
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.forward import clip_losses
+from klaam_pipeline.modeling.anatomy import blank_id
+from klaam_pipeline.modeling.checkpoint import save_processor
+from klaam_pipeline.modeling.devices import is_out_of_memory, upload
+from klaam_pipeline.modeling.loss import clip_losses
+from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.modeling.sharding import complete_state
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training import checkpoints, restoring
-from klaam_pipeline.training.batches import Batch, Batches, RankShare, make_loader
+from klaam_pipeline.training.averaging import Averager
+from klaam_pipeline.training.batches import Batch, Batches, RankShare, make_loader, to_device
 from klaam_pipeline.training.evaluation import Evaluation
 from klaam_pipeline.training.evaluator import Evaluator
 from klaam_pipeline.training.guard import Guard
 from klaam_pipeline.training.identity import Record
 from klaam_pipeline.training.launch import require_supported
-from klaam_pipeline.training.meter import Meter, Outcome
+from klaam_pipeline.training.meter import Meter, Outcome, read_back
 from klaam_pipeline.training.signals import Interrupted, StopRequest
 
 logger = logging.getLogger(__name__)
@@ -53,28 +58,33 @@ class CTCTrainer(Trainer):
             args=args,
             train_dataset=batches,
             eval_dataset=evaluator and evaluator.batches,
-            processing_class=processor,
         )
         require_supported(self.accelerator)
         # Leaves the scaling of the loss to compute_loss.
         self.model_accepts_loss_kwargs = True
         self.evaluations: list[Evaluation] = []  # the first and the latest
         self._recipe, self._schedule, self.evaluator, self._record = recipe, schedule, evaluator, record
+        self.processor = processor
         self._folder = Path(args.output_dir)
+        self._averager = Averager(recipe.average_checkpoints, args) if recipe.average_checkpoints else None
         self._meter = Meter(schedule, batches.names, batches.ids, record.tally)
         self._guard = Guard(args, batches.ids)
         self._outcomes: list[Outcome] = []  # of the step under way
         self.stop_request = StopRequest()
+        self._stop_votes = torch.zeros(())  # ranks that were asked to stop when the step began
+        self._stop_agreed = False
         self._save_owed = False
         self._first_seed = int(np.random.SeedSequence(args.seed).generate_state(1)[0])
 
-    def fit(self) -> dict[str, float]:
+    def fit(self) -> dict[str, Any]:
         """Train from where the record says, and return the figures of the whole run."""
         self._guard.forget_after(self._record.step)
+        if self._averager:
+            self._averager.begin()
         try:
             runtime = self.train(self.args.resume_from_checkpoint).metrics["train_runtime"]
         except RuntimeError as error:
-            if not should_reduce_batch_size(error):
+            if not is_out_of_memory(error):
                 raise
             raise InputError(
                 f"{self.args.device}: ran out of memory in step {self.state.global_step + 1}, though the "
@@ -82,6 +92,17 @@ class CTCTrainer(Trainer):
             ) from error
         figures = {"runtime": runtime, **self._meter.run_figures()}
         return {f"train_{name}": figure for name, figure in figures.items()}
+
+    def average(self) -> dict[str, Any]:
+        """After training, apply average_checkpoints if it is set, and return what was found."""
+        if self._averager is None:
+            return {}
+        can_score = self.evaluator and (self.args.do_eval or self.args.eval_strategy != "no")
+        self.accelerator.wait_for_everyone()
+        results = self._averager.apply(self.model, partial(self._score, exact=False) if can_score else None)
+        self.accelerator.wait_for_everyone()
+        self._averager.end()
+        return results
 
     def get_train_dataloader(self) -> DataLoader[Batch]:
         # Not through accelerator.prepare: the batches are already divided, and it repeats some to even out.
@@ -96,10 +117,17 @@ class CTCTrainer(Trainer):
         # Dropout then depends on the batch alone, and not on the rank or on where the run was resumed.
         set_seed((self._first_seed + contents.number) % 2**32)
         head_only = self.state.global_step < self._recipe.freeze_encoder_steps
-        logits = model(inputs["features"], inputs["lengths"], inputs.get("time_mask"), head_only)
-        losses = clip_losses(logits, inputs["frames"], inputs["labels"], self.model)[: len(contents.rows)]
-        inside = torch.arange(logits.shape[1], device=logits.device) < inputs["frames"][:, None]
-        empty = ~((logits.argmax(-1) != config.pad_token_id) & inside).any(-1)
+        logits = model(
+            inputs["features"],
+            inputs["lengths"],
+            inputs.get("time_mask"),
+            first_layer=inputs["first_layer"],
+            head_only=head_only,
+        )
+        losses = clip_losses(logits, inputs["frames"], inputs["labels"], inputs["label_counts"], config)
+        losses = losses[: len(contents.rows)]
+        valid = upload(valid_frames(inputs["frames"], logits.shape[1]), logits.device)
+        empty = ~((logits.argmax(-1) != blank_id(config)) & valid).any(-1)
         self._outcomes.append(Outcome(contents, losses.detach(), empty[: len(losses)]))
         return losses.sum() * self.args.world_size / num_items_in_batch  # DDP averages the ranks
 
@@ -109,9 +137,7 @@ class CTCTrainer(Trainer):
         if self.evaluator is None:
             return {}
         started, state = time.monotonic(), self.state
-        holds_best = self.args.load_best_model_at_end and not self.is_in_train
-        step = (holds_best and state.best_global_step) or state.global_step
-        evaluation = self.evaluator(self.model, self.args, step, self._between_eval_batches)
+        evaluation = self._score(exact=not self.is_in_train)
         self.evaluations[1:] = [evaluation]
         figures = evaluation.metrics | {"runtime": time.monotonic() - started}
         metrics = {f"{metric_key_prefix}_{name}": figure for name, figure in figures.items()}
@@ -119,16 +145,29 @@ class CTCTrainer(Trainer):
         self.log(dict(metrics))
         if self.is_in_train and state.global_step:
             self._keep_if_best(metrics)
+            if self._averager:
+                self._averager.offer(self.model, state.global_step, evaluation)
         self.control = self.callback_handler.on_evaluate(self.args, state, self.control, metrics)
         self._meter.restart_clock()
         return metrics
 
     def final_metrics(self) -> dict[str, float]:
-        """The scores of the model as it is, without repeating an evaluation that the last step made."""
+        """Score the final model in float32, from audio, unless the last step's evaluation did just that."""
         latest = self.evaluations[-1] if self.evaluations else None
-        if latest and latest.step == self.state.global_step and not self.args.load_best_model_at_end:
+        weights_changed = self.args.load_best_model_at_end or self._averager
+        was_exact = (
+            self.args.device.type == "cpu"  # a GPU may use TF32
+            and self.args.mixed_precision == "no"
+            and not self._recipe.cache_frozen_layers
+        )
+        if latest and latest.step == self.state.global_step and was_exact and not weights_changed:
             return {f"eval_{name}": figure for name, figure in latest.metrics.items()}
         return self.evaluate()
+
+    def save_model(self, output_dir: str, _internal_call: bool = True) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            save_processor(self.processor, Path(output_dir))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_runtime" in logs:  # Trainer's summary counts samples and losses by rules of its own
@@ -146,15 +185,23 @@ class CTCTrainer(Trainer):
             restoring.apply_arguments(self)
         return prepared
 
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
+        return to_device(inputs, self.args.device)  # Trainer's copy waits for the device
+
     def _get_num_items_in_batch(self, batch_samples: Sequence[Batch], device: torch.device) -> Tensor:
+        """Count the step's labels on all ranks. The same reduction tells whether any was asked to stop."""
         labels = sum(int(batch["contents"].labels.sum()) for batch in batch_samples)
-        return self.accelerator.reduce(torch.tensor(labels, device=device), "sum")
+        counts = upload(torch.tensor([labels, int(bool(self.stop_request))]), device)
+        all_labels, self._stop_votes = self.accelerator.reduce(counts, "sum")
+        return all_labels
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
-        """The last word before the optimiser steps. The norm is the same on all ranks."""
+        """Skip the step if the gradient norm is not finite. The norm is the same on all ranks."""
         norm = super()._get_grad_norm(model, grad_norm=grad_norm)
-        outcomes, self._outcomes = self._outcomes, []
-        skipped = not np.isfinite(float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm))
+        whole_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        (norm_value, stop_votes), outcomes = read_back([whole_norm, self._stop_votes], self._outcomes)
+        self._outcomes, self._stop_agreed = [], bool(stop_votes)
+        skipped = not np.isfinite(norm_value)
         self._meter.count_step(outcomes, skipped)
         if not skipped:
             self._guard.in_a_row = 0
@@ -169,11 +216,14 @@ class CTCTrainer(Trainer):
         state, control = self.state, self.control
         state.epoch = state.global_step / self._schedule.steps_per_epoch  # Trainer's is a share of the run
         control.should_log |= state.global_step == state.max_steps
+        if self._averager and control.should_save and self.args.eval_strategy == "no":
+            self._averager.offer(self.model, state.global_step, None)
         # While steps are skipped, a checkpoint could push out the last good one.
         due = control.should_save or self._save_owed
         self._save_owed = due and bool(self._guard.in_a_row)
         control.should_save = due and not self._save_owed
-        if control.should_training_stop or not self._stop_is_asked():
+        stops = self._stop_agreed or (self.args.world_size == 1 and bool(self.stop_request))
+        if control.should_training_stop or not stops:
             super()._maybe_log_save_evaluate(*args, **kwargs)
             return
         evaluation_due, control.should_evaluate, control.should_save = control.should_evaluate, False, False
@@ -183,7 +233,9 @@ class CTCTrainer(Trainer):
     def _save_checkpoint(self, *_: Any, evaluation_due: bool = False, **__: Any) -> None:
         """Every rank calls this. No random state is stored, since each batch has a seed of its own."""
         draft, step = self._folder / checkpoints.DRAFT_NAME, self.state.global_step
-        self.save_model(str(draft), _internal_call=True)
+        self.save_model(str(draft))
+        if self._averager:
+            self._averager.save_into(draft)
         if self.is_fsdp_enabled:
             complete_state(self.optimizer)
         self._save_optimizer_and_scheduler(str(draft))
@@ -197,6 +249,12 @@ class CTCTrainer(Trainer):
             checkpoints.remove_surplus(self._folder, limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
         self._meter.restart_clock()
+
+    def _score(self, *, exact: bool) -> Evaluation:
+        assert self.evaluator is not None
+        holds_best = self.args.load_best_model_at_end and not self.is_in_train
+        step = (holds_best and self.state.best_global_step) or self.state.global_step
+        return self.evaluator(self.model, self.args, step, self._between_eval_batches, exact=exact)
 
     def _stop_is_asked(self) -> bool:
         """A signal may reach one rank only, and all must stop at the same point."""

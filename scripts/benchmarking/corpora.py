@@ -16,7 +16,7 @@ PERCENTILES = {
     80: 6.38, 85: 7.06, 90: 7.89, 93: 8.54, 96: 9.8, 98: 12.4, 99: 14.92, 99.5: 17.05, 99.9: 19.27, 100: 20,
 }  # fmt: skip
 GAP_SECONDS = 0.5
-_LETTERS = list("ابتثجحخدذرزسشصضطظعغفقكلمنهويأةى")
+LETTERS = list("ابتثجحخدذرزسشصضطظعغفقكلمنهويأةى")
 _WORDS_PER_SECOND = 2.2
 
 
@@ -64,4 +64,4 @@ def write_prepared(folder: Path, lengths: NDArray[np.float64], copies: int = 1) 
 
 def _text(seconds: float, rng: np.random.Generator) -> str:
     words = range(math.ceil(seconds * _WORDS_PER_SECOND))
-    return " ".join("".join(rng.choice(_LETTERS, rng.integers(2, 7))) for _ in words)
+    return " ".join("".join(rng.choice(LETTERS, rng.integers(2, 7))) for _ in words)

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model
+from transformers import PreTrainedConfig, Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2ForCTC
 
+from benchmarking.corpora import LETTERS
 from klaam_pipeline.modeling.fast.linear import linear
+from klaam_pipeline.modeling.vocabulary import build_vocabulary, make_tokenizer
 
 _XLS_R = {
     "hidden_size": 1024,
@@ -31,7 +33,12 @@ def find_model(name: str, scratch: Path) -> str:
     """A shape is saved with random weights. Any other name is a checkpoint's."""
     if name not in SHAPES:
         return name
-    Wav2Vec2Model(Wav2Vec2Config(**SHAPES[name])).save_pretrained(scratch / name)
+    vocabulary = build_vocabulary(LETTERS)
+    config = Wav2Vec2Config(vocab_size=len(vocabulary), **SHAPES[name])
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes long to draw the weights
+        Wav2Vec2ForCTC(config).save_pretrained(scratch / name)
+    torch.cuda.empty_cache()
+    make_tokenizer(vocabulary).save_pretrained(scratch / name)
     Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(scratch / name)
     return str(scratch / name)
 
@@ -50,12 +57,11 @@ def training_flops(config: PreTrainedConfig, seconds: float) -> float:
     return 2 * (frozen + 3 * trained)
 
 
-def matrix_flops_per_second() -> float:
+def matrix_flops_per_second(dtype: torch.dtype) -> float:
     """The best of several products of random numbers, in the precision and library that we train in."""
     on_gpu = torch.cuda.is_available()
     size, repeats = (8192, 50) if on_gpu else (2048, 1)
-    options: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16} if on_gpu else {}
-    left, right = torch.randn(2, size, size, **options)
+    left, right = torch.randn(2, size, size, device="cuda" if on_gpu else "cpu", dtype=dtype)
     best = math.inf
     for _ in range(8):
         started = now()

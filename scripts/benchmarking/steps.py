@@ -14,7 +14,7 @@ from benchmarking.models import now, training_flops
 from benchmarking.ours import make_trainer
 from benchmarking.stock import Collator, Plan, Stock
 from benchmarking.turns import mebibytes
-from klaam_pipeline import audio
+from klaam_pipeline import audio, terminal
 from klaam_pipeline.clips import store
 from klaam_pipeline.modeling.vocabulary import build_vocabulary
 from klaam_pipeline.sampling.bucketing import Lengths
@@ -22,6 +22,7 @@ from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.batches import make_loader
 
 LEARNING_RATE = 1e-5
+_PROFILED_STEPS, _PROFILED_OPERATIONS = 4, 25
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Round:
     model: str
     corpus: Path
     lengths: Lengths
+    dtype: str
     batch_seconds: float
     warm_steps: int
     timed_steps: int
@@ -68,10 +70,12 @@ class _Stopwatch(TrainerCallback):
         return Timing(done - warm, float(timed.sum()), flops, ready, warm - ready, _peak_mebibytes())
 
 
-def time_ours(round: Round, flags: Sequence[str]) -> Timing:
+def time_ours(round: Round, flags: Sequence[str], *, profile: bool = False) -> Timing:
+    """With `profile`, a few more steps follow the timed ones, and where their time goes is printed."""
     usual = [f"--model_name_or_path={round.model}", f"--dataset_name={round.corpus}", "--num_train_epochs=1"]
     usual += [f"--batch_seconds={round.batch_seconds}", "--layerdrop=0", f"--learning_rate={LEARNING_RATE}"]
-    trainer = make_trainer(round.corpus.parent, [*usual, *flags])
+    trainer = make_trainer(round.corpus.parent, [*usual, f"--dtype={round.dtype}", *flags])
+    assert trainer.model.forward_path == "fast" or "--no_fast_path" in flags, "the fast path failed its check"
     epoch = [batch.rows.tolist() for batch in trainer.get_train_dataloader().sampler]
     plan = _sample(epoch, round, trainer.args.gradient_accumulation_steps)
     planned = [PlannedBatch(number, np.array(rows), np.ones(len(rows))) for number, rows in enumerate(plan)]
@@ -80,7 +84,34 @@ def time_ours(round: Round, flags: Sequence[str]) -> Timing:
     def train() -> None:
         assert not trainer.fit()["train_skipped_steps"], "a skipped step spares the optimiser"
 
-    return _Stopwatch(round).time(trainer, train, plan)
+    timing = _Stopwatch(round).time(trainer, train, plan)
+    if profile:
+        _print_profile(trainer, min(round.timed_steps, _PROFILED_STEPS))
+    return timing
+
+
+def _print_profile(trainer: Any, steps: int) -> None:
+    """Train the first steps again, on the warm model, under torch's profiler."""
+    trainer.pop_callback(_Stopwatch)
+    trainer.args.max_steps = steps
+    with torch.profiler.profile() as profiler:
+        trainer.fit()
+    order = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    rows = sorted(profiler.key_averages(), key=lambda row: -getattr(row, order))
+    # On a GPU each kernel is listed under its operation too.
+    rows = [row for row in rows if row.device_type == torch.autograd.DeviceType.CPU]
+    total = sum(getattr(row, order) for row in rows)
+    lines = [
+        (
+            row.key[:60],
+            f"{row.count:,}",
+            f"{getattr(row, order) / 1000:,.1f}",
+            f"{getattr(row, order) / total:.1%}",
+        )
+        for row in rows[:_PROFILED_OPERATIONS]
+    ]
+    print(f"Profile of {steps} steps: {total / 1000:,.0f} ms in operations")
+    print(terminal.table(["operation", "calls", "ms", "share"], lines))
 
 
 def time_stock(round: Round, epoch: Plan, accumulation: int) -> Timing:
@@ -89,6 +120,7 @@ def time_stock(round: Round, epoch: Plan, accumulation: int) -> Timing:
     stored = ((row, clips[row]) for row in set(itertools.chain(*plan)))
     examples = {row: stock.example(audio.from_flac(c["audio"]["bytes"]), c["text"]) for row, c in stored}
     settings = {"gradient_accumulation_steps": accumulation, "learning_rate": LEARNING_RATE, "max_steps": 1}
+    settings["bf16"] = round.dtype == "bfloat16"
     trainer = stock.trainer(examples, plan, round.corpus.with_name("stock"), **settings)
     return _Stopwatch(round).time(trainer, trainer.train, plan)
 
@@ -106,7 +138,7 @@ def largest_fixed_batch(round: Round, limit_mebibytes: float) -> int:
     def step(clips: int, seconds: float) -> None:
         noise = np.random.default_rng(0).standard_normal(int(seconds * audio.SAMPLE_RATE), np.float32)
         batch = Collator(stock.extractor)([stock.example(noise, "ab")] * clips)
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        with torch.autocast(device, torch.bfloat16, enabled=round.dtype == "bfloat16"):
             loss = model(**{key: value.to(device) for key, value in batch.items()}).loss
         loss.backward()
         optimizer.step()

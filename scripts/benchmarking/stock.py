@@ -13,6 +13,7 @@ from transformers import AutoFeatureExtractor, Trainer, TrainingArguments, Wav2V
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from klaam_pipeline import audio
+from klaam_pipeline.modeling.devices import disable_cudnn_attention
 from klaam_pipeline.modeling.vocabulary import BLANK, encode
 from klaam_pipeline.sampling.bucketing import Lengths
 
@@ -29,6 +30,7 @@ class Stock:
     @classmethod
     def load(cls, name: str, vocabulary: Mapping[str, int], **config: Any) -> "Stock":
         logging.set_verbosity_error()
+        disable_cudnn_attention()  # as ours does; it would plan anew for each batch
         config = {"ctc_loss_reduction": "mean", "ctc_zero_infinity": True} | config
         model, report = Wav2Vec2ForCTC.from_pretrained(
             name,
@@ -36,6 +38,7 @@ class Stock:
             pad_token_id=vocabulary[BLANK],
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            use_kernels=False,  # they would need the Hub
             **config,
         )
         if "wav2vec2.masked_spec_embed" in report["missing_keys"]:  # it may be uninitialised memory
@@ -52,12 +55,11 @@ class Stock:
         args = TrainingArguments(
             str(folder),
             use_cpu=not on_gpu,
-            bf16=on_gpu,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
             logging_nan_inf_filter=False,  # it would wait for the device in every step
-            **settings,
+            **{"bf16": on_gpu} | settings,
         )
         loader: DataLoader[Any] = DataLoader(
             examples,  # type: ignore[arg-type]

@@ -1,12 +1,15 @@
 import json
 import re
 from itertools import groupby, product
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from datasets import load_from_disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchaudio.functional import forced_align
 
 from klaam_pipeline import InputError, Recognizer, build_dataset
 from klaam_pipeline.decoding import forcing, viterbi
@@ -75,6 +78,22 @@ def test_no_path_is_likelier_than_the_one_found(seed, monkeypatch):
     ]
     _, scores = viterbi.best_path(emissions, np.array([-1, 1, 1, 2, -1]), alphabet, all_transcribed=True)
     assert scores.sum() == pytest.approx(emissions[np.arange(8), spelling].sum(axis=1).max())
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=20), st.integers(0, 60), st.integers(0, 999))
+def test_the_path_is_the_one_that_torchaudio_finds(labels, spare_frames, seed):
+    alphabet = Alphabet({"<pad>": 0, "a": 1, "b": 2, "c": 3, "d": 4}, 5, 0.02)
+    frames = 2 * len(labels) + spare_frames
+    emissions = np.log(np.random.default_rng(seed).dirichlet([1] * 5, frames + 2)).astype(np.float32)
+    # Ours begins and ends with a frame outside the word.
+    expected, scores = forced_align(torch.from_numpy(emissions[None, 1:-1]), torch.tensor([labels]))
+    with mock.patch.object(viterbi, "_BLANK_IN_WORD", 0):
+        places, ours = viterbi.best_path(
+            emissions, np.array([-1, *labels, -1]), alphabet, all_transcribed=True
+        )
+    assert np.array([0, *labels, 0, 0])[places[1:-1]].tolist() == expected[0].tolist()
+    np.testing.assert_allclose(ours[1:-1], scores[0], atol=1e-5)
 
 
 def test_a_text_fits_what_says_it_and_nothing_else():

@@ -1,3 +1,4 @@
+import json
 import string
 
 import numpy as np
@@ -68,6 +69,43 @@ def test_a_half_precision_checkpoint_without_a_head(tmp_path):
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     assert (model.lm_head.out_features, len(model.base_model.encoder.layers)) == (5, 1)
     assert 0 < model.base_model.masked_spec_embed.min() < model.base_model.masked_spec_embed.max() < 1
+
+
+def test_an_old_configs_gradient_checkpointing_is_ignored(tmp_path):
+    file = making.tiny_model(tmp_path) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"gradient_checkpointing": True}))
+    model, _ = load(tmp_path)
+    assert not any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    assert "gradient_checkpointing" not in model.config.to_dict()
+
+
+@pytest.mark.parametrize("head", [False, True])
+@pytest.mark.parametrize(("kernel", "stride", "layers"), [(3, 2, 1), (5, 1, 2), (4, 3, 1)])
+def test_a_recipe_adds_and_sizes_w2v_berts_adapter(tmp_path, head, kernel, stride, layers):
+    sizes = {"adapter_kernel_size": kernel, "adapter_stride": stride, "num_adapter_layers": layers}
+    folder = making.tiny_model(tmp_path, "w2v-bert", head=head)
+    model, processor = load(folder, add_adapter=True, output_hidden_size=16, freeze_layers=2, **sizes)
+    trained = {name.split(".")[1] for name, weight in model.named_parameters() if weight.requires_grad}
+    assert trained == {"adapter", "weight", "bias"}
+    assert (model.lm_head.in_features, len(model.base_model.adapter.layers)) == (16, layers)
+    collate = Collator(model, processor)
+    for samples in (100, 5_040, 5_360, 5_680, 30_000):  # each has an even number of windows
+        batch = collate([(noise(samples), "ا")])
+        assert logits_of(model, batch).shape[1] == batch["frames"][0]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "settings", "message"),
+    [
+        ("w2v-bert", {"output_hidden_size": 16}, "set add_adapter too"),
+        ("w2v-bert", {"add_adapter": True, "output_hidden_size": 15}, "give a multiple of 2"),
+        ("w2v-bert-strided", {"adapter_stride": 1}, "trained adapter, whose adapter_stride is 2"),
+        ("wav2vec2", {"add_adapter": True}, "add_adapter is for w2v-BERT"),
+    ],
+)
+def test_an_adapter_that_cannot_be_is_refused(tmp_path, encoder, settings, message):
+    with pytest.raises(InputError, match=message):
+        load(making.tiny_model(tmp_path, encoder), **settings)
 
 
 def test_a_folder_that_is_no_model(tmp_path):

@@ -5,17 +5,18 @@ import pytest
 import torch
 from transformers import AutoModelForCTC, set_seed
 
-from klaam_pipeline import InputError, audio
+from klaam_pipeline import audio
+from klaam_pipeline.modeling.anatomy import anatomy_of
 from klaam_pipeline.modeling.fast import encoder, linear
 from klaam_pipeline.modeling.fast.attention import Packing, packed_attention
 from klaam_pipeline.modeling.fast.dropout import dropout
 from klaam_pipeline.modeling.fast.front_end import FrontEnd
-from klaam_pipeline.modeling.forward import choose_path, clip_losses, use_own_forward
+from klaam_pipeline.modeling.forward import ForwardPath, set_path, use_own_forward
+from klaam_pipeline.modeling.loss import clip_losses
 from klaam_pipeline.recipe.trainer_keys import other_names
 from klaam_pipeline.training.host_memory import peak_bytes
 from tests import making
 
-CPU = torch.device("cpu")
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
@@ -52,7 +53,7 @@ def library(request, monkeypatch):
 
 def load(folder, fast, device="cpu", **config):
     model = AutoModelForCTC.from_pretrained(folder, ctc_loss_reduction="sum", **config).train()
-    model.freeze_feature_encoder()
+    anatomy_of(model).conv_layers.requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -60,7 +61,7 @@ def load(folder, fast, device="cpu", **config):
                 parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
     if fast is not None:
         use_own_forward(model)
-        choose_path(model, torch.device(device), fast)
+        set_path(model, ForwardPath.FAST if fast else ForwardPath.TRANSFORMERS)
     return model.to(device)
 
 
@@ -97,12 +98,13 @@ def test_logits_loss_and_gradients_are_the_stock_models(tmp_path, monkeypatch, v
 
     with torch.autocast(device, dtype, enabled=dtype != torch.float32):
         logits = fast(waves.to(device), lengths, time_mask.to(device))
-    losses = clip_losses(logits, frames, labels.to(device), fast)
+    counts = (labels >= 0).sum(-1).tolist()
+    losses = clip_losses(logits, frames.tolist(), labels.to(device), counts, fast.config)
     losses.sum().backward()
     for clip, (length, count) in enumerate(zip(lengths, frames, strict=True)):
         hidden = stock.base_model(waves[clip, None, :length], mask_time_indices=time_mask[clip, None, :count])
         expected = stock.lm_head(hidden.last_hidden_state)
-        loss = clip_losses(expected, count[None], labels[clip, None], stock)
+        loss = clip_losses(expected, [int(count)], labels[clip, None], [counts[clip]], stock.config)
         loss.sum().backward()
         assert error(logits[clip, :count], expected[0]) < TOLERANCE[dtype], CHANGED
         assert error(losses[clip], loss) < TOLERANCE[dtype], CHANGED
@@ -135,7 +137,7 @@ def test_the_real_checkpoint_on_real_speech(real_data):
     model = AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h").requires_grad_(False)
     expected = [model(clip[None]).logits[0] for clip in clips]
     use_own_forward(model)
-    choose_path(model, CPU, True)
+    set_path(model, ForwardPath.FAST)
     logits = model(torch.nn.utils.rnn.pad_sequence(clips, batch_first=True), [len(clip) for clip in clips])
     assert len(expected) == 2
     for ours, theirs in zip(logits, expected, strict=True):
@@ -221,22 +223,33 @@ def test_dropout_drops_its_share_and_keeps_the_mean(chance):
     assert first.mean() == pytest.approx(float(chance < 1), abs=0.003)
 
 
-def test_it_is_the_default_on_a_cpu_alone(tiny_model):
-    for device, wanted, taken in [("cpu", None, 1), ("cpu", False, 0), ("cuda", None, 0), ("cuda", True, 1)]:
-        model = load(tiny_model, None)
-        choose_path(model, torch.device(device), wanted)
-        assert encoder.is_converted(model) == taken
-
-
-@pytest.mark.parametrize(
-    ("kind", "obstacle"), [("wavlm", "a wavlm model"), ("strided", "strided"), ("wav2vec2", "front end")]
-)
-def test_where_it_does_not_apply_asking_for_it_is_refused(tmp_path, kind, obstacle):
-    model = AutoModelForCTC.from_pretrained(making.tiny_model(tmp_path, kind))
-    choose_path(model, CPU, None)
-    assert not encoder.is_converted(model)
-    with pytest.raises(InputError, match=f"does not apply to .*{obstacle}"):
-        choose_path(model, CPU, True)
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_w2v_bert_has_the_stock_logits_and_gradients(tmp_path, monkeypatch, dtype, device):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    folder = making.tiny_model(tmp_path, "w2v-bert", apply_spec_augment=True, mask_time_prob=0.1)
+    stock, fast = load(folder, None), load(folder, True, device)
+    generator = torch.Generator().manual_seed(0)
+    lengths = [1, 2, 9, 70, 150]  # within and beyond the 64 and 8 distances that have an embedding
+    features = torch.randn(len(lengths), 150, 160, generator=generator)
+    time_mask = torch.rand(features.shape[:2], generator=generator) < 0.2
+    with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+        logits = fast(features.to(device), lengths, time_mask.to(device))
+        shortest = fast(features[:1, :1].to(device), [1], time_mask[:1, :1].to(device))
+    assert error(shortest[0], logits[0, :1].cpu()) < TOLERANCE[dtype]
+    sum(logits[clip, :length].float().square().sum() for clip, length in enumerate(lengths)).backward()
+    for clip, length in enumerate(lengths):
+        inputs = features[clip, None, :length]
+        hidden = stock.base_model(inputs, mask_time_indices=time_mask[clip, None, :length]).last_hidden_state
+        expected = stock.lm_head(hidden)[0]
+        expected.square().sum().backward()
+        assert error(logits[clip, :length], expected) < TOLERANCE[dtype], CHANGED
+    ours, theirs = gradients(fast), gradients(stock)
+    assert ours.keys() == theirs.keys(), CHANGED
+    for name in theirs:
+        if not name.endswith("linear_k.bias"):
+            assert error(ours[name], theirs[name]) < GRADIENT_TOLERANCE[dtype], name
 
 
 @pytest.mark.parametrize("variant", ["wav2vec2", "xls-r"])
@@ -252,6 +265,7 @@ def test_the_pass_reads_no_value_back_from_the_device(tmp_path, monkeypatch, var
         waves = make_batch(lengths)[0].to("meta")
         time_mask = torch.empty(len(lengths), (max(lengths) - 80) // 320, dtype=torch.bool, device="meta")
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            hidden = encoder.encode(model.base_model, waves, lengths, time_mask)
+            anatomy = anatomy_of(model)
+            hidden = encoder.run_layers(anatomy, *encoder.embed(anatomy, waves, lengths, time_mask), 0)
         hidden.sum().backward()
         assert hidden.shape[:2] == time_mask.shape

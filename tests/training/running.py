@@ -49,7 +49,16 @@ def every_augmentation(folder):
         recording(folder / f"noise/{name}.wav", rng.normal(0, 0.1, samples))
     recording(folder / "rooms/hall.flac", rng.normal(0, 0.1, 2_000) * np.exp(-np.arange(2_000) / 200))
     sounds = [f"--noise_dir={folder}/noise", f"--reverb_dir={folder}/rooms"]
-    return [*sounds, "--gain_db=6", "--mask_time_prob=0.2", "--speed_perturbation", "0.9", "1", "1.1"]
+    return [
+        *sounds,
+        "--gain_db=6",
+        "--telephone_prob=0.3",
+        "--mask_time_prob=0.2",
+        "--speed_perturbation",
+        "0.9",
+        "1",
+        "1.1",
+    ]
 
 
 def launcher(ranks, config=None):

@@ -13,8 +13,14 @@ from klaam_pipeline.planning.selection import select_trainable, wav2vec2_frames
 from klaam_pipeline.recipe.loading import load_recipe
 from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.schedule import PlannedBatch
-from klaam_pipeline.training.augmentation import Augmentation, change_speed, draw_time_mask
-from tests.making import recording, tone, write, write_rows
+from klaam_pipeline.training.augmentation import (
+    Augmentation,
+    add_noise,
+    change_speed,
+    draw_time_mask,
+    through_telephone,
+)
+from tests.making import recording, tiny_model, tone, write, write_rows
 from tests.training.running import every_augmentation, trainer_for
 
 RNG = np.random.default_rng
@@ -34,7 +40,8 @@ def test_workers_change_nothing_and_no_two_draws_are_alike(tiny_recipe, tmp_path
     assert all(batch["features"].numel() <= 4 * 16_000 for batch in runs[0])
     for batch in runs[0]:
         assert not (
-            batch["time_mask"] & (torch.arange(batch["time_mask"].shape[1]) >= batch["frames"][:, None])
+            batch["time_mask"]
+            & (torch.arange(batch["time_mask"].shape[1]) >= torch.tensor(batch["frames"])[:, None])
         ).any()
     assert any(batch["time_mask"].any() for batch in runs[0])
 
@@ -43,10 +50,19 @@ def test_workers_change_nothing_and_no_two_draws_are_alike(tiny_recipe, tmp_path
     assert not any(torch.equal(one, other) for one, other in combinations(draws, 2))
 
 
-def test_gain_outlasts_the_models_normalisation(tiny_recipe, tmp_path):
-    batches = trainer_for(tiny_recipe, tmp_path, "--gain_db=6").train_dataset
-    levels = 20 * batches[PlannedBatch.as_recorded([0] * 100)]["features"].std(-1).log10()
+@pytest.mark.parametrize(("encoder", "has_effect"), [("xls-r", True), ("wav2vec2", False)])
+def test_gain_reaches_the_logits_or_gets_a_warning(tiny_recipe, tmp_path, caplog, encoder, has_effect):
+    model = tiny_model(tmp_path / "model", encoder)
+    trainer = trainer_for(
+        tiny_recipe, tmp_path / "run", "--gain_db=6", f"--model_name_or_path={model}", "--use_cpu"
+    )
+    batch = trainer.train_dataset[PlannedBatch.as_recorded([0] * 100)]
+    levels = 20 * batch["features"].std(-1).log10()
     assert -6.01 < levels.min() < -5 < 5 < levels.max() < 6.01
+    logits = trainer.model.eval()(batch["features"], batch["lengths"])
+    change = (logits[levels.argmax()] - logits[levels.argmin()]).abs().max()
+    assert (change > 1e-3) == has_effect
+    assert ("gain_db has no effect" in caplog.text) != has_effect
 
 
 @pytest.mark.parametrize("frames", [5, 24, 49, 1000])
@@ -93,6 +109,29 @@ def test_noise_comes_at_the_ratio_and_the_rate_asked_for(tmp_path):
     assert 80 < len(added) < 120
     assert 20 * np.log10(tone(1).std() / added[0].std()) == pytest.approx(10, abs=0.01)
     assert np.abs(np.fft.rfft(added[0])).argmax() == 3000
+
+
+def test_a_silent_stretch_of_noise_changes_nothing():
+    assert np.array_equal(add_noise(tone(1), np.zeros(16_000, np.float32), 10.0), tone(1))
+
+
+@pytest.mark.parametrize("level", [1.9, 1e-3])
+def test_a_telephone_keeps_its_band_and_the_length_at_any_level(tmp_path, level):
+    clip = level * (tone(1, 50) + tone(1, 1000) + tone(1, 6000))[:15_999] / 3
+    augment = augmentation(tmp_path, telephone_prob=0.25)
+    calls = [call for seed in range(80) if (call := augment(clip, 1, RNG(seed))) is not clip]
+    assert 10 < len(calls) < 30
+    assert calls[0].shape == clip.shape
+    before, after = (np.abs(np.fft.rfft(samples, 16_000)) for samples in (clip, calls[0]))
+    assert after[1000] / before[1000] == pytest.approx(1, abs=0.05)
+    assert after[50] / before[50] < 0.05
+    assert after[4500:].max() / before[6000] < 0.01
+    distortion = np.sqrt(np.sum(after[1100:3400] ** 2)) / after[1000]
+    assert 0.003 < distortion < 0.05  # mu-law's, at about 38 dB
+
+
+def test_a_telephone_leaves_silence_silent():
+    assert not through_telephone(np.zeros(800, np.float32)).any()
 
 
 def test_reverberation_keeps_the_timing_and_the_power(tmp_path):

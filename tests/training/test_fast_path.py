@@ -3,7 +3,6 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCTC
 
-from klaam_pipeline.modeling.fast.encoder import is_converted
 from tests.training.running import logs, stored, train, trainer_for, weights
 
 FLAGS = [
@@ -27,8 +26,8 @@ def stock_run(tiny_recipe, tmp_path_factory):
 
 
 def test_one_flag_turns_it_off(tiny_recipe, tmp_path):
-    assert is_converted(trainer_for(tiny_recipe, tmp_path, "--use_cpu").model)
-    assert not is_converted(trainer_for(tiny_recipe, tmp_path, "--use_cpu", "--no_fast_path").model)
+    assert trainer_for(tiny_recipe, tmp_path).model.forward_path == "fast"
+    assert trainer_for(tiny_recipe, tmp_path, "--no_fast_path").model.forward_path == "transformers"
 
 
 def test_a_run_has_the_same_losses_and_saves_the_same_plain_model(tiny_recipe, tmp_path, stock_run):
@@ -36,7 +35,9 @@ def test_a_run_has_the_same_losses_and_saves_the_same_plain_model(tiny_recipe, t
     assert losses(tmp_path) == pytest.approx(losses(stock_run), rel=1e-4)
     assert stored(tmp_path / "config.json") == stored(stock_run / "config.json")
     assert weights(tmp_path).keys() == weights(stock_run).keys()
-    assert not is_converted(AutoModelForCTC.from_pretrained(tmp_path))
+    assert AutoModelForCTC.from_pretrained(tmp_path).config._attn_implementation == "sdpa"
+    paths = [stored(run / "all_results.json")["forward_path"] for run in (tmp_path, stock_run)]
+    assert paths == ["fast", "transformers"]
 
 
 def test_compiled_layers_are_not_compiled_again_for_new_shapes(tiny_recipe, tmp_path, stock_run):
@@ -58,8 +59,8 @@ def test_transcribing_takes_the_flag(cli, speller, tmp_path, monkeypatch, flag):
     from tests.decoding.speech import programme, text_of
     from tests.making import recording
 
-    calls, encode = [], encoder.encode
-    monkeypatch.setattr(encoder, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
+    calls, encode = [], encoder.embed
+    monkeypatch.setattr(encoder, "embed", lambda *arguments: calls.append(1) or encode(*arguments))
     samples, spans = programme(30)
     code, out, _ = cli("transcribe", recording(tmp_path / "a.wav", samples), "--model", speller, flag)
     assert (code, " ".join(out.split()), bool(calls)) == (0, text_of(spans), flag == "--fast_path")

@@ -1,6 +1,8 @@
 import math
 import re
+from contextlib import nullcontext
 from itertools import islice, pairwise
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.training import host_memory
 from klaam_pipeline.training.checkpoints import find_checkpoints
-from klaam_pipeline.training.memory import Load
+from klaam_pipeline.training.memory import Load, settle_batch_seconds
 from tests.making import read_rows, write
 from tests.training.running import PLAIN_SGD, Job, launcher, logs, stored, train, trainer_for, weights
 
@@ -116,6 +118,43 @@ def test_a_batch_too_large_is_refused_with_one_that_fits_and_auto_records_it(
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 1e5)
     with pytest.raises(InputError, match="the model and the longest clip; lower max_seconds"):
         train(tiny_recipe, tmp_path / "small", "--use_cpu")
+
+
+class _Probe:
+    """Fits up to 100 s."""
+
+    place = "cuda:0"
+    ready = staticmethod(nullcontext)
+
+    def fits(self, budget):
+        return budget <= 100
+
+
+@pytest.mark.parametrize(("most", "budget"), [(80, 80), (99, 89), (500, 88)])
+def test_auto_keeps_a_margin_whether_or_not_its_first_trial_fits(most, budget):
+    assert settle_batch_seconds("auto", _Probe(), longest=20, most=most) == pytest.approx(budget, abs=1)
+
+
+@pytest.mark.parametrize(("wanted", "warns"), [(80, False), (99, True)])
+def test_a_batch_that_only_just_fits_gets_a_warning(caplog, wanted, warns):
+    assert settle_batch_seconds(wanted, _Probe(), longest=20, most=500) == wanted
+    assert ("only just fits, and may run out of memory later; 89 leaves" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA out of memory. Tried to allocate 2 GiB",
+        "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+    ],
+)
+def test_each_of_cudas_ways_to_run_out_of_memory_is_explained(tiny_recipe, tmp_path, monkeypatch, message):
+    trainer = trainer_for(tiny_recipe, tmp_path, "--use_cpu")
+    monkeypatch.setattr(trainer, "compute_loss", Mock(side_effect=RuntimeError(message)))
+    with pytest.raises(InputError, match="ran out of memory in step 1"):
+        trainer.fit()
 
 
 def test_peak_memory_counts_what_is_alive_at_once():

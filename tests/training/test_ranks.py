@@ -1,6 +1,9 @@
 import os
 import shutil
+import signal
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,6 +112,33 @@ def test_fsdp_matches_one_rank_and_resumes_from_a_frozen_start(tiny_recipe, tmp_
             shutil.rmtree(folder / f"checkpoint-{step}")
     assert (folder / "checkpoint-2/pytorch_model_fsdp.bin").exists()
     assert "Going on from" in job.printed
+
+
+def test_slurms_warning_stops_the_ranks_and_spares_their_launcher(tiny_recipe, tmp_path):
+    """The stand-in for srun notes its cores, and is then the task that Slurm would signal."""
+    srun = f'#!/usr/bin/env bash\necho "$SRUN_CPUS_PER_TASK" > {tmp_path}/cores\nSLURM_NODEID=0 exec "$@"\n'
+    for name, script in {"srun": srun, "scontrol": "#!/bin/sh\necho 127.0.0.1\n"}.items():
+        write(tmp_path / "bin" / name, script).chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    slurm = {"JOB_NODELIST": "n1", "JOB_NUM_NODES": "1", "GPUS_ON_NODE": "2", "CPUS_PER_TASK": "32"}
+    environment = {f"SLURM_{name}": value for name, value in slurm.items()} | ON_LOOPBACK
+    environment["PATH"] = f"{tmp_path}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment["MAIN_PROCESS_PORT"] = str(port)
+    flags = [
+        f"--recipe={tiny_recipe}",
+        f"--output_dir={tmp_path}/run",
+        "--max_steps=99999",
+        "--logging_steps=1",
+    ]
+    with Job(["configs/slurm.sh", *flags], tmp_path / "log", environment) as job:
+        job.wait_until(lambda: "'loss'" in job.printed)
+        for process in job.process.children(recursive=True):
+            process.send_signal(signal.SIGUSR1)
+        job.finish()
+    assert "Stopped after step" in job.printed
+    assert "Traceback" not in job.printed
+    assert (tmp_path / "cores").read_text() == "32\n"
 
 
 @pytest.mark.parametrize(

@@ -229,10 +229,10 @@ def test_early_stopping_keeps_the_best_model_across_a_sigterm_in_evaluation(
 
     evaluate = evaluator.Evaluator.__call__
 
-    def signal_at_the_best_step(self, model, args, step, between_batches):
+    def signal_at_the_best_step(self, model, args, step, between_batches, exact):
         if step == best:
             os.kill(os.getpid(), signal.SIGTERM)
-        return evaluate(self, model, args, step, between_batches)
+        return evaluate(self, model, args, step, between_batches, exact=exact)
 
     with monkeypatch.context() as patch:
         patch.setattr(evaluator.Evaluator, "__call__", signal_at_the_best_step)

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import transformers
@@ -9,7 +10,6 @@ from klaam_pipeline import audio
 from klaam_pipeline.planning.data import load_data
 from klaam_pipeline.recipe.loading import load_recipe
 from klaam_pipeline.training import meter
-from klaam_pipeline.training.arguments import precision_for
 from tests.making import read_rows, tiny_model, write
 from tests.training.running import LEARNING, logs, stored, train
 
@@ -32,6 +32,25 @@ def test_a_plain_pipeline_gives_the_transcripts_that_were_scored(finished, tiny_
         len(transformers.AutoProcessor.from_pretrained(finished).tokenizer)
         == recognise.model.config.vocab_size
     )
+
+
+def test_the_processor_is_saved_as_transformers_4_reads_it(finished):
+    for folder in (finished, *finished.glob("checkpoint-*")):
+        assert stored(folder / "preprocessor_config.json")["return_attention_mask"] is True
+        assert not (folder / "processor_config.json").exists()
+
+
+def test_a_model_with_the_first_releases_nested_processor_opens_and_is_replaced(
+    finished, tiny_recipe, tmp_path
+):
+    old = shutil.copytree(finished, tmp_path / "old")
+    extractor = stored(old / "preprocessor_config.json") | {"do_normalize": False}
+    (old / "preprocessor_config.json").unlink()
+    nested = {"feature_extractor": extractor, "processor_class": "Wav2Vec2Processor"}
+    write(old / "processor_config.json", json.dumps(nested))
+    train(tiny_recipe, old, f"--model_name_or_path={old}", "--overwrite_output_dir")
+    assert stored(old / "preprocessor_config.json") == extractor
+    assert not (old / "processor_config.json").exists()
 
 
 def test_the_run_records_its_settings(finished):
@@ -134,12 +153,3 @@ def test_a_model_that_emits_only_blanks_is_called_out(tiny_recipe, tmp_path, cap
     assert evaluation.metrics["empty"] > 0.5
     assert "lower learning_rate" in str(evaluation)
     assert evaluation.utterances[0].references[0] in str(evaluation)
-
-
-def test_precision_follows_the_gpu():
-    assert [precision_for(capability) for capability in [(7, 0), (7, 5), (8, 0), (9, 0)]] == [
-        "fp16",
-        "fp16",
-        "bf16",
-        "bf16",
-    ]

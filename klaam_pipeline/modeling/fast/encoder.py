@@ -1,7 +1,7 @@
-"""The one place where the fast path knows how transformers builds wav2vec2 and HuBERT.
+"""The fast path's forward pass, from a model's input to the output of its top layer.
 
-The stock modules stay where they are, so checkpoints are plain. tests/modeling/test_fast.py fails with a
-clear message when their arrangement changes.
+transformers' modules stay where they are, so checkpoints are plain. tests/modeling/test_fast.py fails with a
+clear message when their arrangement changes. Nothing here waits for the device.
 """
 
 from collections.abc import Sequence
@@ -10,97 +10,115 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
+    Wav2Vec2BertConvolutionModule,
+    Wav2Vec2BertSelfAttention,
+)
 
+from klaam_pipeline.modeling.anatomy import W2V_BERT, Anatomy, anatomy_of, first_output
+from klaam_pipeline.modeling.devices import upload
 from klaam_pipeline.modeling.fast.attention import Packing, has_flash_attention, packed_attention
+from klaam_pipeline.modeling.fast.conformer import ChannelsLastConvolution, RelativeKeyAttention
 from klaam_pipeline.modeling.fast.dropout import Dropout
 from klaam_pipeline.modeling.fast.front_end import FrontEnd, Stage
 from klaam_pipeline.modeling.fast.linear import Linear
 from klaam_pipeline.modeling.fast.positions import convolve_positions
-from klaam_pipeline.modeling.padding import padding_is_neutral
+from klaam_pipeline.modeling.layers import surviving_layers
+from klaam_pipeline.modeling.masking import spec_augment, valid_frames
 
 _ATTENTION_NAME = "klaam_packed"
-_QUICKER = {nn.Dropout: Dropout, nn.Linear: Linear}  # they differ in forward alone
-
-
-def find_obstacle(model: PreTrainedModel) -> str | None:
-    """What keeps a model off the fast path."""
-    if model.config.model_type not in ("wav2vec2", "hubert"):
-        return f"a {model.config.model_type} model"
-    if not padding_is_neutral(model.config):
-        return "a model with strided adapters or batch norm"
-    if any(parameter.requires_grad for parameter in model.base_model.feature_extractor.parameters()):
-        return "a front end that is trained"
-    return None
+# transformers' classes, and ours that differ from them in `forward` alone.
+_ANYWHERE = {nn.Dropout: Dropout, nn.Linear: Linear}
+_IN_LAYERS = {
+    Wav2Vec2BertSelfAttention: RelativeKeyAttention,
+    Wav2Vec2BertConvolutionModule: ChannelsLastConvolution,
+}
 
 
 def convert(model: PreTrainedModel) -> None:
-    """From here on, the layers take packed clips only."""
-    AttentionInterface.register(_ATTENTION_NAME, packed_attention)
-    model.config._attn_implementation = _ATTENTION_NAME
-    for module in model.modules():
-        module.__class__ = _QUICKER.get(type(module), type(module))
+    """Make the layers take the arguments that `run_layers` gives, and no others."""
+    anatomy = anatomy_of(model)
+    _replace_classes(model, _ANYWHERE)
+    _replace_classes(anatomy.layers, _IN_LAYERS)
+    if anatomy.config.model_type != W2V_BERT:
+        AttentionInterface.register(_ATTENTION_NAME, packed_attention)
+        model.plain_attention = anatomy.config._attn_implementation
+        anatomy.config._attn_implementation = _ATTENTION_NAME
 
 
-def is_converted(model: PreTrainedModel) -> bool:
-    return model.config._attn_implementation == _ATTENTION_NAME
+def revert(model: PreTrainedModel) -> None:
+    """Undo `convert`."""
+    config = anatomy_of(model).config
+    _replace_classes(model, {ours: theirs for theirs, ours in (_ANYWHERE | _IN_LAYERS).items()})
+    if config._attn_implementation == _ATTENTION_NAME:
+        config._attn_implementation = model.plain_attention
 
 
-def encode(base: PreTrainedModel, waves: Tensor, lengths: Sequence[int], time_mask: Tensor | None) -> Tensor:
-    """(clips, frames, hidden size), with zeros past each clip's end. Nothing here waits for the device."""
-    config, encoder, device = base.config, base.encoder, waves.device
-    hidden, frames = _project(base, waves, lengths)
-    if time_mask is not None:
-        hidden = torch.where(time_mask[..., None], base.masked_spec_embed.to(hidden.dtype), hidden)
-    if config.mask_feature_prob and base.training:
-        hidden = _mask_features(base, hidden)
-
-    inside = np.arange(hidden.shape[1]) < np.array(frames)[:, None]
-    hidden = hidden.masked_fill(_upload(~inside, device)[..., None], 0)
-    positions = encoder.pos_conv_embed
-    hidden = hidden + positions.activation(convolve_positions(positions.conv, hidden))
-
-    rows = _upload(np.flatnonzero(inside), device)
-    edges = _upload(np.cumsum([0, *frames], dtype=np.int32), device)
-    flash = has_flash_attention(device, config.hidden_size // config.num_attention_heads)
-    packed = _transform(
-        base, hidden.flatten(0, 1).index_select(0, rows), Packing(frames, edges, max(frames), flash)
-    )
-    return packed.new_zeros(inside.size, packed.shape[1]).index_copy(0, rows, packed).view(hidden.shape)
-
-
-def _project(base: PreTrainedModel, waves: Tensor, lengths: Sequence[int]) -> tuple[Tensor, list[int]]:
+def encode_features(anatomy: Anatomy, waves: Tensor, lengths: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """Return the frozen feature encoder's output as (clips, frames, channels), and each clip's frames."""
     kind = "cuda" if waves.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else base.dtype
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else anatomy.head.weight.dtype
     stages = [
         Stage(layer.conv, getattr(layer, "layer_norm", None), layer.activation)
-        for layer in base.feature_extractor.conv_layers
+        for layer in anatomy.conv_layers
     ]
     # Autocast would run the norms in single precision, and so double the memory traffic.
     with torch.no_grad(), torch.autocast(kind, enabled=False):
         front_end = FrontEnd(stages, dtype)
-        features = front_end(waves, lengths)
-    return _first(base.feature_projection(features)), list(map(front_end.count_frames, lengths))
+        return front_end(waves, lengths), list(map(front_end.count_frames, lengths))
 
 
-def _mask_features(base: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """The stock masks, drawn on one frame of ones."""
-    ones = hidden.new_ones(len(hidden), 1, hidden.shape[2])
-    return hidden * base._mask_hidden_states(ones, torch.zeros_like(ones[..., 0], dtype=torch.bool)).detach()
+def embed(
+    anatomy: Anatomy, features: Tensor, lengths: Sequence[int], time_mask: Tensor | None
+) -> tuple[Tensor, list[int]]:
+    """Return the input of the first layer as (clips, frames, hidden size), and each clip's frames."""
+    frames = list(lengths)
+    if anatomy.feature_encoder:
+        features, frames = encode_features(anatomy, features, lengths)
+    hidden = spec_augment(anatomy.base, anatomy.project(features), time_mask, learnt=True)
+    padding = upload(~valid_frames(frames, hidden.shape[1]), hidden.device)
+    hidden = hidden.masked_fill(padding[..., None], 0)
+    if positions := anatomy.positional_conv:
+        hidden = hidden + positions.activation(convolve_positions(positions.conv, hidden))
+    for module in anatomy.before_layers:
+        hidden = module(hidden)
+    return hidden, frames
 
 
-def _transform(base: PreTrainedModel, packed: Tensor, packing: Packing) -> Tensor:
-    config, encoder = base.config, base.encoder
-    packed = encoder.dropout(packed if config.do_stable_layer_norm else encoder.layer_norm(packed))[None]
-    for layer in encoder.layers:
-        if not (base.training and config.layerdrop and torch.rand([]) < config.layerdrop):
-            packed = _first(layer(packed, attention_mask=packing))
-    return (encoder.layer_norm(packed) if config.do_stable_layer_norm else packed).squeeze(0)
+def run_layers(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+    """Run the layers from `first_layer` on. Input and output are (clips, frames, hidden size)."""
+    if first_layer == len(anatomy.layers):
+        return hidden
+    run = _run_padded if anatomy.config.model_type == W2V_BERT else _run_packed
+    return run(anatomy, hidden, frames, first_layer)
 
 
-def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
+def _run_packed(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+    config, device = anatomy.config, hidden.device
+    valid = valid_frames(frames, hidden.shape[1])
+    rows = upload(np.flatnonzero(valid), device)
+    packing = Packing(
+        frames=list(frames),
+        edges=upload(np.cumsum([0, *frames], dtype=np.int32), device),
+        longest=max(frames),
+        in_one_kernel=has_flash_attention(device, config.hidden_size // config.num_attention_heads),
+    )
+    packed = hidden.flatten(0, 1).index_select(0, rows)[None]
+    for layer in surviving_layers(anatomy, first_layer):
+        packed = first_output(layer(packed, attention_mask=packing))
+    padded = packed.new_zeros(valid.size, packed.shape[2]).index_copy(0, rows, packed.squeeze(0))
+    return padded.view(hidden.shape)
 
 
-def _upload(values: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+def _run_padded(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+    """A conformer's convolution would reach from one packed clip into the next."""
+    valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
+    key_mask = hidden.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)[:, None, None]
+    for layer in surviving_layers(anatomy, first_layer):
+        hidden = first_output(layer(hidden, attention_mask=key_mask, conv_attention_mask=valid))
+    return hidden
+
+
+def _replace_classes(root: nn.Module, replacements: dict[type, type]) -> None:
+    for module in root.modules():
+        module.__class__ = replacements.get(type(module), type(module))

@@ -1,0 +1,42 @@
+"""Masks over a batch's frames: its padding, and SpecAugment."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.wav2vec2.modeling_wav2vec2 import _compute_mask_indices
+
+from klaam_pipeline.modeling.anatomy import encoder_config
+from klaam_pipeline.modeling.devices import upload
+
+
+def valid_frames(lengths: Sequence[int], width: int) -> NDArray[np.bool_]:
+    """Return (clips, width), which is false in the padding."""
+    return np.arange(width) < np.array(lengths)[:, None]
+
+
+def masks_time(config: PreTrainedConfig) -> bool:
+    config = encoder_config(config)
+    return bool(getattr(config, "apply_spec_augment", False) and getattr(config, "mask_time_prob", 0))
+
+
+def spec_augment(base: PreTrainedModel, hidden: Tensor, time_mask: Tensor | None, *, learnt: bool) -> Tensor:
+    """Hide the frames of `time_mask`, and in training random channels too, as transformers does.
+
+    With `learnt`, a hidden frame becomes the model's mask embedding, if it has one. Otherwise it is zero.
+    """
+    config = base.config
+    if time_mask is not None:
+        if learnt and hasattr(base, "masked_spec_embed"):
+            hidden = torch.where(time_mask[..., None], base.masked_spec_embed.to(hidden.dtype), hidden)
+        else:
+            hidden = hidden.masked_fill(time_mask[..., None], 0)
+    if base.training and getattr(config, "apply_spec_augment", False) and config.mask_feature_prob:
+        channels = _compute_mask_indices(
+            (len(hidden), hidden.shape[2]), config.mask_feature_prob, config.mask_feature_length
+        )
+        hidden = hidden.masked_fill(upload(channels, hidden.device)[:, None], 0)
+    return hidden

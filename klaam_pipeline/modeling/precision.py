@@ -1,0 +1,63 @@
+"""Which floating-point type a model computes in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from klaam_pipeline.errors import require_choice
+from klaam_pipeline.options import DTYPES
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Return the type that `--dtype` names. auto is bfloat16 where the hardware has it, else float32."""
+    require_choice("dtype", name, DTYPES)
+    if name != "auto":
+        return getattr(torch, name)
+    return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Tell whether bfloat16 is faster than float32 on `device`. Where it is emulated, it is slower."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return torch.cpu._is_avx512_bf16_supported()  # every CPU with AMX has it too
+
+
+@contextmanager
+def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Compute in half precision under autocast, or in true float32, with neither autocast nor TF32."""
+    if dtype != torch.float32:
+        with torch.autocast(device.type, dtype):
+            yield
+        return
+    with torch.autocast(device.type, enabled=False), without_tf32():
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Switch TF32 off, which rounds float32 to 10 bits and which cuDNN uses by default."""
+    operations = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    before = [operation.fp32_precision for operation in operations]
+    for operation in operations:
+        operation.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for operation, precision in zip(operations, before, strict=True):
+            operation.fp32_precision = precision
+
+
+def round_matrices(model: nn.Module, dtype: torch.dtype) -> None:
+    """Store the linear layers in `dtype`, for inference. Autocast would convert them in every pass."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.to(dtype)

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import SeamlessM4TFeatureExtractor
+
+from klaam_pipeline import audio
+from klaam_pipeline.modeling.filterbank import Filterbank
+
+
+def assert_same_features(clips, extractor, tolerance):
+    features, lengths = Filterbank(extractor)(clips)
+    expected = extractor(clips, sampling_rate=16_000, return_tensors="pt")
+    assert lengths == expected["attention_mask"].sum(-1).tolist()
+    torch.testing.assert_close(features, expected["input_features"], atol=tolerance, rtol=0)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(1_500, 9_000), min_size=1, max_size=4), st.sampled_from([1e-4, 0.3]), st.floats(0, 1)
+)
+def test_the_features_and_their_padding_are_transformers(lengths, level, padding_value):
+    rng = np.random.default_rng(0)
+    clips = [rng.normal(level / 2, level, length).astype(np.float32) for length in lengths]
+    assert_same_features(clips, SeamlessM4TFeatureExtractor(padding_value=padding_value), 5e-3)
+
+
+def test_the_features_of_real_speech_are_transformers(real_data):
+    files = sorted((real_data / "arabic/commonlanguage/audio").iterdir())[:4]
+    clips = [np.concatenate(list(audio.stream(file))) for file in files]
+    assert_same_features(clips, SeamlessM4TFeatureExtractor(), 5e-3)
+
+
+def test_digital_silence_gives_zeros():
+    features, _ = Filterbank(SeamlessM4TFeatureExtractor())([np.zeros(8_000, np.float32)])
+    assert features.abs().max() == pytest.approx(0)
