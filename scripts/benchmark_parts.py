@@ -1,10 +1,11 @@
 """Each part of the fast path beside what it replaces in transformers, on the same weights and input.
 
-The parts take turns. One that is trained is timed forward and backward.
+The parts take turns. Each is timed without gradients, and forward and backward if it has any.
 """
 
 import argparse
 import copy
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 from benchmarking import corpora, models
-from benchmarking.turns import ratios, spread
+from benchmarking.turns import ratios
 from torch import Tensor, nn
 
 from klaam_pipeline import BucketBatchSampler, terminal
@@ -36,6 +37,7 @@ class Part:
     name: str
     ours: Work
     theirs: Work
+    has_gradient: bool = True
 
 
 def median_batch(batch_seconds: float) -> list[float]:
@@ -53,8 +55,9 @@ def wav2vec2_parts(shape: str, seconds: list[float], device: torch.device) -> It
     waves = torch.randn(len(samples), max(samples), device=device)
     yield Part(
         "feature encoder",
-        lambda: encoder.encode_features(stock, waves, samples)[0].requires_grad,
-        lambda: model.base_model.feature_extractor(waves).requires_grad,
+        lambda: encoder.encode_features(stock, waves, samples),
+        lambda: model.base_model.feature_extractor(waves),
+        has_gradient=False,
     )
 
     frames = [int(length * FRAMES_PER_SECOND) for length in seconds]
@@ -115,6 +118,7 @@ def w2v_bert_parts(shape: str, seconds: list[float], device: torch.device) -> It
         "w2v-BERT's features, on the host",
         lambda: filterbank(clips),
         lambda: extractor(clips, sampling_rate=SAMPLE_RATE, return_tensors="pt"),
+        has_gradient=False,
     )
 
 
@@ -122,7 +126,7 @@ def milliseconds(work: Work, dtype: torch.dtype, device: torch.device) -> float:
     started = models.now()
     with computing_in(dtype, device):
         output = work()
-    if isinstance(output, Tensor):
+    if isinstance(output, Tensor) and output.requires_grad:
         output.backward(torch.ones_like(output))
     return 1000 * (models.now() - started)
 
@@ -141,20 +145,24 @@ def main() -> None:
     dtype, seconds = getattr(torch, given.dtype), median_batch(given.batch_seconds)
     disable_cudnn_attention()
 
-    rows = []
     with computing_in(dtype, device):  # which parts apply depends on it
         parts = [*wav2vec2_parts(given.model, seconds, device), *w2v_bert_parts(given.model, seconds, device)]
-    for part in parts:
-        turns = [
-            [milliseconds(work, dtype, device) for work in (part.ours, part.theirs)]
-            for _ in range(given.rounds + 1)
-        ]
+
+    def compare(part: Part) -> tuple[str, str]:
+        """Return our time, and how much faster that is."""
+        contenders = (part.ours, part.theirs)
+        turns = [[milliseconds(work, dtype, device) for work in contenders] for _ in range(given.rounds + 1)]
         ours, theirs = zip(*turns[1:], strict=True)  # the first turn warms up
-        rows.append((part.name, spread(ours, 1), spread(theirs, 1), ratios(theirs, ours)))
-    print(
-        f"{len(seconds)} clips of up to {max(seconds):.1f} s, in {dtype_name(dtype)}, on {describe_device(device)}"
-    )
-    print(terminal.table(["", "ours, ms", "transformers, ms", "ours is faster by"], rows))
+        return f"{statistics.median(ours):,.1f}", ratios(theirs, ours)
+
+    rows = []
+    for part in parts:
+        with torch.no_grad():
+            forward = compare(part)
+        rows.append((part.name, *forward, *(compare(part) if part.has_gradient else ("", ""))))
+    batch = f"{len(seconds)} clips of up to {max(seconds):.1f} s"
+    print(f"{batch}, in {dtype_name(dtype)}, on {describe_device(device)}")
+    print(terminal.table(["", "forward, ms", "faster by", "with backward, ms", "faster by"], rows))
 
 
 if __name__ == "__main__":

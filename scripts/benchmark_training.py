@@ -131,7 +131,7 @@ def main() -> None:
         timings = measure(first, given, flags)
     device = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(
-        f"{' '.join([given.model, given.dtype, *flags])} on {device}, whose matrix rate is {peak_flops / 1e9:,.0f} GFLOP/s"
+        given.model, given.dtype, *flags, f"on {device}, whose matrix rate is {peak_flops / 1e9:,.0f} GFLOP/s"
     )
     print(describe(timings, given.steps, peak_flops))
 

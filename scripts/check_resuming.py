@@ -68,9 +68,8 @@ def main() -> None:
         "every step was taken once": results["train_steps"] == STEPS,
         "the loss fell": losses[-1] < losses[0],
     }
-    print(
-        f"Losses: {' '.join(f'{loss:.2f}' for loss in losses)}; skipped steps: {results['train_skipped_steps']}"
-    )
+    print("Losses:", *(f"{loss:.2f}" for loss in losses))
+    print("Skipped steps:", results["train_skipped_steps"])
     for claim, holds in checks.items():
         print(f"{claim}: {'yes' if holds else 'NO'}")
     sys.exit(0 if all(checks.values()) else 1)

@@ -29,7 +29,8 @@ class Anatomy:
         return self.base.config
 
     @property
-    def conv_layers(self) -> nn.ModuleList:
+    def conv_layers(self) -> Any:
+        """The feature encoder's list of layers, each with conv, activation and perhaps layer_norm."""
         return getattr(self.feature_encoder, "conv_layers", nn.ModuleList())
 
     def project(self, features: Tensor) -> Tensor:

@@ -18,13 +18,14 @@ _VARIANCE_EPSILON = 1e-7
 
 class Filterbank:
     def __init__(self, extractor: SeamlessM4TFeatureExtractor) -> None:
-        self._window = torch.tensor(extractor.window * _PCM_SCALE, dtype=torch.float32)
+        self._window = torch.tensor(extractor.window * _PCM_SCALE, dtype=torch.float64)
         self._mel_filters = torch.tensor(extractor.mel_filters, dtype=torch.float32)
         self._stride, self._padding_value = extractor.stride, extractor.padding_value
 
     def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
         """Return the padded (clips, frames, stride x mel bins), and each clip's number of whole frames."""
-        spectra = [self._log_mel(torch.as_tensor(clip, dtype=torch.float32)) for clip in clips]
+        # In single precision, a loud band's rounding would show in the empty ones.
+        spectra = [self._log_mel(torch.as_tensor(clip, dtype=torch.float64)) for clip in clips]
         longest = max(map(len, spectra))
         frames = (longest + longest % 2) // self._stride
         padded = torch.full((len(clips), longest + 1, spectra[0].shape[1]), float(self._padding_value))
@@ -41,7 +42,7 @@ class Filterbank:
         windows = emphasized.unfold(0, WINDOW_SAMPLES, HOP_SAMPLES) - (1 - _PREEMPHASIS) * offsets
         spectrum = torch.fft.rfft(windows.mul_(self._window), _FFT_SIZE)
         power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
-        log_mel = (power @ self._mel_filters).clamp_(min=torch.finfo(torch.float32).eps).log_()
+        log_mel = (power.float() @ self._mel_filters).clamp_(min=torch.finfo(torch.float32).eps).log_()
         # The first window is subtracted first, so that a constant bin comes out as exactly 0.
         centred = log_mel - log_mel[0]
         centred -= centred.mean(0)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,14 +15,17 @@ from klaam_pipeline.modeling.devices import describe_device
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.forward import ForwardPath, set_path
 from klaam_pipeline.modeling.padding import padding_is_neutral
-from klaam_pipeline.modeling.precision import computing_in, dtype_name, without_tf32
+from klaam_pipeline.modeling.precision import computing_in, dtype_name, without_tf32, zero_key_biases
 
 logger = logging.getLogger(__name__)
 
 _CHECK_SECONDS = (0.9, 0.5)
-# A path may be this far from transformers' float32 result, as a share of its norm...
-_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.1, torch.float16: 0.1}
-_ROUNDING_FACTOR = 3  # ...plus this many times as far as transformers itself is in the same precision.
+# How far a path may be from transformers' float32 result, as a share of that result's norm. In half precision
+# it may also be three times as far as transformers itself is, since some models magnify rounding.
+_FLOAT32_TOLERANCE = 0.01
+_HALF_LOGITS_TOLERANCE, _HALF_GRADIENT_TOLERANCE = 0.1, 0.3
+_ROUNDING_FACTOR = 3
+_LOGITS = "its logits"
 
 Fault = str | None
 
@@ -58,9 +60,11 @@ def choose_path(
 
     Args:
         model: On its device. The gradients of its trainable parameters are checked too.
-        dtype: The precision that it will run in.
+        dtype: The precision that it will run in. For half precision, the biases of the keys are zeroed.
         agree: Returns any rank's fault, so that all ranks choose alike.
     """
+    if dtype != torch.float32:
+        zero_key_biases(model)
     if not candidates:
         return
     was_training = model.training
@@ -105,12 +109,6 @@ def _obstacle_in_layers(model: PreTrainedModel) -> str | None:
     return None if padding_is_neutral(config) else "a model with strided adapters or batch norm"
 
 
-@dataclass(frozen=True)
-class _Expected:
-    value: Tensor
-    allowed_error: float
-
-
 class _Check:
     """Compares logits and gradients on one small batch of noise."""
 
@@ -124,41 +122,57 @@ class _Check:
         self._features = features.to(model.device)
         self._frames = featurizer.count_frames([len(clip) for clip in clips]).tolist()
         self._parameters = _parameters_to_check(model)
-        self._expected: dict[str, _Expected] = {}
+        self._expected: dict[str, Tensor] = {}
+        self._tolerances: dict[torch.dtype, dict[str, float]] = {}
 
     def find_fault(self, path: ForwardPath) -> Fault:
         """Leave the model on `path`, and say what is wrong with that, if anything."""
         try:
-            self._expected = self._expected or self._run_transformers()
+            if not self._tolerances:
+                self._run_transformers()
             set_path(self._model, path)
             if self._parameters and path is ForwardPath.FAST:
                 self._run(self._dtype, training=True)  # dropout takes other kernels, which may raise
-            results = self._run(self._dtype)
+            for dtype, tolerances in self._tolerances.items():
+                for name, error in self._errors(self._run(dtype)).items():
+                    if not error <= tolerances[name]:
+                        return f"differs from transformers in {name}, by {error:.0%} in {dtype_name(dtype)}"
         except Exception as error:  # whatever a kernel raises, transformers' path may still work
             return f"raised {type(error).__name__} ({' '.join(str(error).split())[:200]})"
-        for name, expected in self._expected.items():
-            if not float((results[name] - expected.value).norm()) <= expected.allowed_error:
-                return f"differs from transformers in {name}"
         return None
 
-    def _run_transformers(self) -> dict[str, _Expected]:
-        exact = self._run(torch.float32)
-        rounded = exact if self._dtype == torch.float32 else self._run(self._dtype)
+    def _run_transformers(self) -> None:
+        """Find what to expect. float32 shows a small mistake, and half precision has kernels of its own."""
+        self._expected = self._run(torch.float32)
+        tolerances = {torch.float32: dict.fromkeys(self._expected, _FLOAT32_TOLERANCE)}
+        if self._dtype != torch.float32:
+            errors = self._errors(
+                {name: value.nan_to_num(0, 0, 0) for name, value in self._run(self._dtype).items()}
+            )
+            # Which gradient rounding hits hardest is a matter of chance, so each is allowed the worst.
+            allowed = dict.fromkeys(
+                errors, _HALF_GRADIENT_TOLERANCE + _ROUNDING_FACTOR * max(errors.values())
+            )
+            allowed[_LOGITS] = _HALF_LOGITS_TOLERANCE + _ROUNDING_FACTOR * errors[_LOGITS]
+            tolerances[self._dtype] = allowed
+        self._tolerances = tolerances
+
+    def _errors(self, results: dict[str, Tensor]) -> dict[str, float]:
+        """Return each result's distance from what is expected, as a share of the expected norm."""
+        norms = {name: float(value.norm()) for name, value in self._expected.items()}
         # Some gradients, such as that of the keys' bias, are nothing but rounding.
-        floor = 1e-3 * max((float(exact[name].norm()) for name in list(exact)[1:]), default=0.0)
-        expected = {}
-        for name, value in exact.items():
-            rounding = float((rounded[name] - value).nan_to_num(0, 0, 0).norm())
-            size = max(float(value.norm()), floor)
-            expected[name] = _Expected(value, _TOLERANCE[self._dtype] * size + _ROUNDING_FACTOR * rounding)
-        return expected
+        floor = 1e-3 * max((norm for name, norm in norms.items() if name != _LOGITS), default=1e-3)
+        return {
+            name: float((results[name] - value).norm()) / max(norms[name], floor)
+            for name, value in self._expected.items()
+        }
 
     def _run(self, dtype: torch.dtype, *, training: bool = False) -> dict[str, Tensor]:
         model = self._model.train(training)
         with computing_in(dtype, model.device):
             padded = model(self._features, self._lengths).float()
         logits = torch.cat([clip[:frames] for clip, frames in zip(padded, self._frames, strict=True)])
-        results = {"its logits": logits.detach()}
+        results = {_LOGITS: logits.detach()}
         if self._parameters:
             direction = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
             objective = (logits * direction.to(logits.device)).sum() / logits.numel() ** 0.5

@@ -56,6 +56,18 @@ def without_tf32() -> Iterator[None]:
             operation.fp32_precision = precision
 
 
+@torch.no_grad()
+def zero_key_biases(model: nn.Module) -> None:
+    """Zero the bias of attention's keys, for half precision. It adds the same to all of a query's scores.
+
+    So softmax ignores it, and nothing holds it back in training. In base-960h's top layer it lifts the scores
+    to 18,000, where the rounding of bfloat16 is larger than their differences.
+    """
+    for name, parameter in model.named_parameters():
+        if name.endswith(".attention.k_proj.bias"):
+            parameter.zero_()
+
+
 def round_matrices(model: nn.Module, dtype: torch.dtype) -> None:
     """Store the linear layers in `dtype`, for inference. Autocast would convert them in every pass."""
     for module in model.modules():

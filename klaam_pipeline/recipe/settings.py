@@ -84,7 +84,7 @@ class Recipe:
     checkpoint_script: str = setting("auto", "how the checkpoint's vocabulary is spelt: buckwalter or native")
     target_lang: str | None = setting(None, "MMS: the adapter to start from; ara where there is one")
     adapters_only: bool | None = setting(None, "MMS: train only adapters and head; on if there are adapters")
-    freeze_feature_encoder: bool = setting(True, "leave the convolutional front end as it is")
+    freeze_feature_encoder: bool = setting(True, "leave the convolutional feature encoder as it is")
     freeze_layers: int = setting(0, "leave this many of the lowest layers, and all below them, as they are")
     cache_frozen_layers: bool = setting(
         False, "compute the output of freeze_layers once, and keep it on disk"
@@ -109,7 +109,7 @@ class Recipe:
     attention_dropout: float | None = _config_key("dropout on attention weights")
     activation_dropout: float | None = _config_key("dropout inside feed-forward blocks")
     hidden_dropout: float | None = _config_key("dropout after attention and feed-forward blocks")
-    feat_proj_dropout: float | None = _config_key("dropout after the front end")
+    feat_proj_dropout: float | None = _config_key("dropout after the feature encoder")
     final_dropout: float | None = _config_key("dropout before the CTC head")
     mask_time_prob: float | None = _config_key("share of frames that SpecAugment masks")
     mask_time_length: int | None = _config_key("frames in one SpecAugment mask")

@@ -72,7 +72,10 @@ def check_gain(recipe: Recipe, featurizer: Featurizer) -> None:
 
 
 def change_speed(clip: Samples, speed: float) -> Samples:
-    """Tempo and pitch together, as in Kaldi. The length is the one that the schedule reckons with."""
+    """Tempo and pitch together, as in Kaldi. The length is the one that the schedule reckons with.
+
+    torchaudio's is as fast for 0.9 and 1.1, but 13 times slower for a speed such as 0.937.
+    """
     if speed == 1:
         return clip
     return soxr.resample(clip, SAMPLE_RATE * speed, SAMPLE_RATE)[: int(len(clip) / speed)]

@@ -21,12 +21,12 @@ from klaam_pipeline.training.meter import Tally
 RECORD_NAME = "klaam_run.json"
 FORMAT_VERSION = 1
 
-# Keys that do not change the weights, or that count only through the clips and sounds that they select.
+# Keys that do not change any step, or that count only through the clips and sounds that they select.
 _FREE = re.compile(
     r"train|eval|dataset_.*|.*_split_name|data_root|.*_dir|batch_seconds|gradient_accumulation_steps|do_eval"
     r"|resume_from_checkpoint|preprocessing_num_workers|(dataloader|ddp|hub|log|logging|save|eval|trackio)_.*"
     r"|per_device_eval_batch_size|push_to_hub|report_to|run_name|project|disable_tqdm|use_cpu|local_rank"
-    r"|(activation|gradient)_checkpointing.*|torch_empty_cache_steps"
+    r"|(activation|gradient)_checkpointing.*|torch_empty_cache_steps|average_checkpoints"
 )
 # Keys that the order of the data or the stored optimiser depends on. Any other may change when asked.
 _FIXED = re.compile(

@@ -17,3 +17,4 @@ learning_rate: 3e-4
 eval_strategy: steps
 eval_steps: 500
 save_steps: 500
+average_checkpoints: 3

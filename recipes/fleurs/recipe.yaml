@@ -13,4 +13,5 @@ learning_rate: 3e-4
 eval_strategy: steps
 eval_steps: 250
 save_steps: 250
+average_checkpoints: 3
 max_seconds: 30

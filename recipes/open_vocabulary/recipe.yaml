@@ -19,3 +19,4 @@ dtype: auto
 batch_seconds: 30
 max_steps: 2
 eval_strategy: steps
+average_checkpoints: 3

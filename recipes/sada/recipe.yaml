@@ -13,4 +13,5 @@ learning_rate: 1e-4
 eval_strategy: steps
 eval_steps: 2000
 save_steps: 2000
+average_checkpoints: 3
 max_seconds: 30

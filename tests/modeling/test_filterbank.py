@@ -7,6 +7,7 @@ from transformers import SeamlessM4TFeatureExtractor
 
 from klaam_pipeline import audio
 from klaam_pipeline.modeling.filterbank import Filterbank
+from tests.making import spoken
 
 
 def assert_same_features(clips, extractor, tolerance):
@@ -23,13 +24,18 @@ def assert_same_features(clips, extractor, tolerance):
 def test_the_features_and_their_padding_are_transformers(lengths, level, padding_value):
     rng = np.random.default_rng(0)
     clips = [rng.normal(level / 2, level, length).astype(np.float32) for length in lengths]
-    assert_same_features(clips, SeamlessM4TFeatureExtractor(padding_value=padding_value), 5e-3)
+    assert_same_features(clips, SeamlessM4TFeatureExtractor(padding_value=padding_value), 1e-4)
 
 
 def test_the_features_of_real_speech_are_transformers(real_data):
     files = sorted((real_data / "arabic/commonlanguage/audio").iterdir())[:4]
     clips = [np.concatenate(list(audio.stream(file))) for file in files]
-    assert_same_features(clips, SeamlessM4TFeatureExtractor(), 5e-3)
+    assert_same_features(clips, SeamlessM4TFeatureExtractor(), 1e-4)
+
+
+def test_the_empty_bands_of_pure_tones_are_transformers_too():
+    clip = audio.from_flac(audio.to_flac(spoken("باب سلم", np.random.default_rng(0))))
+    assert_same_features([clip], SeamlessM4TFeatureExtractor(), 1e-4)
 
 
 def test_digital_silence_gives_zeros():

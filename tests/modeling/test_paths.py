@@ -68,14 +68,14 @@ def test_where_it_does_not_apply_asking_for_it_is_refused(tmp_path, kind, settin
 
 
 def raises(positions):
-    raise RuntimeError("cuFFT error: CUFFT_INTERNAL_ERROR")
+    raise RuntimeError("CUDA error: no kernel image")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("spoil", "warning"),
     [
-        (raises, "raised RuntimeError (cuFFT error"),
+        (raises, "raised RuntimeError (CUDA error"),
         (lambda positions: positions.flip(1), "differs from transformers in its logits"),
         (lambda positions: positions * torch.nan, "differs from transformers in its logits"),
         (lambda positions: positions.detach(), "differs from transformers in the gradient of"),
@@ -88,6 +88,18 @@ def test_a_faulty_fast_path_is_dropped_and_its_feature_encoder_kept(
     monkeypatch.setattr(encoder, "convolve_positions", lambda *inputs: spoil(convolve(*inputs)))
     assert chosen_path(tiny_model, dtype) == "fast feature encoder"
     assert f"The fast path {warning}" in caplog.text
+
+
+def test_a_fault_that_only_half_precision_has_is_found(tiny_model, monkeypatch, caplog):
+    attend = attention._clip_by_clip
+
+    def swap_in_half(query, key, value, *more):
+        return attend(query, key, value.flip(0) if value.dtype == torch.bfloat16 else value, *more)
+
+    monkeypatch.setattr(attention, "_clip_by_clip", swap_in_half)
+    assert chosen_path(tiny_model, torch.float32) == "fast"
+    assert chosen_path(tiny_model, torch.bfloat16) == "fast feature encoder"
+    assert "% in bfloat16" in caplog.text
 
 
 def test_a_kernel_that_only_dropout_uses_is_tried(tiny_model, monkeypatch):

@@ -130,7 +130,7 @@ class _Probe:
         return budget <= 100
 
 
-@pytest.mark.parametrize(("most", "budget"), [(80, 80), (99, 89), (500, 88)])
+@pytest.mark.parametrize(("most", "budget"), [(80, 80), (99, 89), (500, 89)])
 def test_auto_keeps_a_margin_whether_or_not_its_first_trial_fits(most, budget):
     assert settle_batch_seconds("auto", _Probe(), longest=20, most=most) == pytest.approx(budget, abs=1)
 

@@ -2,12 +2,14 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCTC
 
 from klaam_pipeline import InputError, Recognizer
 from klaam_pipeline.modeling import precision
+from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.precision import precision_arguments
 from tests.decoding.speech import programme, text_of
-from tests.making import recording, write
+from tests.making import recording, tiny_model, write
 from tests.training.running import trainer_for
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -131,6 +133,24 @@ def test_each_commands_dtype(
         assert json.loads((tmp_path / "out/metrics.json").read_text())["dtype"] == precision.dtype_name(
             expected
         )
+
+
+def test_a_large_key_bias_does_not_spoil_bfloat16(tiny_recipe, tmp_path):
+    """base-960h has one in its top layer. In float32 it changes nothing."""
+    model = AutoModelForCTC.from_pretrained(tiny_model(tmp_path / "model"))
+    model.base_model.encoder.layers[1].attention.k_proj.bias.data.normal_(0, 500)
+    model.save_pretrained(tmp_path / "model")
+
+    def gradient(dtype):
+        flags = [f"--model_name_or_path={tmp_path}/model", "--use_cpu", f"--dtype={dtype}"]
+        trainer = trainer_for(tiny_recipe, tmp_path / dtype, *flags)
+        batch = trainer.train_dataset[PlannedBatch.as_recorded([0, 1])]
+        with precision.computing_in(getattr(torch, dtype), CPU):
+            trainer.compute_loss(trainer.model.eval(), batch, num_items_in_batch=1).backward()
+        return trainer.model.base_model.encoder.layers[1].attention.q_proj.weight.grad
+
+    exact = gradient("float32")
+    assert (gradient("bfloat16") - exact).norm() < 0.05 * exact.norm()
 
 
 def test_an_unknown_dtype_is_refused(speller):

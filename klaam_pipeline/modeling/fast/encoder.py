@@ -28,8 +28,8 @@ from klaam_pipeline.modeling.masking import spec_augment, valid_frames
 
 _ATTENTION_NAME = "klaam_packed"
 # transformers' classes, and ours that differ from them in `forward` alone.
-_ANYWHERE = {nn.Dropout: Dropout, nn.Linear: Linear}
-_IN_LAYERS = {
+_ANYWHERE: dict[type, type] = {nn.Dropout: Dropout, nn.Linear: Linear}
+_IN_LAYERS: dict[type, type] = {
     Wav2Vec2BertSelfAttention: RelativeKeyAttention,
     Wav2Vec2BertConvolutionModule: ChannelsLastConvolution,
 }

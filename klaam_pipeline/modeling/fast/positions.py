@@ -1,4 +1,8 @@
-"""The positional convolution through the FFT. With 128 taps that takes a thirtieth of the products."""
+"""The positional convolution in the frequency domain, where 128 taps take an eighth of the multiplications.
+
+The Fourier transforms are matrix multiplications too. Unlike an FFT, those run in half precision, put
+frequency on the outer axis without a copy, and need no plan for each new shape.
+"""
 
 import math
 
@@ -7,12 +11,36 @@ from torch import Tensor, nn
 
 
 def convolve_positions(conv: nn.Conv1d, frames: Tensor) -> Tensor:
-    """(clips, frames, channels) to the same, by overlap-save on complex numbers, which autocast leaves be."""
+    """Map (clips, frames, channels) to the same, by overlap-save in blocks of as many frames as taps."""
     (clips, length, channels), (taps,), groups = frames.shape, conv.kernel_size, conv.groups
-    blocks, size = math.ceil(length / taps), 2 * taps
-    padded = nn.functional.pad(frames.float().mT, (taps // 2, (blocks + 1) * taps - length - taps // 2))
-    signal = torch.fft.rfft(padded.unflatten(1, (groups, -1)).unfold(-1, size, taps))
-    kernel = torch.fft.rfft(conv.weight.float().unflatten(0, (groups, -1)), size).conj()
-    # clip, group, channel in or out, block, frequency
-    mixed = torch.fft.irfft(torch.einsum("cgibf,goif->cgobf", signal, kernel), size)[..., :taps]
-    return (mixed.reshape(clips, channels, -1)[..., :length].mT + conv.bias).to(frames.dtype)
+    blocks, size, width = math.ceil(length / taps), 2 * taps, channels // groups
+    cosines, sines = _fourier_basis(size, frames.device)  # (frequencies, size)
+
+    padded = nn.functional.pad(frames, (0, 0, taps // 2, (blocks + 1) * taps - length - taps // 2))
+    windows = padded.unflatten(2, (groups, width)).unfold(
+        1, size, taps
+    )  # (clips, blocks, groups, width, size)
+    signal = windows.permute(4, 2, 0, 1, 3).reshape(size, -1)
+    kernel = conv.weight.flatten(0, 1).T  # (taps, channels out x width)
+    # Each is a matrix for every frequency and group. The signal is scaled down, for float16's range.
+    signal_cos, signal_sin = (
+        (basis / size @ signal).view(-1, clips * blocks, width) for basis in (cosines, sines)
+    )
+    kernel_cos, kernel_sin = (
+        (basis[:, :taps] @ kernel).view(-1, width, width).mT for basis in (cosines, sines)
+    )
+    mixed_cos = torch.baddbmm(signal_cos @ kernel_cos, signal_sin, kernel_sin).view(taps + 1, -1)
+    mixed_sin = torch.baddbmm(signal_sin @ kernel_cos, signal_cos, kernel_sin, alpha=-1).view(taps + 1, -1)
+
+    # All frequencies but the lowest and the highest also stand for their mirror images.
+    counts = nn.functional.pad(cosines.new_full((taps - 1,), 2), (1, 1), value=1)
+    output = torch.addmm(cosines[:, :taps].T * counts @ mixed_cos, sines[:, :taps].T * counts, mixed_sin)
+    output = output.view(taps, groups, clips, blocks, width).permute(2, 3, 0, 1, 4)
+    output = output.reshape(clips, -1, channels)[:, :length]
+    return (output if conv.bias is None else output + conv.bias).to(frames.dtype)
+
+
+def _fourier_basis(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    times = torch.arange(size, device=device)
+    angles = (times[: size // 2 + 1, None] * times % size) * (2 * math.pi / size)
+    return angles.cos(), angles.sin()
