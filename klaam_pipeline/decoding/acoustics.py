@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.decoding.words import Alphabet, Emissions
@@ -67,46 +69,75 @@ class AcousticModel:
         self.rules = Rules(None, own.get("normalization", "default"), own.get("chars_to_ignore", ""))
         self.longest_clip_seconds: float | None = own.get("longest_clip_seconds")
 
-    @torch.inference_mode()
     def emit(self, clips: Sequence[Samples]) -> list[Emissions]:
-        """For one batch, as `emit_each` makes them."""
-        if self._featurizer:
-            features, lengths = self._featurizer(clips)
-            with precision.computing_in(self.dtype, self._device):
-                logits = self._model(devices.upload(features, self._device), lengths)
-            frames = self._featurizer.count_frames([len(clip) for clip in clips]).tolist()
-        else:
-            padded = [np.pad(clip, (0, max(_SHORTEST_UNKNOWN - len(clip), 0))) for clip in clips]
-            inputs = self._extractor(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt")
-            with precision.computing_in(self.dtype, self._device):
-                logits = self._model(**inputs.to(self._device)).logits
-            frames = [logits.shape[1] * len(clip) // len(padded[0]) for clip in clips]
-        emissions = logits.float().log_softmax(-1).cpu().numpy()
-        return [own[:count] for own, count in zip(emissions, frames, strict=True)]
+        """Return the emissions of one batch, as `emit_each` makes them."""
+        inputs = self._prepare(clips)
+        return _read_back(self._launch(inputs), inputs)
 
     def emit_each(
         self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
     ) -> Iterator[tuple[Item, Emissions]]:
-        """In the order given. Neighbours share a batch while they fit, and while padding does no harm."""
-        batch: list[tuple[Item, Samples]] = []
+        """Yield each item with its emissions, in the order given.
+
+        While a GPU computes one batch, the host hands over the one before and prepares the one after.
+        """
+        running: tuple[list[Item], Tensor, _Inputs] | None = None
+        for batch, clips in self._batches(items, audio_of):
+            inputs = self._prepare(clips)
+            finished = list(zip(running[0], _read_back(*running[1:]), strict=True)) if running else []
+            running = batch, self._launch(inputs), inputs
+            yield from finished
+        if running:
+            yield from zip(running[0], _read_back(*running[1:]), strict=True)
+
+    def _batches(
+        self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
+    ) -> Iterator[tuple[list[Item], list[Samples]]]:
+        """Neighbours share a batch while they fit, and while padding does no harm."""
+        batch: list[Item] = []
+        clips: list[Samples] = []
         for item in items:
             clip = audio_of(item)
-            lengths = [len(clip), *(len(other) for _, other in batch)]
+            lengths = [len(clip), *map(len, clips)]
             fits = max(lengths) * len(lengths) <= self.batch_seconds * SAMPLE_RATE
             if batch and not (fits and (self._pads or len(set(lengths)) == 1)):
-                yield from self._emit_batch(batch)
-                batch = []
-            batch.append((item, clip))
-        yield from self._emit_batch(batch)
+                yield batch, clips
+                batch, clips = [], []
+            batch.append(item)
+            clips.append(clip)
+        if batch:
+            yield batch, clips
 
-    def _emit_batch(self, batch: list[tuple[Item, Samples]]) -> Iterator[tuple[Item, Emissions]]:
-        if not batch:
-            return
-        items, clips = zip(*batch, strict=True)
+    def _prepare(self, clips: Sequence[Samples]) -> "_Inputs":
+        samples = [len(clip) for clip in clips]
+        if self._featurizer:
+            features, lengths = self._featurizer(clips)
+            frames = self._featurizer.count_frames(samples).tolist()
+            return _Inputs({"features": features, "lengths": lengths}, lambda _width: frames)
+        padded = [np.pad(clip, (0, max(_SHORTEST_UNKNOWN - len(clip), 0))) for clip in clips]
+        arguments = self._extractor(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        return _Inputs(dict(arguments), lambda width: [width * count // len(padded[0]) for count in samples])
+
+    @torch.inference_mode()
+    def _launch(self, inputs: "_Inputs") -> Tensor:
+        """Return a batch's log probabilities on the device, without waiting for them."""
         try:
-            emissions = self.emit(clips)
+            with precision.computing_in(self.dtype, self._device):
+                output = self._model(**devices.to_device(inputs.arguments, self._device))
+            logits = output if self._featurizer else output.logits
+            return logits.log_softmax(-1, dtype=torch.float32)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
             raise InputError(f"{self._device}: ran out of memory; lower batch_seconds") from error
-        yield from zip(items, emissions, strict=True)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    arguments: dict[str, Any]  # of the model
+    count_frames: Callable[[int], list[int]]  # each clip's, from those of the padded batch
+
+
+def _read_back(log_probabilities: Tensor, inputs: _Inputs) -> list[Emissions]:
+    padded = log_probabilities.cpu().numpy()
+    return [clip[:frames] for clip, frames in zip(padded, inputs.count_frames(padded.shape[1]), strict=True)]

@@ -76,7 +76,7 @@ class Aligner:
             )
         spans = forcing.force(emissions, spellings, self._alphabet)
         words = [
-            self._alphabet.word(token.text, span.first, span.last, span.log_probabilities)
+            self._alphabet.word(token.text, span.first, span.last, float(span.log_probabilities.mean()))
             for token, span in zip(tokens, spans, strict=True)
         ]
         utterances = self._utterances(emissions, seconds, tokens, words, bounds)

@@ -50,6 +50,9 @@ class Alphabet:
             self._pieces[row] = token.replace(WORD_START, " ")
         if self.gap is not None:
             self._pieces[self.gap] = " "
+        self._letters = np.array([piece.strip() for piece in self._pieces], object)
+        self._has_letters = self._letters != ""
+        self._begins_word = np.array([piece.startswith(" ") for piece in self._pieces])
         self._longest = max(map(len, self.rows), default=1)
 
     def text(self, path: TokenPath) -> str:
@@ -58,29 +61,25 @@ class Alphabet:
         return " ".join("".join(self._pieces[token] for token in tokens).split())
 
     def words(self, path: TokenPath, emissions: Emissions, first_frame: int = 0) -> list[Word]:
-        starts = np.flatnonzero(np.diff(path, prepend=-1))
-        runs: list[list[tuple[str, int, int]]] = [[]]
-        for start, end in zip(starts.tolist(), [*starts[1:].tolist(), len(path)], strict=False):
-            piece = self._pieces[path[start]]
-            if piece.startswith(" "):
-                runs.append([])
-            if piece.strip():
-                runs[-1].append((piece.strip(), start, end))
-        chosen = emissions[np.arange(len(path)), path]
+        """Return the timed words that `path` spells. A loop over its frames would keep a GPU waiting."""
+        is_new = np.diff(path, prepend=-1) != 0
+        frames = np.flatnonzero(self._has_letters[path])
+        if not len(frames):
+            return []
+        word_of_frame = np.cumsum(is_new & self._begins_word[path])[frames]
+        firsts = np.flatnonzero(np.diff(word_of_frame, prepend=-1))  # places in `frames`
+        ends = np.append(firsts[1:], len(frames))
+        means = np.add.reduceat(emissions[frames, path[frames]], firsts) / (ends - firsts)
+        letters = np.where(is_new[frames], self._letters[path[frames]], "").tolist()
+        times = (first_frame + frames).tolist()
         return [
-            self.word(
-                "".join(piece for piece, _, _ in run),
-                first_frame + run[0][1],
-                first_frame + run[-1][2],
-                np.concatenate([chosen[start:end] for _, start, end in run]),
-            )
-            for run in runs
-            if run
+            self.word("".join(letters[first:end]), times[first], times[end - 1] + 1, mean)
+            for first, end, mean in zip(firsts.tolist(), ends.tolist(), means.tolist(), strict=True)
         ]
 
-    def word(self, text: str, first_frame: int, last_frame: int, log_probabilities: Emissions) -> Word:
-        start, end = (round(frame * self.frame_seconds, 3) for frame in (first_frame, last_frame))
-        return Word(text, start, end, round(math.exp(log_probabilities.mean()), 4))
+    def word(self, text: str, first_frame: int, last_frame: int, mean_log_probability: float) -> Word:
+        start, end = round(first_frame * self.frame_seconds, 3), round(last_frame * self.frame_seconds, 3)
+        return Word(text, start, end, round(math.exp(mean_log_probability), 4))
 
     def spell(self, word: str) -> Sequence[int | None]:
         """Its tokens, in either case and longest first. None stands for a character that has none."""

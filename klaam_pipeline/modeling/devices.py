@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,6 +70,13 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def to_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Upload a batch's tensors, and leave its other values as they are."""
+    return {
+        key: upload(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()
+    }
 
 
 def _has_nvidia_card() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, SequenceFeatureExtractor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
-from klaam_pipeline.modeling.anatomy import W2V_BERT, encoder_config
+from klaam_pipeline.modeling.anatomy import OMNIASR, W2V_BERT, encoder_config
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 
 
@@ -20,18 +20,26 @@ class Featurizer:
         self.config, self.extractor = encoder_config(config), extractor
         self.takes_waveform = extractor.model_input_names[0] == "input_values"
         self._filterbank = None if self.takes_waveform else Filterbank(extractor)
+        self._variance_epsilon = 1e-5 if config.model_type == OMNIASR else 1e-7  # as their extractors have
         self.min_samples = int(self.count_frames(np.arange(SAMPLE_RATE)).searchsorted(1))
 
     def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
         """Return the padded input, and each clip's length in it. One too short for a frame gains silence."""
-        clips = [np.pad(clip, (0, max(self.min_samples - len(clip), 0))) for clip in clips]
+        least = self.min_samples
+        clips = [clip if len(clip) >= least else np.pad(clip, (0, least - len(clip))) for clip in clips]
         if self._filterbank:
             return self._filterbank(clips)
-        # Given a mask, the extractor normalises each clip over its own samples.
-        batch = self.extractor(
-            clips, sampling_rate=SAMPLE_RATE, padding=True, return_attention_mask=True, return_tensors="pt"
-        )
-        return batch["input_values"].flatten(1), [len(clip) for clip in clips]  # omniASR adds a channel axis
+        padded = np.empty((len(clips), max(map(len, clips))), np.float32)
+        for row, clip in zip(padded, clips, strict=True):
+            row[: len(clip)], row[len(clip) :] = clip, self.extractor.padding_value
+            if self.extractor.do_normalize:
+                self._normalize(row[: len(clip)])
+        return torch.from_numpy(padded), [len(clip) for clip in clips]
+
+    def _normalize(self, clip: Samples) -> None:
+        """Give a clip zero mean and unit variance in place. The extractor makes several copies to do so."""
+        clip -= clip.mean()
+        clip /= np.sqrt(np.square(clip).mean() + self._variance_epsilon)
 
     def blank_time_mask(self, features: Tensor) -> Tensor:
         """Return (clips, encoder frames) for a padded input or for cached frames, with nothing masked."""

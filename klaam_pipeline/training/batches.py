@@ -17,7 +17,6 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline import audio
 from klaam_pipeline.modeling.anatomy import blank_id
-from klaam_pipeline.modeling.devices import upload
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.vocabulary import encode, read_rows
@@ -80,13 +79,6 @@ class Collator:
             "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL),
             "label_counts": [len(text) for text in texts],
         }
-
-
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    """Copy a batch's tensors to `device` without waiting for it."""
-    return {
-        key: upload(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()
-    }
 
 
 class Batches(Dataset[Batch]):

@@ -8,6 +8,7 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline.decoding.words import Alphabet
+from klaam_pipeline.modeling.devices import to_device
 from klaam_pipeline.modeling.loss import clip_losses
 from klaam_pipeline.modeling.padding import padding_is_neutral
 from klaam_pipeline.planning.data import ClipSet
@@ -16,7 +17,7 @@ from klaam_pipeline.report.evaluations import utterances_of
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.scoring.rules import Rules
-from klaam_pipeline.training.batches import Batches, make_loader, to_device
+from klaam_pipeline.training.batches import Batches, make_loader
 from klaam_pipeline.training.evaluation import Evaluation
 from klaam_pipeline.training.layer_cache import CachedFrames
 

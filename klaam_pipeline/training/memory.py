@@ -18,14 +18,14 @@ from transformers import PreTrainedModel, TrainingArguments
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.anatomy import anatomy_of
-from klaam_pipeline.modeling.devices import is_out_of_memory
+from klaam_pipeline.modeling.devices import is_out_of_memory, to_device
 from klaam_pipeline.modeling.loss import clip_losses
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.precision import computing_in
 from klaam_pipeline.planning.data import ClipSet
 from klaam_pipeline.sampling.bucketing import Lengths
 from klaam_pipeline.training import host_memory
-from klaam_pipeline.training.batches import Batch, Collator, to_device
+from klaam_pipeline.training.batches import Batch, Collator
 from klaam_pipeline.training.precision import training_dtype
 
 logger = logging.getLogger(__name__)

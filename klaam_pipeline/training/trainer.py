@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerContro
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.anatomy import blank_id
 from klaam_pipeline.modeling.checkpoint import save_processor
-from klaam_pipeline.modeling.devices import is_out_of_memory, upload
+from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
 from klaam_pipeline.modeling.loss import clip_losses
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.modeling.sharding import complete_state
@@ -25,7 +25,7 @@ from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training import checkpoints, restoring
 from klaam_pipeline.training.averaging import Averager
-from klaam_pipeline.training.batches import Batch, Batches, RankShare, make_loader, to_device
+from klaam_pipeline.training.batches import Batch, Batches, RankShare, make_loader
 from klaam_pipeline.training.evaluation import Evaluation
 from klaam_pipeline.training.evaluator import Evaluator
 from klaam_pipeline.training.guard import Guard

@@ -27,7 +27,7 @@ def test_a_step_waits_for_the_gpu_once(tiny_recipe, tmp_path, encoder, flags):
 
 
 def test_the_count_sees_blocking_copies(tiny_recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("klaam_pipeline.training.batches.upload", lambda tensor, device: tensor.to(device))
+    monkeypatch.setattr("klaam_pipeline.modeling.devices.upload", lambda tensor, device: tensor.to(device))
     waits, _ = train_on_fake_gpu(tiny_recipe, tmp_path, FLAGS)
     assert waits.count("a blocking copy") == 6  # features, labels and the time mask of two batches
 

@@ -3,9 +3,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import SeamlessM4TFeatureExtractor
+from transformers import SeamlessM4TFeatureExtractor, Wav2Vec2Config, Wav2Vec2FeatureExtractor
 
 from klaam_pipeline import audio
+from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.filterbank import Filterbank
 from tests.making import spoken
 
@@ -36,6 +37,17 @@ def test_the_features_of_real_speech_are_transformers(real_data):
 def test_the_empty_bands_of_pure_tones_are_transformers_too():
     clip = audio.from_flac(audio.to_flac(spoken("باب سلم", np.random.default_rng(0))))
     assert_same_features([clip], SeamlessM4TFeatureExtractor(), 1e-4)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(400, 9_000), min_size=1, max_size=4), st.sampled_from([1e-4, 0.3]), st.booleans())
+def test_waveforms_have_the_extractors_bits(lengths, level, do_normalize):
+    rng, extractor = np.random.default_rng(0), Wav2Vec2FeatureExtractor(do_normalize=do_normalize)
+    clips = [rng.normal(level / 2, level, length).astype(np.float32) for length in lengths]
+    expected = extractor(
+        clips, sampling_rate=16_000, padding=True, return_attention_mask=True, return_tensors="pt"
+    )
+    assert torch.equal(Featurizer(Wav2Vec2Config(), extractor)(clips)[0], expected["input_values"])
 
 
 def test_digital_silence_gives_zeros():
