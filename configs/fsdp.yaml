@@ -12,4 +12,4 @@ fsdp_config:
   fsdp_state_dict_type: FULL_STATE_DICT # so that checkpoints are plain transformers models
   fsdp_cpu_ram_efficient_loading: false # every rank builds the new head and tries the worst batches
   fsdp_offload_params: false
-  fsdp_activation_checkpointing: false # use --gradient_checkpointing, which the memory trial knows of
+  fsdp_activation_checkpointing: false # use --gradient_checkpointing, which the out-of-memory check knows of

@@ -176,7 +176,7 @@ def test_a_checkpoint_of_any_kind_writes_what_it_writes_in_transformers(tmp_path
     stock = transformers.AutoTokenizer.from_pretrained(folder).decode(path)
     for special in ("<s>", "</s>", "<unk>"):
         stock = stock.replace(special, "")
-    recognizer = Recognizer(folder, window_seconds=6)
+    recognizer = Recognizer(folder, window_seconds=6, dtype="float32")
     assert recognizer.transcribe(short).text == " ".join(stock.split()) != ""
     assert recognizer.transcribe(samples).words[-1].end == pytest.approx(len(samples) / 16_000, abs=0.5)
 
