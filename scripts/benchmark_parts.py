@@ -21,7 +21,7 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.anatomy import anatomy_of
 from klaam_pipeline.modeling.devices import describe_device, disable_cudnn_attention
-from klaam_pipeline.modeling.fast import conformer, dropout, encoder, linear
+from klaam_pipeline.modeling.fast import attention, conformer, dropout, encoder, linear
 from klaam_pipeline.modeling.fast.positions import convolve_positions
 from klaam_pipeline.modeling.filterbank import Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
@@ -85,6 +85,14 @@ def wav2vec2_parts(shape: str, seconds: list[float], device: torch.device) -> It
         yield Part(
             "dropout", lambda: dropout.dropout(hidden, 0.1), lambda: nn.functional.dropout(hidden, 0.1)
         )
+    if device.type == "cpu" and torch.is_autocast_enabled("cpu"):
+        heads = hidden.detach().bfloat16().unflatten(2, (config.num_attention_heads, -1)).transpose(1, 2)
+        heads.requires_grad_()
+        yield Part(
+            "attention in groups of heads",
+            lambda: attention.attend(heads, heads, heads, None, 0.0, 0.125),
+            lambda: nn.functional.scaled_dot_product_attention(heads, heads, heads, scale=0.125),
+        )
     dense = model.base_model.encoder.layers[0].feed_forward.intermediate_dense
     if linear.prefers_onednn(hidden, dense.weight):
         yield Part("oneDNN", lambda: linear.linear(hidden, dense.weight, dense.bias), lambda: dense(hidden))
@@ -98,13 +106,13 @@ def w2v_bert_parts(shape: str, seconds: list[float], device: torch.device) -> It
     hidden = torch.randn(len(frames), max(frames), config.hidden_size, device=device, requires_grad=True)
     valid = torch.from_numpy(valid_frames(frames, max(frames))).to(device)
     key_mask = torch.zeros(valid.shape, device=device).masked_fill(~valid, -torch.inf)[:, None, None]
-    attention, convolution = copy.deepcopy(layer.self_attn), copy.deepcopy(layer.conv_module)
-    attention.__class__ = conformer.RelativeKeyAttention
+    relative, convolution = copy.deepcopy(layer.self_attn), copy.deepcopy(layer.conv_module)
+    relative.__class__ = conformer.RelativeKeyAttention
     convolution.__class__ = conformer.ChannelsLastConvolution
     stock_mask = transformers.masking_utils.create_bidirectional_mask(config, hidden, valid)
     yield Part(
         "w2v-BERT's attention",
-        lambda: attention(hidden, key_mask)[0],
+        lambda: relative(hidden, key_mask)[0],
         lambda: layer.self_attn(hidden, attention_mask=stock_mask)[0],
     )
     yield Part(

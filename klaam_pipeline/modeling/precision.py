@@ -73,3 +73,15 @@ def round_matrices(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, nn.Linear):
             module.to(dtype)
+
+
+@contextmanager
+def rounded_matrices(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Do as `round_matrices` for a while, and then restore the exact weights."""
+    exact = [(parameter, parameter.data) for parameter in model.parameters()]
+    round_matrices(model, dtype)
+    try:
+        yield
+    finally:
+        for parameter, data in exact:
+            parameter.data = data

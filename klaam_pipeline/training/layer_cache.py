@@ -24,7 +24,7 @@ from klaam_pipeline.modeling.anatomy import anatomy_of
 from klaam_pipeline.modeling.devices import inference_batch_seconds, is_out_of_memory, upload
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.forward import lower_layers_output
-from klaam_pipeline.modeling.precision import computing_in, dtype_name
+from klaam_pipeline.modeling.precision import computing_in, dtype_name, rounded_matrices
 from klaam_pipeline.planning.data import ClipSet
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Rows
 
@@ -94,7 +94,8 @@ class LayerCache:
         missing = [shard for shard in unique.values() if not _is_whole(shard.file)]
         if missing:
             self._require_space(missing)
-            self._compute_all(missing)
+            with rounded_matrices(anatomy_of(self._model).layers[: self._layers], self._dtype):
+                self._compute_all(missing)
         else:
             logger.info("The output of the lowest %d layers is cached in %s", self._layers, self.folder)
         return [self._reader(shards) for shards in grouped]

@@ -7,7 +7,7 @@ from transformers import AutoModelForCTC, set_seed
 
 from klaam_pipeline import audio
 from klaam_pipeline.modeling.anatomy import anatomy_of
-from klaam_pipeline.modeling.fast import encoder, linear
+from klaam_pipeline.modeling.fast import attention, encoder, linear
 from klaam_pipeline.modeling.fast.attention import Packing, packed_attention
 from klaam_pipeline.modeling.fast.dropout import dropout
 from klaam_pipeline.modeling.fast.front_end import FrontEnd
@@ -151,6 +151,23 @@ def test_the_front_end_of_a_whole_batch_as_a_gpu_runs_it(tmp_path, monkeypatch, 
     in_pieces = model(waves, lengths)
     monkeypatch.setattr(FrontEnd, "_run_in_pieces", lambda self, waves, _, *first: self._run(waves, *first))
     assert error(model(waves, lengths), in_pieces) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("heads_at_once", [0.5, 2, 9])
+def test_attention_in_groups_of_heads_is_torchs(monkeypatch, heads_at_once, biased):
+    monkeypatch.setattr(attention, "_CACHED_SCORES", int(heads_at_once * 2 * 7 * 7))
+    set_seed(0)
+    inputs = [torch.randn(2, 5, 7, size, requires_grad=True) for size in (8, 8, 8, 7)]
+    query, key, value, bias = (part.bfloat16() for part in inputs)
+    ours = attention.attend(query, key, value, bias if biased else None, 0.0, 0.3).float()
+    torchs = torch.nn.functional.scaled_dot_product_attention(*inputs[: 3 + biased], scale=0.3)
+    results = [
+        [output, *torch.autograd.grad(output.square().sum(), inputs[: 3 + biased])]
+        for output in (ours, torchs)
+    ]
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 def test_the_flash_kernel_accepts_the_call_on_shapes_alone():

@@ -98,6 +98,13 @@ def test_a_cached_run_learns_and_a_plain_pipeline_gives_its_transcripts(tiny_rec
     assert texts == [row["text"] for row in read_rows(folder / "hypotheses.jsonl")]
 
 
+def test_caching_in_bfloat16_leaves_the_frozen_weights_exact(recipe, tmp_path):
+    cached = trainer_for(recipe, tmp_path / "cached", *CACHED, "--bf16").model.state_dict()
+    assert shards(tmp_path)
+    plain = trainer_for(recipe, tmp_path / "plain", *CACHED, "--bf16", "--no_cache_frozen_layers")
+    torch.testing.assert_close(cached, plain.model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("key", ["mask_time_prob", "mask_feature_prob"])
 def test_masks_act_on_the_cached_frames(tiny_recipe, tmp_path, key):
     trainer = trainer_for(tiny_recipe, tmp_path, *CACHED, f"--{key}=0.3", "--mask_feature_length=2")

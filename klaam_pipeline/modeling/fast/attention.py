@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from klaam_pipeline.modeling.fast.dropout import dropout as drop
 
+_CACHED_SCORES = 2**21  # a CPU takes as many heads at once as keep their scores in its cache
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -57,9 +59,25 @@ def _clip_by_clip(
     outputs = []
     for parts in zip(*(part.split(packing.frames) for part in (query, key, value)), strict=True):
         q, k, v = (part.transpose(0, 1)[None] for part in parts)
-        if dropout and q.device.type == "cpu":  # torch's fused CPU kernel has none
-            output = drop((q * scaling @ k.mT).softmax(-1), dropout) @ v
-        else:
-            output = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scaling)
-        outputs.append(output.squeeze(0).transpose(0, 1))
+        outputs.append(attend(q, k, v, None, dropout, scaling).squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, scaling: float
+) -> Tensor:
+    """Return the attention of (clips, heads, frames, size). `bias` is added to the scores."""
+    # torch's fused CPU kernel has no dropout, and is no faster in bfloat16 than in float32.
+    if not (query.is_cpu and (dropout or query.dtype == torch.bfloat16)):
+        return nn.functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scaling)
+    clips, heads, frames, _ = query.shape
+    step = heads if torch.compiler.is_compiling() else max(_CACHED_SCORES // (clips * frames**2), 1)
+    groups = zip(*(part.split(step, dim=1) for part in (query * scaling, key, value)), strict=True)
+    biases = None if bias is None else bias.split(step, dim=1)
+    outputs = []
+    for number, (q, k, v) in enumerate(groups):
+        scores = q @ k.mT
+        if biases:
+            scores += biases[number]
+        outputs.append(drop(scores.softmax(-1), dropout) @ v)
+    return torch.cat(outputs, dim=1)

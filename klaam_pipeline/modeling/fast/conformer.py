@@ -12,6 +12,7 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
     Wav2Vec2BertSelfAttention,
 )
 
+from klaam_pipeline.modeling.fast.attention import attend
 from klaam_pipeline.modeling.fast.linear import linear
 
 
@@ -26,7 +27,7 @@ class RelativeKeyAttention(Wav2Vec2BertSelfAttention):
         )
         bias = self._position_bias(query) + attention_mask.to(query.dtype)
         dropout = self.dropout.p if self.training else 0.0
-        attended = nn.functional.scaled_dot_product_attention(query, key, value, bias, dropout)
+        attended = attend(query, key, value, bias, dropout, self.head_size**-0.5)
         return self.linear_out(attended.transpose(1, 2).flatten(2)), None
 
     def _position_bias(self, query: Tensor) -> Tensor:
