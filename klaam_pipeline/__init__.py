@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from klaam_pipeline.clips.build import build_dataset
-    from klaam_pipeline.decoding.recognizer import Recognizer
+    from klaam_pipeline.data.interleave import interleave
     from klaam_pipeline.errors import InputError
-    from klaam_pipeline.planning.interleaving import interleave
+    from klaam_pipeline.inference.recognizer import Recognizer
     from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 
 __all__ = ["BucketBatchSampler", "InputError", "Recognizer", "build_dataset", "interleave"]
@@ -16,9 +16,9 @@ __all__ = ["BucketBatchSampler", "InputError", "Recognizer", "build_dataset", "i
 _MODULES = {
     "BucketBatchSampler": "sampling.bucketing",
     "InputError": "errors",
-    "Recognizer": "decoding.recognizer",
+    "Recognizer": "inference.recognizer",
     "build_dataset": "clips.build",
-    "interleave": "planning.interleaving",
+    "interleave": "data.interleave",
 }
 
 

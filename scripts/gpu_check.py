@@ -55,13 +55,13 @@ class Outcome:
 def plan(tiny: bool) -> list[list[Step]]:
     """Return the stages. Steps of one stage run at the same time, so a timed step has a stage to itself."""
     model = "--model=tiny" if tiny else "--model=xls-r"
-    training = ["scripts/benchmark_training.py", model, "--rounds=1"]
+    training = ["-m", "benchmarks.training", model, "--rounds=1"]
     training += ["--clips=100", "--warm_steps=1", "--steps=2"] if tiny else ["--clips=2500", "--steps=30"]
-    transcribing = ["scripts/benchmark_transcribe.py", "tiny" if tiny else "xls-r", "--recordings=1"]
+    transcribing = ["-m", "benchmarks.transcribe", "tiny" if tiny else "xls-r", "--recordings=1"]
     transcribing.append("--minutes=1" if tiny else "--minutes=60")
     pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
     tests = [
-        Step("The fast path's tests", [*pytest, "tests/modeling/test_fast.py", "-k", "cuda"], 0.22),
+        Step("The fast path's tests", [*pytest, "tests/modeling/fast/test_fast.py", "-k", "cuda"], 0.22),
         Step("Whole runs' tests", [*pytest, "tests/test_gpu.py", "-k", "not two_ranks and not losses"], 0.22),
         Step("Two ranks' tests", [*pytest, "tests/test_gpu.py", "-k", "two_ranks"], 0.22),
         Step("Compiled layers' tests", [*pytest, "tests/test_gpu.py", "-k", "losses"], 0.22),
@@ -71,11 +71,11 @@ def plan(tiny: bool) -> list[list[Step]]:
         [
             Step("The machine", ["-c", _DESCRIBE_MACHINE], 0.22),
             *(tests[:1] if tiny else tests),
-            Step("Train, kill, resume and transcribe", ["scripts/check_resuming.py", model], 0.26),
+            Step("Train, kill, resume and transcribe", ["-m", "benchmarks.kill_and_resume", model], 0.26),
         ],
         [Step("Training speed, and a profile", [*training, "--profile"], 0.38)],
         [Step("Decoding speed", transcribing, 0.13)],
-        [Step("The fast path's parts", ["scripts/benchmark_parts.py", model], 0.07)],
+        [Step("The fast path's parts", ["-m", "benchmarks.parts", model], 0.07)],
         [Step("Training speed with compiled layers", compiled, 0.16)],
     ]
 

@@ -10,15 +10,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Wav2Vec2Config, Wav2Vec2Model
 
-from scripts.benchmark_bucketing import read_lengths
-from scripts.benchmarking.corpora import draw_lengths
-from scripts.benchmarking.models import SHAPES, training_flops
+from benchmarks.bucketing import read_lengths
+from benchmarks.common.corpora import draw_lengths
+from benchmarks.common.models import SHAPES, training_flops
 from tests.making import ROOT
 
 
 def benchmark(name, *flags):
-    command = [sys.executable, ROOT / f"scripts/benchmark_{name}.py", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", f"benchmarks.{name}", *flags]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from klaam_pipeline import InputError, Recognizer
-from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.training.arguments import make_arguments
-from klaam_pipeline.training.checkpoints import find_checkpoints
-from tests.decoding.speech import programme, text_of
+from klaam_pipeline.training.checkpoints.folders import find_checkpoints
+from tests.inference.speech import programme, text_of
 from tests.making import tiny_model
 from tests.training.running import LEARNING, Job, launcher, logs, stored, train, weights
 

@@ -8,15 +8,15 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
+from klaam_pipeline.config.recipe import DEFAULT_BATCH_SECONDS, CorpusEntry, Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.options import CorpusOptions, DecodingOptions
-from klaam_pipeline.recipe.settings import DEFAULT_BATCH_SECONDS, CorpusEntry, Recipe
-from klaam_pipeline.run_files import REPORT_NAME
+from klaam_pipeline.run_layout import REPORT_NAME
 
 if TYPE_CHECKING:
-    from klaam_pipeline.decoding.decoder import Decoder
-    from klaam_pipeline.planning.data import ClipSet
-    from klaam_pipeline.scoring.rules import Rules
+    from klaam_pipeline.data.load import ClipSet
+    from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.scoring.protocols import Rules
 
 Options = TypeVar("Options", CorpusOptions, DecodingOptions)
 
@@ -28,8 +28,8 @@ def demo(arguments: Namespace) -> None:
 
 
 def prepare(arguments: Namespace) -> None:
-    from klaam_pipeline.clips import build, store, summary
-    from klaam_pipeline.clips.aligning import Aligning
+    from klaam_pipeline.clips import build, prepared_folder, summary
+    from klaam_pipeline.clips.model_pass import Aligning
     from klaam_pipeline.report.page import write_report
 
     if arguments.min_align_score and not arguments.align_model:
@@ -40,8 +40,8 @@ def prepare(arguments: Namespace) -> None:
     bounds = corpus.usual_bounds.overridden(arguments.min_seconds, arguments.max_seconds)
     aligning = None
     if arguments.align_model:
-        from klaam_pipeline.decoding.acoustics import AcousticModel
-        from klaam_pipeline.decoding.alignment import Aligner
+        from klaam_pipeline.inference.acoustic_model import AcousticModel
+        from klaam_pipeline.inference.alignment.aligner import Aligner
 
         model = AcousticModel(arguments.align_model, DecodingOptions(dtype=arguments.dtype or "float32"))
         aligning = Aligning(Aligner(model), arguments.min_align_score)
@@ -49,17 +49,17 @@ def prepare(arguments: Namespace) -> None:
     print(summary.describe(folder))
     if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
         write_report(folder)
-    if arguments.strict and store.read_rejections(folder):
+    if arguments.strict and prepared_folder.read_rejections(folder):
         raise InputError(
-            f"{folder / store.REJECTED_NAME}: lists rejected rows; mend them, or leave out --strict"
+            f"{folder / prepared_folder.REJECTED_NAME}: lists rejected rows; mend them, or leave out --strict"
         )
 
 
 def plan(arguments: Namespace) -> None:
-    from klaam_pipeline.planning.data import load_data
-    from klaam_pipeline.planning.plan import make_schedule, summarize
-    from klaam_pipeline.planning.selection import select_trainable, wav2vec2_frames
-    from klaam_pipeline.recipe.loading import load_recipe
+    from klaam_pipeline.config.load import load_recipe
+    from klaam_pipeline.data.filters import select_trainable, wav2vec2_frames
+    from klaam_pipeline.data.load import load_data
+    from klaam_pipeline.data.plan import make_schedule, summarize
 
     recipe = load_recipe(arguments.recipe, arguments.flags)
     corpora, _ = select_trainable(load_data(recipe)[0], recipe, wav2vec2_frames)
@@ -73,7 +73,7 @@ def plan(arguments: Namespace) -> None:
 
 
 def train(arguments: Namespace) -> None:
-    from klaam_pipeline.recipe.loading import load_recipe
+    from klaam_pipeline.config.load import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.flags)  # a typo is reported before torch loads
     from klaam_pipeline.training.run import run
@@ -82,24 +82,24 @@ def train(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from klaam_pipeline.decoding import evaluation
+    from klaam_pipeline.evaluation import evaluate
     from klaam_pipeline.report.page import write_report
     from klaam_pipeline.scoring.summary import describe
 
-    evaluation.require_free(arguments.output_dir)
-    results = evaluation.evaluate(*_decoder_and_corpus(arguments), arguments.output_dir)
+    evaluate.require_free(arguments.output_dir)
+    results = evaluate.evaluate(*_decoder_and_corpus(arguments), arguments.output_dir)
     print(f"{describe(results)}\n\nThe report is {write_report(arguments.output_dir)}")
 
 
 def tune(arguments: Namespace) -> None:
-    from klaam_pipeline.decoding import evaluation
+    from klaam_pipeline.evaluation import evaluate
 
-    print(evaluation.tune(*_decoder_and_corpus(arguments), Path(arguments.lm)))
+    print(evaluate.tune(*_decoder_and_corpus(arguments), Path(arguments.lm)))
 
 
 def score(arguments: Namespace) -> None:
-    from klaam_pipeline.scoring.pairing import score_files
-    from klaam_pipeline.scoring.rules import Rules
+    from klaam_pipeline.scoring.protocols import Rules
+    from klaam_pipeline.scoring.score_files import score_files
     from klaam_pipeline.scoring.summary import describe
 
     rules = Rules(arguments.protocol, arguments.normalization or "default")
@@ -110,19 +110,19 @@ def score(arguments: Namespace) -> None:
 
 
 def transcribe(arguments: Namespace) -> None:
-    from klaam_pipeline.decoding.outputs import Outputs
+    from klaam_pipeline.cli.outputs import Outputs
 
     outputs = Outputs(arguments.audio, arguments.format, arguments.output_dir)
-    from klaam_pipeline.decoding.recognizer import Recognizer
+    from klaam_pipeline.inference.recognizer import Recognizer
 
     recognizer = Recognizer(arguments.model, **asdict(_options(DecodingOptions, arguments)))
     outputs.write_all(recognizer.transcribe_all(outputs.files))
 
 
 def align(arguments: Namespace) -> None:
-    from klaam_pipeline.corpora.plain import read_text
-    from klaam_pipeline.decoding.outputs import Outputs
-    from klaam_pipeline.decoding.recognizer import Recognizer
+    from klaam_pipeline.cli.outputs import Outputs
+    from klaam_pipeline.corpora.parsing.plain_text import read_text
+    from klaam_pipeline.inference.recognizer import Recognizer
 
     if not arguments.audio.is_file():
         raise InputError(f"{arguments.audio}: is no file; give one recording, and then its text")
@@ -135,20 +135,20 @@ def align(arguments: Namespace) -> None:
 
 
 def lm(arguments: Namespace) -> None:
-    from klaam_pipeline.ngrams import arpa, estimation, sources
-    from klaam_pipeline.planning.data import is_run, training_text
-    from klaam_pipeline.scoring.rules import Rules
+    from klaam_pipeline.data.load import is_run, training_text
+    from klaam_pipeline.lm import arpa, kneser_ney, sentences
+    from klaam_pipeline.scoring.protocols import Rules
 
     rules, options = Rules(None, arguments.normalization), _options(CorpusOptions, arguments)
     arpa.require_replaceable(arguments.output)
 
-    def sentences(source: str) -> Sequence[str]:
+    def texts_of(source: str) -> Sequence[str]:
         if is_run(Path(source).expanduser()):
             return training_text(Path(source).expanduser())
-        return sources.read_sentences(source, arguments.split, options)
+        return sentences.read_sentences(source, arguments.split, options)
 
-    texts = (text for source in arguments.sources for text in sentences(source))
-    model = estimation.estimate(map(rules, texts), arguments.order)
+    texts = (text for source in arguments.sources for text in texts_of(source))
+    model = kneser_ney.estimate(map(rules, texts), arguments.order)
     arpa.write(model, arguments.output)
     sizes = ", ".join(f"{len(level.words):,} {n}-grams" for n, level in enumerate(model.levels, start=1))
     print(f"{arguments.output}: {sizes}, from {model.words:,} words in {model.sentences:,} sentences")
@@ -167,10 +167,10 @@ def report(arguments: Namespace) -> None:
 
 
 def _decoder_and_corpus(arguments: Namespace) -> tuple["Decoder", "ClipSet", "Rules"]:
-    from klaam_pipeline.decoding.decoder import Decoder
-    from klaam_pipeline.planning.data import load_for_scoring
-    from klaam_pipeline.recipe.loading import default_name
-    from klaam_pipeline.scoring.rules import Rules
+    from klaam_pipeline.config.load import default_name
+    from klaam_pipeline.data.load import load_for_scoring
+    from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.scoring.protocols import Rules
 
     options = asdict(_options(CorpusOptions, arguments))
     entry = CorpusEntry(arguments.source, default_name(arguments.source), arguments.split, **options)

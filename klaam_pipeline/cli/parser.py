@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from klaam_pipeline.cli import commands
+from klaam_pipeline.config.options import DTYPES, CorpusOptions, DecodingOptions
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.options import DTYPES, CorpusOptions, DecodingOptions
-from klaam_pipeline.recipe.settings import Recipe
 
 _DEFAULT = "default: %(default)s"
 _TRAIN_FLAGS = "It also takes the flags of train."

@@ -10,15 +10,15 @@ from typing import Any
 from datasets import Dataset, DatasetDict, concatenate_datasets
 from datasets.config import HF_CACHE_HOME
 
-from klaam_pipeline.clips import store, summary
-from klaam_pipeline.clips.aligning import SCORE_COLUMN, Aligning, notes_on
+from klaam_pipeline.clips import prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
-from klaam_pipeline.clips.jobs import make_jobs, run_jobs
-from klaam_pipeline.clips.parts import Job
+from klaam_pipeline.clips.model_pass import SCORE_COLUMN, Aligning, notes_on
+from klaam_pipeline.clips.sharding.jobs import make_jobs, run_jobs
+from klaam_pipeline.clips.sharding.worker import Job
+from klaam_pipeline.clips.sharding.workspace import Workspace
 from klaam_pipeline.clips.slicing import Bounds
-from klaam_pipeline.clips.workspace import Workspace
+from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.options import CorpusOptions
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def build_dataset(
     corpus = read_split(source, CorpusOptions(**options), split)
     bounds = corpus.usual_bounds.overridden(min_seconds, max_seconds)
     folder = prepare(corpus, bounds, output_dir, cache_dir, num_workers)
-    eventful = store.read_rejections(folder) or store.read_manifest(folder).notes
+    eventful = prepared_folder.read_rejections(folder) or prepared_folder.read_manifest(folder).notes
     logger.log(logging.WARNING if eventful else logging.INFO, "%s", summary.describe(folder))
-    return store.load(folder)
+    return prepared_folder.load(folder)
 
 
 def cache_folder(cache_dir: PathLike | None) -> Path:
@@ -92,7 +92,7 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
     splits = list(dict.fromkeys(job.split for job, _ in kept))
     for split in splits:
         files = [job.file for job, _ in kept if job.split == split]
-        store.write_split(draft / split, files, jobs[0].schema, fingerprint)
+        prepared_folder.write_split(draft / split, files, jobs[0].schema, fingerprint)
     clamped = sum(part.clamped for part in parts)
     clamp_note = f"Clips that ended just past their recording and were clamped to it: {clamped:,}"
     notes = [*corpus.notes, *[clamp_note] * bool(clamped)]
@@ -102,7 +102,7 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
             whole = {id.rpartition("_part")[0] for id in pieces}
             notes.append(f"Long segments split by alignment: {len(whole):,}, into {len(pieces):,}")
         notes += notes_on(list(zip(clips["recording"][:], clips[SCORE_COLUMN][:], strict=True)))
-    manifest = store.Manifest(
+    manifest = prepared_folder.Manifest(
         source=corpus.source,
         name=corpus.name,
         format=corpus.format,
@@ -113,6 +113,6 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         seconds={split: sum(part.seconds for job, part in kept if job.split == split) for split in splits},
         notes=notes,
     )
-    store.write_account(
+    prepared_folder.write_account(
         draft, manifest, sorted(rejections, key=lambda rejection: (rejection.file, rejection.line))
     )

@@ -5,14 +5,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from klaam_pipeline.clips import holdout, store, summary
-from klaam_pipeline.clips.reshaping import join_neighbours, split_at_pauses
+from klaam_pipeline.clips import holdout, prepared_folder, summary
 from klaam_pipeline.clips.slicing import Bounds
-from klaam_pipeline.corpora import parquet, remote
-from klaam_pipeline.corpora.formats import detect_format, read_corpus
+from klaam_pipeline.clips.split_and_join import join_neighbours, split_at_pauses
+from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora import hub_download
+from klaam_pipeline.corpora.formats import parquet
+from klaam_pipeline.corpora.registry import detect_format, read_corpus
 from klaam_pipeline.corpora.source import SPLITS, Source, split_named
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.options import CorpusOptions
 from klaam_pipeline.segment import Rejection, Segment
 
 
@@ -34,7 +35,7 @@ class Corpus:
 
     def own_name_for(self, split: str) -> str:
         """`validation` is dev, and a Hub split with a name of another kind was read as train."""
-        return split_named(split) or ("train" if remote.is_hub_id(self.source) else split)
+        return split_named(split) or ("train" if hub_download.is_hub_id(self.source) else split)
 
     def only(self, split: str) -> "Corpus":
         """One split, with the rejected rows of every file but those of other splits."""
@@ -78,13 +79,13 @@ def read(location: str | os.PathLike[str], options: CorpusOptions, split: str | 
     shares = {
         name: share for name, share in (("dev", options.dev_share), ("test", options.test_share)) if share
     }
-    if remote.is_hub_id(location):
-        source = remote.download(str(location), options, None if shares else split)
+    if hub_download.is_hub_id(location):
+        source = hub_download.download(str(location), options, None if shares else split)
         where, name = str(location), Path(location).name
     else:
         source = Source(location, options)
         where, name = str(source.path), source.path.name if source.path.is_dir() else source.path.stem
-    if store.is_prepared(source.path):
+    if prepared_folder.is_prepared(source.path):
         raise InputError(
             f"{location}: is already prepared; train on it, or open it with datasets.load_from_disk"
         )

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips import store
+from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.segment import Reason, Rejection
 
 _MAX_NAMED = 20  # recordings; the rest are in rejected.jsonl
 
 
 def describe(folder: Path) -> str:
-    manifest, rejections = store.read_manifest(folder), store.read_rejections(folder)
+    manifest, rejections = prepared_folder.read_manifest(folder), prepared_folder.read_rejections(folder)
     rows = [
         (
             split,
@@ -29,7 +29,7 @@ def describe(folder: Path) -> str:
     lines += manifest.notes
     if rejections:
         lines += [
-            f"Rejected rows: {len(rejections):,}, listed in {folder / store.REJECTED_NAME}",
+            f"Rejected rows: {len(rejections):,}, listed in {folder / prepared_folder.REJECTED_NAME}",
             by_reason(rejections),
         ]
     else:

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from klaam_pipeline import audio
-from klaam_pipeline.containers import TAR_SUFFIXES, ContainerError, list_tar
+from klaam_pipeline.audio.archives import TAR_SUFFIXES, ContainerError, list_tar
 from klaam_pipeline.segment import AudioRef, Reason, RowError
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import AudioIndex
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines
-from klaam_pipeline.options import CorpusOptions
 from klaam_pipeline.segment import AudioRef, Origin
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 

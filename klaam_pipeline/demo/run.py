@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from klaam_pipeline import terminal
-from klaam_pipeline.recipe.loading import load_recipe
-from klaam_pipeline.training.evaluation import Evaluation, samples
+from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.training.run import run
+from klaam_pipeline.training.validation_results import Evaluation, samples
 
 _HERE = Path(__file__).parent
 _CLIPS_NAME = "demo-clips"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from klaam_pipeline.clips.store import Manifest
-from klaam_pipeline.corpora.remote import HUB_ID
+from klaam_pipeline.clips.prepared_folder import Manifest
+from klaam_pipeline.corpora.hub_download import HUB_ID
 from klaam_pipeline.segment import Rejection
 
 _TASK = "automatic-speech-recognition"

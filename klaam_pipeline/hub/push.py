@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips import store
+from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.hub.datasets import DatasetUpload
-from klaam_pipeline.hub.destination import Destination
-from klaam_pipeline.hub.models import ModelUpload
-from klaam_pipeline.run_files import RESULTS_NAME
+from klaam_pipeline.hub.dataset_upload import DatasetUpload
+from klaam_pipeline.hub.model_upload import ModelUpload
+from klaam_pipeline.hub.repository import Destination
+from klaam_pipeline.run_layout import RESULTS_NAME
 
 
 def push(folder: Path, repo_id: str, public: bool, license: str | None, dry_run: bool) -> str:
@@ -31,7 +31,7 @@ def send(folder: Path, destination: Destination, license: str | None = None) -> 
 
 
 def _kind(folder: Path) -> str:
-    if store.is_prepared(folder):
+    if prepared_folder.is_prepared(folder):
         return "dataset"
     if all((folder / name).is_file() for name in (RESULTS_NAME, "recipe.yaml", "config.json")):
         return "model"

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, SequenceFeatureExtractor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
-from klaam_pipeline.modeling.anatomy import OMNIASR, W2V_BERT, encoder_config
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, encoder_config
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 
 

@@ -2,11 +2,11 @@
 
 from transformers import PreTrainedModel
 
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.adapters import has_adapters, is_per_language
-from klaam_pipeline.modeling.anatomy import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import anatomy_of
 from klaam_pipeline.modeling.masking import masks_time
-from klaam_pipeline.recipe.settings import Recipe
+from klaam_pipeline.modeling.mms_adapters import has_adapters, is_per_language
 
 
 def freeze(model: PreTrainedModel, recipe: Recipe) -> None:

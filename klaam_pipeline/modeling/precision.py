@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from klaam_pipeline.config.options import DTYPES
 from klaam_pipeline.errors import require_choice
-from klaam_pipeline.options import DTYPES
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -6,13 +6,13 @@ from typing import Any
 import jinja2
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips import store
+from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_text
 from klaam_pipeline.report import charts
-from klaam_pipeline.report.data import describe_data
-from klaam_pipeline.report.runs import describe_evaluation, describe_training
-from klaam_pipeline.run_files import METRICS_NAME, REPORT_NAME
+from klaam_pipeline.report.dataset_page import describe_data
+from klaam_pipeline.report.run_page import describe_evaluation, describe_training
+from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME
 from klaam_pipeline.scoring import summary
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
@@ -44,7 +44,7 @@ def write_report(folder: Path) -> Path:
 
 
 def _describe(folder: Path) -> tuple[str, dict[str, Any]]:
-    if store.is_prepared(folder):
+    if prepared_folder.is_prepared(folder):
         return "data.html", describe_data(folder)
     page = describe_training(folder) if (folder / "plan.json").is_file() else {}
     page |= describe_evaluation(folder) if (folder / METRICS_NAME).is_file() else {}

@@ -3,8 +3,8 @@
 import datasets
 import evaluate
 
-from klaam_pipeline.scoring.results import Scores, Utterance
-from klaam_pipeline.scoring.rules import Rules
+from klaam_pipeline.scoring.error_rates import Scores, Utterance
+from klaam_pipeline.scoring.protocols import Rules
 
 
 class ErrorRates(evaluate.Metric):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from klaam_pipeline import terminal
-from klaam_pipeline.scoring.results import Results
+from klaam_pipeline.scoring.error_rates import Results
 
 RATE_NAMES = {"wer": "WER", "cer": "CER", "av_wer": "AV-WER", "mr_wer": "MR-WER"}
 _MAX_GROUPS = 20  # rows of one table; the JSON has all

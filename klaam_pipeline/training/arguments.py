@@ -10,18 +10,18 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.training_args import ParallelMode
 
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.training_arguments import other_names
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling import paths
-from klaam_pipeline.modeling.anatomy import anatomy_of
+from klaam_pipeline.modeling import fast_path
 from klaam_pipeline.modeling.devices import disable_cudnn_attention, find_accelerator, is_out_of_memory
+from klaam_pipeline.modeling.encoder_parts import anatomy_of
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.modeling.sharding import make_shardable
-from klaam_pipeline.recipe.settings import Recipe
-from klaam_pipeline.recipe.trainer_keys import other_names
 from klaam_pipeline.sampling.schedule import Schedule
-from klaam_pipeline.training import launch
+from klaam_pipeline.training.checkpoints.resume import Start
 from klaam_pipeline.training.precision import precision_arguments, training_dtype
-from klaam_pipeline.training.resuming import Start
+from klaam_pipeline.training.runtime import launch_checks
+from klaam_pipeline.training.runtime.fsdp import make_shardable
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +54,12 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
     for key in _COMPILE_KEYS:  # Trainer would compile the whole model, where prepare_model takes the layers
         settings.pop(key, None)
     settings |= precision_arguments(recipe.dtype, given, device)
-    launch.refuse_deepspeed(settings.get("deepspeed"))
+    launch_checks.refuse_deepspeed(settings.get("deepspeed"))
     try:
         args = TrainingArguments(**settings)
     except ValueError as error:
         raise InputError(f"the training arguments are not valid: {error}") from error
-    launch.require_joined(args.world_size)
+    launch_checks.require_joined(args.world_size)
     if args.n_gpu > 1:
         logger.warning(
             "Training on one of %d GPUs; start with `accelerate launch` to use them all", args.n_gpu
@@ -85,7 +85,7 @@ def place_model(
 ) -> None:
     """Move the model to its device, and choose its forward path, the same on all ranks."""
 
-    def any_ranks_fault(fault: paths.Fault) -> paths.Fault:
+    def any_ranks_fault(fault: fast_path.Fault) -> fast_path.Fault:
         return next(filter(None, gather_object([fault])), None)
 
     if recipe.cache_frozen_layers and is_sharded(args):
@@ -99,9 +99,9 @@ def place_model(
         raise InputError(
             f"{args.device}: has too little memory for the model; end what else uses it, or choose another"
         ) from error
-    candidates = paths.candidate_paths(model, args.device, recipe.fast_path, sharded=is_sharded(args))
-    paths.choose_path(model, featurizer, candidates, training_dtype(args), any_ranks_fault)
-    logger.info("Training on %s", paths.describe_setup(model, training_dtype(args)))
+    candidates = fast_path.candidate_paths(model, args.device, recipe.fast_path, sharded=is_sharded(args))
+    fast_path.choose_path(model, featurizer, candidates, training_dtype(args), any_ranks_fault)
+    logger.info("Training on %s", fast_path.describe_setup(model, training_dtype(args)))
 
 
 def prepare_model(model: PreTrainedModel, args: TrainingArguments, recipe: Recipe) -> None:

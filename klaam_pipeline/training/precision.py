@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from klaam_pipeline.config.options import DTYPES
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.modeling.precision import has_native_bfloat16
-from klaam_pipeline.options import DTYPES
 
 logger = logging.getLogger(__name__)
 

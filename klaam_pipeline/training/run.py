@@ -10,19 +10,19 @@ from typing import Any
 from transformers import PreTrainedModel, TrainingArguments, set_seed
 
 from klaam_pipeline.clips.build import cache_folder
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.filters import select_trainable
+from klaam_pipeline.data.load import ClipSet, load_data
+from klaam_pipeline.data.plan import make_schedule, summarize
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.hub.destination import Destination
 from klaam_pipeline.hub.push import send
-from klaam_pipeline.modeling.anatomy import anatomy_of
-from klaam_pipeline.modeling.checkpoint import fit_to_vocabulary, load_checkpoint
+from klaam_pipeline.hub.repository import Destination
+from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint
+from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary
+from klaam_pipeline.modeling.encoder_parts import anatomy_of
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.modeling.vocabulary import build_vocabulary
-from klaam_pipeline.planning.data import ClipSet, load_data
-from klaam_pipeline.planning.plan import make_schedule, summarize
-from klaam_pipeline.planning.selection import select_trainable
-from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.bucketing import require_room
-from klaam_pipeline.training import output
+from klaam_pipeline.training import run_folder
 from klaam_pipeline.training.arguments import (
     follow_run,
     is_sharded,
@@ -30,17 +30,17 @@ from klaam_pipeline.training.arguments import (
     place_model,
     prepare_model,
 )
-from klaam_pipeline.training.augmentation import Augmentation, check_gain
-from klaam_pipeline.training.batches import Batches, Collator
-from klaam_pipeline.training.evaluation import Evaluation
-from klaam_pipeline.training.evaluator import Evaluator
-from klaam_pipeline.training.identity import Record, identify
-from klaam_pipeline.training.layer_cache import CachedFrames, LayerCache
-from klaam_pipeline.training.memory import Load, Probe, settle_batch_seconds
+from klaam_pipeline.training.checkpoints.resume import choose_start, require_own_folder
+from klaam_pipeline.training.checkpoints.run_record import Record, identify
+from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
+from klaam_pipeline.training.loader.batches import Batches, Collator
+from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
 from klaam_pipeline.training.precision import training_dtype
-from klaam_pipeline.training.resuming import choose_start, require_own_folder
-from klaam_pipeline.training.signals import Interrupted
+from klaam_pipeline.training.runtime.batch_size_finder import Load, Probe, settle_batch_seconds
+from klaam_pipeline.training.runtime.signals import Interrupted
 from klaam_pipeline.training.trainer import CTCTrainer
+from klaam_pipeline.training.validation import Evaluator
+from klaam_pipeline.training.validation_results import Evaluation
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def run(recipe: Recipe) -> list[Evaluation]:
     require_own_folder(folder, recipe)
     # A missing token shows now, and not after days of training.
     destination = _destination(recipe, folder) if args.process_index == 0 else None
-    with output.locked(folder) if args.process_index == 0 else nullcontext():
+    with run_folder.locked(folder) if args.process_index == 0 else nullcontext():
         trainer = build_trainer(recipe, args)
         if trainer is None:
             logger.info("%s: holds this run, which has finished; --overwrite_output_dir repeats it", folder)
@@ -106,7 +106,7 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
     if args.should_save:
         plan = summarize(schedule, train, args.world_size)
         logger.info("\n%s\n", plan)
-        output.begin(folder, recipe, record, start.checkpoint, plan, left_out)
+        run_folder.begin(folder, recipe, record, start.checkpoint, plan, left_out)
     batches = Batches(train, model, processor, augmentation, args.seed, train_cache)
     evaluator = None
     if evaluation:
@@ -126,11 +126,11 @@ def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
         if args.load_best_model_at_end and trainer.state.best_global_step:
             results["best_step"] = trainer.state.best_global_step
         results |= trainer.average()
-        output.save_model(folder, trainer, recipe)
+        run_folder.save_model(folder, trainer, recipe)
     if args.do_eval:
         results |= trainer.final_metrics()
     if args.should_save:
-        output.finish(folder, trainer, results)
+        run_folder.finish(folder, trainer, results)
     logger.info("Finished; the model and its report.html are in %s", folder)
 
 

@@ -14,25 +14,26 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerControl, TrainingArguments, set_seed
 
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.anatomy import blank_id
-from klaam_pipeline.modeling.checkpoint import save_processor
+from klaam_pipeline.modeling.ctc.loss import clip_losses
+from klaam_pipeline.modeling.ctc.setup import save_processor
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
-from klaam_pipeline.modeling.loss import clip_losses
+from klaam_pipeline.modeling.encoder_parts import blank_id
 from klaam_pipeline.modeling.masking import valid_frames
-from klaam_pipeline.modeling.sharding import complete_state
-from klaam_pipeline.recipe.settings import Recipe
 from klaam_pipeline.sampling.schedule import Schedule
-from klaam_pipeline.training import checkpoints, restoring
-from klaam_pipeline.training.averaging import Averager
-from klaam_pipeline.training.batches import Batch, Batches, RankShare, make_loader
-from klaam_pipeline.training.evaluation import Evaluation
-from klaam_pipeline.training.evaluator import Evaluator
-from klaam_pipeline.training.guard import Guard
-from klaam_pipeline.training.identity import Record
-from klaam_pipeline.training.launch import require_supported
-from klaam_pipeline.training.meter import Meter, Outcome, read_back
-from klaam_pipeline.training.signals import Interrupted, StopRequest
+from klaam_pipeline.training import trainer_internals
+from klaam_pipeline.training.checkpoints import folders
+from klaam_pipeline.training.checkpoints.averaging import Averager
+from klaam_pipeline.training.checkpoints.run_record import Record
+from klaam_pipeline.training.loader.batches import Batch, Batches, RankShare, make_loader
+from klaam_pipeline.training.metrics import Meter, Outcome, read_back
+from klaam_pipeline.training.nan_guard import Guard
+from klaam_pipeline.training.runtime.fsdp import complete_state
+from klaam_pipeline.training.runtime.launch_checks import require_supported
+from klaam_pipeline.training.runtime.signals import Interrupted, StopRequest
+from klaam_pipeline.training.validation import Evaluator
+from klaam_pipeline.training.validation_results import Evaluation
 
 logger = logging.getLogger(__name__)
 
@@ -182,7 +183,7 @@ class CTCTrainer(Trainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
         if self.args.resume_from_checkpoint:
-            restoring.apply_arguments(self)
+            trainer_internals.apply_arguments(self)
         return prepared
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
@@ -232,7 +233,7 @@ class CTCTrainer(Trainer):
 
     def _save_checkpoint(self, *_: Any, evaluation_due: bool = False, **__: Any) -> None:
         """Every rank calls this. No random state is stored, since each batch has a seed of its own."""
-        draft, step = self._folder / checkpoints.DRAFT_NAME, self.state.global_step
+        draft, step = self._folder / folders.DRAFT_NAME, self.state.global_step
         self.save_model(str(draft))
         if self._averager:
             self._averager.save_into(draft)
@@ -244,9 +245,9 @@ class CTCTrainer(Trainer):
         if self.args.should_save:
             self.state.save_to_json(str(draft / "trainer_state.json"))
             replace(self._record, step=step, tally=tally, evaluation_due=evaluation_due).write(draft)
-            checkpoints.publish(draft, checkpoints.checkpoint_at(self._folder, step))
+            folders.publish(draft, folders.checkpoint_at(self._folder, step))
             limit = self._recipe.training_arguments["save_total_limit"]
-            checkpoints.remove_surplus(self._folder, limit, self.state.best_model_checkpoint)
+            folders.remove_surplus(self._folder, limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
         self._meter.restart_clock()
 
@@ -278,7 +279,7 @@ class CTCTrainer(Trainer):
             raise InputError(f"metric_for_best_model is {name!r}; use one of {', '.join(metrics)}")
         if self._determine_best_metric(metrics, None):
             self.state.best_global_step = step = self.state.global_step
-            self.state.best_model_checkpoint = str(checkpoints.checkpoint_at(self._folder, step))
+            self.state.best_model_checkpoint = str(folders.checkpoint_at(self._folder, step))
             self.control.should_save = True
         elif self._patience_is_spent():
             logger.info("Stopping early: nothing has beaten step %d", self.state.best_global_step)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from klaam_pipeline import InputError, audio, build_dataset
-from klaam_pipeline.clips import store
+from klaam_pipeline.clips import prepared_folder
 from tests.making import read_rows, recording, run_process, tone, write, write_rows
 
 
@@ -64,7 +64,7 @@ def test_bad_recordings_are_named_and_cost_only_their_own_clips(corpus, tmp_path
     assert all(
         text in out for text in ("0.wav", "1.wav", "2.wav", "corrupt_audio: 3", "missing_audio: 2", "hours")
     )
-    assert store.load(tmp_path / "out")["train"]["id"][:] == [
+    assert prepared_folder.load(tmp_path / "out")["train"]["id"][:] == [
         "1_1.000_3.000",
         "3_1.000_3.000",
         "3_7.000_9.000",
@@ -97,7 +97,7 @@ def test_a_failure_leaves_the_earlier_result(corpus, tmp_path):
     build_dataset(corpus, tmp_path / "out")
     with pytest.raises(InputError, match=r"(?s)no row could be made into a clip.*too_long: 8"):
         build_dataset(corpus, tmp_path / "out", max_seconds=1)
-    assert len(store.load(tmp_path / "out")["train"]) == 8
+    assert len(prepared_folder.load(tmp_path / "out")["train"]) == 8
 
 
 @pytest.mark.parametrize("prepared_before", [False, True])
@@ -120,7 +120,7 @@ def test_a_later_format_version_is_refused(corpus, tmp_path):
     manifest = tmp_path / "out/klaam_dataset.json"
     write(manifest, json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     with pytest.raises(InputError, match="format version 2; upgrade"):
-        store.load(tmp_path / "out")
+        prepared_folder.load(tmp_path / "out")
 
 
 def test_a_script_needs_no_main_guard_and_loads_no_torch(corpus, tmp_path):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from klaam_pipeline import InputError, build_dataset
 from klaam_pipeline.clips.holdout import set_apart
-from klaam_pipeline.planning.data import load_data
-from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.data.load import load_data
 from klaam_pipeline.segment import AudioRef, Origin, Segment
 from tests.making import recording, write, write_rows
 

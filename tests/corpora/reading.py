@@ -1,6 +1,6 @@
-from klaam_pipeline.corpora.formats import detect_format, read_corpus
+from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.registry import detect_format, read_corpus
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.options import CorpusOptions
 from klaam_pipeline.segment import Segment
 
 

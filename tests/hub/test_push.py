@@ -10,15 +10,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from klaam_pipeline import build_dataset
-from klaam_pipeline.clips import store
+from klaam_pipeline.clips import prepared_folder
 from tests.hub.server import TOKEN, Hub, Repo
 from tests.making import recording, run_process, spelling_corpus, tone
 
 CLI = """
 import sys
 from klaam_pipeline import cli
-from klaam_pipeline.hub import datasets
-datasets.SHARD_BYTES = 100_000
+from klaam_pipeline.hub import dataset_upload
+dataset_upload.SHARD_BYTES = 100_000
 sys.exit(cli.main(sys.argv[1:]))
 """
 RECOGNISE = """
@@ -78,9 +78,9 @@ def test_push_load_train_and_push_the_model(hub, prepared, tiny_model, tmp_path)
     assert json.loads(succeeded(hub.run(script=LOAD))) == [{"train": 20, "dev": 3}, "Audio", True, 16_000]
 
     succeeded(hub.run("prepare", "me/clips", "--output_dir", "again"))
-    assert store.read_manifest(tmp_path / "again").max_seconds == 25
-    for split, clips in store.load(prepared).items():
-        again = store.load(tmp_path / "again")[split]
+    assert prepared_folder.read_manifest(tmp_path / "again").max_seconds == 25
+    for split, clips in prepared_folder.load(prepared).items():
+        again = prepared_folder.load(tmp_path / "again")[split]
         assert again.remove_columns(["corpus", "end"])[:] == clips.remove_columns(["corpus", "end"])[:]
         assert again["end"][:] == pytest.approx(clips["end"][:])
 
@@ -154,7 +154,7 @@ def test_someone_elses_dataset_by_config_and_split(hub, tmp_path):
         repo.files[f"{name}-00000-of-00001.parquet"] = buffer.getvalue()
     assert "Yemen" in refused(hub.run("prepare", "them/dialects", "--output_dir=out"))
     succeeded(hub.run("prepare", "them/dialects", "--output_dir=out", "--config=Egypt", "--split=validation"))
-    assert store.load(tmp_path / "out")["dev"]["id"][:] == ["Egypt/validation"]
+    assert prepared_folder.load(tmp_path / "out")["dev"]["id"][:] == ["Egypt/validation"]
     assert {name for name in hub.downloads if "parquet" in name} == {
         "Egypt/validation-00000-of-00001.parquet"
     }
@@ -166,4 +166,6 @@ def test_an_audio_folder_on_the_hub(hub, tmp_path):
     files = {"train/a.wav": wav, "train/metadata.csv": "file_name,transcription\na.wav,نعم\n".encode()}
     hub.repos["dataset", "them/folder"] = Repo(False, files)
     succeeded(hub.run("prepare", "them/folder", "--output_dir=out"))
-    assert [(row["seconds"], row["text"]) for row in store.load(tmp_path / "out")["train"]] == [(2, "نعم")]
+    assert [(row["seconds"], row["text"]) for row in prepared_folder.load(tmp_path / "out")["train"]] == [
+        (2, "نعم")
+    ]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from klaam_pipeline import InputError, Recognizer
+from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.modeling import devices
-from klaam_pipeline.recipe.loading import load_recipe
 from klaam_pipeline.training import arguments
 from tests.making import write
 from tests.training.running import trainer_for

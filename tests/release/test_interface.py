@@ -10,7 +10,7 @@ import yaml
 import klaam_pipeline
 from klaam_pipeline import BucketBatchSampler, InputError, Recognizer, build_dataset, interleave
 from klaam_pipeline.cli.parser import make_parser
-from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.text import normalize, to_arabic, to_buckwalter
 from tests.making import recording, spelling_corpus, spoken
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
+from benchmarks.bucketing import measure, read_lengths
 from klaam_pipeline import BucketBatchSampler, InputError
-from scripts.benchmark_bucketing import measure, read_lengths
 
 LENGTHS = np.random.default_rng(0).lognormal(1.3, 0.7, 3000).clip(0.5, 30)
 

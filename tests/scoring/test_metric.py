@@ -2,7 +2,7 @@ import pytest
 
 from klaam_pipeline import InputError
 from klaam_pipeline.scoring.metric import ErrorRates
-from klaam_pipeline.scoring.rules import Rules
+from klaam_pipeline.scoring.protocols import Rules
 
 
 def rates(predictions, references):

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 from safetensors.torch import load_file
 
-from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.training.arguments import make_arguments
 from klaam_pipeline.training.run import build_trainer, run
 from tests.making import ROOT, recording

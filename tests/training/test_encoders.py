@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from klaam_pipeline import InputError, audio
-from klaam_pipeline.planning.data import load_data
-from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.data.load import load_data
 from tests.making import ENCODERS, LETTERS, read_rows, tiny_model
 from tests.training.running import train, weights
 

@@ -56,7 +56,7 @@ def test_compiled_layers_are_not_compiled_again_for_new_shapes(tiny_recipe, tmp_
 @pytest.mark.parametrize("flag", ["--fast_path", "--no_fast_path"])
 def test_transcribing_takes_the_flag(cli, speller, tmp_path, monkeypatch, flag):
     from klaam_pipeline.modeling.fast import encoder
-    from tests.decoding.speech import programme, text_of
+    from tests.inference.speech import programme, text_of
     from tests.making import recording
 
     calls, encode = [], encoder.embed

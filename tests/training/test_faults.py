@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from klaam_pipeline import InputError, audio
-from klaam_pipeline.training import host_memory
-from klaam_pipeline.training.checkpoints import find_checkpoints
-from klaam_pipeline.training.memory import Load, settle_batch_seconds
+from klaam_pipeline.training.checkpoints.folders import find_checkpoints
+from klaam_pipeline.training.runtime import host_memory
+from klaam_pipeline.training.runtime.batch_size_finder import Load, settle_batch_seconds
 from tests.making import read_rows, write
 from tests.training.running import PLAIN_SGD, Job, launcher, logs, stored, train, trainer_for, weights
 

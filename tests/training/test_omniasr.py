@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from klaam_pipeline import InputError, Recognizer, audio
-from klaam_pipeline.planning.data import load_data
-from klaam_pipeline.recipe.loading import load_recipe
+from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.data.load import load_data
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from tests.making import LETTERS, read_rows, tiny_omniasr, write
 from tests.training.running import LEARNING, stored, train, trainer_for

@@ -8,7 +8,7 @@ from klaam_pipeline import InputError, Recognizer
 from klaam_pipeline.modeling import precision
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.precision import precision_arguments
-from tests.decoding.speech import programme, text_of
+from tests.inference.speech import programme, text_of
 from tests.making import recording, tiny_model, write
 from tests.training.running import trainer_for
 

@@ -7,9 +7,9 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from klaam_pipeline import audio
-from klaam_pipeline.planning.data import load_data
-from klaam_pipeline.recipe.loading import load_recipe
-from klaam_pipeline.training import meter
+from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.data.load import load_data
+from klaam_pipeline.training import metrics
 from tests.making import read_rows, tiny_model, write
 from tests.training.running import LEARNING, logs, stored, train
 
@@ -145,7 +145,7 @@ def test_a_command_line_of_klaam(tiny_recipe, tiny_model, tmp_path, cli, as_json
 
 
 def test_a_model_that_emits_only_blanks_is_called_out(tiny_recipe, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(meter, "BLANK_STEPS_PER_WARNING", 20)
+    monkeypatch.setattr(metrics, "BLANK_STEPS_PER_WARNING", 20)
     model = tiny_model(tmp_path / "model", initializer_range=0.02)
     flags = ["--max_steps=60", "--logging_steps=10", f"--model_name_or_path={model}", "--use_cpu"]
     (evaluation,) = train(tiny_recipe, tmp_path / "run", *LEARNING, *flags)

@@ -12,8 +12,8 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
     Wav2Vec2BertSelfAttention,
 )
 
-from klaam_pipeline.modeling.fast.attention import attend
-from klaam_pipeline.modeling.fast.linear import linear
+from klaam_pipeline.modeling.fast.onednn_linear import linear
+from klaam_pipeline.modeling.fast.packed_attention import attend
 
 
 class RelativeKeyAttention(Wav2Vec2BertSelfAttention):

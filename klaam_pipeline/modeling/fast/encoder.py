@@ -1,6 +1,6 @@
 """The fast path's forward pass, from a model's input to the output of its top layer.
 
-transformers' modules stay where they are, so checkpoints are plain. tests/modeling/test_fast.py fails with a
+transformers' modules stay where they are, so checkpoints are plain. tests/modeling/fast fails with a
 clear message when their arrangement changes. Nothing here waits for the device.
 """
 
@@ -15,14 +15,14 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
     Wav2Vec2BertSelfAttention,
 )
 
-from klaam_pipeline.modeling.anatomy import W2V_BERT, Anatomy, anatomy_of, first_output
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.fast.attention import Packing, has_flash_attention, packed_attention
+from klaam_pipeline.modeling.encoder_parts import W2V_BERT, Anatomy, anatomy_of, first_output
 from klaam_pipeline.modeling.fast.conformer import ChannelsLastConvolution, RelativeKeyAttention
-from klaam_pipeline.modeling.fast.dropout import Dropout
-from klaam_pipeline.modeling.fast.front_end import FrontEnd, Stage
-from klaam_pipeline.modeling.fast.linear import Linear
-from klaam_pipeline.modeling.fast.positions import convolve_positions
+from klaam_pipeline.modeling.fast.cpu_dropout import Dropout
+from klaam_pipeline.modeling.fast.feature_encoder import FrontEnd, Stage
+from klaam_pipeline.modeling.fast.onednn_linear import Linear
+from klaam_pipeline.modeling.fast.packed_attention import Packing, attend_packed, has_flash_attention
+from klaam_pipeline.modeling.fast.positional_conv import convolve_positions
 from klaam_pipeline.modeling.layers import surviving_layers
 from klaam_pipeline.modeling.masking import spec_augment, valid_frames
 
@@ -41,7 +41,7 @@ def convert(model: PreTrainedModel) -> None:
     _replace_classes(model, _ANYWHERE)
     _replace_classes(anatomy.layers, _IN_LAYERS)
     if anatomy.config.model_type != W2V_BERT:
-        AttentionInterface.register(_ATTENTION_NAME, packed_attention)
+        AttentionInterface.register(_ATTENTION_NAME, attend_packed)
         model.plain_attention = anatomy.config._attn_implementation
         anatomy.config._attn_implementation = _ATTENTION_NAME
 

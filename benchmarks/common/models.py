@@ -1,0 +1,78 @@
+"""Models with random weights, and what one costs to train."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2ForCTC
+
+from benchmarks.common.corpora import LETTERS
+from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, make_tokenizer
+from klaam_pipeline.modeling.fast.onednn_linear import linear
+
+_XLS_R = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "intermediate_size": 4096,
+    "feat_extract_norm": "layer",
+    "do_stable_layer_norm": True,
+    "conv_bias": True,
+    "activation_dropout": 0.0,
+    "feat_proj_dropout": 0.1,
+    "final_dropout": 0.0,
+    "mask_time_prob": 0.075,
+}
+_TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+SHAPES: dict[str, dict[str, Any]] = {"xls-r": _XLS_R, "tiny": _XLS_R | _TINY | {"conv_dim": [8] * 7}}
+
+
+def find_model(name: str, scratch: Path) -> str:
+    """A shape is saved with random weights. Any other name is a checkpoint's."""
+    if name not in SHAPES:
+        return name
+    vocabulary = build_vocabulary(LETTERS)
+    config = Wav2Vec2Config(vocab_size=len(vocabulary), **SHAPES[name])
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes long to draw the weights
+        Wav2Vec2ForCTC(config).save_pretrained(scratch / name)
+    torch.cuda.empty_cache()
+    make_tokenizer(vocabulary).save_pretrained(scratch / name)
+    Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(scratch / name)
+    return str(scratch / name)
+
+
+def training_flops(config: PreTrainedConfig, seconds: float) -> float:
+    """Of the plain matrix products and convolutions for one clip. The frozen front end runs forward only."""
+    frames, channels, frozen = round(seconds * 16_000), 1, 0
+    for width, kernel, stride in zip(config.conv_dim, config.conv_kernel, config.conv_stride, strict=True):
+        frames = (frames - kernel) // stride + 1
+        frozen += frames * kernel * channels * width
+        channels = width
+    size = config.hidden_size
+    layer = 4 * size + 2 * config.intermediate_size + 2 * frames
+    positions = config.num_conv_pos_embeddings * size // config.num_conv_pos_embedding_groups
+    trained = frames * size * (channels + positions + config.num_hidden_layers * layer)
+    return 2 * (frozen + 3 * trained)
+
+
+def matrix_flops_per_second(dtype: torch.dtype) -> float:
+    """The best of several products of random numbers, in the precision and library that we train in."""
+    on_gpu = torch.cuda.is_available()
+    size, repeats = (8192, 50) if on_gpu else (2048, 1)
+    left, right = torch.randn(2, size, size, device="cuda" if on_gpu else "cpu", dtype=dtype)
+    best = math.inf
+    for _ in range(8):
+        started = now()
+        for _ in range(repeats):
+            linear(left, right, None)
+        best = min(best, now() - started)
+    return 2 * size**3 * repeats / best
+
+
+def now() -> float:
+    """Once the device has caught up."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.monotonic()

@@ -1,0 +1,25 @@
+"""Reading audio, from plain files and from inside archives."""
+
+from klaam_pipeline.audio.decode import (
+    SAMPLE_RATE,
+    SUFFIXES,
+    AudioError,
+    Samples,
+    files_in,
+    from_flac,
+    stream,
+    stream_array,
+    to_flac,
+)
+
+__all__ = [
+    "SAMPLE_RATE",
+    "SUFFIXES",
+    "AudioError",
+    "Samples",
+    "files_in",
+    "from_flac",
+    "stream",
+    "stream_array",
+    "to_flac",
+]

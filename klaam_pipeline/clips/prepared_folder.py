@@ -1,0 +1,94 @@
+"""A prepared folder: what `datasets.load_from_disk` opens, with a manifest and the rejected rows."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+import pyarrow as pa
+from datasets import Audio, DatasetDict, DatasetInfo, Features
+
+from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.corpora.source import MANIFEST_NAME, SPLITS
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.files import read_lines, write_json, write_json_lines
+from klaam_pipeline.run_layout import REPORT_NAME
+from klaam_pipeline.segment import Rejection
+
+FORMAT_VERSION = 1
+REJECTED_NAME = "rejected.jsonl"
+OWN_NAMES = {MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, "dataset_dict.json", *SPLITS}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str  # a path or a Hub id
+    name: str
+    format: str
+    min_seconds: float
+    max_seconds: float
+    fingerprint: str  # of the rows, the audio files' sizes and dates, and the settings
+    clips: dict[str, int]  # by split
+    seconds: dict[str, float]  # by split
+    notes: list[str]  # what was changed or noticed on the way
+    format_version: int = FORMAT_VERSION
+
+
+def is_prepared(folder: Path) -> bool:
+    return (folder / MANIFEST_NAME).is_file()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    file = folder / MANIFEST_NAME
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["format_version"] <= FORMAT_VERSION:
+            return Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file}: is damaged; remove {folder} and prepare it again") from error
+    raise InputError(
+        f"{file}: has format version {stored['format_version']}; upgrade klaam-pipeline to open it"
+    )
+
+
+def read_rejections(folder: Path) -> list[Rejection]:
+    rows = map(json.loads, filter(None, read_lines(folder / REJECTED_NAME)))
+    return list(map(Rejection.from_json, rows))
+
+
+def load(folder: Path) -> DatasetDict:
+    read_manifest(folder)
+    try:
+        return DatasetDict.load_from_disk(str(folder))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder}: is damaged ({error}); remove it and prepare it again") from error
+
+
+def write_split(folder: Path, parts: list[Path], schema: pa.Schema, fingerprint: str) -> None:
+    """Make Arrow files the shards of a split. Dataset.save_to_disk would copy them all once more."""
+    folder.mkdir()
+    names = [f"data-{number:05d}-of-{len(parts):05d}.arrow" for number in range(len(parts))]
+    for part, name in zip(parts, names, strict=True):
+        try:
+            (folder / name).hardlink_to(part)
+        except OSError:  # a file system without links
+            shutil.copyfile(part, folder / name)
+    # Decoding through datasets needs torchcodec, so rows hold the FLAC bytes as they are.
+    features = Features({**Features.from_arrow_schema(schema), "audio": Audio(SAMPLE_RATE, decode=False)})
+    DatasetInfo(features=features).write_to_directory(str(folder))
+    state: dict[str, object] = {
+        "_data_files": [{"filename": name} for name in names],
+        "_fingerprint": f"{fingerprint[:16]}-{folder.name}",
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": folder.name,
+    }
+    write_json(folder / "state.json", state)
+
+
+def write_account(folder: Path, manifest: Manifest, rejections: list[Rejection]) -> None:
+    write_json_lines(folder / REJECTED_NAME, [asdict(rejection) for rejection in rejections])
+    write_json(folder / "dataset_dict.json", {"splits": list(manifest.clips)})
+    write_json(folder / MANIFEST_NAME, asdict(manifest))

@@ -1,0 +1,1 @@
+"""Readers for general file formats, named as `--format` names them."""

@@ -1,0 +1,54 @@
+"""JSON lines, NeMo manifests among them: one object a row, with audio, a transcript and optional times."""
+
+import re
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+
+from klaam_pipeline.corpora.parsing.columns import Record, has_audio_and_text, parse_object, read_records
+from klaam_pipeline.corpora.source import Source, split_named
+from klaam_pipeline.files import peek_lines
+from klaam_pipeline.segment import AudioRef, Origin, Rejection, Row, RowError
+
+_KEY = re.compile(r'"([^"\\]{1,80})"\s*:')
+# In a tarred NeMo corpus, further segments of one file are listed as name-sub1.wav and so on.
+_NEMO_REPEAT = re.compile(r"-sub\d+(?=\.\w+$)")
+
+
+def find(source: Source) -> list[Path]:
+    candidates = source.with_suffix(".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
+    found = [file for file in candidates if file == source.path or _is_manifest(source, file)]
+    # NeMo repeats a tarred corpus's manifest in pieces.
+    return [file for file in found if file.parent.name != "sharded_manifests"] or found
+
+
+def read(source: Source) -> Iterator[Row]:
+    for file in find(source):
+        yield from read_records(source, file, objects(source, file), cache(partial(_locate, source, file)))
+
+
+def objects(source: Source, file: Path) -> Iterator[tuple[Origin, Record] | Rejection]:
+    for origin, line in source.rows(file):
+        try:
+            yield origin, parse_object(line)
+        except RowError as error:
+            yield error.at(origin)
+
+
+def _is_manifest(source: Source, file: Path) -> bool:
+    """Whether it is named for a split, or has a row with audio and text. Corpora hold other JSON too."""
+    if file.suffix.lower() == ".jsonl" and split_named(file.stem):
+        return True
+    return any(has_audio_and_text(_KEY.findall(line), source.options) for line in peek_lines(file)[:100])
+
+
+def _locate(source: Source, file: Path, written: str) -> AudioRef:
+    try:
+        return source.audio.at(written, file)
+    except RowError:
+        if (
+            _NEMO_REPEAT.search(written)
+            and (audio := source.audio.at(_NEMO_REPEAT.sub("", written), file)).member
+        ):
+            return audio
+        raise

@@ -1,0 +1,61 @@
+"""WebDataset shards: tars in which a clip and its `.txt` or `.json` share a name."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from klaam_pipeline.audio.archives import TAR_SUFFIXES, ContainerError, list_tar
+from klaam_pipeline.corpora.audio_index import is_audio
+from klaam_pipeline.corpora.parsing.columns import Record, parse_object, read_records
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.files import decode
+from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Rejection, Row
+
+_TEXT_SUFFIXES = (".txt", ".text", ".lab", ".json")
+
+
+def find(source: Source) -> list[Path]:
+    # Beside loose audio, a tar is the archive that it came from.
+    return [] if any(is_audio(file.name) for file in source.files) else source.with_suffix(*TAR_SUFFIXES)
+
+
+def read(source: Source) -> Iterator[Row]:
+    for file in find(source):
+        yield from read_records(source, file, _records(source, file), ready_cut=True)
+
+
+def _records(source: Source, file: Path) -> Iterator[tuple[Origin, Record] | Rejection]:
+    """A sample's place in its shard stands for its line."""
+    name = source.relative(file)
+    samples: dict[str, list[tuple[Member, bytes]]] = defaultdict(list)
+    try:
+        for member, content in list_tar(file, _TEXT_SUFFIXES):
+            samples[str(PurePosixPath(member.name).with_suffix(""))].append((member, content))
+    except ContainerError as error:
+        message = f"cannot be read past its first {len(samples)} samples ({error}); download it again"
+        yield Origin(name).reject("", Reason.CORRUPT_AUDIO, message)
+    for number, (key, members) in enumerate(samples.items(), start=1):
+        origin = Origin(name, number)
+        audio = next((AudioRef(file, member) for member, _ in members if is_audio(member.name)), None)
+        # Shards may each number their samples from zero.
+        id = f"{name.partition('.tar')[0]}/{key}"
+        try:
+            record = _described(members)
+        except InputError as error:
+            yield origin.reject(id, Reason.MALFORMED, str(error))
+            continue
+        if audio is None:
+            yield origin.reject(id, Reason.MISSING_AUDIO, f"{key} has no audio in the shard; add it")
+        else:
+            yield origin, {"id": id, "recording": id, **record, source.options.audio_column or "audio": audio}
+
+
+def _described(members: list[tuple[Member, bytes]]) -> Record:
+    record: Record = {}
+    for member, content in members:
+        if member.name.lower().endswith(".json"):
+            record = {**parse_object(decode(content, Path(member.name))), **record}
+        elif member.name.lower().endswith(_TEXT_SUFFIXES):
+            record = {**record, "text": decode(content, Path(member.name))}
+    return record

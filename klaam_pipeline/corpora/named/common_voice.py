@@ -1,0 +1,47 @@
+"""Common Voice: `clips/`, and a TSV file for each split."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from klaam_pipeline.corpora.formats.table import why_unreadable
+from klaam_pipeline.corpora.named.language_folders import in_one_language
+from klaam_pipeline.corpora.parsing import csv_rows
+from klaam_pipeline.corpora.parsing.columns import read_records
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.segment import Reason, Row, Segment
+
+_NAMES = ("dev.tsv", "test.tsv", "train.tsv", "validated.tsv")
+
+
+def find(source: Source) -> list[Path]:
+    tables = [file for file in source.files if file.name.lower() in _NAMES or file == source.path]
+    if not any(file.suffix.lower() == ".tsv" and csv_rows.find_header(file, _is_header) for file in tables):
+        return []
+    return sorted(in_one_language(source, tables), key=lambda file: file.name.lower())
+
+
+def read(source: Source) -> Iterator[Row]:
+    files = find(source)
+    # validated.tsv holds all the splits again. It stands in only where train is missing.
+    if any(file.name.lower() == "train.tsv" for file in files):
+        files = [file for file in files if file.name.lower() != "validated.tsv"]
+    held_out = set()
+    for file in files:
+        if not (layout := csv_rows.find_header(file, _is_header, bare_tabs=True)):
+            raise InputError(why_unreadable(file))
+        for row in read_records(source, file, csv_rows.records(source, file, layout)):
+            if isinstance(row, Segment):
+                row = replace(row, id=row.audio.path.stem, recording=row.audio.path.stem)
+                if row.split != "train":
+                    held_out.add(row.speaker)
+                elif file.name.lower() == "validated.tsv" and row.speaker in held_out:
+                    row = row.reject(
+                        Reason.FILTERED, "its speaker is in dev or test, so it is kept out of train"
+                    )
+            yield row
+
+
+def _is_header(names: Sequence[str]) -> bool:
+    return {"client_id", "path", "sentence"} <= {name.lower() for name in names}

@@ -1,0 +1,83 @@
+"""Files of `<id> <value>` lines, which Kaldi folders and the MGB corpora share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    value: str
+    origin: Origin
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    recording: str
+    start: float
+    end: float | None
+
+
+def read_entries(source: Source, file: Path | None, rejections: list[Rejection]) -> dict[str, Entry]:
+    """Values by id, none if there is no file. A repeated id is added to `rejections`."""
+    entries: dict[str, Entry] = {}
+    for origin, line in source.rows(file) if file else ():
+        id, *value = line.split(maxsplit=1)
+        if id in entries:
+            message = f"{id} is also on line {entries[id].origin.line}; give each row its own id"
+            rejections.append(origin.reject(id, Reason.DUPLICATE, message))
+        else:
+            entries[id] = Entry("".join(value), origin)
+    return entries
+
+
+def read_transcripts(source: Source, file: Path, rejections: list[Rejection]) -> dict[str, Entry]:
+    entries = read_entries(source, file, rejections)
+    texts = source.in_native_script(file, [entry.value for entry in entries.values()])
+    return {id: Entry(text, entry.origin) for (id, entry), text in zip(entries.items(), texts, strict=True)}
+
+
+def parse_span(value: str) -> Span:
+    """What follows the id on a line of `segments`."""
+    fields = value.split()
+    if len(fields) != 3:
+        raise RowError(f"has {len(fields) + 1} fields; write <id> <recording> <start> <end>")
+    end = parse_seconds(fields[2])
+    # Kaldi writes -1 for the end of the recording.
+    return Span(fields[0], parse_seconds(fields[1]), None if end == -1 else end)
+
+
+def join_spans(
+    transcripts: dict[str, list[Entry]],
+    spans: dict[str, Entry],
+    split: str,
+    span_in_id: Callable[[str], Span],
+    locate: Callable[[str], AudioRef],
+) -> Iterator[Row]:
+    """Rows from each id's transcripts, with the times from `spans` or else from the id itself."""
+    for id, entries in transcripts.items():
+        origin = spans.get(id, entries[0]).origin
+        try:
+            span = parse_span(spans[id].value) if id in spans else span_in_id(id)
+            references = tuple(entry.value for entry in entries if entry.value)
+            yield Segment(
+                id, origin, split, span.recording, locate(span.recording), span.start, span.end, references
+            )
+        except RowError as error:
+            yield error.at(origin, id)
+    for id, entry in spans.items():
+        if id not in transcripts:
+            yield entry.origin.reject(id, Reason.NO_TEXT, f"{id} has no transcript; add one")
+
+
+def span_ending(id: str) -> Span:
+    """From `<recording>_<start>_<end>`, read from the right: YouTube's names contain _ too."""
+    try:
+        recording, start, end = id.rsplit("_", 2)
+        return Span(recording, parse_seconds(start), parse_seconds(end))
+    except ValueError:
+        raise RowError(f"{id} is not in segments and does not end in _<start>_<end>; add its times") from None

@@ -1,0 +1,1 @@
+"""The CTC head: its vocabulary, initialisation and loss."""

@@ -1,0 +1,25 @@
+"""The CTC loss."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from klaam_pipeline.modeling.encoder_parts import blank_id
+
+
+def clip_losses(
+    logits: Tensor, frames: list[int], labels: Tensor, label_counts: list[int], config: PreTrainedConfig
+) -> Tensor:
+    """Return each clip's CTC loss. transformers gives only their sum, which hides the clip at fault.
+
+    The lengths are lists, since torch needs them on the host and would wait to copy them back.
+    """
+    return nn.functional.ctc_loss(
+        logits.log_softmax(-1, dtype=torch.float32).transpose(0, 1),
+        labels.clamp(min=0),
+        frames,  # type: ignore[arg-type]
+        label_counts,  # type: ignore[arg-type]
+        blank=blank_id(config),
+        reduction="none",
+        zero_infinity=config.ctc_zero_infinity,
+    )

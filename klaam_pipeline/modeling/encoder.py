@@ -1,0 +1,159 @@
+"""The forward pass of training and decoding, by any of three paths that compute the same function."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from enum import StrEnum
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from klaam_pipeline.modeling import layers
+from klaam_pipeline.modeling.devices import upload
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, Anatomy, anatomy_of, first_output
+from klaam_pipeline.modeling.fast import encoder as fast
+from klaam_pipeline.modeling.masked_group_norm import mask_group_norm
+from klaam_pipeline.modeling.masking import spec_augment
+from klaam_pipeline.modeling.precision import computing_in
+
+
+class ForwardPath(StrEnum):
+    FAST = "fast"
+    FEATURE_ENCODER = "fast feature encoder"  # ours, below transformers' layers
+    TRANSFORMERS = "transformers"
+
+
+def use_own_forward(model: PreTrainedModel) -> None:
+    """Replace `forward` on the model itself, since that is what DDP, FSDP and autocast wrap."""
+    mask_group_norm(model)
+    model.forward = MethodType(_logits, model)
+    model.forward_path = ForwardPath.TRANSFORMERS
+
+
+def set_path(model: PreTrainedModel, path: ForwardPath) -> None:
+    fast.revert(model)
+    if path is ForwardPath.FAST:
+        fast.convert(model)
+    model.forward_path = path
+
+
+def lower_layers_output(
+    model: PreTrainedModel, features: Tensor, lengths: Sequence[int], frames: Sequence[int], count: int
+) -> list[Tensor]:
+    """Return each clip's output of the lowest `count` layers, as (frames, hidden size)."""
+
+    def stop(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
+        raise _LayerReached(first_output(output))
+
+    anatomy = anatomy_of(model)
+    with anatomy.layers[count - 1].register_forward_hook(stop):
+        try:
+            _encode(model, anatomy, features, lengths, None)
+        except _LayerReached as reached:
+            (hidden,) = reached.args
+    if len(hidden) < len(frames):  # the clips are packed into one row
+        return list(hidden[0].split(frames))
+    return [padded[:length] for padded, length in zip(hidden, frames, strict=True)]
+
+
+class _LayerReached(Exception):
+    """Ends a forward pass early, and carries a layer's output."""
+
+
+def _logits(
+    model: PreTrainedModel,
+    features: Tensor,
+    lengths: Sequence[int],
+    time_mask: Tensor | None = None,
+    *,
+    first_layer: int = 0,
+    head_only: bool = False,
+    float32: bool = False,
+) -> Tensor:
+    """Return the logits, as (clips, frames, tokens).
+
+    Args:
+        features: The model's padded input, or with `first_layer` the cached output of the layers below it.
+        lengths: Each clip's length in `features`.
+        time_mask: The frames that SpecAugment hides.
+        head_only: Compute no gradient for the encoder.
+        float32: Use true float32, although accelerate has wrapped this function in autocast.
+    """
+    anatomy = anatomy_of(model)
+    # FSDP's mixed precision converts the weights themselves.
+    exact = float32 and anatomy.head.weight.dtype == torch.float32
+    with computing_in(torch.float32, features.device) if exact else nullcontext():
+        with torch.no_grad() if head_only else nullcontext():
+            if first_layer:
+                encoded = _encode_cached(model, anatomy, features, lengths, time_mask, first_layer)
+            else:
+                encoded = _encode(model, anatomy, features, lengths, time_mask)
+        if hasattr(model, "dropout"):
+            encoded = model.dropout(encoded)
+        return anatomy.head(encoded)
+
+
+def _encode(
+    model: PreTrainedModel,
+    anatomy: Anatomy,
+    features: Tensor,
+    lengths: Sequence[int],
+    time_mask: Tensor | None,
+) -> Tensor:
+    if model.forward_path is not ForwardPath.FAST:
+        return _encode_with_transformers(model, anatomy, features, lengths, time_mask)
+    hidden, frames = fast.embed(anatomy, features, lengths, time_mask)
+    hidden = fast.run_layers(anatomy, hidden, frames, 0)
+    return layers.run_above_layers(anatomy, hidden, frames)
+
+
+def _encode_cached(
+    model: PreTrainedModel,
+    anatomy: Anatomy,
+    cached: Tensor,
+    frames: Sequence[int],
+    time_mask: Tensor | None,
+    first_layer: int,
+) -> Tensor:
+    # The mask embedding was learnt for the input of the first layer, and means nothing here.
+    hidden = spec_augment(anatomy.base, cached.float(), time_mask, learnt=False)
+    run_layers = fast.run_layers if model.forward_path is ForwardPath.FAST else layers.run_layers
+    hidden = run_layers(anatomy, hidden, frames, first_layer)
+    return layers.run_above_layers(anatomy, hidden, frames)
+
+
+def _encode_with_transformers(
+    model: PreTrainedModel,
+    anatomy: Anatomy,
+    features: Tensor,
+    lengths: Sequence[int],
+    time_mask: Tensor | None,
+) -> Tensor:
+    base, device = anatomy.base, features.device
+    places = torch.arange(features.shape[1], device=device)
+    mask = (places < upload(torch.tensor(lengths), device)[:, None]).int()
+    is_omniasr = model.config.model_type == OMNIASR
+    with ExitStack() as undo:
+        if model.forward_path is ForwardPath.FEATURE_ENCODER:
+            encoded, _ = fast.encode_features(anatomy, features, lengths)
+            output = anatomy.project(encoded) if is_omniasr else encoded.mT
+            undo.enter_context(_answering(anatomy.feature_encoder, output))  # type: ignore[arg-type]
+        if not is_omniasr:
+            return base(features, attention_mask=mask, mask_time_indices=time_mask).last_hidden_state
+
+        def augment(_module: nn.Module, _inputs: object, hidden: Tensor) -> Tensor:
+            return spec_augment(base, hidden, time_mask, learnt=False)
+
+        undo.enter_context(base.subsampling.register_forward_hook(augment))  # omniASR has no SpecAugment
+        return base(features[:, None], padding_mask=mask).last_hidden_state
+
+
+@contextmanager
+def _answering(module: nn.Module, output: Tensor) -> Iterator[None]:
+    """Have `module` return `output` instead of computing it."""
+    module.forward = lambda _: output
+    try:
+        yield
+    finally:
+        del module.forward

@@ -1,0 +1,77 @@
+"""A checkpoint's configuration, with the settings of a recipe."""
+
+from dataclasses import fields
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling import mms_adapters, pretrained
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, TRAINABLE, W2V_BERT, encoder_config
+
+MODEL_FORMAT_VERSION = 1
+_ADAPTER_SIZES = ("output_hidden_size", "num_adapter_layers", "adapter_kernel_size", "adapter_stride")
+_NOT_IN_OMNIASR = ("feat_proj_dropout", "final_dropout", "adapter_attn_dim")
+# omniASR has no SpecAugment of its own. These are wav2vec2's mask lengths.
+_OMNIASR_MASKING = {
+    "mask_time_prob": 0.0,
+    "mask_time_length": 10,
+    "mask_feature_prob": 0.0,
+    "mask_feature_length": 10,
+}
+
+
+def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
+    """Apply the recipe's keys to `config`, and refuse those that the model cannot honour."""
+    name, encoder = recipe.model_name_or_path, encoder_config(config)
+    if config.model_type not in TRAINABLE:
+        raise InputError(f"{name}: is a {config.model_type} model; give {pretrained.FAMILIES}")
+    overrides = {
+        field.name: getattr(recipe, field.name)
+        for field in fields(recipe)
+        if field.metadata.get("in_config") and getattr(recipe, field.name) is not None
+    }
+    if (recipe.num_hidden_layers or 0) > encoder.num_hidden_layers:
+        raise InputError(
+            f"{name}: has {encoder.num_hidden_layers} layers; set num_hidden_layers to that or fewer"
+        )
+    if mms_adapters.has_adapters(config) and recipe.adapter_attn_dim not in (None, config.adapter_attn_dim):
+        raise InputError(f"{name}: has adapters of width {config.adapter_attn_dim}; drop adapter_attn_dim")
+    _require_possible_adapter(name, config, overrides)
+    if config.model_type == OMNIASR:
+        for key in _NOT_IN_OMNIASR:
+            if overrides.pop(key, None):
+                raise InputError(f"{name}: is an omniASR model, which has no {key}; drop that key")
+        encoder.update({key: getattr(encoder, key, default) for key, default in _OMNIASR_MASKING.items()})
+
+    config.ctc_zero_infinity = overrides.pop("ctc_zero_infinity")
+    encoder.update(overrides)
+    if recipe.mask_time_prob or recipe.mask_feature_prob:
+        encoder.apply_spec_augment = True  # w2v-BERT comes with it off
+    encoder.mask_feature_min_masks = 0  # WavLM reads it, and its configuration lacks it
+    config.klaam_pipeline = {"format_version": MODEL_FORMAT_VERSION, "normalization": recipe.normalization}
+    if recipe.chars_to_ignore:
+        config.klaam_pipeline["chars_to_ignore"] = "".join(recipe.chars_to_ignore)
+
+
+def _require_possible_adapter(name: str, config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
+    """Check the keys of the convolutional adapter, which follows the top layer."""
+    given = [key for key in ("add_adapter", *_ADAPTER_SIZES) if key in overrides]
+    if getattr(config, "add_adapter", False):
+        for key in given:
+            if overrides[key] != getattr(config, key):
+                raise InputError(
+                    f"{name}: has a trained adapter, whose {key} is {getattr(config, key)}; drop {key}"
+                )
+    elif not overrides.get("add_adapter"):
+        for key in _ADAPTER_SIZES:
+            if key in overrides:
+                raise InputError(f"{key} sizes an adapter, and {name} has none; set add_adapter too")
+    elif config.model_type != W2V_BERT:
+        raise InputError(f"{name}: is a {config.model_type} model; add_adapter is for w2v-BERT, so drop it")
+    elif overrides.get("output_hidden_size", config.output_hidden_size) % config.num_attention_heads:
+        raise InputError(
+            f"output_hidden_size is {overrides['output_hidden_size']}; give a multiple of "
+            f"{config.num_attention_heads}, the number of attention heads of {name}"
+        )

@@ -1,0 +1,103 @@
+"""Reading a CTC checkpoint, from a folder or from the Hub."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModelForCTC,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    SequenceFeatureExtractor,
+)
+
+from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT
+
+logger = logging.getLogger(__name__)
+
+FAMILIES = "wav2vec2, XLS-R, MMS, HuBERT, WavLM, w2v-BERT or omniASR CTC"
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    with _loading(name):
+        if OMNIASR not in transformers.CONFIG_MAPPING:
+            _refuse_omniasr(name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config.vocab_size = getattr(config, "vocab_size", None) or 32  # a placeholder where there is no head
+    vars(config).pop("gradient_checkpointing", None)  # old checkpoints have it, and it would slow training
+    return config
+
+
+def load_model(
+    name: str, config: PreTrainedConfig, *, resizes_head: bool = False
+) -> tuple[PreTrainedModel, set[str]]:
+    """Return the model, and the names of the weights that the checkpoint lacks."""
+    with _loading(name):
+        model, report = AutoModelForCTC.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,  # or else a half-precision checkpoint would run in half precision
+            ignore_mismatched_sizes=resizes_head,
+            output_loading_info=True,
+            trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would fetch code from the Hub and run it
+        )
+    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatureExtractor:
+    try:
+        extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+    except ImportError as error:
+        raise InputError(f"{name}: needs another package: {' '.join(str(error).split())[:200]}") from error
+    except (OSError, ValueError):
+        logger.warning("%s: has no preprocessor configuration; using the usual one for its kind", name)
+        kinds = {W2V_BERT: "SeamlessM4T", OMNIASR: "OmniASR"}
+        extractor = getattr(transformers, f"{kinds.get(config.model_type, 'Wav2Vec2')}FeatureExtractor")()
+    if extractor.sampling_rate != SAMPLE_RATE:
+        raise InputError(
+            f"{name}: expects {extractor.sampling_rate} Hz audio; give a model for {SAMPLE_RATE} Hz"
+        )
+    return extractor
+
+
+def _refuse_omniasr(name: str) -> None:
+    stored, _ = PreTrainedConfig.get_config_dict(name)
+    if stored.get("model_type") == OMNIASR:
+        raise InputError(
+            f"{name}: is an omniASR model, and transformers {transformers.__version__} is too old for it; "
+            "run pip install --upgrade transformers"
+        )
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Hides the table of unused and missing weights, since callers check those that matter."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"{name}: cannot be loaded ({cause}); give a model's folder or its id on the Hub"
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -1,0 +1,1 @@
+"""Loading and augmenting training batches."""

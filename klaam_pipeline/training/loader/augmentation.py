@@ -1,0 +1,130 @@
+"""Random changes to a clip."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import soxr
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from klaam_pipeline.audio import SAMPLE_RATE, Samples
+from klaam_pipeline.clips.build import cache_folder
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling.features import Featurizer
+from klaam_pipeline.training.loader.noise_bank import Sounds
+
+logger = logging.getLogger(__name__)
+
+MAX_MASK_SHARE = 0.2  # of a clip that one SpecAugment mask may hide
+_TELEPHONE_RATE = 8_000
+_TELEPHONE_BAND = (300, 3_400)  # Hz
+_MU_LAW_LEVELS = 256
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    recipe: Recipe
+    noises: Sounds | None = None
+    rooms: Sounds | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Augmentation":
+        def sounds(folder: str | None, channel: int | None) -> Sounds | None:
+            root, cache = Path(recipe.data_root).expanduser(), cache_folder(recipe.cache_dir)
+            return Sounds(root / Path(folder).expanduser(), cache, channel) if folder else None
+
+        # Mixing the microphones of an impulse response would add a comb filter.
+        return cls(recipe, sounds(recipe.noise_dir, None), sounds(recipe.reverb_dir, 1))
+
+    def __call__(self, clip: Samples, speed: float, rng: Generator) -> Samples:
+        recipe = self.recipe
+        clip = change_speed(clip, speed)
+        if self.rooms and rng.random() < recipe.reverb_prob:
+            clip = reverberate(clip, self.rooms.read(int(rng.integers(len(self.rooms.lengths)))))
+        if self.noises and rng.random() < recipe.noise_prob:
+            number = int(rng.integers(len(self.noises.lengths)))
+            first = int(rng.integers(max(self.noises.lengths[number] - len(clip), 0) + 1))
+            noise = np.resize(self.noises.read(number, first, len(clip)), len(clip))  # a short one loops
+            clip = add_noise(clip, noise, rng.uniform(recipe.noise_min_snr_db, recipe.noise_max_snr_db))
+        if recipe.telephone_prob and rng.random() < recipe.telephone_prob:
+            clip = through_telephone(clip)
+        return clip
+
+    def draw_gain(self, rng: Generator) -> float:
+        return 10 ** (rng.uniform(-1, 1) * self.recipe.gain_db / 20)
+
+
+def check_gain(recipe: Recipe, featurizer: Featurizer) -> None:
+    """Refuse or warn of a gain_db that cannot reach the model's layers."""
+    if not recipe.gain_db:
+        return
+    name, config = recipe.model_name_or_path, featurizer.config
+    if not featurizer.takes_waveform:
+        raise InputError(f"{name}: has features that no gain changes; drop gain_db")
+    if getattr(config, "feat_extract_norm", None) == "group" or not config.conv_bias:
+        logger.warning(
+            "%s: the norm after its first convolution undoes any gain, so gain_db has no effect", name
+        )
+
+
+def change_speed(clip: Samples, speed: float) -> Samples:
+    """Tempo and pitch together, as in Kaldi. The length is the one that the schedule reckons with.
+
+    torchaudio's is as fast for 0.9 and 1.1, but 13 times slower for a speed such as 0.937.
+    """
+    if speed == 1:
+        return clip
+    return soxr.resample(clip, SAMPLE_RATE * speed, SAMPLE_RATE)[: int(len(clip) / speed)]
+
+
+def reverberate(clip: Samples, response: Samples) -> Samples:
+    """With the clip's own length, timing and power."""
+    delay = int(np.abs(response).argmax())  # of the direct sound
+    size = 1 << (len(clip) + len(response)).bit_length()
+    wet = np.fft.irfft(np.fft.rfft(clip, size) * np.fft.rfft(response, size))[delay : delay + len(clip)]
+    if not wet.any():
+        return clip
+    return (wet * np.sqrt(_power(clip) / _power(wet))).astype(np.float32)
+
+
+def add_noise(clip: Samples, noise: Samples, snr_db: float) -> Samples:
+    from torchaudio import functional
+
+    if not noise.any():  # no gain makes a silent stretch loud enough
+        return clip
+    return functional.add_noise(torch.from_numpy(clip), torch.from_numpy(noise), torch.tensor(snr_db)).numpy()
+
+
+def through_telephone(clip: Samples) -> Samples:
+    """Pass a clip through a telephone line's band, sampling rate and mu-law code. It keeps its length."""
+    from torchaudio import functional
+
+    if not clip.any():
+        return clip
+    full_scale = 2 * float(np.abs(clip).max())  # the filters overshoot, and clip at 1
+    low, high = _TELEPHONE_BAND
+    signal = functional.highpass_biquad(torch.from_numpy(clip) / full_scale, SAMPLE_RATE, low)
+    signal = functional.lowpass_biquad(signal, SAMPLE_RATE, high)
+    signal = functional.resample(signal, SAMPLE_RATE, _TELEPHONE_RATE)
+    codes = functional.mu_law_encoding(signal.clamp(-1, 1), _MU_LAW_LEVELS)
+    signal = functional.mu_law_decoding(codes, _MU_LAW_LEVELS)
+    signal = functional.resample(signal, _TELEPHONE_RATE, SAMPLE_RATE)
+    return (signal[: len(clip)] * full_scale).numpy()
+
+
+def draw_time_mask(frames: int, share: float, length: int, rng: Generator) -> NDArray[np.bool_]:
+    """SpecAugment that hides the same share of a clip of any length. Masks may overlap, as in fairseq."""
+    length = max(min(length, int(frames * MAX_MASK_SHARE)), 1)
+    places = frames - length + 1
+    starts = rng.choice(places, min(int(share * frames / length + rng.random()), places), replace=False)
+    mask = np.zeros(frames, bool)
+    mask[starts[:, None] + np.arange(length)] = True
+    return mask
+
+
+def _power(samples: NDArray[np.floating]) -> float:
+    return float(np.square(samples, dtype=np.float64).mean())

@@ -1,0 +1,86 @@
+"""The folder of a run."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from klaam_pipeline.config.load import save_recipe
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.filters import LeftOut
+from klaam_pipeline.data.plan import Plan
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.evaluation.result_files import write_evaluation
+from klaam_pipeline.files import write_json, write_json_lines
+from klaam_pipeline.modeling import mms_adapters
+from klaam_pipeline.report.page import write_report
+from klaam_pipeline.run_layout import NESTED_PROCESSOR_NAME, OF_THE_FINAL_MODEL, RESULTS_NAME
+from klaam_pipeline.scoring.error_rates import Scores
+from klaam_pipeline.training.checkpoints import folders
+from klaam_pipeline.training.checkpoints.run_record import Record
+from klaam_pipeline.training.trainer import CTCTrainer
+
+# The loader workers of a killed run hold its lock until they notice, which takes up to 5 s.
+LOCK_WAIT_SECONDS = 12
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(LOCK_WAIT_SECONDS)
+    except Timeout:
+        raise InputError(
+            f"{folder}: another process is training here, and the two do not know of each other; wait for "
+            "it or give another output_dir, and start ranks that belong together with --multi_gpu"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def begin(
+    folder: Path, recipe: Recipe, record: Record, resumed: Path | None, plan: Plan, left_out: list[LeftOut]
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in OF_THE_FINAL_MODEL:
+        (folder / name).unlink(missing_ok=True)
+    folders.remove_unfinished(folder)
+    kept_until = record.step if resumed and resumed.parent.samefile(folder) else -1
+    found = folders.find_checkpoints(folder)
+    folders.remove(path for path in found if folders.step_of(path) > kept_until)
+    Record(record.identity, record.batch_seconds).write(folder)
+    write_json(folder / "plan.json", asdict(plan))
+    save_recipe(replace(recipe, batch_seconds=record.batch_seconds), folder / "recipe.yaml")
+    write_json_lines(folder / "left_out.jsonl", [asdict(clip) for clip in left_out])
+
+
+def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
+    """Each file appears whole. Every rank calls this."""
+    draft = folder / ".model.partial"
+    if trainer.args.should_save:
+        shutil.rmtree(draft, ignore_errors=True)
+    trainer.save_model(str(draft))
+    if trainer.args.should_save:
+        trainer.state.save_to_json(str(draft / "trainer_state.json"))
+        if mms_adapters.has_adapters(trainer.model.config):
+            mms_adapters.write_adapter(draft, recipe.target_lang or mms_adapters.ARABIC)
+        for file in draft.iterdir():
+            file.replace(folder / file.name)
+        draft.rmdir()
+        # transformers 5 would prefer this file of an earlier model, and transformers 4 fails on it.
+        (folder / NESTED_PROCESSOR_NAME).unlink(missing_ok=True)
+
+
+def finish(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:
+    if trainer.evaluator and trainer.evaluations:
+        last = trainer.evaluations[-1]
+        write_evaluation(folder, Scores(last.utterances, last.rules), trainer.evaluator.corpora, {"lm": None})
+    write_report(folder)
+    write_json(folder / RESULTS_NAME, results)

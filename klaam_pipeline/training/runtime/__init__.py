@@ -1,0 +1,1 @@
+"""The machine under a run: launchers, signals, memory and FSDP."""

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from klaam_pipeline import InputError
+from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
+from tests.corpora.reading import read
+from tests.making import write, write_rows
+
+
+def test_usual_keys_and_splits(tmp_path):
+    write(tmp_path / "wav/a.wav", "")
+    write(tmp_path / "about.json", '{"audio": "16 kHz"}')
+    rows = [
+        {"audio": "wav/a.wav", "text": "أ", "start": "00:01,5", "end": 3, "id": 7, "speaker": "sara"},
+        {"audio_filepath": "wav/a.wav", "text": "ب", "offset": 4, "duration": 1.1},
+        {"audio": {"path": "wav/a.wav"}, "Sentence": "ج", "end": None, "split": "test"},
+    ]
+    write_rows(tmp_path / "validation.jsonl", rows)
+    segments, rejected = read(tmp_path)
+    assert not rejected
+    assert [(s.id, s.split, s.start, s.end, s.references, s.speaker) for s in segments] == [
+        ("7", "dev", 1.5, 3, ("أ",), "sara"),
+        ("wav/a_4.000_5.100", "dev", 4, 5.1, ("ب",), ""),
+        ("wav/a", "test", 0, None, ("ج",), ""),
+    ]
+
+
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.floats()
+    | st.integers()
+    | st.text()
+    | st.sampled_from(["a.wav", "\ud800", "a" * 999]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("path"), inner),
+    max_leaves=3,
+)
+ROWS = st.dictionaries(st.sampled_from(["audio", "text", "start", "end", "duration", "id", "split"]), VALUES)
+
+
+@given(
+    st.lists((ROWS | VALUES).map(json.dumps) | st.sampled_from(["{", "[" * 100_000]), min_size=1, max_size=5)
+)
+def test_any_line_is_a_segment_or_a_rejection(tmp_path_factory, lines):
+    folder = tmp_path_factory.getbasetemp() / "any"
+    write(folder / "a.wav", "")
+    segments, rejected = read(write(folder / "rows.jsonl", "\n".join(lines)))
+    numbers = [segment.origin.line for segment in segments] + [line for _, line, _ in rejected]
+    assert sorted(numbers) == list(range(1, len(lines) + 1))
+
+
+@given(st.integers(0, 99), st.integers(0, 59), st.integers(0, 59_999))
+def test_clock_times(hours, minutes, milliseconds):
+    text = f"{hours:02}:{minutes:02}:{milliseconds // 1000:02},{milliseconds % 1000:03}"
+    for digits in ("0123456789", "٠١٢٣٤٥٦٧٨٩"):
+        seconds = parse_seconds(text.translate(str.maketrans("0123456789", digits)))
+        assert seconds == pytest.approx(hours * 3600 + minutes * 60 + milliseconds / 1000)
+
+
+def test_a_lost_start_is_not_taken_for_zero(tmp_path):
+    write(tmp_path / "a.wav", "")
+    write_rows(tmp_path / "a.jsonl", [{"audio": "a.wav", "text": "أ", "start": None, "end": 9}])
+    assert read(tmp_path) == ([], [("a.jsonl", 1, "malformed_row")])
+
+
+def test_a_split_with_other_keys_is_not_passed_over(tmp_path):
+    write_rows(tmp_path / "dev.jsonl", [{"recording_file": "a.wav", "words": "أ"}])
+    assert read(tmp_path) == ([], [("dev.jsonl", 1, "malformed_row")])
+
+
+def test_a_mistyped_column_flag_is_refused(tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"audio": "a.wav", "text": "أ", "from": 3}])
+    with pytest.raises(InputError, match="has no start column among audio, text, from"):
+        read(tmp_path, start_column="form")

@@ -1,0 +1,98 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from klaam_pipeline.corpora.parsing.srt_vtt import parse_cues
+from tests.corpora.reading import read
+from tests.making import write
+
+
+def srt(*texts):
+    return "".join(
+        f"{n + 1}\n00:00:0{n},000 --> 00:00:0{n + 1},000\n{text}\n\n" for n, text in enumerate(texts)
+    )
+
+
+@pytest.fixture
+def read_subtitles(tmp_path):
+    def run(content, name="a.srt"):
+        write(tmp_path / "a.wav", "")
+        write(tmp_path / name, content)
+        segments, rejected = read(tmp_path)
+        return [segment.references[0] for segment in segments], [row[1:] for row in rejected]
+
+    return run
+
+
+def test_markup_goes_and_words_stay(read_subtitles):
+    content = srt('{\\an8}<i>أهلا</i>\n<font color="red">بكم</font>', "2024", "<UNK> &amp; نعم")
+    assert read_subtitles(content) == (["أهلا بكم", "2024", "<UNK> & نعم"], [])
+
+
+def test_buckwalter_is_not_taken_for_markup(read_subtitles):
+    assert read_subtitles(srt("m&ltq <lY >hlh")) == (["مؤلتق إلى أهله"], [])
+
+
+def test_webvtt_notes_names_and_voices(tmp_path):
+    write(tmp_path / "test/My Show.MP3", "")
+    content = (
+        "WEBVTT\nKind: captions\n\nSTYLE\n::cue {color: red}\n\nintro\n00:01.000 --> 01:02.500 align:start\n"
+        "<v Sara>أهلا<00:00:01.500><c> بكم</c>\n\nNOTE not speech\nnor this\n\n"
+        "second\n01:00:00.000 --> 01:00:01.000\nنعم\n"
+    )
+    write(tmp_path / "test/my show.ar.vtt", content)
+    segments, rejected = read(tmp_path)
+    assert not rejected
+    assert [(s.id, s.split, s.origin.line, s.references, s.speaker) for s in segments] == [
+        ("test/My_Show_1.000_62.500", "test", 8, ("أهلا بكم",), "Sara"),
+        ("test/My_Show_3600.000_3601.000", "test", 15, ("نعم",), ""),
+    ]
+
+
+def test_rolling_captions_give_each_line_once(read_subtitles):
+    assert read_subtitles(srt("أ", "<c>أ</c>\nب", "ب\nج")) == (["أ", "ب", "ج"], [])
+
+
+def test_youtubes_in_between_cues_are_accounted_for(read_subtitles):
+    content = "WEBVTT\n\n" + srt(" \nأ", "أ\n ", "أ\nب", "ب\n ", "ب\nب").replace(",", ".")
+    assert read_subtitles(content, "a.vtt") == (
+        ["أ", "ب", "ب"],
+        [(9, "repeated_caption"), (19, "repeated_caption")],
+    )
+
+
+def test_a_real_repetition_survives(read_subtitles):
+    assert read_subtitles(srt("لا", "لا", "أ\nب", "ج\nد")) == (["لا", "لا", "أ ب", "ج د"], [])
+
+
+@pytest.mark.parametrize(
+    "time_line", ["00:00:01,000 --> 00:0x:02,000", "00:00:01,000 00:00:02,000", "00:00:01,000 -->", "?"]
+)
+def test_a_mistyped_cue_does_not_leak_into_the_one_before(read_subtitles, time_line):
+    texts, rejected = read_subtitles(srt("أ", "ب", "ج").replace("00:00:01,000 --> 00:00:02,000", time_line))
+    assert texts == ["أ", "ج"]
+    assert [reason for _, reason in rejected] == ["malformed_row"]
+
+
+def test_files_without_a_partner_are_named(tmp_path):
+    for name in ("a.wav", "lonely.wav", "._a.wav", "._a.srt", "bad.wav"):
+        write(tmp_path / name, "")
+    for name in ("a.ar.srt", "a.en.srt", "orphan.srt", "other/a.ar.srt"):
+        write(tmp_path / name, srt("نعم"))
+    write(tmp_path / "bad.srt", b"\x01\x02\x03\x04\x00")
+    segments, rejected = read(tmp_path)
+    assert [segment.origin.file for segment in segments] == ["a.ar.srt"]
+    assert rejected == [
+        ("a.en.srt", 0, "duplicate"),
+        ("bad.srt", 0, "malformed_row"),
+        ("lonely.wav", 0, "no_text"),
+        ("orphan.srt", 2, "missing_audio"),
+        ("other/a.ar.srt", 2, "missing_audio"),
+    ]
+
+
+@given(st.lists(st.lists(st.text("ابج12", min_size=1), min_size=1, max_size=3), max_size=9), st.booleans())
+def test_cues_come_back_as_written(cues, blank_lines):
+    content = srt(*map("\n".join, cues))
+    lines = (content if blank_lines else content.replace("\n\n", "\n")).split("\n")
+    assert [cue.lines for cue in parse_cues(lines)] == cues

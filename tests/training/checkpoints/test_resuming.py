@@ -1,0 +1,246 @@
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+
+from klaam_pipeline import InputError
+from klaam_pipeline.training import run_folder, validation
+from klaam_pipeline.training.checkpoints.folders import DRAFT_NAME, find_checkpoints, step_of
+from klaam_pipeline.training.trainer import CTCTrainer
+from tests.making import read_rows, recording, tone, write_rows
+from tests.training.running import Job, every_augmentation, launcher, logs, stored, train, weights
+
+
+def assert_same_weights(folder, other):
+    torch.testing.assert_close(weights(folder), weights(other), atol=0, rtol=0)
+
+
+def losses(folder):
+    return [(entry["step"], pytest.approx(entry["loss"], rel=1e-5)) for entry in logs(folder)]
+
+
+def steps_saved(folder):
+    return list(map(step_of, find_checkpoints(folder)))
+
+
+@pytest.fixture(scope="module")
+def flags(tiny_recipe, tmp_path_factory):
+    """Everything that draws or keeps a state. An epoch has about 5 steps."""
+    run = ["--max_steps=40", "--gradient_accumulation_steps=2", "--save_steps=7", "--save_total_limit=1"]
+    model = [
+        "--hidden_dropout=0.1",
+        "--layerdrop=0.2",
+        "--gradient_checkpointing",
+        "--freeze_encoder_steps=9",
+    ]
+    other = ["--logging_steps=5", "--dataloader_num_workers=1", "--use_cpu"]
+    return [
+        f"--recipe={tiny_recipe}",
+        *run,
+        *model,
+        *other,
+        *every_augmentation(tmp_path_factory.mktemp("s")),
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    with Job([*launcher(2), *flags, f"--output_dir={folder}/run"], folder / "log") as job:
+        job.finish()
+    return folder / "run"
+
+
+def kill_while_saving(job, folder):
+    def caught_saving():
+        if not (steps_saved(folder) and (folder / DRAFT_NAME / "config.json").exists()):
+            return False
+        job.signal_all(signal.SIGSTOP)
+        if not (caught := (folder / DRAFT_NAME).exists()):
+            job.signal_all(signal.SIGCONT)
+        return caught
+
+    job.wait_until(caught_saving)
+    job.signal_all(signal.SIGKILL)
+    job.process.wait()
+
+
+def test_two_ranks_that_are_killed_and_stopped_end_with_the_same_bits(tiny_recipe, flags, unbroken, tmp_path):
+    folder = tmp_path / "run"
+    command = [*launcher(2), *flags, f"--output_dir={folder}"]
+    with Job(command, tmp_path / "log") as job:
+        kill_while_saving(job, folder)
+    (killed_at,) = steps_saved(folder)
+
+    with Job(command, tmp_path / "log") as job:
+        job.wait_until(lambda: steps_saved(folder) != [killed_at])
+        ranks = job.process.children()
+        for process in [ranks[-1], *(worker for rank in ranks for worker in rank.children())]:
+            process.terminate()
+        job.finish()
+    (stopped_at,) = steps_saved(folder)
+    assert f"Going on from {folder}/checkpoint-{killed_at}" in job.printed
+    assert f"Stopped after step {stopped_at}" in job.printed
+    assert not (folder / "all_results.json").exists()
+    moved = shutil.copytree(folder, tmp_path / "moved")
+
+    with Job(command, tmp_path / "log") as job:
+        job.finish()
+    assert_same_weights(folder, unbroken)
+    assert losses(folder) == losses(unbroken)
+    assert not list(folder.glob(".checkpoint*"))
+
+    with pytest.raises(InputError, match="ranks x gradient_accumulation_steps was 4 and is 2"):
+        train(tiny_recipe, moved, *flags[1:])
+    train(tiny_recipe, moved, *flags[1:], "--gradient_accumulation_steps=4")
+    assert [(entry["step"], entry["loss"]) for entry in logs(moved)] == losses(unbroken)
+
+
+def test_sigterm_saves_where_nothing_else_would_and_exits_with_0(tiny_recipe, tmp_path):
+    folder, flags = tmp_path / "run", ["--max_steps=9999", "--save_strategy=no", "--logging_steps=1"]
+    command = [
+        sys.executable,
+        "-u",
+        "run_recognition.py",
+        f"--recipe={tiny_recipe}",
+        f"--output_dir={folder}",
+    ]
+    with Job([*command, *flags, "--dataloader_num_workers=2"], tmp_path / "log") as job:
+        job.wait_until(lambda: "'loss'" in job.printed)
+        job.signal_all(signal.SIGTERM)
+        job.finish()
+    assert steps_saved(folder) == [job.printed.count("'loss'")]
+    assert "Traceback" not in job.printed
+
+
+def test_a_rank_whose_launcher_is_killed_saves_and_leaves(tiny_recipe, tmp_path):
+    on_any_port = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *on_any_port, "run_recognition.py"]
+    flags = [
+        f"--recipe={tiny_recipe}",
+        f"--output_dir={tmp_path}/run",
+        "--max_steps=99999",
+        "--logging_steps=1",
+    ]
+    with Job([*torchrun, *flags, "--save_strategy=no"], tmp_path / "log") as job:
+        job.wait_until(lambda: "'loss'" in job.printed)
+        (rank,) = job.process.children()
+        job.process.kill()
+        try:
+            with run_folder.FileLock(tmp_path / "run/.lock", timeout=60):
+                assert len(steps_saved(tmp_path / "run")) == 1
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                rank.kill()
+
+
+@pytest.fixture
+def stopped(tiny_recipe, tmp_path, monkeypatch):
+    """A run on a corpus of its own, stopped after step 3 of 6, and a way to give its command again."""
+    shutil.copytree(tiny_recipe.parent / "small", tmp_path / "small")
+    flags = [f"--dataset_name={tmp_path}/small", f"--cache_dir={tmp_path}", "--max_steps=6", "--use_cpu"]
+    step = CTCTrainer.training_step
+
+    def signal_in_step_3(trainer, *args):
+        if trainer.state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(trainer, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CTCTrainer, "training_step", signal_in_step_3)
+        train(tiny_recipe, tmp_path / "run", *flags)
+    assert steps_saved(tmp_path / "run") == [3]
+    return lambda *more: train(tiny_recipe, tmp_path / "run", *flags, *more)
+
+
+def test_changes_are_refused_by_name_and_a_moved_corpus_is_none(stopped, tmp_path):
+    file = tmp_path / "small/train.jsonl"
+    first, *others = read_rows(file)
+    moved = shutil.copytree(tmp_path / "small", tmp_path / "elsewhere/small", copy_function=shutil.copy)
+
+    def refused(message, *flags):
+        with pytest.raises(InputError, match=message):
+            stopped(*flags)
+
+    refused("seed was the default and is 1", "--seed=1", "--resume_from_checkpoint=last")
+    refused("batch_seconds was 4 and is 5", "--batch_seconds=5")
+    refused(
+        "learning_rate was the default and is 0.1; go on .* --resume_from_checkpoint last",
+        "--learning_rate=.1",
+    )
+    refused("is no folder", "--resume_from_checkpoint=typo", "--overwrite_output_dir")
+    write_rows(file, [first | {"text": "زز"}, *others])
+    refused("the vocabulary gains ز and loses nothing; train corpus small has other transcripts;")
+    write_rows(file, others)
+    refused("train corpus small has other clips")
+    write_rows(file, [first, *others])
+    recording(tmp_path / "small/train.wav", tone(60))
+    refused("train corpus small has other audio;")
+
+    assert steps_saved(tmp_path / "run") == [3]
+    stopped(f"--dataset_name={moved}", "--save_steps=2", "--save_total_limit=9")
+    assert steps_saved(tmp_path / "run") == [3, 4, 6]
+
+
+def test_a_new_learning_rate_holds_from_the_first_resumed_step(stopped, tmp_path):
+    stopped("--learning_rate=0", "--max_steps=8", "--resume_from_checkpoint=last")
+    assert steps_saved(tmp_path / "run") == [3, 8]
+    assert_same_weights(tmp_path / "run", tmp_path / "run/checkpoint-3")
+
+
+def test_a_finished_run_is_left_alone_until_asked(stopped, tmp_path):
+    assert stopped()
+    written = {file: file.stat().st_mtime_ns for file in (tmp_path / "run").glob("[!.]*")}
+    assert stopped() == []
+    assert {file: file.stat().st_mtime_ns for file in written} == written
+    stopped("--overwrite_output_dir", "--max_steps=2")
+    assert steps_saved(tmp_path / "run") == [2]
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "klaam_run.json"])
+def test_a_checkpoint_that_was_copied_in_part_is_refused(stopped, tmp_path, name):
+    os.truncate(tmp_path / "run/checkpoint-3" / name, 100)
+    with pytest.raises(InputError, match=name):
+        stopped()
+
+
+def test_a_folder_in_use_is_refused(tiny_recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "LOCK_WAIT_SECONDS", 0)
+    with run_folder.locked(tmp_path), pytest.raises(InputError, match="another process is training here"):
+        train(tiny_recipe, tmp_path)
+
+
+def test_early_stopping_keeps_the_best_model_across_a_sigterm_in_evaluation(
+    tiny_recipe, tmp_path, monkeypatch
+):
+    flags = ["--max_steps=200", "--eval_steps=4", "--early_stopping_patience=3", "--save_total_limit=1"]
+    flags += ["--learning_rate=3e-3", "--metric_for_best_model=cer", "--use_cpu"]
+    train(tiny_recipe, tmp_path / "a", *flags)
+    rates = {entry["step"]: entry["eval_cer"] for entry in logs(tmp_path / "a", "eval_cer")}
+    best, results = min(rates, key=rates.get), stored(tmp_path / "a/all_results.json")
+    assert (results["best_step"], results["eval_cer"]) == (best, rates[best])
+    assert steps_saved(tmp_path / "a") == [best, best + 12] == [best, max(rates)]
+    assert_same_weights(tmp_path / "a", tmp_path / f"a/checkpoint-{best}")
+
+    evaluate = validation.Evaluator.__call__
+
+    def signal_at_the_best_step(self, model, args, step, between_batches, exact):
+        if step == best:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return evaluate(self, model, args, step, between_batches, exact=exact)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(validation.Evaluator, "__call__", signal_at_the_best_step)
+        train(tiny_recipe, tmp_path / "b", *flags)
+    assert steps_saved(tmp_path / "b")[-1] == best
+    train(tiny_recipe, tmp_path / "b", *flags)
+    # As if killed between the last checkpoint and the results, and moved since.
+    (tmp_path / "b").rename(tmp_path / "c").joinpath("all_results.json").unlink()
+    train(tiny_recipe, tmp_path / "c", *flags)
+    assert_same_weights(tmp_path / "a", tmp_path / "c")
+    assert {entry["step"]: entry["eval_cer"] for entry in logs(tmp_path / "c", "eval_cer")} == rates
