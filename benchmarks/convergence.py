@@ -25,7 +25,8 @@ from benchmarks.common.stock import Example, Stock, grouped_batches
 from benchmarks.common.turns import isolated, ratios
 from klaam_pipeline import BucketBatchSampler, audio
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.data.load import ClipSet, load_data
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.load import load_data
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, make_tokenizer
 
 RECIPE = Path(__file__).parents[1] / "recipes/commands/recipe.yaml"

@@ -50,14 +50,14 @@ def write_prepared(folder: Path, lengths: NDArray[np.float64], copies: int = 1) 
     """The copies are hard links to one shard, so a corpus of any size fits on the disk."""
     from klaam_pipeline import build_dataset
     from klaam_pipeline.clips import prepared_folder
-    from klaam_pipeline.clips.sharding import worker
+    from klaam_pipeline.clips.schema import SCHEMA
 
     write_recording(folder / "source/noise.wav", lengths, 16_000, 1)
     build_dataset(folder / "source", folder / "once")
     manifest, prepared = prepared_folder.read_manifest(folder / "once"), folder / "prepared"
     prepared.mkdir()
     shards = sorted(folder.glob("once/train/*.arrow")) * copies
-    prepared_folder.write_split(prepared / "train", shards, worker.SCHEMA, manifest.fingerprint)
+    prepared_folder.write_split(prepared / "train", shards, SCHEMA, manifest.fingerprint)
     clips, seconds = copies * manifest.clips["train"], copies * manifest.seconds["train"]
     prepared_folder.write_account(
         prepared, replace(manifest, clips={"train": clips}, seconds={"train": seconds}), []

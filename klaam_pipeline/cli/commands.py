@@ -14,7 +14,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import REPORT_NAME
 
 if TYPE_CHECKING:
-    from klaam_pipeline.data.load import ClipSet
+    from klaam_pipeline.data.clip_set import ClipSet
     from klaam_pipeline.inference.decoder import Decoder
     from klaam_pipeline.scoring.protocols import Rules
 
@@ -92,9 +92,9 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def tune(arguments: Namespace) -> None:
-    from klaam_pipeline.evaluation import evaluate
+    from klaam_pipeline.evaluation import tune_lm
 
-    print(evaluate.tune(*_decoder_and_corpus(arguments), Path(arguments.lm)))
+    print(tune_lm.tune(*_decoder_and_corpus(arguments), Path(arguments.lm)))
 
 
 def score(arguments: Namespace) -> None:

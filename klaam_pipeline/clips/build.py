@@ -12,7 +12,8 @@ from datasets.config import HF_CACHE_HOME
 
 from klaam_pipeline.clips import prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
-from klaam_pipeline.clips.model_pass import SCORE_COLUMN, Aligning, notes_on
+from klaam_pipeline.clips.model_pass import Aligning, notes_on
+from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.sharding.jobs import make_jobs, run_jobs
 from klaam_pipeline.clips.sharding.worker import Job
 from klaam_pipeline.clips.sharding.workspace import Workspace

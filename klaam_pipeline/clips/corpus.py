@@ -12,7 +12,8 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import hub_download
 from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.registry import detect_format, read_corpus
-from klaam_pipeline.corpora.source import SPLITS, Source, split_named
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import SPLITS, split_named
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Rejection, Segment
 

@@ -13,7 +13,6 @@ from klaam_pipeline.clips.slicing import Bounds, Clip
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Reason, Rejection
 
-SCORE_COLUMN = "align_score"
 _SCORED_AT_ONCE = 64
 _POOR_FIT = 0.2  # a recording's median score; see docs/alignment.md
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 from datasets import Audio, DatasetDict, DatasetInfo, Features
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.corpora.source import MANIFEST_NAME, SPLITS
+from klaam_pipeline.corpora.source import MANIFEST_NAME
+from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines, write_json, write_json_lines
 from klaam_pipeline.run_layout import REPORT_NAME

@@ -8,7 +8,8 @@ from datasets import load_dataset_builder
 from huggingface_hub import HfApi, snapshot_download
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.source import Source, split_named
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.errors import InputError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)

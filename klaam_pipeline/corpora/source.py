@@ -2,13 +2,13 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import AudioIndex
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import AudioRef, Origin
@@ -17,19 +17,7 @@ from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 logger = logging.getLogger(__name__)
 
 MANIFEST_NAME = "klaam_dataset.json"  # marks a prepared folder
-SPLITS = ("train", "dev", "test")
 _LITTER = ("__MACOSX", "lost+found")
-_SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training", "adapt"], "train"),
-    **dict.fromkeys(["dev", "devel", "development", "val", "valid", "validation"], "dev"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
-
-
-def split_named(name: str) -> str | None:
-    """The split that a name such as `adapt.20170322` or `ar_dev` stands for."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
 
 
 def sibling(folder: Path, *names: str) -> Path | None:

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.clips.model_pass import SCORE_COLUMN, describe_misfit
+from klaam_pipeline.clips.model_pass import describe_misfit
+from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.data.load import ClipSet
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling.bucketing import Lengths
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cache
 from itertools import product
 from pathlib import Path, PurePosixPath
@@ -15,9 +15,10 @@ from klaam_pipeline.config.load import default_name, load_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.corpora import hub_download
-from klaam_pipeline.corpora.source import split_named
+from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError, require_choice
-from klaam_pipeline.sampling.bucketing import Lengths, as_lengths
+from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.scoring.protocols import PROTOCOLS
 from klaam_pipeline.text.normalization import PROFILES, normalize_without
 
@@ -26,27 +27,6 @@ logger = logging.getLogger(__name__)
 # Training's bounds would drop the longest clips from a test set, and change its score.
 EVAL_BOUNDS = Bounds(0.0, 120.0)
 _TELLING_NAME_LENGTH = 8  # two corpora may both have a recording "1", but not a YouTube id, by chance
-
-
-@dataclass(frozen=True)
-class ClipSet:
-    """One split of one corpus, with its text as the model sees it."""
-
-    name: str
-    clips: Dataset
-    seconds: Lengths
-    texts: list[str]
-    probability: float | None = None
-    rejected: Sequence[str] = ()  # the ids, or else the places, of rows that became no clip
-    fastest: Lengths | float = 1.0  # the highest speed at which each clip can be aligned
-
-    def select(self, rows: Sequence[int]) -> "ClipSet":
-        return replace(
-            self,
-            clips=self.clips.select(rows, keep_in_memory=True),
-            seconds=self.seconds[rows],
-            texts=[self.texts[row] for row in rows],
-        )
 
 
 def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from klaam_pipeline import terminal
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.data.load import ClipSet
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.schedule import Batching, Schedule

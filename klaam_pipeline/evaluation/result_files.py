@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from klaam_pipeline.data.load import ClipSet
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.files import write_json, write_json_lines
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring.error_rates import Results, Scored, Scores, Utterance

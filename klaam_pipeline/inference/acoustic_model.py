@@ -12,7 +12,7 @@ from torch import Tensor
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.inference.transcript import Alphabet, Emissions
+from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 from klaam_pipeline.modeling import devices, fast_path, mms_adapters, precision, pretrained
 from klaam_pipeline.modeling.ctc.vocabulary import read_rows
 from klaam_pipeline.modeling.encoder import use_own_forward

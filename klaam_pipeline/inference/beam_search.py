@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.inference.alphabet import Alphabet, Emissions, TokenPath
 from klaam_pipeline.inference.lm_weights import Weights
-from klaam_pipeline.inference.transcript import Alphabet, Emissions, TokenPath
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 

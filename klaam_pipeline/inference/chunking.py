@@ -9,7 +9,7 @@ import numpy as np
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.acoustic_model import AcousticModel
-from klaam_pipeline.inference.transcript import Emissions
+from klaam_pipeline.inference.alphabet import Emissions
 
 WINDOW_SECONDS = 20.0
 MIN_WINDOW_SECONDS, MAX_WINDOW_SECONDS = 4.0, 120.0

@@ -9,9 +9,10 @@ import numpy as np
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.acoustic_model import AcousticModel
+from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.lm_weights import Weights, load_tuned
-from klaam_pipeline.inference.transcript import Emissions, Word
+from klaam_pipeline.inference.transcript import Word
 
 _STRETCH_SECONDS = 30.0  # of a recording's emissions that are decoded at once
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from klaam_pipeline.clips import corpus, prepared_folder, summary
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.parsing import plain_text
-from klaam_pipeline.corpora.source import split_named
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.files import peek_lines
 from klaam_pipeline.scoring.transcript_files import kind_of, read_transcripts
 

@@ -10,7 +10,7 @@ import numpy as np
 from datasets import Dataset, concatenate_datasets
 
 from klaam_pipeline.clips import prepared_folder
-from klaam_pipeline.clips.model_pass import SCORE_COLUMN
+from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.report.charts import histogram
 from klaam_pipeline.text.normalization import normalize
 

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel, TrainingArguments, set_seed
 
 from klaam_pipeline.clips.build import cache_folder
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
-from klaam_pipeline.data.load import ClipSet, load_data
+from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.plan import make_schedule, summarize
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.push import send

@@ -8,9 +8,9 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.data.load import ClipSet
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.evaluation.result_files import utterances_of
-from klaam_pipeline.inference.transcript import Alphabet
+from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.devices import to_device
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral

@@ -13,7 +13,7 @@ from torchaudio.functional import forced_align
 
 from klaam_pipeline import InputError, Recognizer, build_dataset
 from klaam_pipeline.inference.alignment import forced_alignment, viterbi
-from klaam_pipeline.inference.transcript import Alphabet
+from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.text import to_buckwalter
 from tests.inference.speech import emissions_of, programme, share_inside, text_of
 from tests.making import read_rows, recording, spelling_corpus, write, write_rows

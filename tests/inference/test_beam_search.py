@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from klaam_pipeline import InputError, Recognizer
+from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.lm_weights import Weights, search
-from klaam_pipeline.inference.transcript import Alphabet
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.lm.kneser_ney import estimate
 from tests.inference.speech import emissions_of, programme, share_inside, text_of

@@ -14,7 +14,7 @@ from klaam_pipeline.clips.model_pass import Aligning
 from klaam_pipeline.clips.prepared_folder import FORMAT_VERSION
 from klaam_pipeline.clips.sharding.worker import Job, run_job
 from klaam_pipeline.clips.slicing import Bounds
-from klaam_pipeline.corpora.source import SPLITS
+from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.segment import AudioRef, Segment
 
 # Each job becomes a shard. This many keep a few hundred cores busy, and still open in a moment.

@@ -14,25 +14,12 @@ from filelock import FileLock, Timeout
 
 from klaam_pipeline import audio
 from klaam_pipeline.audio.archives import ContainerError, open_members
-from klaam_pipeline.clips.model_pass import SCORE_COLUMN, Aligning
+from klaam_pipeline.clips.model_pass import Aligning
+from klaam_pipeline.clips.schema import SCHEMA, SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds, Clip, cut
 from klaam_pipeline.files import drafting, write_json
 from klaam_pipeline.segment import Reason, Rejection, Segment
 
-SCHEMA = pa.schema(
-    {
-        "id": pa.string(),
-        "corpus": pa.string(),
-        "recording": pa.string(),
-        "speaker": pa.string(),
-        "start": pa.float64(),
-        "end": pa.float64(),
-        "seconds": pa.float64(),
-        "audio": pa.struct({"bytes": pa.binary(), "path": pa.string()}),
-        "text": pa.string(),
-        "references": pa.list_(pa.string()),
-    }
-)
 _BATCH_BYTES = 2**23
 
 

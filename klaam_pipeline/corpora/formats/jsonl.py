@@ -6,7 +6,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from klaam_pipeline.corpora.parsing.columns import Record, has_audio_and_text, parse_object, read_records
-from klaam_pipeline.corpora.source import Source, split_named
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.files import peek_lines
 from klaam_pipeline.segment import AudioRef, Origin, Rejection, Row, RowError
 

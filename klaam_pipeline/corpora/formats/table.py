@@ -7,7 +7,8 @@ from pathlib import Path
 from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
-from klaam_pipeline.corpora.source import Source, split_named
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import peek_lines
 from klaam_pipeline.segment import Row, RowError

@@ -9,7 +9,8 @@ from klaam_pipeline.corpora.named.language_folders import in_one_language
 from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
-from klaam_pipeline.corpora.source import Source, split_named
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Row, Segment
 

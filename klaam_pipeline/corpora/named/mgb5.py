@@ -14,7 +14,8 @@ from klaam_pipeline.corpora.parsing.kaldi_files import (
     read_transcripts,
     span_ending,
 )
-from klaam_pipeline.corpora.source import Source, sibling, split_named
+from klaam_pipeline.corpora.source import Source, sibling
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.segment import Rejection, Row
 
 _ANNOTATOR = re.compile(r"_annotator_?\d+$", re.IGNORECASE)

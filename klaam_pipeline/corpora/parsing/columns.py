@@ -11,7 +11,8 @@ from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
-from klaam_pipeline.corpora.source import Source, split_named
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import split_named
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment, Word
 from klaam_pipeline.text import to_arabic

@@ -13,8 +13,9 @@ from klaam_pipeline.clips.split_and_join import runs_between_pauses
 from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alignment import forced_alignment
 from klaam_pipeline.inference.alignment.viterbi import ANY_WORD
+from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.chunking import stream_each
-from klaam_pipeline.inference.transcript import Emissions, Transcript, Word
+from klaam_pipeline.inference.transcript import Transcript, Word
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.text.normalization import normalize
 from klaam_pipeline.text.tags import TAG

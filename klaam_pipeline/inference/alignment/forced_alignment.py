@@ -9,7 +9,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from klaam_pipeline.inference.alignment.viterbi import BETWEEN, Labels, best_path
-from klaam_pipeline.inference.transcript import Alphabet, Emissions
+from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 
 _PIECE_FRAMES = 6_000  # a longer piece is cut, if it has a sure place
 _MAX_CELLS = 100_000_000  # frames x labels; past it a piece is cut, sure place or not

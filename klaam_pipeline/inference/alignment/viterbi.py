@@ -7,7 +7,7 @@ enter. A common word would then drift from its place to wherever it is said in s
 import numpy as np
 from numpy.typing import NDArray
 
-from klaam_pipeline.inference.transcript import Alphabet, Emissions
+from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 
 # Two labels beside the model's own. The first stands around every word, the second for one it cannot spell.
 BETWEEN, ANY_WORD = -1, -2

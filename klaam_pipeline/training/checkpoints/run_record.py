@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.data.load import ClipSet
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_json
 from klaam_pipeline.training.loader.augmentation import Augmentation

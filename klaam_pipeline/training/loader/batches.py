@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline import audio
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import frames_needed
-from klaam_pipeline.data.load import ClipSet
 from klaam_pipeline.modeling.ctc.vocabulary import encode, read_rows
 from klaam_pipeline.modeling.encoder_parts import blank_id
 from klaam_pipeline.modeling.features import Featurizer

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from klaam_pipeline import audio, terminal
-from klaam_pipeline.data.load import ClipSet
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import drafting
 from klaam_pipeline.modeling.devices import inference_batch_seconds, is_out_of_memory, upload

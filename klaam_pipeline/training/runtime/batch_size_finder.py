@@ -16,7 +16,7 @@ from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel, TrainingArguments
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.data.load import ClipSet
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device
