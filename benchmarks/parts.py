@@ -20,7 +20,7 @@ from klaam_pipeline import BucketBatchSampler, terminal
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.devices import describe_device, disable_cudnn_attention
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.fast import conformer, cpu_dropout, encoder, onednn_linear, packed_attention
 from klaam_pipeline.modeling.fast.positional_conv import convolve_positions
 from klaam_pipeline.modeling.filterbank import Filterbank
@@ -51,7 +51,7 @@ def wav2vec2_parts(shape: str, seconds: list[float], device: torch.device) -> It
     config = transformers.Wav2Vec2Config(**models.SHAPES[shape] | {"num_hidden_layers": 1, "layerdrop": 0.0})
     model = transformers.Wav2Vec2ForCTC(config).to(device).train()
     model.freeze_feature_encoder()
-    stock, samples = anatomy_of(model), [int(length * SAMPLE_RATE) for length in seconds]
+    stock, samples = parts_of(model), [int(length * SAMPLE_RATE) for length in seconds]
     waves = torch.randn(len(samples), max(samples), device=device)
     yield Part(
         "feature encoder",
@@ -71,7 +71,7 @@ def wav2vec2_parts(shape: str, seconds: list[float], device: torch.device) -> It
 
     converted = copy.deepcopy(model)
     encoder.convert(converted)
-    packed = anatomy_of(converted)
+    packed = parts_of(converted)
     for module in packed.layers.modules():  # these are timed apart
         module.__class__ = {cpu_dropout.Dropout: nn.Dropout, onednn_linear.Linear: nn.Linear}.get(
             type(module), type(module)

@@ -78,7 +78,7 @@ def decode(data: bytes, path: Path) -> str:
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """A name to write under. The file becomes `path` once it is whole and on the disk."""
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -90,13 +90,13 @@ def drafting(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def is_draft(path: Path) -> bool:
-    """Whether it is what a kill left of `drafting`."""
+def is_partial_write(path: Path) -> bool:
+    """Whether it is what a kill left of `atomic_write`."""
     return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", path.name))
 
 
 def write_text(path: Path, text: str) -> None:
-    with drafting(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 

@@ -59,7 +59,7 @@ def write_prepared(folder: Path, lengths: NDArray[np.float64], copies: int = 1) 
     shards = sorted(folder.glob("once/train/*.arrow")) * copies
     prepared_folder.write_split(prepared / "train", shards, SCHEMA, manifest.fingerprint)
     clips, seconds = copies * manifest.clips["train"], copies * manifest.seconds["train"]
-    prepared_folder.write_account(
+    prepared_folder.write_metadata(
         prepared, replace(manifest, clips={"train": clips}, seconds={"train": seconds}), []
     )
     return prepared

@@ -16,7 +16,7 @@ from klaam_pipeline.run_layout import REPORT_NAME
 if TYPE_CHECKING:
     from klaam_pipeline.data.clip_set import ClipSet
     from klaam_pipeline.inference.decoder import Decoder
-    from klaam_pipeline.scoring.protocols import Rules
+    from klaam_pipeline.scoring.protocols import ScoringRules
 
 Options = TypeVar("Options", CorpusOptions, DecodingOptions)
 
@@ -29,7 +29,7 @@ def demo(arguments: Namespace) -> None:
 
 def prepare(arguments: Namespace) -> None:
     from klaam_pipeline.clips import build, prepared_folder, summary
-    from klaam_pipeline.clips.model_pass import Aligning
+    from klaam_pipeline.clips.model_pass import ModelPass
     from klaam_pipeline.report.page import write_report
 
     if arguments.min_align_score and not arguments.align_model:
@@ -37,14 +37,14 @@ def prepare(arguments: Namespace) -> None:
     if arguments.dtype and not arguments.align_model:
         raise InputError("--dtype is the precision of a model; give --align_model too")
     corpus = build.read_split(arguments.source, _options(CorpusOptions, arguments), arguments.split)
-    bounds = corpus.usual_bounds.overridden(arguments.min_seconds, arguments.max_seconds)
+    bounds = corpus.default_bounds.overridden(arguments.min_seconds, arguments.max_seconds)
     aligning = None
     if arguments.align_model:
         from klaam_pipeline.inference.acoustic_model import AcousticModel
         from klaam_pipeline.inference.alignment.aligner import Aligner
 
         model = AcousticModel(arguments.align_model, DecodingOptions(dtype=arguments.dtype or "float32"))
-        aligning = Aligning(Aligner(model), arguments.min_align_score)
+        aligning = ModelPass(Aligner(model), arguments.min_align_score)
     folder = build.prepare(corpus, bounds, arguments.output_dir, None, arguments.num_workers, aligning)
     print(summary.describe(folder))
     if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
@@ -98,11 +98,11 @@ def tune(arguments: Namespace) -> None:
 
 
 def score(arguments: Namespace) -> None:
-    from klaam_pipeline.scoring.protocols import Rules
+    from klaam_pipeline.scoring.protocols import ScoringRules
     from klaam_pipeline.scoring.score_files import score_files
     from klaam_pipeline.scoring.summary import describe
 
-    rules = Rules(arguments.protocol, arguments.normalization or "default")
+    rules = ScoringRules(arguments.protocol, arguments.normalization or "default")
     results = score_files(
         arguments.hypothesis, arguments.reference, rules, arguments.script, arguments.compare
     )
@@ -137,9 +137,9 @@ def align(arguments: Namespace) -> None:
 def lm(arguments: Namespace) -> None:
     from klaam_pipeline.data.load import is_run, training_text
     from klaam_pipeline.lm import arpa, kneser_ney, sentences
-    from klaam_pipeline.scoring.protocols import Rules
+    from klaam_pipeline.scoring.protocols import ScoringRules
 
-    rules, options = Rules(None, arguments.normalization), _options(CorpusOptions, arguments)
+    rules, options = ScoringRules(None, arguments.normalization), _options(CorpusOptions, arguments)
     arpa.require_replaceable(arguments.output)
 
     def texts_of(source: str) -> Sequence[str]:
@@ -166,11 +166,11 @@ def report(arguments: Namespace) -> None:
     print(write_report(arguments.folder))
 
 
-def _decoder_and_corpus(arguments: Namespace) -> tuple["Decoder", "ClipSet", "Rules"]:
+def _decoder_and_corpus(arguments: Namespace) -> tuple["Decoder", "ClipSet", "ScoringRules"]:
     from klaam_pipeline.config.load import default_name
     from klaam_pipeline.data.load import load_for_scoring
     from klaam_pipeline.inference.decoder import Decoder
-    from klaam_pipeline.scoring.protocols import Rules
+    from klaam_pipeline.scoring.protocols import ScoringRules
 
     options = asdict(_options(CorpusOptions, arguments))
     entry = CorpusEntry(arguments.source, default_name(arguments.source), arguments.split, **options)
@@ -180,7 +180,9 @@ def _decoder_and_corpus(arguments: Namespace) -> tuple["Decoder", "ClipSet", "Ru
     return (
         decoder,
         corpus,
-        Rules(arguments.protocol, arguments.normalization or "default") if chosen else decoder.model.rules,
+        ScoringRules(arguments.protocol, arguments.normalization or "default")
+        if chosen
+        else decoder.model.rules,
     )
 
 

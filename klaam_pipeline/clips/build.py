@@ -12,7 +12,7 @@ from datasets.config import HF_CACHE_HOME
 
 from klaam_pipeline.clips import prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
-from klaam_pipeline.clips.model_pass import Aligning, notes_on
+from klaam_pipeline.clips.model_pass import ModelPass, describe_scores
 from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.sharding.jobs import make_jobs, run_jobs
 from klaam_pipeline.clips.sharding.worker import Job
@@ -44,7 +44,7 @@ def build_dataset(
     The other `options` are the flags of `prepare`, such as `format`, `channel` and `text_column`.
     """
     corpus = read_split(source, CorpusOptions(**options), split)
-    bounds = corpus.usual_bounds.overridden(min_seconds, max_seconds)
+    bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
     folder = prepare(corpus, bounds, output_dir, cache_dir, num_workers)
     eventful = prepared_folder.read_rejections(folder) or prepared_folder.read_manifest(folder).notes
     logger.log(logging.WARNING if eventful else logging.INFO, "%s", summary.describe(folder))
@@ -57,7 +57,7 @@ def cache_folder(cache_dir: PathLike | None) -> Path:
 
 def read_split(source: PathLike, options: CorpusOptions, split: str | None) -> Corpus:
     corpus = read(source, options, split)
-    return corpus.only(corpus.own_name_for(split)) if split else corpus
+    return corpus.only(corpus.resolve_split(split)) if split else corpus
 
 
 def prepare(
@@ -66,7 +66,7 @@ def prepare(
     output_dir: PathLike | None = None,
     cache_dir: PathLike | None = None,
     num_workers: int | None = None,
-    aligning: Aligning | None = None,
+    aligning: ModelPass | None = None,
 ) -> Path:
     """The folder that holds the corpus's clips. Only what no earlier or concurrent run has cut is cut."""
     if num_workers is not None and num_workers < 1:
@@ -102,7 +102,7 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         if pieces := set(clips["id"][:]) - {segment.id for segment in corpus.segments}:
             whole = {id.rpartition("_part")[0] for id in pieces}
             notes.append(f"Long segments split by alignment: {len(whole):,}, into {len(pieces):,}")
-        notes += notes_on(list(zip(clips["recording"][:], clips[SCORE_COLUMN][:], strict=True)))
+        notes += describe_scores(list(zip(clips["recording"][:], clips[SCORE_COLUMN][:], strict=True)))
     manifest = prepared_folder.Manifest(
         source=corpus.source,
         name=corpus.name,
@@ -114,6 +114,6 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         seconds={split: sum(part.seconds for job, part in kept if job.split == split) for split in splits},
         notes=notes,
     )
-    prepared_folder.write_account(
+    prepared_folder.write_metadata(
         draft, manifest, sorted(rejections, key=lambda rejection: (rejection.file, rejection.line))
     )

@@ -13,7 +13,7 @@ from klaam_pipeline.corpora import hub_download
 from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.registry import detect_format, read_corpus
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.splits import SPLITS, split_named
+from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Rejection, Segment
 
@@ -26,7 +26,7 @@ class Corpus:
     options: CorpusOptions
     segments: list[Segment]
     rejections: list[Rejection]
-    usual_bounds: Bounds  # those that a pushed dataset was cut to, and otherwise the defaults
+    default_bounds: Bounds  # those that a pushed dataset was cut to, and otherwise the defaults
     notes: tuple[str, ...] = ()  # what was changed or noticed on the way
 
     @property
@@ -34,9 +34,9 @@ class Corpus:
         present = {segment.split for segment in self.segments}
         return [split for split in SPLITS if split in present]
 
-    def own_name_for(self, split: str) -> str:
+    def resolve_split(self, split: str) -> str:
         """`validation` is dev, and a Hub split with a name of another kind was read as train."""
-        return split_named(split) or ("train" if hub_download.is_hub_id(self.source) else split)
+        return canonical_split(split) or ("train" if hub_download.is_hub_id(self.source) else split)
 
     def only(self, split: str) -> "Corpus":
         """One split, with the rejected rows of every file but those of other splits."""
@@ -101,7 +101,7 @@ def read(location: str | os.PathLike[str], options: CorpusOptions, split: str | 
         raise corpus.nothing_kept(rejections)
     if shares:
         note = f"Set apart by recording and speaker: {', '.join(shares)}"
-        corpus = replace(corpus, segments=holdout.set_apart(segments, shares, where), notes=(note,))
+        corpus = replace(corpus, segments=holdout.hold_out(segments, shares, where), notes=(note,))
     if shared := holdout.shared_recordings(corpus.segments):
         corpus = replace(
             corpus, notes=(*corpus.notes, holdout.describe_leak(shared, "train and dev or test"))

@@ -9,7 +9,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Segment
 
 
-def set_apart(segments: Sequence[Segment], shares: Mapping[str, float], where: str) -> list[Segment]:
+def hold_out(segments: Sequence[Segment], shares: Mapping[str, float], where: str) -> list[Segment]:
     """Move a share of train into each named split, never dividing a recording or a known speaker."""
     train = [segment for segment in segments if segment.split == "train"]
     for split in shares:

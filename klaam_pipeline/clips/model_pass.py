@@ -23,7 +23,7 @@ class Piece(NamedTuple):
     text: str
 
 
-class Aligner(Protocol):
+class ClipAligner(Protocol):
     name: str
     dtype: str
 
@@ -33,8 +33,8 @@ class Aligner(Protocol):
 
 
 @dataclass(frozen=True)
-class Aligning:
-    aligner: Aligner
+class ModelPass:
+    aligner: ClipAligner
     min_score: float = 0.0
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Aligning:
             scores = self.aligner.score([c.samples for c in clips], [c.segment.references[0] for c in clips])
             for clip, score in zip(clips, scores, strict=True):
                 if score < self.min_score:
-                    yield clip.segment.reject(Reason.MISALIGNED, describe_misfit(score, self.min_score))
+                    yield clip.segment.reject(Reason.MISALIGNED, describe_low_score(score, self.min_score))
                 else:
                     yield replace(clip, align_score=score)
 
@@ -86,11 +86,11 @@ class UnalignableError(InputError):
     """A text that cannot be laid over its audio at all."""
 
 
-def describe_misfit(score: float, least: float) -> str:
+def describe_low_score(score: float, least: float) -> str:
     return f"has an align_score of {score:g}, under min_align_score ({least:g}); check its text and times"
 
 
-def notes_on(scores: Sequence[tuple[str, float]]) -> list[str]:
+def describe_scores(scores: Sequence[tuple[str, float]]) -> list[str]:
     """From the recording and the score of each clip that is kept."""
     by_recording = defaultdict(list)
     for recording, score in scores:

@@ -18,7 +18,7 @@ from klaam_pipeline.segment import Rejection
 
 FORMAT_VERSION = 1
 REJECTED_NAME = "rejected.jsonl"
-OWN_NAMES = {MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, "dataset_dict.json", *SPLITS}
+FILE_NAMES = {MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, "dataset_dict.json", *SPLITS}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def write_split(folder: Path, parts: list[Path], schema: pa.Schema, fingerprint:
     write_json(folder / "state.json", state)
 
 
-def write_account(folder: Path, manifest: Manifest, rejections: list[Rejection]) -> None:
+def write_metadata(folder: Path, manifest: Manifest, rejections: list[Rejection]) -> None:
     write_json_lines(folder / REJECTED_NAME, [asdict(rejection) for rejection in rejections])
     write_json(folder / "dataset_dict.json", {"splits": list(manifest.clips)})
     write_json(folder / MANIFEST_NAME, asdict(manifest))

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from klaam_pipeline.config.parse import Written, read_flags, read_yaml
+from klaam_pipeline.config.parse import RawValue, read_flags, read_yaml
 from klaam_pipeline.config.recipe import TRAINING_DEFAULTS, CorpusEntry, Recipe
 from klaam_pipeline.config.training_arguments import UNSUPPORTED, other_names, trainer_keys
 from klaam_pipeline.config.values import typed
@@ -83,13 +83,13 @@ def default_name(path: str) -> str:
     return Path(path).resolve().stem if path in (".", "..") else Path(path).stem
 
 
-def _by_own_names(written: dict[str, Written], known: dict[str, str]) -> dict[str, Written]:
+def _by_own_names(written: dict[str, RawValue], known: dict[str, str]) -> dict[str, RawValue]:
     """With `--no_key` as false, and keys that have two names under one."""
-    renamed: dict[str, Written] = {}
+    renamed: dict[str, RawValue] = {}
     for name, item in written.items():
         negated = other_names().get(name[3:], name[3:])
         if name.startswith("no_") and item.value is None and "bool" in known.get(negated, ""):
-            renamed[negated] = Written("false", item.where)
+            renamed[negated] = RawValue("false", item.where)
             continue
         if name == "warmup_ratio":
             _typed_values({name: item}, {name: "float"})
@@ -100,7 +100,7 @@ def _by_own_names(written: dict[str, Written], known: dict[str, str]) -> dict[st
     return renamed
 
 
-def _require_consistent(recipe: Recipe, written: dict[str, Written]) -> None:
+def _require_consistent(recipe: Recipe, written: dict[str, RawValue]) -> None:
     if bool(recipe.train) == bool(recipe.dataset_name):
         raise InputError(
             "name the training data once: with --dataset_name PATH, or with a recipe's train list"
@@ -118,7 +118,7 @@ def _require_consistent(recipe: Recipe, written: dict[str, Written]) -> None:
         )
 
 
-def _require_cacheable(recipe: Recipe, written: dict[str, Written]) -> None:
+def _require_cacheable(recipe: Recipe, written: dict[str, RawValue]) -> None:
     if not recipe.freeze_layers:
         raise InputError(
             f"{written['cache_frozen_layers'].where}: cache_frozen_layers is set, but no layer is frozen; "
@@ -138,7 +138,7 @@ def _annotation(field: Field[Any]) -> str:
 
 
 def _typed_values(
-    written: dict[str, Written], known: dict[str, str], also_known: Sequence[str] = ()
+    written: dict[str, RawValue], known: dict[str, str], also_known: Sequence[str] = ()
 ) -> dict[str, Any]:
     values = {}
     for key, item in written.items():
@@ -160,7 +160,7 @@ def _require_in_range(key: str, value: Any, where: str) -> None:
             raise InputError(f"{where}: {key} is {value:g}; give a number {wanted}")
 
 
-def _corpora(key: str, written: Written) -> tuple[CorpusEntry, ...]:
+def _corpora(key: str, written: RawValue) -> tuple[CorpusEntry, ...]:
     example = "write each corpus in the recipe as `- {name: egyptian, path: corpora/mgb3}`"
     if not isinstance(written.value, list):
         raise InputError(f"{written.where}: {key} is not a list; {example}")

@@ -20,12 +20,12 @@ MAX_VALUES = 100_000  # aliases can multiply a small file
 
 
 @dataclass(frozen=True)
-class Written:
-    value: "str | list[Written] | dict[str, Written] | None"  # None is a flag with no value
+class RawValue:
+    value: "str | list[RawValue] | dict[str, RawValue] | None"  # None is a flag with no value
     where: str
 
 
-def read_yaml(file: Path) -> dict[str, Written]:
+def read_yaml(file: Path) -> dict[str, RawValue]:
     text = "\n".join(read_lines(file, MAX_RECIPE_BYTES))
     if file.suffix.lower() == ".json":
         text = text.replace("\t", " ")  # JSON is YAML, but for the tabs that may indent it
@@ -45,7 +45,7 @@ def read_yaml(file: Path) -> dict[str, Written]:
     return settings
 
 
-def read_flags(words: Sequence[str]) -> dict[str, Written]:
+def read_flags(words: Sequence[str]) -> dict[str, RawValue]:
     """`--key value`, `--key=value`, `--key one two` and a bare `--key`. The last of a repeated flag wins."""
     flags: dict[str, list[str]] = {}
     values = None
@@ -61,8 +61,8 @@ def read_flags(words: Sequence[str]) -> dict[str, Written]:
             values.append(word)
     settings = {}
     for name, values in flags.items():
-        items = [Written(value, f"--{name}") for value in values]
-        settings[name] = items[0] if len(items) == 1 else Written(items or None, f"--{name}")
+        items = [RawValue(value, f"--{name}") for value in values]
+        settings[name] = items[0] if len(items) == 1 else RawValue(items or None, f"--{name}")
     return settings
 
 
@@ -74,17 +74,17 @@ def _require_shallow(text: str, file: Path) -> None:
             raise InputError(f"{file}: nests deeper than {MAX_DEPTH} levels; a recipe's keys are flat")
 
 
-def _convert(node: yaml.Node, file: Path, seen: Iterator[int], depth: int) -> Written:
+def _convert(node: yaml.Node, file: Path, seen: Iterator[int], depth: int) -> RawValue:
     where = f"{file}:{node.start_mark.line + 1}"
     if depth > MAX_DEPTH or next(seen) > MAX_VALUES:
         raise InputError(
             f"{where}: expands past {MAX_DEPTH} levels or {MAX_VALUES:,} values; write it without aliases"
         )
     if isinstance(node, yaml.SequenceNode):
-        return Written([_convert(item, file, seen, depth + 1) for item in node.value], where)
+        return RawValue([_convert(item, file, seen, depth + 1) for item in node.value], where)
     if not isinstance(node, yaml.MappingNode):
-        return Written("null" if node.tag.endswith(":null") else node.value, where)
-    items: dict[str, Written] = {}
+        return RawValue("null" if node.tag.endswith(":null") else node.value, where)
+    items: dict[str, RawValue] = {}
     for key, value in node.value:
         key_where = f"{file}:{key.start_mark.line + 1}"
         if not isinstance(key, yaml.ScalarNode):
@@ -92,5 +92,5 @@ def _convert(node: yaml.Node, file: Path, seen: Iterator[int], depth: int) -> Wr
         name = key.value.replace("-", "_") if depth == 0 else key.value
         if name in items:
             raise InputError(f"{key_where}: {name} is also set at {items[name].where}; remove one")
-        items[name] = Written(_convert(value, file, seen, depth + 1).value, key_where)
-    return Written(items, where)
+        items[name] = RawValue(_convert(value, file, seen, depth + 1).value, key_where)
+    return RawValue(items, where)

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from klaam_pipeline.config.parse import Written
+from klaam_pipeline.config.parse import RawValue
 from klaam_pipeline.errors import InputError
 
 _BOOLEANS = {
@@ -15,7 +15,7 @@ _BOOLEANS = {
 _WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number, such as 0.5 or 3e-4"}
 
 
-def typed(key: str, written: Written, annotation: str) -> Any:
+def typed(key: str, written: RawValue, annotation: str) -> Any:
     """The value of `key`, whose type is spelt `annotation`, such as `float | None`."""
     # What a list or dict holds is not what the key itself may be.
     types = set(re.findall(r"\w+", re.sub(r"\b(list|dict)\[[^]]*\]", r"\1", annotation)))
@@ -62,7 +62,7 @@ def _scalar(text: str, types: set[str]) -> Any:
     raise ValueError(text)
 
 
-def _untyped(written: Written) -> Any:
+def _untyped(written: RawValue) -> Any:
     """A value inside a list or mapping, typed as JSON would type it."""
     if isinstance(written.value, list):
         return [_untyped(item) for item in written.value]

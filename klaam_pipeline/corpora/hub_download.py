@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, snapshot_download
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -23,7 +23,7 @@ def is_hub_id(location: str | os.PathLike[str]) -> bool:
 
 
 def hub_splits(repo_id: str, config: str | None) -> list[str]:
-    return list(filter(None, map(split_named, _data_files(repo_id, config)[1])))
+    return list(filter(None, map(canonical_split, _data_files(repo_id, config)[1])))
 
 
 def download(repo_id: str, options: CorpusOptions, split: str | None) -> Source:
@@ -32,14 +32,14 @@ def download(repo_id: str, options: CorpusOptions, split: str | None) -> Source:
     wanted = [
         name
         for name in by_split
-        if split in (None, split_named(name)) and (split_named(name) or len(by_split) == 1)
+        if split in (None, canonical_split(name)) and (canonical_split(name) or len(by_split) == 1)
     ]
     wanted = [split] if split in by_split else wanted
     if not wanted:
         raise InputError(
             f"{repo_id}: has no {split or 'train'} split; set split to one of {', '.join(by_split)}"
         )
-    files = {file: split_named(name) or "train" for name in wanted for file in by_split[name]}
+    files = {file: canonical_split(name) or "train" for name in wanted for file in by_split[name]}
     patterns = [re.sub(r"([*?[])", r"[\1]", file) for file in files]
     try:
         folder = Path(

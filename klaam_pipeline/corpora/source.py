@@ -8,7 +8,7 @@ from pathlib import Path
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import AudioIndex
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import AudioRef, Origin
@@ -71,7 +71,7 @@ class Source:
         A file that is named after its recording does not tell `by_name`: "blood test" is no test set.
         """
         names = file.relative_to(self.path).parts[: None if by_name else -1]
-        return self._listed.get(file) or next(filter(None, map(split_named, names)), "train")
+        return self._listed.get(file) or next(filter(None, map(canonical_split, names)), "train")
 
     def rows(self, file: Path) -> Iterator[tuple[Origin, str]]:
         """The lines of a file that are not blank."""

@@ -10,7 +10,7 @@ _SPLIT_NAMES = {
 }
 
 
-def split_named(name: str) -> str | None:
+def canonical_split(name: str) -> str | None:
     """The split that a name such as `adapt.20170322` or `ar_dev` stands for."""
     words = re.findall("[a-z]+", name.lower())
     return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)

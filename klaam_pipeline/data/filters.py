@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.clips.model_pass import describe_misfit
+from klaam_pipeline.clips.model_pass import describe_low_score
 from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.config.recipe import Recipe
@@ -100,7 +100,9 @@ def _limit_speeds(corpus: ClipSet, speeds: Sequence[float], count_frames: FrameC
 def _misfits(corpus: ClipSet, least: float | None) -> list[tuple[str, str] | None]:
     if least and SCORE_COLUMN in corpus.clips.column_names:
         scores = corpus.clips[SCORE_COLUMN][:]
-        return [("misaligned", describe_misfit(score, least)) if score < least else None for score in scores]
+        return [
+            ("misaligned", describe_low_score(score, least)) if score < least else None for score in scores
+        ]
     if least:
         logger.warning("%s: has no scores for min_align_score; prepare it with --align_model", corpus.name)
     return [None] * len(corpus.texts)

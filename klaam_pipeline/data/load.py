@@ -15,7 +15,7 @@ from klaam_pipeline.config.load import default_name, load_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.corpora import hub_download
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.sampling.bucketing import as_lengths
@@ -67,7 +67,7 @@ def training_text(run: Path) -> list[str]:
 
 
 def _split_to_score(splits: list[str], trained: str | None) -> str | None:
-    if "test" in splits and "dev" in map(split_named, (trained or "").split("+")):
+    if "test" in splits and "dev" in map(canonical_split, (trained or "").split("+")):
         return "test"
     return "dev" if "dev" in splits else None
 
@@ -103,7 +103,7 @@ class _Loader:
     def load(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
         recipe = self._recipe
         named = entry.split or _usual_split(self.splits(entry), "train" if for_training else "dev")
-        splits = {split_named(name) or name: name.strip() for name in named.split("+")}.values()
+        splits = {canonical_split(name) or name: name.strip() for name in named.split("+")}.values()
         folders, parts = zip(*(self._load_split(entry, split, for_training) for split in splits), strict=True)
         rejections = (
             [] if for_training else [r for own in set(folders) for r in prepared_folder.read_rejections(own)]
@@ -127,7 +127,7 @@ class _Loader:
                 f"{location}: is already prepared; give the options that read it to prepare instead"
             )
         splits = prepared_folder.load(location)
-        if (split := split_named(split) or split) not in splits:
+        if (split := canonical_split(split) or split) not in splits:
             raise corpus.no_such_split(location, split, splits)
         return location, splits[split]
 
@@ -139,11 +139,11 @@ class _Loader:
             else self._read(location, options)
         )
         bounds = (
-            whole.usual_bounds.overridden(recipe.min_seconds, recipe.max_seconds)
+            whole.default_bounds.overridden(recipe.min_seconds, recipe.max_seconds)
             if for_training
             else EVAL_BOUNDS
         )
-        one = whole.only(whole.own_name_for(split))
+        one = whole.only(whole.resolve_split(split))
         folder = build.prepare(one, bounds, None, recipe.cache_dir, recipe.preprocessing_num_workers)
         logger.info("%s\n", summary.describe(folder))
         return folder

@@ -6,7 +6,7 @@ from pathlib import Path
 from klaam_pipeline import terminal
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.training.run import run
-from klaam_pipeline.training.validation_results import Evaluation, samples
+from klaam_pipeline.training.validation_results import ValidationResult, samples
 
 _HERE = Path(__file__).parent
 _CLIPS_NAME = "demo-clips"
@@ -21,7 +21,7 @@ def run_demo(output_dir: Path, flags: Sequence[str] = ()) -> str:
     return _compare(evaluations[0], evaluations[-1], output_dir) if evaluations else ""
 
 
-def _compare(before: Evaluation, after: Evaluation, output_dir: Path) -> str:
+def _compare(before: ValidationResult, after: ValidationResult, output_dir: Path) -> str:
     lines = [f"\nOn {len(after.utterances)} sentences of synthetic speech that the model did not train on:\n"]
     for old, new in zip(samples(before.utterances, 4), samples(after.utterances, 4), strict=True):
         lines += [

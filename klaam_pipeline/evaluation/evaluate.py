@@ -18,7 +18,7 @@ from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Word
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.scoring.error_rates import Results, Scores
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.summary import RATE_NAMES
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def require_free(folder: Path) -> None:
         )
 
 
-def evaluate(decoder: Decoder, corpus: ClipSet, rules: Rules, folder: Path) -> Results:
+def evaluate(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, folder: Path) -> Results:
     texts, greedy_texts = [""] * len(corpus.seconds), [""] * len(corpus.seconds)
     for row, emissions in emit_corpus(decoder, corpus):
         texts[row] = join_words(decoder.decode(emissions))

@@ -11,21 +11,21 @@ from klaam_pipeline.evaluation.evaluate import emit_corpus, join_words
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.scoring import edits
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 
 logger = logging.getLogger(__name__)
 
 MAX_TUNING_SECONDS = 1200  # of audio, which the search decodes about 50 times
 
 
-def tune(decoder: Decoder, corpus: ClipSet, rules: Rules, lm: Path) -> str:
+def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, lm: Path) -> str:
     ids = corpus.clips["id"][:]
     if (every := math.ceil(corpus.seconds.sum() / MAX_TUNING_SECONDS)) > 1:
         corpus = corpus.select(range(0, len(ids), every))
     references = [rules(text) for text in corpus.clips["text"][:]]
     emitted = list(emit_corpus(decoder, corpus))
 
-    def count_errors(tried: lm_weights.Weights | None) -> tuple[int, int]:
+    def count_errors(tried: lm_weights.LMWeights | None) -> tuple[int, int]:
         """Of words, and to break ties of characters. Without weights, those of greedy decoding."""
         decode = partial(decoder.decode, weights=tried) if tried else decoder.decode_greedily
         pairs = [(references[row], rules(join_words(decode(own)))) for row, own in emitted]
@@ -40,7 +40,7 @@ def tune(decoder: Decoder, corpus: ClipSet, rules: Rules, lm: Path) -> str:
     greedy, tuned = (count_errors(tried)[0] / words for tried in (None, best))
     lines = [f"On {len(references):,} clips, WER is {greedy:.2%} greedy and {tuned:.2%} with {best}"]
     if (folder := Path(decoder.model.name)).is_dir():
-        lm_weights.Tuned(best, lm_weights.digest_file(lm), lm_weights.digest_ids(ids)).save(folder)
+        lm_weights.TunedWeights(best, lm_weights.digest_file(lm), lm_weights.digest_ids(ids)).save(folder)
         return "\n".join([*lines, f"Saved in {folder}; --lm now uses these weights"])
     return "\n".join(
         [*lines, "The model is no local folder, so nothing is saved; give these flags with --lm"]

@@ -16,7 +16,7 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.corpora.formats.parquet import PUSHED_KEY, PUSHED_VERSION
 from klaam_pipeline.hub.cards import dataset_card
-from klaam_pipeline.hub.repository import Destination
+from klaam_pipeline.hub.repository import Repository
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class DatasetUpload:
     def sizes(self) -> dict[str, int]:
         return {shard.name: shard.bytes for shard in self.shards}
 
-    def send(self, destination: Destination) -> None:
+    def send(self, destination: Repository) -> None:
         """A commit for each shard that is not there yet. An earlier version stays whole until the last."""
         present, card = destination.files(), {"README.md": self.card.encode()}
         if "README.md" not in present:

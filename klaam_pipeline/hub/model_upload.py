@@ -8,7 +8,7 @@ from klaam_pipeline.config.load import load_recipe, to_yaml
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.corpora.hub_download import is_hub_id
 from klaam_pipeline.hub.cards import model_card
-from klaam_pipeline.hub.repository import Destination
+from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, NESTED_PROCESSOR_NAME, RESULTS_NAME
 
 # Not checkpoints, the pickled arguments, or transcripts of a corpus that may not be shared.
@@ -52,7 +52,7 @@ class ModelUpload:
             "recipe.yaml": len(self._recipe)
         }
 
-    def send(self, destination: Destination) -> None:
+    def send(self, destination: Repository) -> None:
         """In one commit, so that weights never stand beside another run's vocabulary."""
         written = {"README.md": self.card.encode(), "recipe.yaml": self._recipe.encode()}
         # An earlier model's would be preferred by transformers 5, and make transformers 4 fail.

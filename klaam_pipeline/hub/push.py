@@ -7,7 +7,7 @@ from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.dataset_upload import DatasetUpload
 from klaam_pipeline.hub.model_upload import ModelUpload
-from klaam_pipeline.hub.repository import Destination
+from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.run_layout import RESULTS_NAME
 
 
@@ -15,7 +15,7 @@ def push(folder: Path, repo_id: str, public: bool, license: str | None, dry_run:
     """What was sent, or would be. A dry run needs no token and no network."""
     kind = _kind(folder)
     if not dry_run:
-        return send(folder, Destination(repo_id, kind, public=public), license)
+        return send(folder, Repository(repo_id, kind, public=public), license)
     upload = _upload(folder, repo_id, license)
     files = [
         (name, f"{size / 1e6:,.1f}")
@@ -25,7 +25,7 @@ def push(folder: Path, repo_id: str, public: bool, license: str | None, dry_run:
     return terminal.printable("\n\n".join([upload.card, heading, terminal.table(["file", "MB"], files)]))
 
 
-def send(folder: Path, destination: Destination, license: str | None = None) -> str:
+def send(folder: Path, destination: Repository, license: str | None = None) -> str:
     _upload(folder, destination.repo_id, license).send(destination)
     return f"Pushed to {destination}, which is {'public' if destination.public else 'private'}"
 

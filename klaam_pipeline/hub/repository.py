@@ -11,7 +11,7 @@ from huggingface_hub.utils import validate_repo_id
 from klaam_pipeline.errors import InputError
 
 
-class Destination:
+class Repository:
     """Checks the token and the visibility at once, and creates nothing before the first commit."""
 
     def __init__(self, repo_id: str, kind: str, *, public: bool, token: str | None = None) -> None:

@@ -14,12 +14,12 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 from klaam_pipeline.modeling import devices, fast_path, mms_adapters, precision, pretrained
-from klaam_pipeline.modeling.ctc.vocabulary import read_rows
-from klaam_pipeline.modeling.encoder import use_own_forward
+from klaam_pipeline.modeling.ctc.vocabulary import read_token_to_id
+from klaam_pipeline.modeling.encoder import install_forward
 from klaam_pipeline.modeling.encoder_parts import TRAINABLE, blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 
 logger = logging.getLogger(__name__)
 
@@ -53,20 +53,20 @@ class AcousticModel:
         devices.disable_cudnn_attention()
         candidates = fast_path.candidate_paths(model, self._device, options.fast_path)
         if self._featurizer:
-            use_own_forward(model)
-            fast_path.choose_path(model, self._featurizer, candidates, self.dtype)
+            install_forward(model)
+            fast_path.enable_fast_path(model, self._featurizer, candidates, self.dtype)
         precision.round_matrices(model, self.dtype)
         logger.info("Decoding on %s", fast_path.describe_setup(model, self.dtype))
 
         # 320 ms is a whole number of frames for every encoder.
         (short, tokens), (long, _) = (self.emit([np.zeros(n * 5120, np.float32)])[0].shape for n in (2, 4))
         self.frame_samples = round(2 * 5120 / (long - short))
-        rows = read_rows(tokenizer, blank_id(config))
+        rows = read_token_to_id(tokenizer, blank_id(config))
         if getattr(tokenizer, "do_lower_case", False):
             rows = {token.lower(): row for token, row in rows.items()}
         self.alphabet = Alphabet(rows, tokens, self.frame_samples / SAMPLE_RATE)
         own = getattr(config, "klaam_pipeline", {})
-        self.rules = Rules(None, own.get("normalization", "default"), own.get("chars_to_ignore", ""))
+        self.rules = ScoringRules(None, own.get("normalization", "default"), own.get("chars_to_ignore", ""))
         self.longest_clip_seconds: float | None = own.get("longest_clip_seconds")
 
     def emit(self, clips: Sequence[Samples]) -> list[Emissions]:

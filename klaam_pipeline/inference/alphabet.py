@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline.inference.transcript import Word
-from klaam_pipeline.modeling.ctc.vocabulary import BLANK, UNKNOWN, WORD_GAP, WORD_START
+from klaam_pipeline.modeling.ctc.vocabulary import BLANK, UNKNOWN, WORD_DELIMITER, WORD_START
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 Emissions = NDArray[np.float32]  # (frames, tokens), natural logs of probabilities
@@ -19,9 +19,11 @@ class Alphabet:
     """What each column of a model's emissions stands for."""
 
     def __init__(self, rows: dict[str, int], size: int, frame_seconds: float) -> None:
-        self.blank, self.gap, self.frame_seconds = rows[BLANK], rows.get(WORD_GAP), frame_seconds
+        self.blank, self.gap, self.frame_seconds = rows[BLANK], rows.get(WORD_DELIMITER), frame_seconds
         self.rows = {
-            token: row for token, row in rows.items() if row < size and token not in (*_UNSPOKEN, WORD_GAP)
+            token: row
+            for token, row in rows.items()
+            if row < size and token not in (*_UNSPOKEN, WORD_DELIMITER)
         }
         self.has_subwords = any(token.startswith(WORD_START) for token in self.rows)
         self.is_arabic = has_arabic_letters(self.rows)

@@ -13,7 +13,7 @@ import numpy as np
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions, TokenPath
-from klaam_pipeline.inference.lm_weights import Weights
+from klaam_pipeline.inference.lm_weights import LMWeights
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 
@@ -52,7 +52,7 @@ class BeamSearch:
             ) from None
         self._trie = self._spell_out(file, words)
 
-    def __call__(self, emissions: Emissions, weights: Weights) -> TokenPath:
+    def __call__(self, emissions: Emissions, weights: LMWeights) -> TokenPath:
         native, alphabet = self._native, self._alphabet
         # A word is scored at the gap after it, which a model does not write at the end.
         closing = np.full((1, emissions.shape[1]), _IMPOSSIBLE, np.float32)

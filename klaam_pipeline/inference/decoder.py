@@ -11,7 +11,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.beam_search import BeamSearch
-from klaam_pipeline.inference.lm_weights import Weights, load_tuned
+from klaam_pipeline.inference.lm_weights import LMWeights, load_tuned
 from klaam_pipeline.inference.transcript import Word
 
 _STRETCH_SECONDS = 30.0  # of a recording's emissions that are decoded at once
@@ -19,17 +19,17 @@ _STRETCH_SECONDS = 30.0  # of a recording's emissions that are decoded at once
 
 class Decoder:
     def __init__(self, model: str, options: DecodingOptions) -> None:
-        given = {f.name: value for f in fields(Weights) if (value := getattr(options, f.name)) is not None}
+        given = {f.name: value for f in fields(LMWeights) if (value := getattr(options, f.name)) is not None}
         if given and options.lm is None:
             raise InputError(f"{next(iter(given))} is given, but no language model; give one with lm")
         self.lm = Path(options.lm) if options.lm else None
         self.model = AcousticModel(model, options)
         self._beam = BeamSearch(self.lm, self.model.alphabet, options.beam_size) if self.lm else None
-        self.tuned = load_tuned(model, self.lm) if self.lm and len(given) < len(fields(Weights)) else None
-        self.weights = replace(self.tuned.weights if self.tuned else Weights(), **given)
+        self.tuned = load_tuned(model, self.lm) if self.lm and len(given) < len(fields(LMWeights)) else None
+        self.weights = replace(self.tuned.weights if self.tuned else LMWeights(), **given)
 
     def decode(
-        self, emissions: Emissions, first_frame: int = 0, weights: Weights | None = None
+        self, emissions: Emissions, first_frame: int = 0, weights: LMWeights | None = None
     ) -> list[Word]:
         path = self._beam(emissions, weights or self.weights) if self._beam else emissions.argmax(-1)
         return self.model.alphabet.words(path, emissions, first_frame)

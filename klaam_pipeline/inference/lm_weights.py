@@ -27,7 +27,7 @@ _CHOICES = {
 
 
 @dataclass(frozen=True)
-class Weights:
+class LMWeights:
     """In natural logs, beside the acoustic score."""
 
     lm_weight: float = 0.5
@@ -43,8 +43,8 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Tuned:
-    weights: Weights
+class TunedWeights:
+    weights: LMWeights
     lm: str  # a digest of the file
     clips: str  # a digest of their ids
 
@@ -58,7 +58,7 @@ class Tuned:
         write_json(folder / LM_WEIGHTS_NAME, stored)
 
 
-def load_tuned(model: str, lm: Path) -> Tuned | None:
+def load_tuned(model: str, lm: Path) -> TunedWeights | None:
     try:
         file = (
             Path(model, LM_WEIGHTS_NAME)
@@ -73,8 +73,8 @@ def load_tuned(model: str, lm: Path) -> Tuned | None:
         stored = json.loads(content)
         if stored["format_version"] > FORMAT_VERSION:
             raise ValueError("a later release wrote it")
-        tuned = Tuned(
-            Weights(*(stored[field.name] for field in fields(Weights))), stored["lm"], stored["clips"]
+        tuned = TunedWeights(
+            LMWeights(*(stored[field.name] for field in fields(LMWeights))), stored["lm"], stored["clips"]
         )
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file}: cannot be read ({error}); run klaam-pipeline tune again") from error
@@ -83,9 +83,9 @@ def load_tuned(model: str, lm: Path) -> Tuned | None:
     return tuned
 
 
-def search(count_errors: Callable[[Weights], tuple[int, int]]) -> Weights:
+def search(count_errors: Callable[[LMWeights], tuple[int, int]]) -> LMWeights:
     """One weight at a time, until none improves. Of equally good values it takes the middle one."""
-    errors, best = cache(count_errors), Weights()
+    errors, best = cache(count_errors), LMWeights()
     for _ in range(3):
         before = best
         for name, values in _CHOICES.items():

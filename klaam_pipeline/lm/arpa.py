@@ -14,8 +14,8 @@ from typing import IO
 import numpy as np
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import drafting, peek_lines
-from klaam_pipeline.lm.kneser_ney import END, START, UNKNOWN, Model
+from klaam_pipeline.files import atomic_write, peek_lines
+from klaam_pipeline.lm.kneser_ney import END, START, UNKNOWN, NgramModel
 
 _CHUNK = 100_000  # n-grams spelt out at once
 _HEADER_LINES = 1_000
@@ -27,10 +27,10 @@ def require_replaceable(file: Path) -> None:
         raise InputError(f"{file}: exists, and is no ARPA file; give another --output")
 
 
-def write(model: Model, file: Path) -> None:
+def write(model: NgramModel, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     opener = gzip.open if file.suffix.lower() == ".gz" else open
-    with drafting(file) as draft, opener(draft, "wt", encoding="utf-8", newline="\n") as text:
+    with atomic_write(file) as draft, opener(draft, "wt", encoding="utf-8", newline="\n") as text:
         text.write("\\data\\\n")
         text.writelines(f"ngram {n}={len(level.words)}\n" for n, level in enumerate(model.levels, start=1))
         for length in range(1, len(model.levels) + 1):
@@ -78,7 +78,7 @@ def _opened(file: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
         raise InputError(f"{file}: cannot be read ({cause}); give a whole ARPA file in UTF-8") from error
 
 
-def _lines(model: Model, length: int) -> Iterator[str]:
+def _lines(model: NgramModel, length: int) -> Iterator[str]:
     level, vocabulary = model.levels[length - 1], np.array(model.vocabulary, object)
     for first in range(0, len(level.words), _CHUNK):
         own = rows = np.arange(first, min(first + _CHUNK, len(level.words)))

@@ -34,14 +34,14 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Model:
+class NgramModel:
     vocabulary: list[str]
     levels: list[Level]
     sentences: int
     words: int
 
 
-def estimate(sentences: Iterable[str], order: int) -> Model:
+def estimate(sentences: Iterable[str], order: int) -> NgramModel:
     if not MIN_ORDER <= order <= MAX_ORDER:
         raise InputError(f"order is {order}; give {MIN_ORDER} to {MAX_ORDER}")
     vocabulary, tokens = _number_words(sentences)
@@ -67,7 +67,7 @@ def estimate(sentences: Iterable[str], order: int) -> Model:
         if length < len(levels):
             begins = begins[levels[length].contexts]
     ends = int((tokens == _END).sum())
-    return Model(vocabulary, levels, ends, len(tokens) - 2 * ends)
+    return NgramModel(vocabulary, levels, ends, len(tokens) - 2 * ends)
 
 
 def _number_words(sentences: Iterable[str]) -> tuple[list[str], Numbers]:

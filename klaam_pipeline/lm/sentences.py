@@ -9,7 +9,7 @@ from pathlib import Path
 from klaam_pipeline.clips import corpus, prepared_folder, summary
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.parsing import plain_text
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.files import peek_lines
 from klaam_pipeline.scoring.transcript_files import kind_of, read_transcripts
 
@@ -21,7 +21,7 @@ _ID = re.compile(r"(?=.*\d)(?=.*[A-Za-z_-])[!-~]+")
 
 def read_sentences(source: str, split: str, options: CorpusOptions) -> Sequence[str]:
     """Of a corpus only `split` is read, so that the model does not learn the text it is scored on."""
-    path, split = Path(source).expanduser(), split_named(split) or split
+    path, split = Path(source).expanduser(), canonical_split(split) or split
     if prepared_folder.is_prepared(path):
         splits = prepared_folder.load(path)
         if split not in splits:
@@ -30,7 +30,7 @@ def read_sentences(source: str, split: str, options: CorpusOptions) -> Sequence[
     if path.is_file() and not options.format and path.suffix.lower() not in _CORPUS_SUFFIXES:
         return _read_file(path, options.script)
     whole = corpus.read(source, options, split)
-    own = whole.only(whole.own_name_for(split))
+    own = whole.only(whole.resolve_split(split))
     if own.rejections:
         logger.warning("%s: rows left out\n%s", source, summary.by_reason(own.rejections))
     return [segment.references[0] for segment in own.segments]

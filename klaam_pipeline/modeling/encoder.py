@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, Anatomy, anatomy_of, first_output
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, EncoderParts, first_output, parts_of
 from klaam_pipeline.modeling.fast import encoder as fast
 from klaam_pipeline.modeling.masked_group_norm import mask_group_norm
 from klaam_pipeline.modeling.masking import spec_augment
@@ -24,7 +24,7 @@ class ForwardPath(StrEnum):
     TRANSFORMERS = "transformers"
 
 
-def use_own_forward(model: PreTrainedModel) -> None:
+def install_forward(model: PreTrainedModel) -> None:
     """Replace `forward` on the model itself, since that is what DDP, FSDP and autocast wrap."""
     mask_group_norm(model)
     model.forward = MethodType(_logits, model)
@@ -46,7 +46,7 @@ def lower_layers_output(
     def stop(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
         raise _LayerReached(first_output(output))
 
-    anatomy = anatomy_of(model)
+    anatomy = parts_of(model)
     with anatomy.layers[count - 1].register_forward_hook(stop):
         try:
             _encode(model, anatomy, features, lengths, None)
@@ -80,7 +80,7 @@ def _logits(
         head_only: Compute no gradient for the encoder.
         float32: Use true float32, although accelerate has wrapped this function in autocast.
     """
-    anatomy = anatomy_of(model)
+    anatomy = parts_of(model)
     # FSDP's mixed precision converts the weights themselves.
     exact = float32 and anatomy.head.weight.dtype == torch.float32
     with computing_in(torch.float32, features.device) if exact else nullcontext():
@@ -96,7 +96,7 @@ def _logits(
 
 def _encode(
     model: PreTrainedModel,
-    anatomy: Anatomy,
+    anatomy: EncoderParts,
     features: Tensor,
     lengths: Sequence[int],
     time_mask: Tensor | None,
@@ -110,7 +110,7 @@ def _encode(
 
 def _encode_cached(
     model: PreTrainedModel,
-    anatomy: Anatomy,
+    anatomy: EncoderParts,
     cached: Tensor,
     frames: Sequence[int],
     time_mask: Tensor | None,
@@ -125,7 +125,7 @@ def _encode_cached(
 
 def _encode_with_transformers(
     model: PreTrainedModel,
-    anatomy: Anatomy,
+    anatomy: EncoderParts,
     features: Tensor,
     lengths: Sequence[int],
     time_mask: Tensor | None,

@@ -12,7 +12,7 @@ TRAINABLE = ("wav2vec2", "hubert", "wavlm", W2V_BERT, OMNIASR)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Anatomy:
+class EncoderParts:
     """The modules of a CTC model, in the order in which they run."""
 
     base: PreTrainedModel  # the whole encoder
@@ -50,10 +50,10 @@ class Anatomy:
         return [module for module in modules if module is not None]
 
 
-def anatomy_of(model: PreTrainedModel) -> Anatomy:
+def parts_of(model: PreTrainedModel) -> EncoderParts:
     if model.config.model_type == OMNIASR:
         tower = model.base_model.audio_tower
-        return Anatomy(
+        return EncoderParts(
             base=tower,
             feature_encoder=tower.subsampling,
             projection=[tower.subsampling.layer_norm, tower.subsampling.projection],
@@ -66,7 +66,7 @@ def anatomy_of(model: PreTrainedModel) -> Anatomy:
     base, encoder = model.base_model, model.base_model.encoder
     norms = [encoder.layer_norm] if hasattr(encoder, "layer_norm") else []
     norm_comes_last = getattr(base.config, "do_stable_layer_norm", False)
-    return Anatomy(
+    return EncoderParts(
         base=base,
         feature_encoder=getattr(base, "feature_extractor", None),
         projection=[base.feature_projection],

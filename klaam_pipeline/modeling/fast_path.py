@@ -12,7 +12,7 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.devices import describe_device
 from klaam_pipeline.modeling.encoder import ForwardPath, set_path
-from klaam_pipeline.modeling.encoder_parts import TRAINABLE, W2V_BERT, anatomy_of
+from klaam_pipeline.modeling.encoder_parts import TRAINABLE, W2V_BERT, parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, without_tf32, zero_key_biases
@@ -42,14 +42,14 @@ def candidate_paths(
         obstacle = _obstacle_in_layers(model)
         if not obstacle:
             paths.append(ForwardPath.FAST)
-        if anatomy_of(model).feature_encoder:
+        if parts_of(model).feature_encoder:
             paths.append(ForwardPath.FEATURE_ENCODER)
     if wanted and obstacle:
         raise InputError(f"{model.name_or_path}: the fast path does not apply to {obstacle}; drop fast_path")
     return paths
 
 
-def choose_path(
+def enable_fast_path(
     model: PreTrainedModel,
     featurizer: Featurizer,
     candidates: list[ForwardPath],
@@ -94,7 +94,7 @@ def _obstacle_to_any_path(model: PreTrainedModel, device: torch.device, sharded:
         return f"the device {device}"
     if model.config.model_type not in TRAINABLE:
         return f"a {model.config.model_type} model"
-    if any(weight.requires_grad for weight in anatomy_of(model).conv_layers.parameters()):
+    if any(weight.requires_grad for weight in parts_of(model).conv_layers.parameters()):
         return "a feature encoder that is trained"
     return None
 
@@ -186,8 +186,6 @@ class _Check:
 
 def _parameters_to_check(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     """Leave out all trained layers but the lowest, whose gradient has passed through the others."""
-    trained = [
-        layer for layer in anatomy_of(model).layers if any(p.requires_grad for p in layer.parameters())
-    ]
+    trained = [layer for layer in parts_of(model).layers if any(p.requires_grad for p in layer.parameters())]
     upper = {parameter for layer in trained[1:] for parameter in layer.parameters()}
     return {name: p for name, p in model.named_parameters() if p.requires_grad and p not in upper}

@@ -4,13 +4,13 @@ from transformers import PreTrainedModel
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.mms_adapters import has_adapters, is_per_language
 
 
 def freeze(model: PreTrainedModel, recipe: Recipe) -> None:
-    anatomy, name = anatomy_of(model), recipe.model_name_or_path
+    anatomy, name = parts_of(model), recipe.model_name_or_path
     if recipe.freeze_layers > len(anatomy.layers):
         raise InputError(f"{name}: has {len(anatomy.layers)} layers; set freeze_layers to that or fewer")
     if recipe.adapters_only and not has_adapters(model.config):

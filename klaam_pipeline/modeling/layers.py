@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_bidirectional_mask
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import W2V_BERT, Anatomy, first_output
+from klaam_pipeline.modeling.encoder_parts import W2V_BERT, EncoderParts, first_output
 from klaam_pipeline.modeling.masking import valid_frames
 
 
-def surviving_layers(anatomy: Anatomy, first_layer: int) -> Iterator[nn.Module]:
+def surviving_layers(anatomy: EncoderParts, first_layer: int) -> Iterator[nn.Module]:
     """Yield the layers from `first_layer` on that LayerDrop spares in this pass."""
     layerdrop = anatomy.config.layerdrop if anatomy.base.training else 0
     for layer in anatomy.layers[first_layer:]:
@@ -19,7 +19,7 @@ def surviving_layers(anatomy: Anatomy, first_layer: int) -> Iterator[nn.Module]:
             yield layer
 
 
-def run_layers(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+def run_layers(anatomy: EncoderParts, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
     """Run the layers from `first_layer` on, on a padded batch. Each family has arguments of its own."""
     config = anatomy.config
     valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
@@ -39,7 +39,7 @@ def run_layers(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_la
     return hidden
 
 
-def run_above_layers(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int]) -> Tensor:
+def run_above_layers(anatomy: EncoderParts, hidden: Tensor, frames: Sequence[int]) -> Tensor:
     """Run what stands between the top layer and the head: a norm, or an adapter."""
     base = anatomy.base
     for module in anatomy.after_layers:

@@ -14,7 +14,7 @@ MAX_OFFICIAL_WORDS = 10_000  # in one utterance; the official alignment keeps a 
 Pair = tuple[str | None, str | None]
 
 
-class Counts(NamedTuple):
+class EditCounts(NamedTuple):
     hits: int = 0
     substitutions: int = 0
     deletions: int = 0
@@ -70,17 +70,17 @@ def align_officially(reference: str, hypothesis: str) -> list[Pair]:
     return pairs[::-1]
 
 
-def count_words(pairs: Sequence[Pair]) -> Counts:
-    return Counts(**Counter(map(kind_of, pairs)))
+def count_words(pairs: Sequence[Pair]) -> EditCounts:
+    return EditCounts(**Counter(map(kind_of, pairs)))
 
 
-def count_characters(reference: str, hypothesis: str) -> Counts:
+def count_characters(reference: str, hypothesis: str) -> EditCounts:
     """Spaces included."""
     counts = jiwer.process_characters(reference, hypothesis)
-    return Counts(counts.hits, counts.substitutions, counts.deletions, counts.insertions)
+    return EditCounts(counts.hits, counts.substitutions, counts.deletions, counts.insertions)
 
 
-def count_against_all(alignments: Sequence[Sequence[Pair]]) -> Counts:
+def count_against_all(alignments: Sequence[Sequence[Pair]]) -> EditCounts:
     """For MR-WER: each hypothesis word gets its best verdict, and a deletion needs every reference."""
     verdicts, deletions = [], []
     for pairs in alignments:
@@ -94,8 +94,8 @@ def count_against_all(alignments: Sequence[Sequence[Pair]]) -> Counts:
                 own.append(kind_of(pair))
         verdicts.append(own)
         deletions.append(places)
-    best = Counter(min(own, key=Counts._fields.index) for own in zip(*verdicts, strict=True))
-    return Counts(**best, deletions=len(set.intersection(*deletions)))
+    best = Counter(min(own, key=EditCounts._fields.index) for own in zip(*verdicts, strict=True))
+    return EditCounts(**best, deletions=len(set.intersection(*deletions)))
 
 
 def kind_of(pair: Pair) -> str:

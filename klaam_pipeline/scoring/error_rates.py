@@ -10,8 +10,8 @@ import numpy as np
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring import bootstrap, edits
-from klaam_pipeline.scoring.edits import Counts
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.edits import EditCounts
+from klaam_pipeline.scoring.protocols import ScoringRules
 
 FORMAT_VERSION = 1
 _FEWEST_FOR_AN_INTERVAL = 2  # utterances
@@ -33,15 +33,15 @@ class Utterance:
 @dataclass(frozen=True, slots=True)
 class Scored:
     utterance: Utterance  # normalised
-    words: tuple[Counts, ...]  # against each reference
-    characters: Counts  # against the first
-    against_all: Counts | None  # where its corpus has several annotators, and all of them have it
+    words: tuple[EditCounts, ...]  # against each reference
+    characters: EditCounts  # against the first
+    against_all: EditCounts | None  # where its corpus has several annotators, and all of them have it
 
 
 class Scores:
     """Each utterance's counts, computed once."""
 
-    def __init__(self, utterances: Sequence[Utterance], rules: Rules) -> None:
+    def __init__(self, utterances: Sequence[Utterance], rules: ScoringRules) -> None:
         self.rules = rules
         annotators: dict[str, int] = defaultdict(int)
         for utterance in utterances:
@@ -109,7 +109,7 @@ class Scores:
         return {name: _summarize(groups[name], several) for name in sorted(groups, key=order)}
 
 
-def _score(utterance: Utterance, rules: Rules, annotators: int) -> Scored:
+def _score(utterance: Utterance, rules: ScoringRules, annotators: int) -> Scored:
     text, references = utterance.text, utterance.references
     several = len(references) == annotators > 1
     official = []
@@ -168,17 +168,17 @@ def _length_of(utterance: Utterance) -> str:
     return f"{edges[0]} to {edges[1]} s" if len(edges) > 1 else f"{edges[0]} s and more"
 
 
-def _table(rows: Sequence[Sequence[Counts]]) -> bootstrap.Table:
+def _table(rows: Sequence[Sequence[EditCounts]]) -> bootstrap.Table:
     return np.array([[(counts.errors, counts.length) for counts in row] for row in rows], np.float64)
 
 
-def _total(counts: Sequence[Counts]) -> Counts:
-    return Counts(*map(sum, zip(*counts, strict=True)))
+def _total(counts: Sequence[EditCounts]) -> EditCounts:
+    return EditCounts(*map(sum, zip(*counts, strict=True)))
 
 
-def _rate(counts: Counts) -> float | None:
+def _rate(counts: EditCounts) -> float | None:
     return counts.errors / counts.length if counts.length else None
 
 
-def _spelt_out(counts: Counts) -> dict[str, int]:
+def _spelt_out(counts: EditCounts) -> dict[str, int]:
     return {"errors": counts.errors, "reference": counts.length, **counts._asdict()}

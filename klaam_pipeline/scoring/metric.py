@@ -4,7 +4,7 @@ import datasets
 import evaluate
 
 from klaam_pipeline.scoring.error_rates import Scores, Utterance
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 
 
 class ErrorRates(evaluate.Metric):
@@ -20,7 +20,7 @@ class ErrorRates(evaluate.Metric):
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=features)
 
     def _compute(
-        self, predictions: list[str], references: list[list[str]], rules: Rules, corpora: list[str]
+        self, predictions: list[str], references: list[list[str]], rules: ScoringRules, corpora: list[str]
     ) -> dict[str, float]:
         rows = enumerate(zip(predictions, references, corpora, strict=True))
         utterances = [Utterance(f"row {row}", text, tuple(own), corpus) for row, (text, own, corpus) in rows]

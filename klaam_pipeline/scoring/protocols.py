@@ -16,7 +16,7 @@ _MGB3_MARKS = re.compile(r"(?<=[\u0621-\u0652])#(?!\S)|(?<!\S)\.\.\.(?!\S)")
 
 
 @dataclass(frozen=True)
-class Rules:
+class ScoringRules:
     """A challenge's protocol, or else a text profile."""
 
     protocol: str | None = None

@@ -9,7 +9,7 @@ import numpy as np
 
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.scoring.error_rates import Results, Scores, Utterance
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.transcript_files import Line, Transcripts, read_transcripts
 from klaam_pipeline.text.buckwalter import has_arabic_letters, is_buckwalter
 
@@ -23,7 +23,7 @@ class Paired:
 def score_files(
     hypothesis: Path,
     references: Sequence[Path],
-    rules: Rules,
+    rules: ScoringRules,
     script: str = "auto",
     other: Path | None = None,
 ) -> Results:
@@ -45,7 +45,7 @@ def score_files(
 
 
 def _in_one_script(
-    files: list[Transcripts], rules: Rules, script: str
+    files: list[Transcripts], rules: ScoringRules, script: str
 ) -> tuple[list[Transcripts], list[str]]:
     """A short file may not show that it is Buckwalter by itself, but does beside Arabic in either script."""
     arabic = rules.protocol or any(has_arabic_letters(f.texts) or is_buckwalter(f.texts) for f in files)

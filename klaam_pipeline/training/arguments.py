@@ -15,10 +15,10 @@ from klaam_pipeline.config.training_arguments import other_names
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling import fast_path
 from klaam_pipeline.modeling.devices import disable_cudnn_attention, find_accelerator, is_out_of_memory
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.schedule import Schedule
-from klaam_pipeline.training.checkpoints.resume import Start
+from klaam_pipeline.training.checkpoints.resume import ResumePoint
 from klaam_pipeline.training.precision import precision_arguments, training_dtype
 from klaam_pipeline.training.runtime import launch_checks
 from klaam_pipeline.training.runtime.fsdp import make_shardable
@@ -100,7 +100,7 @@ def place_model(
             f"{args.device}: has too little memory for the model; end what else uses it, or choose another"
         ) from error
     candidates = fast_path.candidate_paths(model, args.device, recipe.fast_path, sharded=is_sharded(args))
-    fast_path.choose_path(model, featurizer, candidates, training_dtype(args), any_ranks_fault)
+    fast_path.enable_fast_path(model, featurizer, candidates, training_dtype(args), any_ranks_fault)
     logger.info("Training on %s", fast_path.describe_setup(model, training_dtype(args)))
 
 
@@ -117,12 +117,12 @@ def prepare_model(model: PreTrainedModel, args: TrainingArguments, recipe: Recip
     if any(given.get(key) for key in _COMPILE_KEYS):
         backend, mode = given.get("torch_compile_backend") or "inductor", given.get("torch_compile_mode")
         # The layers share one graph, for any shape. A graph of the whole model would follow LayerDrop.
-        for layer in anatomy_of(model).layers[recipe.cached_layers :]:
+        for layer in parts_of(model).layers[recipe.cached_layers :]:
             layer.compile(backend=backend, mode=mode, dynamic=True)
 
 
-def follow_run(
-    args: TrainingArguments, recipe: Recipe, schedule: Schedule, layerdrop: float, start: Start
+def apply_schedule(
+    args: TrainingArguments, recipe: Recipe, schedule: Schedule, layerdrop: float, start: ResumePoint
 ) -> None:
     args.max_steps = schedule.steps
     # Trainer knows of one epoch only, so what is due every epoch is counted in steps.

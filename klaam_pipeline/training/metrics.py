@@ -44,7 +44,7 @@ def read_back(scalars: Sequence[Tensor], outcomes: Sequence[Outcome]) -> tuple[l
 
 
 @dataclass
-class Tally:
+class RunningSums:
     """Sums by name, such as `labels` and `labels/<corpus>`. A checkpoint stores them."""
 
     run: dict[str, float] = field(default_factory=dict)
@@ -52,9 +52,9 @@ class Tally:
     blank_steps: int = 0  # in a row
 
 
-class Meter:
+class TrainingMetrics:
     def __init__(
-        self, schedule: Schedule, names: Sequence[str], ids: Callable[[Rows], list[str]], tally: Tally
+        self, schedule: Schedule, names: Sequence[str], ids: Callable[[Rows], list[str]], tally: RunningSums
     ) -> None:
         self._schedule, self._names, self._ids, self._tally = schedule, names, ids, tally
         self._own: Counter[str] = Counter()  # this rank's, since the ranks last met
@@ -89,7 +89,7 @@ class Meter:
             self._own.update(part)
         self.restart_clock()
 
-    def gather(self) -> Tally:
+    def gather(self) -> RunningSums:
         """Every rank calls this."""
         ranks = gather_object([(self._own, self._zeroed)])
         self._own, self._zeroed = Counter(), []

@@ -21,7 +21,7 @@ MAX_SKIPPED_IN_A_ROW = 25
 _NAMED = 5  # clips in a warning
 
 
-class Guard:
+class NanGuard:
     def __init__(self, args: TrainingArguments, ids: Callable[[Rows], list[str]]) -> None:
         self.in_a_row = 0
         self._args, self._ids = args, ids

@@ -17,40 +17,40 @@ from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.plan import make_schedule, summarize
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.push import send
-from klaam_pipeline.hub.repository import Destination
+from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.bucketing import require_room
 from klaam_pipeline.training import run_folder
 from klaam_pipeline.training.arguments import (
-    follow_run,
+    apply_schedule,
     is_sharded,
     make_arguments,
     place_model,
     prepare_model,
 )
-from klaam_pipeline.training.checkpoints.resume import choose_start, require_own_folder
-from klaam_pipeline.training.checkpoints.run_record import Record, identify
+from klaam_pipeline.training.checkpoints.resume import find_resume_point, require_run_folder
+from klaam_pipeline.training.checkpoints.run_record import RunRecord, collect_settings
 from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.loader.batches import Batches, Collator
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
 from klaam_pipeline.training.precision import training_dtype
-from klaam_pipeline.training.runtime.batch_size_finder import Load, Probe, settle_batch_seconds
+from klaam_pipeline.training.runtime.batch_size_finder import Load, Probe, find_batch_seconds
 from klaam_pipeline.training.runtime.signals import Interrupted
 from klaam_pipeline.training.trainer import CTCTrainer
-from klaam_pipeline.training.validation import Evaluator
-from klaam_pipeline.training.validation_results import Evaluation
+from klaam_pipeline.training.validation import Validator
+from klaam_pipeline.training.validation_results import ValidationResult
 
 logger = logging.getLogger(__name__)
 
 
-def run(recipe: Recipe) -> list[Evaluation]:
+def run(recipe: Recipe) -> list[ValidationResult]:
     """Train, save and evaluate, or go on doing so. Returns this process's first and last evaluation."""
     args = make_arguments(recipe)
     folder = Path(args.output_dir)
-    require_own_folder(folder, recipe)
+    require_run_folder(folder, recipe)
     # A missing token shows now, and not after days of training.
     destination = _destination(recipe, folder) if args.process_index == 0 else None
     with run_folder.locked(folder) if args.process_index == 0 else nullcontext():
@@ -91,18 +91,18 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
 
     step_batches = args.world_size * args.gradient_accumulation_steps
     corpora = {"train": train, "eval": evaluation}
-    identity = identify(recipe, corpora, vocabulary, augmentation, step_batches, is_sharded(args))
-    start = choose_start(folder, recipe, identity)
+    identity = collect_settings(recipe, corpora, vocabulary, augmentation, step_batches, is_sharded(args))
+    start = find_resume_point(folder, recipe, identity)
     if start.finished:
         return None
     if start.record:
         logger.info("Going on from %s", start.checkpoint)
         recipe = replace(recipe, batch_seconds=start.record.batch_seconds)
     batch_seconds = _fit_to_memory(recipe, args, model, Collator(model, processor), train, evaluation)
-    record = replace(start.record, identity=identity) if start.record else Record(identity, batch_seconds)
+    record = replace(start.record, identity=identity) if start.record else RunRecord(identity, batch_seconds)
 
     schedule = make_schedule(recipe, train, args.world_size, batch_seconds)
-    follow_run(args, recipe, schedule, anatomy_of(model).config.layerdrop, start)
+    apply_schedule(args, recipe, schedule, parts_of(model).config.layerdrop, start)
     train_cache, eval_cache = _cache_layers(recipe, args, model, featurizer, train, evaluation)
     if args.should_save:
         plan = summarize(schedule, train, args.world_size)
@@ -111,7 +111,7 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
     batches = Batches(train, model, processor, augmentation, args.seed, train_cache)
     evaluator = None
     if evaluation:
-        evaluator = Evaluator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
+        evaluator = Validator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
     return CTCTrainer(model, args, processor, recipe, schedule, batches, evaluator, record)
 
 
@@ -154,7 +154,7 @@ def _fit_to_memory(
     probe = Probe(model, collate, loads, args, is_sharded(args))
     # More than an epoch in one step would only repeat clips.
     most = trained.lengths.sum() / (args.world_size * args.gradient_accumulation_steps)
-    return settle_batch_seconds(recipe.batch_seconds, probe, float(trained.lengths[-1]), float(most))
+    return find_batch_seconds(recipe.batch_seconds, probe, float(trained.lengths[-1]), float(most))
 
 
 def _cache_layers(
@@ -175,12 +175,12 @@ def _cache_layers(
     return *cache.fill([train]), None
 
 
-def _destination(recipe: Recipe, folder: Path) -> Destination | None:
+def _destination(recipe: Recipe, folder: Path) -> Repository | None:
     given = recipe.training_arguments
     if not given.get("push_to_hub"):
         return None
     repo_id = given.get("hub_model_id") or folder.resolve().name
-    return Destination(
+    return Repository(
         repo_id, "model", public=given["hub_private_repo"] is False, token=given.get("hub_token")
     )
 

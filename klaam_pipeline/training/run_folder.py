@@ -21,7 +21,7 @@ from klaam_pipeline.report.page import write_report
 from klaam_pipeline.run_layout import NESTED_PROCESSOR_NAME, OF_THE_FINAL_MODEL, RESULTS_NAME
 from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.training.checkpoints import folders
-from klaam_pipeline.training.checkpoints.run_record import Record
+from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.trainer import CTCTrainer
 
 # The loader workers of a killed run hold its lock until they notice, which takes up to 5 s.
@@ -46,7 +46,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def begin(
-    folder: Path, recipe: Recipe, record: Record, resumed: Path | None, plan: Plan, left_out: list[LeftOut]
+    folder: Path, recipe: Recipe, record: RunRecord, resumed: Path | None, plan: Plan, left_out: list[LeftOut]
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in OF_THE_FINAL_MODEL:
@@ -55,7 +55,7 @@ def begin(
     kept_until = record.step if resumed and resumed.parent.samefile(folder) else -1
     found = folders.find_checkpoints(folder)
     folders.remove(path for path in found if folders.step_of(path) > kept_until)
-    Record(record.identity, record.batch_seconds).write(folder)
+    RunRecord(record.identity, record.batch_seconds).write(folder)
     write_json(folder / "plan.json", asdict(plan))
     save_recipe(replace(recipe, batch_seconds=record.batch_seconds), folder / "recipe.yaml")
     write_json_lines(folder / "left_out.jsonl", [asdict(clip) for clip in left_out])

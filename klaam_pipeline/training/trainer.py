@@ -25,15 +25,15 @@ from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training import trainer_internals
 from klaam_pipeline.training.checkpoints import folders
 from klaam_pipeline.training.checkpoints.averaging import Averager
-from klaam_pipeline.training.checkpoints.run_record import Record
+from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.loader.batches import Batch, Batches, RankShare, make_loader
-from klaam_pipeline.training.metrics import Meter, Outcome, read_back
-from klaam_pipeline.training.nan_guard import Guard
+from klaam_pipeline.training.metrics import Outcome, TrainingMetrics, read_back
+from klaam_pipeline.training.nan_guard import NanGuard
 from klaam_pipeline.training.runtime.fsdp import complete_state
 from klaam_pipeline.training.runtime.launch_checks import require_supported
 from klaam_pipeline.training.runtime.signals import Interrupted, StopRequest
-from klaam_pipeline.training.validation import Evaluator
-from klaam_pipeline.training.validation_results import Evaluation
+from klaam_pipeline.training.validation import Validator
+from klaam_pipeline.training.validation_results import ValidationResult
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class CTCTrainer(Trainer):
         recipe: Recipe,
         schedule: Schedule,
         batches: Batches,
-        evaluator: Evaluator | None,
-        record: Record,
+        evaluator: Validator | None,
+        record: RunRecord,
     ) -> None:
         super().__init__(
             model=model,
@@ -63,13 +63,13 @@ class CTCTrainer(Trainer):
         require_supported(self.accelerator)
         # Leaves the scaling of the loss to compute_loss.
         self.model_accepts_loss_kwargs = True
-        self.evaluations: list[Evaluation] = []  # the first and the latest
+        self.evaluations: list[ValidationResult] = []  # the first and the latest
         self._recipe, self._schedule, self.evaluator, self._record = recipe, schedule, evaluator, record
         self.processor = processor
         self._folder = Path(args.output_dir)
         self._averager = Averager(recipe.average_checkpoints, args) if recipe.average_checkpoints else None
-        self._meter = Meter(schedule, batches.names, batches.ids, record.tally)
-        self._guard = Guard(args, batches.ids)
+        self._meter = TrainingMetrics(schedule, batches.names, batches.ids, record.tally)
+        self._guard = NanGuard(args, batches.ids)
         self._outcomes: list[Outcome] = []  # of the step under way
         self.stop_request = StopRequest()
         self._stop_votes = torch.zeros(())  # ranks that were asked to stop when the step began
@@ -251,7 +251,7 @@ class CTCTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         self._meter.restart_clock()
 
-    def _score(self, *, exact: bool) -> Evaluation:
+    def _score(self, *, exact: bool) -> ValidationResult:
         assert self.evaluator is not None
         holds_best = self.args.load_best_model_at_end and not self.is_in_train
         step = (holds_best and self.state.best_global_step) or self.state.global_step

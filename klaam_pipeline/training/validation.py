@@ -16,13 +16,13 @@ from klaam_pipeline.modeling.devices import to_device
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 from klaam_pipeline.sampling.schedule import PlannedBatch
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.training.loader.batches import Batches, make_loader
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
-from klaam_pipeline.training.validation_results import Evaluation
+from klaam_pipeline.training.validation_results import ValidationResult
 
 
-class Evaluator:
+class Validator:
     def __init__(
         self,
         corpora: Sequence[ClipSet],
@@ -36,7 +36,9 @@ class Evaluator:
         self.batches = Batches(corpora, model, processor)
         self._quick_batches = Batches(corpora, model, processor, cache=cache) if cache else self.batches
         self._alphabet = Alphabet(self.batches.collate.vocabulary, model.config.vocab_size, frame_seconds=0)
-        self._rules = Rules(recipe.protocol, recipe.normalization, "".join(recipe.chars_to_ignore or ()))
+        self._rules = ScoringRules(
+            recipe.protocol, recipe.normalization, "".join(recipe.chars_to_ignore or ())
+        )
         seconds = np.concatenate([corpus.seconds for corpus in corpora])
         max_clips = (
             recipe.training_arguments.get("per_device_eval_batch_size")
@@ -56,7 +58,7 @@ class Evaluator:
         between_batches: Callable[[], None],
         *,
         exact: bool,
-    ) -> Evaluation:
+    ) -> ValidationResult:
         """Score the model in the training precision and from any cache, or if `exact` in float32 from audio.
 
         Only text is kept of a batch, so memory does not follow the size of the test set.
@@ -84,4 +86,4 @@ class Evaluator:
 
         labels = sum(len(text) for corpus in self.corpora for text in corpus.texts)
         figures = {"loss": sum(all_losses) / labels, "zeroed_clips": sum(unalignable), "samples": len(texts)}
-        return Evaluation.score(step, utterances_of(self.corpora, texts), self._rules, figures)
+        return ValidationResult.score(step, utterances_of(self.corpora, texts), self._rules, figures)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from klaam_pipeline import terminal
 from klaam_pipeline.scoring.error_rates import Utterance
 from klaam_pipeline.scoring.metric import ErrorRates
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.summary import RATE_NAMES
 
 SAMPLES_SHOWN = 3  # for each corpus
@@ -17,16 +17,16 @@ BLANKS_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class ValidationResult:
     step: int
     utterances: list[Utterance]  # not normalised
-    rules: Rules
+    rules: ScoringRules
     metrics: dict[str, float]  # wer, cer and empty, pooled and as <corpus>_wer and so on
 
     @classmethod
     def score(
-        cls, step: int, utterances: list[Utterance], rules: Rules, figures: dict[str, float]
-    ) -> "Evaluation":
+        cls, step: int, utterances: list[Utterance], rules: ScoringRules, figures: dict[str, float]
+    ) -> "ValidationResult":
         pooled, corpora = _rates(utterances, rules), _by_corpus(utterances)
         metrics = figures | pooled
         for corpus, own in corpora.items():
@@ -62,7 +62,7 @@ def _by_corpus(utterances: list[Utterance]) -> dict[str, list[Utterance]]:
     return {name: [utterance for utterance in utterances if utterance.corpus == name] for name in names}
 
 
-def _rates(utterances: list[Utterance], rules: Rules) -> dict[str, float]:
+def _rates(utterances: list[Utterance], rules: ScoringRules) -> dict[str, float]:
     texts = [utterance.text for utterance in utterances]
     rates = ErrorRates().compute(
         predictions=texts,

@@ -6,7 +6,7 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from klaam_pipeline import InputError, build_dataset
-from klaam_pipeline.clips.holdout import set_apart
+from klaam_pipeline.clips.holdout import hold_out
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.segment import AudioRef, Origin, Segment
@@ -27,24 +27,24 @@ def segments(rows):
 )
 def test_no_recording_or_speaker_is_divided(rows):
     try:
-        divided = set_apart(segments(rows), SHARES, "c")
+        divided = hold_out(segments(rows), SHARES, "c")
     except InputError:
         reject()
     assert {segment.split for segment in divided} == {"train", "dev", "test"}
     for tie in ("recording", "speaker"):
         pairs = {(getattr(segment, tie), segment.split) for segment in divided if getattr(segment, tie)}
         assert len(pairs) == len({name for name, _ in pairs})
-    assert set_apart(segments(rows)[::-1], SHARES, "c") == divided[::-1]
+    assert hold_out(segments(rows)[::-1], SHARES, "c") == divided[::-1]
 
 
 def test_the_shares_are_met():
-    divided = set_apart(segments((n // 5, "") for n in range(1000)), SHARES, "c")
+    divided = hold_out(segments((n // 5, "") for n in range(1000)), SHARES, "c")
     assert Counter(segment.split for segment in divided) == {"train": 700, "dev": 100, "test": 200}
 
 
 def test_one_speaker_cannot_be_split():
     with pytest.raises(InputError, match="only 1 separate group"):
-        set_apart(segments((n, "sara") for n in range(9)), {"dev": 0.1}, "c")
+        hold_out(segments((n, "sara") for n in range(9)), {"dev": 0.1}, "c")
 
 
 def test_a_recipe_sets_the_same_clips_apart_for_training_and_evaluation(tmp_path, caplog):

@@ -62,7 +62,7 @@ def test_any_text_that_fits_gets_ordered_spans_however_it_is_cut(words, heard, d
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"_PIECE_FRAMES": 10, "_MAX_CELLS": 300, "_SURE_LABELS": 1}.items():
             patch.setattr(forced_alignment, name, value)
-        spans = forced_alignment.force(emissions, spellings, alphabet)
+        spans = forced_alignment.forced_align(emissions, spellings, alphabet)
     edges = [0, *(edge for span in spans for edge in (span.first, span.last)), len(emissions)]
     assert edges == sorted(edges)
     assert all(span.last - span.first >= len(word) for span, word in zip(spans, words, strict=True))
@@ -101,12 +101,14 @@ def test_the_path_is_the_one_that_torchaudio_finds(labels, spare_frames, seed):
 def test_a_text_fits_what_says_it_and_nothing_else():
     alphabet = Alphabet({"<pad>": 0, "|": 1, "a": 2, "b": 3}, 4, 0.02)
     emissions, spellings = emissions_of("____ab_|___ba__", alphabet), [[2, 3], [3, 2]]
-    assert [(span.first, span.last) for span in forced_alignment.force(emissions, spellings, alphabet)] == [
+    assert [
+        (span.first, span.last) for span in forced_alignment.forced_align(emissions, spellings, alphabet)
+    ] == [
         (4, 6),
         (11, 13),
     ]
-    assert forced_alignment.fit(emissions, spellings, alphabet) == 1
-    assert forced_alignment.fit(emissions, spellings[::-1], alphabet) < 0.1
+    assert forced_alignment.alignment_score(emissions, spellings, alphabet) == 1
+    assert forced_alignment.alignment_score(emissions, spellings[::-1], alphabet) < 0.1
 
 
 @pytest.mark.parametrize(

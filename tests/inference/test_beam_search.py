@@ -7,7 +7,7 @@ import pytest
 from klaam_pipeline import InputError, Recognizer
 from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.inference.beam_search import BeamSearch
-from klaam_pipeline.inference.lm_weights import Weights, search
+from klaam_pipeline.inference.lm_weights import LMWeights, search
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.lm.kneser_ney import estimate
 from tests.inference.speech import emissions_of, programme, share_inside, text_of
@@ -27,7 +27,7 @@ def lm(tmp_path_factory):
 
 def decode(beam, frames, **weights):
     emissions = emissions_of(frames, ALPHABET)
-    return " ".join(word.text for word in ALPHABET.words(beam(emissions, Weights(**weights)), emissions))
+    return " ".join(word.text for word in ALPHABET.words(beam(emissions, LMWeights(**weights)), emissions))
 
 
 def test_the_words_before_decide_a_doubtful_letter_even_in_the_last_word(lm):
@@ -72,7 +72,7 @@ def test_the_search_finds_the_middle_of_the_best_weights():
             weights.unknown_penalty > 0
         ), 0
 
-    assert search(count_errors) == Weights(1.0, 5.0, 0.0)
+    assert search(count_errors) == LMWeights(1.0, 5.0, 0.0)
 
 
 def test_tuned_weights_are_saved_with_the_model_and_used(speller, tiny_recipe, tmp_path, cli):

@@ -9,7 +9,7 @@ from klaam_pipeline import InputError
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.modeling.ctc.setup import load_checkpoint
 from klaam_pipeline.modeling.fast import encoder, packed_attention
-from klaam_pipeline.modeling.fast_path import candidate_paths, choose_path
+from klaam_pipeline.modeling.fast_path import candidate_paths, enable_fast_path
 from klaam_pipeline.modeling.features import Featurizer
 from tests.making import tiny_model, write
 from tests.training.running import Job, launcher, stored
@@ -24,7 +24,7 @@ def load(folder, **settings):
 
 def chosen_path(folder, dtype=torch.float32):
     model, featurizer = load(folder, attention_dropout=0.1)
-    choose_path(model, featurizer, candidate_paths(model, CPU, None), dtype)
+    enable_fast_path(model, featurizer, candidate_paths(model, CPU, None), dtype)
     assert model(*featurizer([torch.randn(8_000).numpy()])).isfinite().all()
     return model.forward_path
 

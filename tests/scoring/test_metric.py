@@ -2,13 +2,13 @@ import pytest
 
 from klaam_pipeline import InputError
 from klaam_pipeline.scoring.metric import ErrorRates
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 
 
 def rates(predictions, references):
     corpora = [""] * len(predictions)
     return ErrorRates().compute(
-        predictions=predictions, references=references, rules=Rules(), corpora=corpora
+        predictions=predictions, references=references, rules=ScoringRules(), corpora=corpora
     )
 
 

@@ -11,7 +11,7 @@ from rapidfuzz.distance import Indel
 
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.error_rates import Scores, Utterance
-from klaam_pipeline.scoring.protocols import Rules
+from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.text import to_arabic
 from tests.making import run_process, write, write_rows
 
@@ -78,7 +78,7 @@ def test_both_alignments_keep_every_word_at_the_least_cost(reference, hypothesis
     ],
 )
 def test_the_challenges_rules(protocol, text, scored):
-    assert Rules(protocol)(text) == scored
+    assert ScoringRules(protocol)(text) == scored
 
 
 def test_missing_ids_are_reported_and_groups_add_up(tmp_path, score, cli):
@@ -145,7 +145,7 @@ def test_a_bad_file_stops_the_scoring(tmp_path, cli, name, content, message):
 
 def system(rng, error_rate, count=100):
     texts = (" ".join(np.where(rng.random(10) < error_rate, "x", "a")) for _ in range(count))
-    return Scores([Utterance(str(n), text, ("a " * 10,)) for n, text in enumerate(texts)], Rules())
+    return Scores([Utterance(str(n), text, ("a " * 10,)) for n, text in enumerate(texts)], ScoringRules())
 
 
 def test_the_interval_has_the_width_that_theory_gives():

@@ -11,7 +11,7 @@ import torch
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from klaam_pipeline.training.runtime import host_memory
-from klaam_pipeline.training.runtime.batch_size_finder import Load, settle_batch_seconds
+from klaam_pipeline.training.runtime.batch_size_finder import Load, find_batch_seconds
 from tests.making import read_rows, write
 from tests.training.running import PLAIN_SGD, Job, launcher, logs, stored, train, trainer_for, weights
 
@@ -132,12 +132,12 @@ class _Probe:
 
 @pytest.mark.parametrize(("most", "budget"), [(80, 80), (99, 89), (500, 89)])
 def test_auto_keeps_a_margin_whether_or_not_its_first_trial_fits(most, budget):
-    assert settle_batch_seconds("auto", _Probe(), longest=20, most=most) == pytest.approx(budget, abs=1)
+    assert find_batch_seconds("auto", _Probe(), longest=20, most=most) == pytest.approx(budget, abs=1)
 
 
 @pytest.mark.parametrize(("wanted", "warns"), [(80, False), (99, True)])
 def test_a_batch_that_only_just_fits_gets_a_warning(caplog, wanted, warns):
-    assert settle_batch_seconds(wanted, _Probe(), longest=20, most=500) == wanted
+    assert find_batch_seconds(wanted, _Probe(), longest=20, most=500) == wanted
     assert ("only just fits, and may run out of memory later; 89 leaves" in caplog.text) == warns
 
 

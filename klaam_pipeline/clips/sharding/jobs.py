@@ -10,7 +10,7 @@ from pathlib import Path
 import joblib
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips.model_pass import Aligning
+from klaam_pipeline.clips.model_pass import ModelPass
 from klaam_pipeline.clips.prepared_folder import FORMAT_VERSION
 from klaam_pipeline.clips.sharding.worker import Job, run_job
 from klaam_pipeline.clips.slicing import Bounds
@@ -22,7 +22,7 @@ JOBS_WANTED = 256
 
 
 def make_jobs(
-    segments: Sequence[Segment], corpus: str, bounds: Bounds, aligning: Aligning | None = None
+    segments: Sequence[Segment], corpus: str, bounds: Bounds, aligning: ModelPass | None = None
 ) -> list[Job]:
     """The same on every machine, whatever its cores. The jobs' files are bare names."""
     recordings: dict[tuple[str, AudioRef], list[Segment]] = defaultdict(list)

@@ -14,17 +14,17 @@ from filelock import FileLock, Timeout
 
 from klaam_pipeline import audio
 from klaam_pipeline.audio.archives import ContainerError, open_members
-from klaam_pipeline.clips.model_pass import Aligning
+from klaam_pipeline.clips.model_pass import ModelPass
 from klaam_pipeline.clips.schema import SCHEMA, SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds, Clip, cut
-from klaam_pipeline.files import drafting, write_json
+from klaam_pipeline.files import atomic_write, write_json
 from klaam_pipeline.segment import Reason, Rejection, Segment
 
 _BATCH_BYTES = 2**23
 
 
 @dataclass
-class Part:
+class ShardStats:
     """The account of one Arrow file."""
 
     clips: int = 0
@@ -41,7 +41,7 @@ class Job:
     recordings: list[list[Segment]]
     corpus: str
     bounds: Bounds
-    aligning: Aligning | None = None
+    aligning: ModelPass | None = None
 
     @property
     def schema(self) -> pa.Schema:
@@ -60,9 +60,9 @@ class Job:
         """Written last, so it marks a whole part."""
         return self.file.with_suffix(".json")
 
-    def read_part(self) -> Part:
+    def read_part(self) -> ShardStats:
         stored = json.loads(self.account.read_bytes())
-        return Part(**stored | {"rejections": list(map(Rejection.from_json, stored["rejections"]))})
+        return ShardStats(**stored | {"rejections": list(map(Rejection.from_json, stored["rejections"]))})
 
 
 def run_job(job: Job, wait: bool) -> bool:
@@ -82,11 +82,11 @@ def run_job(job: Job, wait: bool) -> bool:
     return True
 
 
-def _write_part(job: Job) -> Part:
-    part = Part()
+def _write_part(job: Job) -> ShardStats:
+    part = ShardStats()
     rows, held_bytes = [], 0
     with (
-        drafting(job.file) as draft,
+        atomic_write(job.file) as draft,
         pa.OSFile(os.fspath(draft), "wb") as sink,
         pa.ipc.new_stream(sink, job.schema) as writer,
     ):

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import is_draft
+from klaam_pipeline.files import is_partial_write
 
 _LITTER = {".DS_Store"}
 
@@ -73,9 +73,9 @@ class Workspace:
             return
         if not self.folder.is_dir():
             raise InputError(f"{self.folder}: is a file; give a new or empty folder")
-        entries = {entry.name for entry in self.folder.iterdir() if not is_draft(entry)} - _LITTER
+        entries = {entry.name for entry in self.folder.iterdir() if not is_partial_write(entry)} - _LITTER
         if foreign := sorted(
-            entries - prepared_folder.OWN_NAMES if prepared_folder.MANIFEST_NAME in entries else entries
+            entries - prepared_folder.FILE_NAMES if prepared_folder.MANIFEST_NAME in entries else entries
         ):
             raise InputError(
                 f"{self.folder}: holds {foreign[0]}, which prepare did not write; give a new or empty folder"

@@ -8,7 +8,7 @@ from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import peek_lines
 from klaam_pipeline.segment import Row, RowError
@@ -21,7 +21,7 @@ def find(source: Source) -> list[Path]:
     candidates = source.with_suffix(*SUFFIXES)
     found = [source.path] if alone else [file for file in candidates if _layout(source, file)]
     # A split that cannot be read must be refused, not passed over.
-    return sorted({*found, *(file for file in candidates if found and split_named(file.stem))})
+    return sorted({*found, *(file for file in candidates if found and canonical_split(file.stem))})
 
 
 def read(source: Source) -> Iterator[Row]:

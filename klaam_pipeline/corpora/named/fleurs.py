@@ -10,7 +10,7 @@ from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Row, Segment
 
@@ -19,7 +19,7 @@ _COLUMNS = ("number", "audio", "as written", "text", "letters", "samples", "gend
 
 
 def find(source: Source) -> list[Path]:
-    tables = [file for file in source.with_suffix(".tsv") if split_named(file.stem)]
+    tables = [file for file in source.with_suffix(".tsv") if canonical_split(file.stem)]
     return in_one_language(source, tables) if any(map(_layout, tables)) else []
 
 

@@ -15,7 +15,7 @@ from klaam_pipeline.corpora.parsing.kaldi_files import (
     span_ending,
 )
 from klaam_pipeline.corpora.source import Source, sibling
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.segment import Rejection, Row
 
 _ANNOTATOR = re.compile(r"_annotator_?\d+$", re.IGNORECASE)
@@ -26,9 +26,9 @@ def find(source: Source) -> list[Path]:
     layouts: dict[Path, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for file in source.with_suffix(".txt", ".txt.bw"):
         name = file.name.lower()
-        if name.endswith(".txt.bw") and split_named(name):
+        if name.endswith(".txt.bw") and canonical_split(name):
             layouts[file.parent][0].append(file)
-        elif name == "text_noverlap.txt" and split_named(file.parent.name):
+        elif name == "text_noverlap.txt" and canonical_split(file.parent.name):
             layouts[file.parent][1].append(file)
         elif file.parent.name.lower() == "all_files":
             layouts[file.parent.parent][2].append(file)

@@ -12,7 +12,7 @@ from typing import Any
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.splits import split_named
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment, Word
 from klaam_pipeline.text import to_arabic
@@ -134,7 +134,7 @@ def to_row(
         if "audio" not in fields:
             raise RowError("names no audio; fill it in, or name its column with --audio_column")
         start, end = _times(fields, columns) if timed else (0.0, None)
-        if "split" in fields and not (split := split_named(str(fields["split"])) or ""):
+        if "split" in fields and not (split := canonical_split(str(fields["split"])) or ""):
             raise RowError(f"the split is {fields['split']!r}; use train, dev or test")
         audio = fields["audio"] if isinstance(fields["audio"], AudioRef) else locate(str(fields["audio"]))
         words = _words(fields.get("words")) if timed else ()

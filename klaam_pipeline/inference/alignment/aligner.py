@@ -27,7 +27,7 @@ _UNTRANSCRIBED_LETTERS = 3  # heard between two words; fewer are a word's own ed
 
 
 @dataclass(frozen=True)
-class Utterance:
+class AlignedUtterance:
     start: float  # seconds, with a margin
     end: float
     words: tuple[Word, ...]
@@ -40,7 +40,7 @@ class Utterance:
 
 @dataclass(frozen=True)
 class Alignment(Transcript):
-    utterances: tuple[Utterance, ...]
+    utterances: tuple[AlignedUtterance, ...]
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Aligner:
             raise UnalignableError(
                 f"{len(tokens):,} words cannot be said in {seconds:.1f} s; check the recording"
             )
-        spans = forced_alignment.force(emissions, spellings, self._alphabet)
+        spans = forced_alignment.forced_align(emissions, spellings, self._alphabet)
         words = [
             self._alphabet.word(token.text, span.first, span.last, float(span.log_probabilities.mean()))
             for token, span in zip(tokens, spans, strict=True)
@@ -91,7 +91,7 @@ class Aligner:
     def score(self, clips: Sequence[Samples], texts: Sequence[str]) -> list[float]:
         order = sorted(range(len(clips)), key=lambda number: len(clips[number]))
         scores = {
-            number: forced_alignment.fit(
+            number: forced_alignment.alignment_score(
                 emissions, [token.spelling for token in self._tokens(texts[number])], self._alphabet
             )
             for number, emissions in self._model.emit_each(order, clips.__getitem__)
@@ -123,7 +123,7 @@ class Aligner:
 
     def _utterances(
         self, emissions: Emissions, seconds: float, tokens: list[_Token], words: list[Word], bounds: Bounds
-    ) -> Iterator[Utterance]:
+    ) -> Iterator[AlignedUtterance]:
         alphabet, path = self._alphabet, emissions.argmax(-1)
         is_letter = np.isin(path, list(alphabet.rows.values())) & (np.diff(path, prepend=-1) != 0)
         letters = np.flatnonzero(is_letter) * alphabet.frame_seconds
@@ -138,8 +138,10 @@ class Aligner:
                 start = round(max(run[0].start - margin, pauses[first].earliest_start), 3)
                 end = round(min(run[-1].end + margin, pauses[last].latest_end), 3)
                 own = emissions[int(start / alphabet.frame_seconds) : round(end / alphabet.frame_seconds)]
-                score = forced_alignment.fit(own, [token.spelling for token in tokens[first:last]], alphabet)
-                yield Utterance(start, end, tuple(run), score)
+                score = forced_alignment.alignment_score(
+                    own, [token.spelling for token in tokens[first:last]], alphabet
+                )
+                yield AlignedUtterance(start, end, tuple(run), score)
                 first = last
 
 

@@ -29,7 +29,7 @@ def frames_needed(spellings: Sequence[Sequence[int]]) -> int:
     return 1 + sum(len(own) + 1 + sum(a == b for a, b in pairwise(own)) for own in spellings)
 
 
-def force(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet) -> list[Span]:
+def forced_align(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet) -> list[Span]:
     """A span for each word. There must be `frames_needed`."""
     spans = []
     for words, frames in _pieces(emissions, spellings, alphabet):
@@ -42,7 +42,7 @@ def force(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Al
     return spans
 
 
-def fit(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet) -> float:
+def alignment_score(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet) -> float:
     """From 0 to 1: for each label, how likely the text is against what the model hears by itself."""
     if not spellings:
         return 0.0

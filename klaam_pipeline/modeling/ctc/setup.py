@@ -20,9 +20,9 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.modeling import mms_adapters, pretrained
 from klaam_pipeline.modeling.ctc.head_init import copy_rows
-from klaam_pipeline.modeling.ctc.vocabulary import BLANK, make_tokenizer, read_rows
-from klaam_pipeline.modeling.encoder import use_own_forward
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, anatomy_of, blank_id
+from klaam_pipeline.modeling.ctc.vocabulary import BLANK, make_tokenizer, read_token_to_id
+from klaam_pipeline.modeling.encoder import install_forward
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, blank_id, parts_of
 from klaam_pipeline.modeling.freezing import freeze
 from klaam_pipeline.modeling.model_config import configure
 from klaam_pipeline.text.buckwalter import has_arabic_letters
@@ -50,15 +50,15 @@ def load_checkpoint(recipe: Recipe) -> Checkpoint:
         missing = {key for key in missing if ".adapter." not in key}
     _start_missing_weights(model, missing, recipe)
 
-    anatomy = anatomy_of(model)
+    anatomy = parts_of(model)
     head_rows, tokenizer = {}, None
     # A new adapter changes what the head receives, so the old head is of no use.
     if not (adds_adapter or "lm_head.weight" in missing):
         tokenizer = pretrained.load_tokenizer(name)
         mms_adapters.select_language(model, tokenizer, recipe.target_lang)
         if tokenizer is not None and recipe.init_head == "checkpoint":
-            rows = read_rows(tokenizer, blank_id(config), recipe.checkpoint_script)
-            size = anatomy_of(model).head.out_features  # MMS has a head for each language
+            rows = read_token_to_id(tokenizer, blank_id(config), recipe.checkpoint_script)
+            size = parts_of(model).head.out_features  # MMS has a head for each language
             head_rows = {token: row for token, row in rows.items() if row < size}
         if config.model_type == OMNIASR and not head_rows:
             raise InputError(
@@ -71,7 +71,7 @@ def load_checkpoint(recipe: Recipe) -> Checkpoint:
     if getattr(anatomy.base, "adapter", None):
         anatomy.base.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
     freeze(model, recipe)
-    use_own_forward(model)
+    install_forward(model)
     extractor = pretrained.load_feature_extractor(name, config)
     # The model is trained with a mask, so whoever loads it should pass one too.
     extractor.return_attention_mask = True
@@ -111,7 +111,7 @@ def save_processor(processor: ProcessorMixin, folder: Path) -> None:
 
 
 def _new_head(model: PreTrainedModel, tokens: int) -> nn.Linear:
-    old = anatomy_of(model).head
+    old = parts_of(model).head
     head = nn.Linear(old.in_features, tokens)
     nn.init.normal_(head.weight, std=model.config.initializer_range)
     nn.init.zeros_(head.bias)

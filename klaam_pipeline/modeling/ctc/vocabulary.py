@@ -12,7 +12,7 @@ from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
 
 BLANK = "<pad>"
 UNKNOWN = "<unk>"
-WORD_GAP = "|"  # normalisation removes it from text
+WORD_DELIMITER = "|"  # normalisation removes it from text
 WORD_START = "▁"  # how SentencePiece vocabularies write a space
 
 
@@ -25,7 +25,7 @@ def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None =
     for text in texts:
         characters.update(text)
     kept = sorted(inherited, key=inherited.__getitem__) if inherited and has_arabic_letters(inherited) else []
-    tokens = dict.fromkeys([*kept, BLANK, UNKNOWN, WORD_GAP, *sorted(characters - {" "})])
+    tokens = dict.fromkeys([*kept, BLANK, UNKNOWN, WORD_DELIMITER, *sorted(characters - {" "})])
     return {token: index for index, token in enumerate(tokens)}
 
 
@@ -37,14 +37,14 @@ def spelt_in_buckwalter(tokens: Collection[str]) -> bool:
     return all(to_arabic(letter) != letter for letter in letters) or len(set("$*<>}&") & set(tokens)) >= 5
 
 
-def read_rows(tokenizer: PreTrainedTokenizerBase, blank: int, script: str = "auto") -> dict[str, int]:
+def read_token_to_id(tokenizer: PreTrainedTokenizerBase, blank: int, script: str = "auto") -> dict[str, int]:
     """The row of each of a checkpoint's tokens, in Arabic script and with this module's special tokens."""
     rows = tokenizer.get_vocab()
     # A loaded tokenizer's word_delimiter_token is | whatever was saved. Only the map has the true one.
-    gap = rows.get(tokenizer.special_tokens_map.get("word_delimiter_token", WORD_GAP), rows.get(" "))
+    gap = rows.get(tokenizer.special_tokens_map.get("word_delimiter_token", WORD_DELIMITER), rows.get(" "))
     if "word_delimiter_token" not in tokenizer.special_tokens_map and _spells_characters(rows):
         gap = rows.get(" ", rows.get(WORD_START, gap))
-    special = {blank: BLANK, tokenizer.unk_token_id: UNKNOWN, gap: WORD_GAP}
+    special = {blank: BLANK, tokenizer.unk_token_id: UNKNOWN, gap: WORD_DELIMITER}
     rows = {token: row for token, row in rows.items() if row not in special}
     if script == "buckwalter" or (script == "auto" and spelt_in_buckwalter(rows)):
         # Both v and ^ are ث. The later one wins, and v is the usual spelling.
@@ -58,8 +58,8 @@ def _spells_characters(tokens: Collection[str]) -> bool:
 
 
 def encode(text: str, vocabulary: Mapping[str, int]) -> list[int]:
-    unknown = vocabulary.get(UNKNOWN, vocabulary[WORD_GAP])
-    return [vocabulary.get(character, unknown) for character in text.replace(" ", WORD_GAP)]
+    unknown = vocabulary.get(UNKNOWN, vocabulary[WORD_DELIMITER])
+    return [vocabulary.get(character, unknown) for character in text.replace(" ", WORD_DELIMITER)]
 
 
 def make_tokenizer(vocabulary: Mapping[str, int]) -> Wav2Vec2CTCTokenizer:
@@ -73,6 +73,6 @@ def make_tokenizer(vocabulary: Mapping[str, int]) -> Wav2Vec2CTCTokenizer:
             eos_token=None,
             unk_token=UNKNOWN,
             pad_token=BLANK,
-            word_delimiter_token=WORD_GAP,
+            word_delimiter_token=WORD_DELIMITER,
             clean_up_tokenization_spaces=False,
         )

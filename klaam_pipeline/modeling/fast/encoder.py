@@ -16,10 +16,10 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
 )
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import W2V_BERT, Anatomy, anatomy_of, first_output
+from klaam_pipeline.modeling.encoder_parts import W2V_BERT, EncoderParts, first_output, parts_of
 from klaam_pipeline.modeling.fast.conformer import ChannelsLastConvolution, RelativeKeyAttention
 from klaam_pipeline.modeling.fast.cpu_dropout import Dropout
-from klaam_pipeline.modeling.fast.feature_encoder import FrontEnd, Stage
+from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder, Stage
 from klaam_pipeline.modeling.fast.onednn_linear import Linear
 from klaam_pipeline.modeling.fast.packed_attention import Packing, attend_packed, has_flash_attention
 from klaam_pipeline.modeling.fast.positional_conv import convolve_positions
@@ -37,7 +37,7 @@ _IN_LAYERS: dict[type, type] = {
 
 def convert(model: PreTrainedModel) -> None:
     """Make the layers take the arguments that `run_layers` gives, and no others."""
-    anatomy = anatomy_of(model)
+    anatomy = parts_of(model)
     _replace_classes(model, _ANYWHERE)
     _replace_classes(anatomy.layers, _IN_LAYERS)
     if anatomy.config.model_type != W2V_BERT:
@@ -48,13 +48,13 @@ def convert(model: PreTrainedModel) -> None:
 
 def revert(model: PreTrainedModel) -> None:
     """Undo `convert`."""
-    config = anatomy_of(model).config
+    config = parts_of(model).config
     _replace_classes(model, {ours: theirs for theirs, ours in (_ANYWHERE | _IN_LAYERS).items()})
     if config._attn_implementation == _ATTENTION_NAME:
         config._attn_implementation = model.plain_attention
 
 
-def encode_features(anatomy: Anatomy, waves: Tensor, lengths: Sequence[int]) -> tuple[Tensor, list[int]]:
+def encode_features(anatomy: EncoderParts, waves: Tensor, lengths: Sequence[int]) -> tuple[Tensor, list[int]]:
     """Return the frozen feature encoder's output as (clips, frames, channels), and each clip's frames."""
     kind = "cuda" if waves.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else anatomy.head.weight.dtype
@@ -64,12 +64,12 @@ def encode_features(anatomy: Anatomy, waves: Tensor, lengths: Sequence[int]) -> 
     ]
     # Autocast would run the norms in single precision, and so double the memory traffic.
     with torch.no_grad(), torch.autocast(kind, enabled=False):
-        front_end = FrontEnd(stages, dtype)
+        front_end = FastFeatureEncoder(stages, dtype)
         return front_end(waves, lengths), list(map(front_end.count_frames, lengths))
 
 
 def embed(
-    anatomy: Anatomy, features: Tensor, lengths: Sequence[int], time_mask: Tensor | None
+    anatomy: EncoderParts, features: Tensor, lengths: Sequence[int], time_mask: Tensor | None
 ) -> tuple[Tensor, list[int]]:
     """Return the input of the first layer as (clips, frames, hidden size), and each clip's frames."""
     frames = list(lengths)
@@ -85,7 +85,7 @@ def embed(
     return hidden, frames
 
 
-def run_layers(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+def run_layers(anatomy: EncoderParts, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
     """Run the layers from `first_layer` on. Input and output are (clips, frames, hidden size)."""
     if first_layer == len(anatomy.layers):
         return hidden
@@ -93,7 +93,7 @@ def run_layers(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_la
     return run(anatomy, hidden, frames, first_layer)
 
 
-def _run_packed(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+def _run_packed(anatomy: EncoderParts, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
     config, device = anatomy.config, hidden.device
     valid = valid_frames(frames, hidden.shape[1])
     rows = upload(np.flatnonzero(valid), device)
@@ -110,7 +110,7 @@ def _run_packed(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_l
     return padded.view(hidden.shape)
 
 
-def _run_padded(anatomy: Anatomy, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+def _run_padded(anatomy: EncoderParts, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
     """A conformer's convolution would reach from one packed clip into the next."""
     valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
     key_mask = hidden.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)[:, None, None]

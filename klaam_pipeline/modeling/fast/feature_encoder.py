@@ -22,7 +22,7 @@ class Stage:
     activation: Callable[[Tensor], Tensor]
 
 
-class FrontEnd:
+class FastFeatureEncoder:
     """For one forward pass, since it holds rearranged copies of the weights."""
 
     def __init__(self, stages: Sequence[Stage], dtype: torch.dtype) -> None:

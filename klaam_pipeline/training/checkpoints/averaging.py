@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainingArguments
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import drafting, write_json
-from klaam_pipeline.training.validation_results import Evaluation
+from klaam_pipeline.files import atomic_write, write_json
+from klaam_pipeline.training.validation_results import ValidationResult
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Averager:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._link_all(source, self._folder)
 
-    def offer(self, model: nn.Module, step: int, evaluation: Evaluation | None) -> None:
+    def offer(self, model: nn.Module, step: int, evaluation: ValidationResult | None) -> None:
         """Keep the model's present weights if they are among the best, or without scores among the last."""
         before = self._costs
         self._costs = self._best_of(before | {step: self._cost(evaluation) if evaluation else None})
@@ -56,7 +56,7 @@ class Averager:
             return
         weights = _trained_weights(model)
         if self._args.should_save:
-            with drafting(_file(self._folder, step)) as draft:
+            with atomic_write(_file(self._folder, step)) as draft:
                 save_file(weights, draft)
             for dropped in before.keys() - self._costs.keys():
                 _file(self._folder, dropped).unlink()
@@ -67,7 +67,7 @@ class Averager:
             index = {"format_version": FORMAT_VERSION, "costs": self._costs}
             write_json(checkpoint / FOLDER_NAME / _INDEX_NAME, index)
 
-    def apply(self, model: nn.Module, evaluate: Callable[[], Evaluation] | None) -> dict[str, Any]:
+    def apply(self, model: nn.Module, evaluate: Callable[[], ValidationResult] | None) -> dict[str, Any]:
         """Give the model the mean of the kept weights, unless that scores worse. Return what was found."""
         steps = sorted(self._costs)
         if len(steps) < 2:
@@ -105,7 +105,7 @@ class Averager:
         if self._args.should_save:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _cost(self, evaluation: Evaluation) -> float:
+    def _cost(self, evaluation: ValidationResult) -> float:
         if self._metric not in evaluation.metrics:
             raise InputError(
                 f"metric_for_best_model is {self._metric!r}; use one of {', '.join(evaluation.metrics)}"

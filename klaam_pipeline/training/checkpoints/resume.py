@@ -9,19 +9,19 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import RESULTS_NAME
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints, require_whole
-from klaam_pipeline.training.checkpoints.run_record import RECORD_NAME, Identity, Record
+from klaam_pipeline.training.checkpoints.run_record import RECORD_NAME, RunRecord, RunSettings
 
 _OR_REPLACE = "give another output_dir, or replace the run with --overwrite_output_dir"
 
 
 @dataclass(frozen=True)
-class Start:
+class ResumePoint:
     checkpoint: Path | None = None
-    record: Record | None = None  # that checkpoint's
+    record: RunRecord | None = None  # that checkpoint's
     finished: bool = False
 
 
-def choose_start(folder: Path, recipe: Recipe, identity: Identity) -> Start:
+def find_resume_point(folder: Path, recipe: Recipe, identity: RunSettings) -> ResumePoint:
     """Every rank calls this, and none goes on to write before all have looked."""
     start = _choose(folder, recipe, identity)
     if len(set(gather_object([(start.finished, start.record and start.record.step)]))) > 1:
@@ -31,18 +31,18 @@ def choose_start(folder: Path, recipe: Recipe, identity: Identity) -> Start:
     return start
 
 
-def _choose(folder: Path, recipe: Recipe, identity: Identity) -> Start:
+def _choose(folder: Path, recipe: Recipe, identity: RunSettings) -> ResumePoint:
     newest = next(reversed(find_checkpoints(folder)), None)
     asked = _asked_for(folder, recipe, newest)
     has_model = any((folder / name).exists() for name in ("config.json", RESULTS_NAME))
     if (newest or has_model) and not recipe.overwrite_output_dir:
         finished = (folder / RESULTS_NAME).exists()
         holder = newest if newest and not finished else folder
-        earlier = Record.read(holder)
+        earlier = RunRecord.read(holder)
         fixed, adjustable = _changes(earlier, recipe, identity)
         if not (fixed or adjustable):
             if finished:
-                return Start(finished=True)
+                return ResumePoint(finished=True)
             asked = newest or asked
         elif fixed:
             raise InputError(f"{holder}: holds a run in which {'; '.join(fixed)}; undo that, {_OR_REPLACE}")
@@ -50,18 +50,18 @@ def _choose(folder: Path, recipe: Recipe, identity: Identity) -> Start:
             go_on = "go on with the change by --resume_from_checkpoint last, " * bool(newest)
             raise InputError(f"{holder}: holds a run in which {'; '.join(adjustable)}; {go_on}{_OR_REPLACE}")
     if asked is None:
-        return Start()
+        return ResumePoint()
     require_whole(asked)
-    record = Record.read(asked)
+    record = RunRecord.read(asked)
     if fixed := _changes(record, recipe, identity)[0]:
         raise InputError(
             f"{asked}: is of a run in which {'; '.join(fixed)}; undo that, or start a new run from its "
             "weights with --model_name_or_path"
         )
-    return Start(asked, record)
+    return ResumePoint(asked, record)
 
 
-def require_own_folder(folder: Path, recipe: Recipe) -> None:
+def require_run_folder(folder: Path, recipe: Recipe) -> None:
     """Refuses, before any data is read, a folder whose files no run of ours wrote."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file; give a folder as output_dir")
@@ -92,7 +92,7 @@ def _asked_for(folder: Path, recipe: Recipe, newest: Path | None) -> Path | None
     return None
 
 
-def _changes(earlier: Record, recipe: Recipe, identity: Identity) -> tuple[list[str], list[str]]:
+def _changes(earlier: RunRecord, recipe: Recipe, identity: RunSettings) -> tuple[list[str], list[str]]:
     fixed = identity.fixed_changes(earlier.identity)
     if recipe.batch_seconds not in ("auto", earlier.batch_seconds):
         fixed.append(f"batch_seconds was {earlier.batch_seconds:g} and is {recipe.batch_seconds:g}")

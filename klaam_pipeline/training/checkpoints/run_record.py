@@ -16,7 +16,7 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_json
 from klaam_pipeline.training.loader.augmentation import Augmentation
-from klaam_pipeline.training.metrics import Tally
+from klaam_pipeline.training.metrics import RunningSums
 
 RECORD_NAME = "klaam_run.json"
 FORMAT_VERSION = 1
@@ -39,54 +39,55 @@ _STEP_BATCHES = "ranks x gradient_accumulation_steps"
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunSettings:
     """Only what differs from the defaults, so that a later release's new keys are no change."""
 
     fixed: dict[str, Any]
     adjustable: dict[str, Any]
 
-    def fixed_changes(self, earlier: "Identity") -> list[str]:
+    def fixed_changes(self, earlier: "RunSettings") -> list[str]:
         return _changes(earlier.fixed, self.fixed)
 
-    def adjustable_changes(self, earlier: "Identity") -> list[str]:
+    def adjustable_changes(self, earlier: "RunSettings") -> list[str]:
         return _changes(earlier.adjustable, self.adjustable)
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     """Stored with the run and with each checkpoint."""
 
-    identity: Identity
+    identity: RunSettings
     batch_seconds: float
     step: int = 0
-    tally: Tally = field(default_factory=Tally)
+    tally: RunningSums = field(default_factory=RunningSums)
     evaluation_due: bool = False  # SIGTERM came before this step's evaluation was done
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
+    def read(cls, folder: Path) -> "RunRecord":
         file = folder / RECORD_NAME
         try:
             stored = json.loads(file.read_bytes())
             if (version := stored.pop("format_version")) <= FORMAT_VERSION:
                 return cls(
-                    **stored | {"identity": Identity(**stored["identity"]), "tally": Tally(**stored["tally"])}
+                    **stored
+                    | {"identity": RunSettings(**stored["identity"]), "tally": RunningSums(**stored["tally"])}
                 )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file}: is damaged; remove {folder}, or give another output_dir") from error
         raise InputError(f"{file}: has format version {version}; upgrade klaam-pipeline to go on with it")
 
 
-def identify(
+def collect_settings(
     recipe: Recipe,
     corpora: Mapping[str, Sequence[ClipSet]],
     vocabulary: Mapping[str, int],
     augmentation: Augmentation,
     step_batches: int,
     sharded: bool,
-) -> Identity:
+) -> RunSettings:
     given, usual = _flat(recipe), _flat(Recipe())
     settings = {key: v for key, v in given.items() if v != usual.get(key) and not _FREE.fullmatch(key)}
     fixed = {key: settings.pop(key) for key in list(settings) if _FIXED.fullmatch(key)}
@@ -101,7 +102,7 @@ def identify(
     for key, sounds in (("noise_dir", augmentation.noises), ("reverb_dir", augmentation.rooms)):
         if sounds:
             settings[key] = {"files": sounds.fingerprint}
-    return Identity(*json.loads(json.dumps([fixed, settings])))  # as it will be read back
+    return RunSettings(*json.loads(json.dumps([fixed, settings])))  # as it will be read back
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from klaam_pipeline.clips.build import cache_folder
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.training.loader.noise_bank import Sounds
+from klaam_pipeline.training.loader.noise_bank import NoiseBank
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ _MU_LAW_LEVELS = 256
 @dataclass(frozen=True)
 class Augmentation:
     recipe: Recipe
-    noises: Sounds | None = None
-    rooms: Sounds | None = None
+    noises: NoiseBank | None = None
+    rooms: NoiseBank | None = None
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Augmentation":
-        def sounds(folder: str | None, channel: int | None) -> Sounds | None:
+        def sounds(folder: str | None, channel: int | None) -> NoiseBank | None:
             root, cache = Path(recipe.data_root).expanduser(), cache_folder(recipe.cache_dir)
-            return Sounds(root / Path(folder).expanduser(), cache, channel) if folder else None
+            return NoiseBank(root / Path(folder).expanduser(), cache, channel) if folder else None
 
         # Mixing the microphones of an impulse response would add a comb filter.
         return cls(recipe, sounds(recipe.noise_dir, None), sounds(recipe.reverb_dir, 1))

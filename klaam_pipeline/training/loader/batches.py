@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 from klaam_pipeline import audio
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import frames_needed
-from klaam_pipeline.modeling.ctc.vocabulary import encode, read_rows
+from klaam_pipeline.modeling.ctc.vocabulary import encode, read_token_to_id
 from klaam_pipeline.modeling.encoder_parts import blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masking import masks_time
@@ -50,7 +50,7 @@ class Contents:
 class Collator:
     def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
         self.featurizer = Featurizer(model.config, processor.feature_extractor)
-        self.vocabulary = read_rows(processor.tokenizer, blank_id(model.config), script="native")
+        self.vocabulary = read_token_to_id(processor.tokenizer, blank_id(model.config), script="native")
 
     def __call__(self, examples: Sequence[tuple[audio.Samples, str]]) -> Batch:
         clips, texts = zip(*examples, strict=True)

@@ -20,10 +20,10 @@ from transformers import PreTrainedModel
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import drafting
+from klaam_pipeline.files import atomic_write
 from klaam_pipeline.modeling.devices import inference_batch_seconds, is_out_of_memory, upload
 from klaam_pipeline.modeling.encoder import lower_layers_output
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, rounded_matrices
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Rows
@@ -94,7 +94,7 @@ class LayerCache:
         missing = [shard for shard in unique.values() if not _is_whole(shard.file)]
         if missing:
             self._require_space(missing)
-            with rounded_matrices(anatomy_of(self._model).layers[: self._layers], self._dtype):
+            with rounded_matrices(parts_of(self._model).layers[: self._layers], self._dtype):
                 self._compute_all(missing)
         else:
             logger.info("The output of the lowest %d layers is cached in %s", self._layers, self.folder)
@@ -105,7 +105,7 @@ class LayerCache:
         return CachedFrames(self._layers, [shard.file for shard in shards], first_rows)
 
     def _digest_model(self) -> str:
-        anatomy, extractor = anatomy_of(self._model), self._featurizer.extractor
+        anatomy, extractor = parts_of(self._model), self._featurizer.extractor
         settings = {"format_version": FORMAT_VERSION, "computed_in": dtype_name(self._dtype)}
         settings |= {key: getattr(anatomy.config, key, None) for key in _CONFIG_KEYS}
         settings |= {key: getattr(extractor, key, None) for key in _EXTRACTOR_KEYS}
@@ -168,7 +168,7 @@ class LayerCache:
                         "float16; check the clip, or drop cache_frozen_layers"
                     )
                 outputs[str(place)] = output
-        with drafting(shard.file) as draft:
+        with atomic_write(shard.file) as draft:
             try:
                 save_file(outputs, draft)
             except SafetensorError as error:

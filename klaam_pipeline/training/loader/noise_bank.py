@@ -11,12 +11,12 @@ from filelock import FileLock
 
 from klaam_pipeline import audio
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import drafting, write_json
+from klaam_pipeline.files import atomic_write, write_json
 
 _STORED = np.dtype("<f2")  # it keeps the faint tail of an impulse response, in half the space
 
 
-class Sounds:
+class NoiseBank:
     def __init__(self, folder: Path, cache: Path, channel: int | None = None) -> None:
         if not folder.is_dir():
             raise InputError(f"{folder}: is no folder; give one that holds audio files")
@@ -29,7 +29,7 @@ class Sounds:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(self._file.with_suffix(".lock")):
             if not (index.exists() and self._file.exists()):
-                with drafting(self._file) as draft, draft.open("wb") as stored:
+                with atomic_write(self._file) as draft, draft.open("wb") as stored:
                     lengths = [_append(file, channel, stored) for file in files]
                 write_json(index, lengths)
         self.lengths = np.array(json.loads(index.read_bytes()))  # samples

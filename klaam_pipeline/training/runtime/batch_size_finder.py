@@ -20,7 +20,7 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.precision import computing_in
 from klaam_pipeline.sampling.bucketing import Lengths
@@ -69,9 +69,7 @@ class Load:
         return [(int(clips[row]), float(lengths[row])) for row in sorted(rows, reverse=True)]
 
 
-def settle_batch_seconds(
-    wanted: float | Literal["auto"], probe: "Probe", longest: float, most: float
-) -> float:
+def find_batch_seconds(wanted: float | Literal["auto"], probe: "Probe", longest: float, most: float) -> float:
     """`wanted` if it fits on every rank. auto lies between the `longest` clip and the `most` of any use."""
     most = max(min(most, MAX_AUTO_SECONDS), longest) if wanted == "auto" else wanted
     with probe.ready():
@@ -144,7 +142,7 @@ class Probe:
 
     @contextmanager
     def ready(self) -> Iterator[None]:
-        anatomy = anatomy_of(self._model)
+        anatomy = parts_of(self._model)
         with ExitStack() as undo:
             undo.callback(clear_device_cache, garbage_collection=True)
             undo.callback(anatomy.set_layerdrop, anatomy.config.layerdrop)

@@ -6,13 +6,13 @@ import warnings
 import torch
 from transformers import PreTrainedModel
 
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder_parts import parts_of
 
 logger = logging.getLogger(__name__)
 
 
 def make_shardable(model: PreTrainedModel) -> None:
-    anatomy = anatomy_of(model)
+    anatomy = parts_of(model)
     # wav2vec2 does not say what its layers are, and FSDP would gather the whole model at once.
     model._no_split_modules = [type(anatomy.layers[0]).__name__]
     # The stock ones raise, since there are no embeddings.

@@ -8,11 +8,11 @@ from transformers import AutoModelForCTC, set_seed
 from klaam_pipeline import audio
 from klaam_pipeline.config.training_arguments import other_names
 from klaam_pipeline.modeling.ctc.loss import clip_losses
-from klaam_pipeline.modeling.encoder import ForwardPath, set_path, use_own_forward
-from klaam_pipeline.modeling.encoder_parts import anatomy_of
+from klaam_pipeline.modeling.encoder import ForwardPath, install_forward, set_path
+from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.fast import encoder, onednn_linear, packed_attention
 from klaam_pipeline.modeling.fast.cpu_dropout import dropout
-from klaam_pipeline.modeling.fast.feature_encoder import FrontEnd
+from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder
 from klaam_pipeline.modeling.fast.packed_attention import Packing, attend_packed
 from klaam_pipeline.training.runtime.host_memory import peak_bytes
 from tests import making
@@ -53,14 +53,14 @@ def library(request, monkeypatch):
 
 def load(folder, fast, device="cpu", **config):
     model = AutoModelForCTC.from_pretrained(folder, ctc_loss_reduction="sum", **config).train()
-    anatomy_of(model).conv_layers.requires_grad_(False)
+    parts_of(model).conv_layers.requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a fault
                 parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
     if fast is not None:
-        use_own_forward(model)
+        install_forward(model)
         set_path(model, ForwardPath.FAST if fast else ForwardPath.TRANSFORMERS)
     return model.to(device)
 
@@ -136,7 +136,7 @@ def test_the_real_checkpoint_on_real_speech(real_data):
     clips = [(clip - clip.mean()) / clip.std() for clip in clips]
     model = AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h").requires_grad_(False)
     expected = [model(clip[None]).logits[0] for clip in clips]
-    use_own_forward(model)
+    install_forward(model)
     set_path(model, ForwardPath.FAST)
     logits = model(torch.nn.utils.rnn.pad_sequence(clips, batch_first=True), [len(clip) for clip in clips])
     assert len(expected) == 2
@@ -149,7 +149,9 @@ def test_the_front_end_of_a_whole_batch_as_a_gpu_runs_it(tmp_path, monkeypatch, 
     model = load(making.tiny_model(tmp_path, VARIANTS[variant][0], **VARIANTS[variant][1]), True)
     waves, lengths = make_batch([5_000, 20_239, 20_240, 777])
     in_pieces = model(waves, lengths)
-    monkeypatch.setattr(FrontEnd, "_run_in_pieces", lambda self, waves, _, *first: self._run(waves, *first))
+    monkeypatch.setattr(
+        FastFeatureEncoder, "_run_in_pieces", lambda self, waves, _, *first: self._run(waves, *first)
+    )
     assert error(model(waves, lengths), in_pieces) < TOLERANCE[torch.float32]
 
 
@@ -284,7 +286,7 @@ def test_the_pass_reads_no_value_back_from_the_device(tmp_path, monkeypatch, var
         waves = make_batch(lengths)[0].to("meta")
         time_mask = torch.empty(len(lengths), (max(lengths) - 80) // 320, dtype=torch.bool, device="meta")
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            anatomy = anatomy_of(model)
+            anatomy = parts_of(model)
             hidden = encoder.run_layers(anatomy, *encoder.embed(anatomy, waves, lengths, time_mask), 0)
         hidden.sum().backward()
         assert hidden.shape[:2] == time_mask.shape

@@ -227,7 +227,7 @@ def test_early_stopping_keeps_the_best_model_across_a_sigterm_in_evaluation(
     assert steps_saved(tmp_path / "a") == [best, best + 12] == [best, max(rates)]
     assert_same_weights(tmp_path / "a", tmp_path / f"a/checkpoint-{best}")
 
-    evaluate = validation.Evaluator.__call__
+    evaluate = validation.Validator.__call__
 
     def signal_at_the_best_step(self, model, args, step, between_batches, exact):
         if step == best:
@@ -235,7 +235,7 @@ def test_early_stopping_keeps_the_best_model_across_a_sigterm_in_evaluation(
         return evaluate(self, model, args, step, between_batches, exact=exact)
 
     with monkeypatch.context() as patch:
-        patch.setattr(validation.Evaluator, "__call__", signal_at_the_best_step)
+        patch.setattr(validation.Validator, "__call__", signal_at_the_best_step)
         train(tiny_recipe, tmp_path / "b", *flags)
     assert steps_saved(tmp_path / "b")[-1] == best
     train(tiny_recipe, tmp_path / "b", *flags)
