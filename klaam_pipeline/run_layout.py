@@ -1,13 +1,30 @@
-"""Names in an output folder that one package writes and another reads."""
+"""The names of the files in a run's folder."""
 
-RESULTS_NAME = "all_results.json"  # written last, so it marks a finished run
+from pathlib import Path
+
+# Written when a run starts.
+RECIPE_NAME = "recipe.yaml"
+PLAN_NAME = "plan.json"
+RECORD_NAME = "klaam_run.json"
+LEFT_OUT_NAME = "left_out.jsonl"
+
+# Written during training.
+CHECKPOINT_PREFIX = "checkpoint-"
+TRAINER_STATE_NAME = "trainer_state.json"
+SKIPPED_STEPS_NAME = "skipped_steps.jsonl"
+
+# Written with the final model.
+MODEL_CONFIG_NAME = "config.json"
 METRICS_NAME = "metrics.json"
 HYPOTHESES_NAME = "hypotheses.jsonl"
 WORST_CLIPS_NAME = "worst_clips.jsonl"
-LM_WEIGHTS_NAME = "lm_weights.json"
 REPORT_NAME = "report.html"
+RESULTS_NAME = "all_results.json"  # written last, so it marks a finished run
+LM_WEIGHTS_NAME = "lm_weights.json"  # added by `tune`
 NESTED_PROCESSOR_NAME = "processor_config.json"  # only models of the first release have it
-OF_THE_FINAL_MODEL = (
+
+# These describe one final model, and are stale once training resumes.
+FINAL_RESULT_NAMES = (
     RESULTS_NAME,
     METRICS_NAME,
     HYPOTHESES_NAME,
@@ -15,3 +32,13 @@ OF_THE_FINAL_MODEL = (
     LM_WEIGHTS_NAME,
     REPORT_NAME,
 )
+
+
+def is_run(folder: Path) -> bool:
+    """Return whether `folder` holds a training run, finished or not."""
+    return (folder / PLAN_NAME).is_file()
+
+
+def is_finished_run(folder: Path) -> bool:
+    """Return whether `folder` holds a run that ended with a model."""
+    return all((folder / name).is_file() for name in (RESULTS_NAME, RECIPE_NAME, MODEL_CONFIG_NAME))

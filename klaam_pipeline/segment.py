@@ -84,10 +84,21 @@ class AudioRef(NamedTuple):
         return self.file.parent / self.member.name if self.member else self.file
 
 
-class Word(NamedTuple):
-    start: float  # seconds into the recording
-    end: float
+@dataclass(frozen=True, slots=True)
+class Word:
+    """A word, and when it is spoken.
+
+    Attributes:
+        text: The word.
+        start: Seconds into the recording at which it begins.
+        end: Seconds into the recording at which it ends.
+        confidence: From 0 to 1, the geometric mean of its frames' probabilities. A corpus's words have 1.
+    """
+
     text: str
+    start: float
+    end: float
+    confidence: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)

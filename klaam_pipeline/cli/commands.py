@@ -57,9 +57,10 @@ def prepare(arguments: Namespace) -> None:
 
 def plan(arguments: Namespace) -> None:
     from klaam_pipeline.config.load import load_recipe
-    from klaam_pipeline.data.filters import select_trainable, wav2vec2_frames
+    from klaam_pipeline.data.filters import select_trainable
     from klaam_pipeline.data.load import load_data
     from klaam_pipeline.data.plan import make_schedule, summarize
+    from klaam_pipeline.frames import wav2vec2_frames
 
     recipe = load_recipe(arguments.recipe, arguments.flags)
     corpora, _ = select_trainable(load_data(recipe)[0], recipe, wav2vec2_frames)
@@ -135,8 +136,9 @@ def align(arguments: Namespace) -> None:
 
 
 def lm(arguments: Namespace) -> None:
-    from klaam_pipeline.data.load import is_run, training_text
+    from klaam_pipeline.data.load import training_text
     from klaam_pipeline.lm import arpa, kneser_ney, sentences
+    from klaam_pipeline.run_layout import is_run
     from klaam_pipeline.scoring.protocols import ScoringRules
 
     rules, options = ScoringRules(None, arguments.normalization), _options(CorpusOptions, arguments)

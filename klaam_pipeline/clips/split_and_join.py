@@ -2,28 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Protocol, TypeVar
 
 from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.pauses import split_to_length
 from klaam_pipeline.segment import Segment, Word
 
 MARGIN_SECONDS = 0.2  # of a pause, kept on each side of a cut
 MAX_JOINED_GAP_SECONDS = 0.5  # a longer gap may hold speech that nobody transcribed
 _SLACK_SECONDS = 0.001  # keeps rounding to samples from taking a piece past its bound
-
-
-class Timed(Protocol):
-    @property
-    def start(self) -> float: ...
-
-    @property
-    def end(self) -> float: ...
-
-
-AnyWord = TypeVar("AnyWord", bound=Timed)
 
 
 def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
@@ -35,7 +24,7 @@ def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
     if end - segment.start <= bounds.max_seconds:
         return [segment]
     longest = bounds.max_seconds - _SLACK_SECONDS
-    runs = list(runs_between_pauses(words, longest, bounds.min_seconds))
+    runs = list(split_to_length(words, bounds.min_seconds, longest))
     # Each piece may reach to the middle of the pauses around it.
     middles = [(before[-1].end + after[0].start) / 2 for before, after in pairwise(runs)]
     pieces = []
@@ -65,32 +54,9 @@ def _timed_words(segment: Segment) -> Sequence[Word]:
         if len(words) != len(written):
             return ()
         # An aligner drops punctuation and case.
-        words = tuple(word._replace(text=token) for word, token in zip(words, written, strict=True))
+        words = tuple(replace(word, text=token) for word, token in zip(words, written, strict=True))
     middles = [segment.start, *((word.start + word.end) / 2 for word in words), segment.end or math.inf]
     return words if middles == sorted(middles) and all(word.start <= word.end for word in words) else ()
-
-
-def runs_between_pauses(
-    words: Sequence[AnyWord], longest: float, shortest: float
-) -> Iterator[Sequence[AnyWord]]:
-    pending = [words]
-    while pending:
-        run = pending.pop()
-        if len(run) == 1 or run[-1].end - run[0].start <= longest:
-            yield run
-        else:
-            cut = _best_cut(run, shortest)
-            pending += [run[cut:], run[:cut]]
-
-
-def _best_cut(run: Sequence[Timed], shortest: float) -> int:
-    """At the longest pause that leaves both sides long enough, and among equals nearest the middle."""
-
-    def merit(cut: int) -> tuple[bool, float, float]:
-        shorter_side = min(run[cut - 1].end - run[0].start, run[-1].end - run[cut].start)
-        return shorter_side >= shortest, round(run[cut].start - run[cut - 1].end, 2), shorter_side
-
-    return max(range(1, len(run)), key=merit)
 
 
 def join_neighbours(segments: Sequence[Segment], target_seconds: float) -> list[Segment]:

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.sampling.bucketing import Lengths
 
 logger = logging.getLogger(__name__)
@@ -30,11 +30,6 @@ class LeftOut:
     id: str
     reason: str
     message: str
-
-
-def wav2vec2_frames(samples: Counts) -> Counts:
-    """For the usual front end: a 25 ms window every 20 ms."""
-    return (samples - 400) // 320 + 1
 
 
 def select_trainable(
@@ -71,13 +66,8 @@ def select_trainable(
     return kept, left_out
 
 
-def frames_needed(text: str) -> int:
-    """CTC needs a frame for each label, and a blank between two that are the same."""
-    return len(text) + sum(a == b for a, b in pairwise(text))
-
-
 def _can_align(text: str, frames: int) -> bool:
-    return frames >= 2 * len(text) or frames >= frames_needed(text)  # the first test spares the count
+    return frames >= 2 * len(text) or frames >= ctc_frames_needed(text)  # the first test spares the count
 
 
 def _frames(seconds: Lengths, count_frames: FrameCounter, speed: float = 1.0) -> list[int]:
@@ -112,7 +102,7 @@ def _text_fault(text: str, frames: int) -> tuple[str, str] | None:
     if not text:
         return "no_text", "has no words once normalised; check its transcript"
     if not _can_align(text, frames):
-        needs = f"has {max(frames, 0)} frames, and CTC needs {frames_needed(text)} for its text"
+        needs = f"has {frames} frames, and CTC needs {ctc_frames_needed(text)} for its text"
         return "unalignable", f"{needs}; check its times"
     return None
 

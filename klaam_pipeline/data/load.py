@@ -18,6 +18,7 @@ from klaam_pipeline.corpora import hub_download
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError, require_choice
+from klaam_pipeline.run_layout import RECIPE_NAME
 from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.scoring.protocols import PROTOCOLS
 from klaam_pipeline.text.normalization import PROFILES, normalize_without
@@ -56,13 +57,9 @@ def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
     return _Loader(recipe).load(entry, for_training=False)
 
 
-def is_run(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in ("plan.json", "recipe.yaml"))
-
-
 def training_text(run: Path) -> list[str]:
     """Return the transcripts of a run's training corpora, without the clips that it set aside."""
-    train, _ = load_data(replace(load_recipe(run / "recipe.yaml"), eval=()))
+    train, _ = load_data(replace(load_recipe(run / RECIPE_NAME), eval=()))
     return [text for clip_set in train for text in clip_set.clips["text"][:]]
 
 

@@ -15,18 +15,19 @@ from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluati
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.decoder import Decoder
-from klaam_pipeline.inference.transcript import Word
 from klaam_pipeline.modeling.precision import dtype_name
+from klaam_pipeline.run_layout import is_run
 from klaam_pipeline.scoring.error_rates import Results, Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.summary import RATE_NAMES
+from klaam_pipeline.segment import Word
 
 logger = logging.getLogger(__name__)
 
 
 def require_free(folder: Path) -> None:
     """An earlier evaluation may be replaced. The results of a run, and a prepared dataset, may not."""
-    if folder.is_file() or (folder / "plan.json").exists() or prepared_folder.is_prepared(folder):
+    if folder.is_file() or is_run(folder) or prepared_folder.is_prepared(folder):
         raise InputError(
             f"{folder}: is a file, a run or a dataset; give a folder of its own, such as {folder}-dev"
         )

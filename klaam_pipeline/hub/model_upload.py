@@ -9,7 +9,7 @@ from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.corpora.hub_download import is_hub_id
 from klaam_pipeline.hub.cards import model_card
 from klaam_pipeline.hub.repository import Repository
-from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, NESTED_PROCESSOR_NAME, RESULTS_NAME
+from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, NESTED_PROCESSOR_NAME, RECIPE_NAME, RESULTS_NAME
 
 # Not checkpoints, the pickled arguments, or transcripts of a corpus that may not be shared.
 _SENT = (
@@ -27,7 +27,7 @@ _SENT = (
 
 class ModelUpload:
     def __init__(self, folder: Path, repo_id: str, license: str | None) -> None:
-        recipe = _without_local_paths(load_recipe(folder / "recipe.yaml"))
+        recipe = _without_local_paths(load_recipe(folder / RECIPE_NAME))
         results = json.loads((folder / RESULTS_NAME).read_bytes())
         names = [
             key[5:-4]
@@ -49,12 +49,12 @@ class ModelUpload:
     @property
     def sizes(self) -> dict[str, int]:
         return {name: file.stat().st_size for name, file in self._files.items()} | {
-            "recipe.yaml": len(self._recipe)
+            RECIPE_NAME: len(self._recipe)
         }
 
     def send(self, destination: Repository) -> None:
         """In one commit, so that weights never stand beside another run's vocabulary."""
-        written = {"README.md": self.card.encode(), "recipe.yaml": self._recipe.encode()}
+        written = {"README.md": self.card.encode(), RECIPE_NAME: self._recipe.encode()}
         # An earlier model's would be preferred by transformers 5, and make transformers 4 fail.
         stale = destination.files() & {NESTED_PROCESSOR_NAME} - self._files.keys()
         destination.commit("Add the model", {**self._files, **written}, delete=sorted(stale))

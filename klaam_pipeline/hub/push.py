@@ -8,7 +8,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.dataset_upload import DatasetUpload
 from klaam_pipeline.hub.model_upload import ModelUpload
 from klaam_pipeline.hub.repository import Repository
-from klaam_pipeline.run_layout import RESULTS_NAME
+from klaam_pipeline.run_layout import is_finished_run
 
 
 def push(folder: Path, repo_id: str, public: bool, license: str | None, dry_run: bool) -> str:
@@ -33,7 +33,7 @@ def send(folder: Path, destination: Repository, license: str | None = None) -> s
 def _kind(folder: Path) -> str:
     if prepared_folder.is_prepared(folder):
         return "dataset"
-    if all((folder / name).is_file() for name in (RESULTS_NAME, "recipe.yaml", "config.json")):
+    if is_finished_run(folder):
         return "model"
     raise InputError(
         f"{folder}: is neither a prepared dataset nor a finished run; give an output_dir of prepare or train"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from klaam_pipeline.inference.transcript import Word
 from klaam_pipeline.modeling.ctc.vocabulary import BLANK, UNKNOWN, WORD_DELIMITER, WORD_START
+from klaam_pipeline.segment import Word
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 Emissions = NDArray[np.float32]  # (frames, tokens), natural logs of probabilities

@@ -12,7 +12,7 @@ from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.lm_weights import LMWeights, load_tuned
-from klaam_pipeline.inference.transcript import Word
+from klaam_pipeline.segment import Word
 
 _STRETCH_SECONDS = 30.0  # of a recording's emissions that are decoded at once
 

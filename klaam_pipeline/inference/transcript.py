@@ -2,13 +2,7 @@
 
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True, slots=True)
-class Word:
-    text: str
-    start: float  # seconds
-    end: float
-    confidence: float  # the geometric mean of its frames' probabilities
+from klaam_pipeline.segment import Word
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from typing import Any
 
 from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.inference.alignment.aligner import Alignment
-from klaam_pipeline.inference.transcript import Transcript, Word
+from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.pauses import pause_before, split_at_long_pauses, split_until
+from klaam_pipeline.segment import Word
 
 LINE_LENGTH = 42  # characters; a cue has up to two lines
 MAX_CUE_SECONDS = 7.0
@@ -96,19 +98,23 @@ def _subtitles(transcript: Transcript, vtt: bool) -> Iterator[str]:
 
 def _cues(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
     """Cut at every long pause, and then at the longest near the middle until each cue can be read."""
-    cuts = [n for n in range(1, len(words)) if words[n].start - words[n - 1].end >= CUE_PAUSE_SECONDS]
-    pending = [words[first:last] for first, last in zip([0, *cuts], [*cuts, len(words)], strict=True)][::-1]
-    while pending:
-        run = pending.pop()
-        brief = not run or run[-1].end - run[0].start <= MAX_CUE_SECONDS - _LEAD_SECONDS - _LINGER_SECONDS
-        if len(run) > 1 and not (brief and max(map(len, _lines(run))) <= LINE_LENGTH):
-            middle_half = range(max(len(run) // 4, 1), len(run) - len(run) // 4)
-            cut = max(
-                (round(run[n].start - run[n - 1].end, 2), -abs(2 * n - len(run)), n) for n in middle_half
-            )[2]
-            pending += [run[cut:], run[:cut]]
-        elif run:
-            yield run
+    for run in split_at_long_pauses(words, lambda seconds: seconds >= CUE_PAUSE_SECONDS):
+        yield from split_until(words[run], _is_readable, _central_pause)
+
+
+def _is_readable(cue: Sequence[Word]) -> bool:
+    is_brief = cue[-1].end - cue[0].start <= MAX_CUE_SECONDS - _LEAD_SECONDS - _LINGER_SECONDS
+    return is_brief and max(map(len, _lines(cue))) <= LINE_LENGTH
+
+
+def _central_pause(cue: Sequence[Word]) -> int:
+    """Find the longest pause in the middle half of a cue. Ties go to the most central one."""
+
+    def rank(cut: int) -> tuple[float, int, int]:
+        return round(pause_before(cue, cut), 2), -abs(2 * cut - len(cue)), cut
+
+    quarter = len(cue) // 4
+    return max(range(max(quarter, 1), len(cue) - quarter), key=rank)
 
 
 def _lines(cue: Sequence[Word]) -> Sequence[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, SequenceFeatureExtractor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
+from klaam_pipeline.frames import convolved_frames
 from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, encoder_config
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 
@@ -49,13 +50,9 @@ class Featurizer:
         return features.new_zeros((clips, frames), dtype=torch.bool)
 
     def count_encoder_frames(self, samples: ArrayLike) -> NDArray[np.int64]:
-        frames = np.asarray(samples, np.int64)
-        if not self.takes_waveform:
-            windows = (frames - WINDOW_SAMPLES) // HOP_SAMPLES + 1
-            return np.maximum(windows // self.extractor.stride, 0)
-        for kernel, stride in zip(self.config.conv_kernel, self.config.conv_stride, strict=True):
-            frames = (frames - kernel) // stride + 1
-        return np.maximum(frames, 0)
+        if self.takes_waveform:
+            return convolved_frames(samples, self.config.conv_kernel, self.config.conv_stride)
+        return convolved_frames(samples, [WINDOW_SAMPLES], [HOP_SAMPLES]) // self.extractor.stride
 
     def count_frames(self, samples: ArrayLike) -> NDArray[np.int64]:
         """Return the number of frames of the logits. An adapter's convolutions follow the encoder."""
@@ -63,7 +60,6 @@ class Featurizer:
         if not getattr(config, "add_adapter", False):
             return frames
         padding = config.adapter_stride // 2 if config.model_type == W2V_BERT else 1
-        for _ in range(config.num_adapter_layers):
-            strided = (frames + 2 * padding - config.adapter_kernel_size) // config.adapter_stride + 1
-            frames = np.where(frames > 0, np.maximum(strided, 0), 0)
-        return frames
+        kernels = [config.adapter_kernel_size] * config.num_adapter_layers
+        strides = [config.adapter_stride] * config.num_adapter_layers
+        return convolved_frames(frames, kernels, strides, padding)

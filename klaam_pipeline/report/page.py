@@ -12,7 +12,7 @@ from klaam_pipeline.files import write_text
 from klaam_pipeline.report import charts
 from klaam_pipeline.report.dataset_page import describe_data
 from klaam_pipeline.report.run_page import describe_evaluation, describe_training
-from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME
+from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME, is_run
 from klaam_pipeline.scoring import summary
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
@@ -46,7 +46,7 @@ def write_report(folder: Path) -> Path:
 def _describe(folder: Path) -> tuple[str, dict[str, Any]]:
     if prepared_folder.is_prepared(folder):
         return "data.html", describe_data(folder)
-    page = describe_training(folder) if (folder / "plan.json").is_file() else {}
+    page = describe_training(folder) if is_run(folder) else {}
     page |= describe_evaluation(folder) if (folder / METRICS_NAME).is_file() else {}
     if not page:
         raise InputError(f"{folder}: has nothing to report; give an output_dir of prepare, train or evaluate")

@@ -7,7 +7,15 @@ from typing import Any
 
 from klaam_pipeline.files import read_lines
 from klaam_pipeline.report.charts import Points, line_chart
-from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
+from klaam_pipeline.run_layout import (
+    CHECKPOINT_PREFIX,
+    HYPOTHESES_NAME,
+    LEFT_OUT_NAME,
+    METRICS_NAME,
+    PLAN_NAME,
+    TRAINER_STATE_NAME,
+    WORST_CLIPS_NAME,
+)
 from klaam_pipeline.scoring import edits, summary
 
 _CONFUSIONS = 12
@@ -17,9 +25,11 @@ Page = dict[str, Any]
 
 def describe_training(folder: Path) -> Page:
     """A run that has not finished is shown up to its last checkpoint."""
-    plan = json.loads((folder / "plan.json").read_bytes())
-    states = [json.loads(file.read_bytes()) for file in folder.glob("checkpoint-*/trainer_state.json")]
-    if (final := folder / "trainer_state.json").exists():
+    plan = json.loads((folder / PLAN_NAME).read_bytes())
+    states = [
+        json.loads(file.read_bytes()) for file in folder.glob(f"{CHECKPOINT_PREFIX}*/{TRAINER_STATE_NAME}")
+    ]
+    if (final := folder / TRAINER_STATE_NAME).exists():
         states.insert(0, json.loads(final.read_bytes()))
     state: Page = max(
         states, key=lambda state: state["global_step"], default={"log_history": [], "global_step": 0}
@@ -46,7 +56,7 @@ def describe_training(folder: Path) -> Page:
         "plan": plan,
         "step": state["global_step"],
         "latest": next((entry for entry in reversed(history) if "loss" in entry), {}),
-        "left_out": Counter(row["reason"] for row in _rows(folder / "left_out.jsonl")),
+        "left_out": Counter(row["reason"] for row in _rows(folder / LEFT_OUT_NAME)),
         "charts": [chart for chart in charts if chart],
     }
 

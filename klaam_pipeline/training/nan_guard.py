@@ -10,12 +10,12 @@ from transformers import TrainingArguments
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_text
+from klaam_pipeline.run_layout import SKIPPED_STEPS_NAME
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.training.metrics import Outcome
 
 logger = logging.getLogger(__name__)
 
-SKIPPED_NAME = "skipped_steps.jsonl"
 # fp16 overflows for a few steps in a row while its loss scale comes down from 2^16.
 MAX_SKIPPED_IN_A_ROW = 25
 _NAMED = 5  # clips in a warning
@@ -25,7 +25,7 @@ class NanGuard:
     def __init__(self, args: TrainingArguments, ids: Callable[[Rows], list[str]]) -> None:
         self.in_a_row = 0
         self._args, self._ids = args, ids
-        self._file = Path(args.output_dir, SKIPPED_NAME)
+        self._file = Path(args.output_dir, SKIPPED_STEPS_NAME)
 
     def forget_after(self, step: int) -> None:
         """A resumed run takes those steps again. A kill may have left the last line unfinished."""

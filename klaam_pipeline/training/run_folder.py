@@ -18,7 +18,15 @@ from klaam_pipeline.evaluation.result_files import write_evaluation
 from klaam_pipeline.files import write_json, write_json_lines
 from klaam_pipeline.modeling import mms_adapters
 from klaam_pipeline.report.page import write_report
-from klaam_pipeline.run_layout import NESTED_PROCESSOR_NAME, OF_THE_FINAL_MODEL, RESULTS_NAME
+from klaam_pipeline.run_layout import (
+    FINAL_RESULT_NAMES,
+    LEFT_OUT_NAME,
+    NESTED_PROCESSOR_NAME,
+    PLAN_NAME,
+    RECIPE_NAME,
+    RESULTS_NAME,
+    TRAINER_STATE_NAME,
+)
 from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.training.checkpoints import folders
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
@@ -49,16 +57,16 @@ def begin(
     folder: Path, recipe: Recipe, record: RunRecord, resumed: Path | None, plan: Plan, left_out: list[LeftOut]
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name in OF_THE_FINAL_MODEL:
+    for name in FINAL_RESULT_NAMES:
         (folder / name).unlink(missing_ok=True)
     folders.remove_unfinished(folder)
     kept_until = record.step if resumed and resumed.parent.samefile(folder) else -1
     found = folders.find_checkpoints(folder)
     folders.remove(path for path in found if folders.step_of(path) > kept_until)
     RunRecord(record.identity, record.batch_seconds).write(folder)
-    write_json(folder / "plan.json", asdict(plan))
-    save_recipe(replace(recipe, batch_seconds=record.batch_seconds), folder / "recipe.yaml")
-    write_json_lines(folder / "left_out.jsonl", [asdict(clip) for clip in left_out])
+    write_json(folder / PLAN_NAME, asdict(plan))
+    save_recipe(replace(recipe, batch_seconds=record.batch_seconds), folder / RECIPE_NAME)
+    write_json_lines(folder / LEFT_OUT_NAME, [asdict(clip) for clip in left_out])
 
 
 def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
@@ -68,7 +76,7 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
         shutil.rmtree(draft, ignore_errors=True)
     trainer.save_model(str(draft))
     if trainer.args.should_save:
-        trainer.state.save_to_json(str(draft / "trainer_state.json"))
+        trainer.state.save_to_json(str(draft / TRAINER_STATE_NAME))
         if mms_adapters.has_adapters(trainer.model.config):
             mms_adapters.write_adapter(draft, recipe.target_lang or mms_adapters.ARABIC)
         for file in draft.iterdir():

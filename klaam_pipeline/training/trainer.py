@@ -21,6 +21,7 @@ from klaam_pipeline.modeling.ctc.setup import save_processor
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
 from klaam_pipeline.modeling.encoder_parts import blank_id
 from klaam_pipeline.modeling.masking import valid_frames
+from klaam_pipeline.run_layout import TRAINER_STATE_NAME
 from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training import trainer_internals
 from klaam_pipeline.training.checkpoints import folders
@@ -243,7 +244,7 @@ class CTCTrainer(Trainer):
         self._save_scaler(str(draft))
         tally = self._meter.gather()
         if self.args.should_save:
-            self.state.save_to_json(str(draft / "trainer_state.json"))
+            self.state.save_to_json(str(draft / TRAINER_STATE_NAME))
             replace(self._record, step=step, tally=tally, evaluation_due=evaluation_due).write(draft)
             folders.publish(draft, folders.checkpoint_at(self._folder, step))
             limit = self._recipe.training_arguments["save_total_limit"]

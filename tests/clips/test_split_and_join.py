@@ -24,7 +24,7 @@ def segment(start, end, text, speaker="", words=()):
 def test_pieces_fit_and_keep_every_word_with_its_audio(timing):
     words, time = [], 0
     for number, (pause, length) in enumerate(timing):
-        words.append(Word(time + pause, time := time + pause + length, f"w{number}"))
+        words.append(Word(f"w{number}", time + pause, time := time + pause + length))
     pieces = split_at_pauses(
         segment(0, time, " ".join(word.text for word in words), words=words), Bounds(0.3, 5)
     )

@@ -5,8 +5,9 @@ import pytest
 
 from klaam_pipeline import build_dataset
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.data.filters import select_trainable, wav2vec2_frames
+from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.load import load_data
+from klaam_pipeline.frames import wav2vec2_frames
 from tests.making import recording, run_process, tone, write, write_rows
 
 

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from klaam_pipeline import InputError, Recognizer, audio, build_dataset
 from klaam_pipeline.corpora.parsing.srt_vtt import parse_cues
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
-from klaam_pipeline.inference.transcript import Transcript, Word
+from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.inference.writers import render
+from klaam_pipeline.segment import Word
 from klaam_pipeline.text import normalize
 from tests import making
 from tests.inference.speech import programme, share_inside, text_of

@@ -74,7 +74,7 @@ def _tracks(source: Source, file: Path, lines: stm_ctm.Lines) -> tuple[_Tracks, 
             if min(start, duration) < 0:
                 raise RowError("has a negative time; give a start and a duration", Reason.BAD_TIMES)
             spoken = "" if fields[4].lower() in SILENCES else text
-            tracks[fields[0], fields[1]].append((origin, Word(start, round(start + duration, 6), spoken)))
+            tracks[fields[0], fields[1]].append((origin, Word(spoken, start, round(start + duration, 6))))
         except RowError as error:
             rejections.append(error.at(origin))
     return tracks, rejections

@@ -60,7 +60,7 @@ def _read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
     split = source.split_of(file, by_name=False)
     for tier, intervals in chosen:
         if words_of := _WORDS.fullmatch(tier):
-            words = ((Origin(name, i.line), Word(i.start, i.end, i.text)) for i in intervals)
+            words = ((Origin(name, i.line), Word(i.text, i.start, i.end)) for i in intervals)
             yield from group_words(words, split, recording, audio, words_of[1] or "")
         else:
             yield from _read_utterances(name, tier, intervals, split, recording, audio)

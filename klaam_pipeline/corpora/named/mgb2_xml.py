@@ -133,5 +133,5 @@ def _to_segment(source: Source, file: Path, origin: Origin, segment: _Element, a
         end=end,
         references=(" ".join(word.text for word in spoken),),
         speaker=f"{recording}/{who}" if who else "",  # speakers are numbered anew in each programme
-        words=tuple(Word(*word.span(), word.text) for word in spoken) if timed else (),
+        words=tuple(Word(word.text, *word.span()) for word in spoken) if timed else (),
     )

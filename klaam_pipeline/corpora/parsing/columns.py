@@ -116,7 +116,7 @@ def in_native_script(source: Source, file: Path, rows: list[Row]) -> Iterator[Ro
     converts = source.converts(file, [row.references[0] for row in rows if isinstance(row, Segment)])
     for row in rows:
         if converts and isinstance(row, Segment):
-            words = tuple(word._replace(text=to_arabic(word.text)) for word in row.words)
+            words = tuple(replace(word, text=to_arabic(word.text)) for word in row.words)
             row = replace(row, references=tuple(map(to_arabic, row.references)), words=words)
         yield row
 
@@ -195,9 +195,9 @@ def _words(written: Any) -> tuple[Word, ...]:
         return ()
     return tuple(
         Word(
-            parse_seconds(word["start"]),
-            parse_seconds(word["end"]),
-            str(_value("word", word.get("word", word.get("text")))),
+            start=parse_seconds(word["start"]),
+            end=parse_seconds(word["end"]),
+            text=str(_value("word", word.get("word", word.get("text")))),
         )
         for word in written
     )

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 from klaam_pipeline.audio import Samples
 from klaam_pipeline.clips.model_pass import Piece, UnalignableError
 from klaam_pipeline.clips.slicing import Bounds
-from klaam_pipeline.clips.split_and_join import runs_between_pauses
 from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alignment import forced_alignment
 from klaam_pipeline.inference.alignment.viterbi import ANY_WORD
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.chunking import stream_each
-from klaam_pipeline.inference.transcript import Transcript, Word
+from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.modeling.precision import dtype_name
+from klaam_pipeline.pauses import split_to_length
+from klaam_pipeline.segment import Word
 from klaam_pipeline.text.normalization import normalize
 from klaam_pipeline.text.tags import TAG
 
@@ -132,7 +133,7 @@ class Aligner:
         room = max(longest - 2 * _MARGIN_SECONDS, longest / 2)
         first = 0
         for group in _groups(words, tokens, pauses):
-            for run in runs_between_pauses(group, room, bounds.min_seconds):
+            for run in split_to_length(group, bounds.min_seconds, room):
                 last = first + len(run)
                 margin = min(_MARGIN_SECONDS, max(longest - (run[-1].end - run[0].start), 0) / 2)
                 start = round(max(run[0].start - margin, pauses[first].earliest_start), 3)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.inference.alignment.viterbi import BETWEEN, Labels, best_path
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 
@@ -26,7 +26,8 @@ class Span:
 
 
 def frames_needed(spellings: Sequence[Sequence[int]]) -> int:
-    return 1 + sum(len(own) + 1 + sum(a == b for a, b in pairwise(own)) for own in spellings)
+    """Return the fewest frames that hold these words, with one more around each."""
+    return sum(map(ctc_frames_needed, spellings)) + len(spellings) + 1
 
 
 def forced_align(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet) -> list[Span]:

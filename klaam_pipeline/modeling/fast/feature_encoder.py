@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from klaam_pipeline.frames import convolved_frames
 from klaam_pipeline.modeling.fast.onednn_linear import linear, prefers_onednn
 
 _CPU_PIECE_FRAMES = 50  # a second at a time stays in the cache
@@ -35,7 +36,7 @@ class FastFeatureEncoder:
             self._window = (self._window - 1) * stage.conv.stride[0] + stage.conv.kernel_size[0]
 
     def count_frames(self, samples: int) -> int:
-        return (samples - self._window) // self._hop + 1
+        return int(convolved_frames(samples, [self._window], [self._hop]))
 
     def __call__(self, waves: Tensor, lengths: Sequence[int]) -> Tensor:
         """(clips, samples) to (clips, frames, channels). Frames past a clip's end hold anything."""

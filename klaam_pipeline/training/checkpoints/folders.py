@@ -10,29 +10,29 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.training.checkpoints.run_record import RECORD_NAME
+from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, RECORD_NAME, TRAINER_STATE_NAME
 
 DRAFT_NAME = ".checkpoint.partial"
 _BIN_NAME = ".checkpoint.removed"
 
 
 def checkpoint_at(folder: Path, step: int) -> Path:
-    return folder / f"checkpoint-{step}"
+    return folder / f"{CHECKPOINT_PREFIX}{step}"
 
 
 def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.partition("-")[2])
+    return int(checkpoint.name.removeprefix(CHECKPOINT_PREFIX))
 
 
 def find_checkpoints(folder: Path) -> list[Path]:
     """From first to last."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    found = [path for path in folder.glob("*") if re.fullmatch(rf"{CHECKPOINT_PREFIX}\d+", path.name)]
     return sorted(found, key=step_of)
 
 
 def require_whole(checkpoint: Path) -> None:
     """A copy may be cut short, and Trainer would go on with a new optimiser without a word."""
-    needed = (RECORD_NAME, "trainer_state.json", "scheduler.pt", "optimizer*", "model*.safetensors")
+    needed = (RECORD_NAME, TRAINER_STATE_NAME, "scheduler.pt", "optimizer*", "model*.safetensors")
     faults = [f"lacks {pattern}" for pattern in needed if not any(checkpoint.glob(pattern))]
     faults += [f"has a damaged {file.name}" for file in sorted(checkpoint.glob("*")) if _is_cut_short(file)]
     if faults:

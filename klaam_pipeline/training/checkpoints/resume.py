@@ -7,9 +7,9 @@ from accelerate.utils import gather_object
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.run_layout import RESULTS_NAME
+from klaam_pipeline.run_layout import MODEL_CONFIG_NAME, RECIPE_NAME, RECORD_NAME, RESULTS_NAME
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints, require_whole
-from klaam_pipeline.training.checkpoints.run_record import RECORD_NAME, RunRecord, RunSettings
+from klaam_pipeline.training.checkpoints.run_record import RunRecord, RunSettings
 
 _OR_REPLACE = "give another output_dir, or replace the run with --overwrite_output_dir"
 
@@ -34,7 +34,7 @@ def find_resume_point(folder: Path, recipe: Recipe, identity: RunSettings) -> Re
 def _choose(folder: Path, recipe: Recipe, identity: RunSettings) -> ResumePoint:
     newest = next(reversed(find_checkpoints(folder)), None)
     asked = _asked_for(folder, recipe, newest)
-    has_model = any((folder / name).exists() for name in ("config.json", RESULTS_NAME))
+    has_model = any((folder / name).exists() for name in (MODEL_CONFIG_NAME, RESULTS_NAME))
     if (newest or has_model) and not recipe.overwrite_output_dir:
         finished = (folder / RESULTS_NAME).exists()
         holder = newest if newest and not finished else folder
@@ -67,12 +67,12 @@ def require_run_folder(folder: Path, recipe: Recipe) -> None:
         raise InputError(f"{folder}: is a file; give a folder as output_dir")
     if (folder / RECORD_NAME).exists():
         return
-    if (folder / "recipe.yaml").exists():
+    if (folder / RECIPE_NAME).exists():
         raise InputError(
             f"{folder}: holds a recipe.yaml that no run wrote, and a run would replace it; rename it"
         )
     others = find_checkpoints(folder) or any(
-        (folder / name).exists() for name in ("config.json", RESULTS_NAME)
+        (folder / name).exists() for name in (MODEL_CONFIG_NAME, RESULTS_NAME)
     )
     if others and not recipe.overwrite_output_dir:
         raise InputError(f"{folder}: holds a model, but no {RECORD_NAME} to go on by; {_OR_REPLACE}")

@@ -15,10 +15,10 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_json
+from klaam_pipeline.run_layout import RECORD_NAME
 from klaam_pipeline.training.loader.augmentation import Augmentation
 from klaam_pipeline.training.metrics import RunningSums
 
-RECORD_NAME = "klaam_run.json"
 FORMAT_VERSION = 1
 
 # Keys that do not change any step, or that count only through the clips and sounds that they select.

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline import audio
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.filters import frames_needed
+from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.modeling.ctc.vocabulary import encode, read_token_to_id
 from klaam_pipeline.modeling.encoder_parts import blank_id
 from klaam_pipeline.modeling.features import Featurizer
@@ -125,7 +125,7 @@ class Batches(Dataset[Batch]):
         if self._augmentation:
             self._augment_features(batch, samples, rngs, self._augmentation)
         frames = batch["frames"][: len(texts)]
-        unalignable = [count < frames_needed(text) for text, count in zip(texts, frames, strict=True)]
+        unalignable = [count < ctc_frames_needed(text) for text, count in zip(texts, frames, strict=True)]
         batch["contents"] = Contents(
             planned.number,
             planned.rows,

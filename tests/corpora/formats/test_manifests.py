@@ -12,6 +12,7 @@ import pytest
 
 from klaam_pipeline import audio, build_dataset
 from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.segment import Word
 from tests.corpora.reading import read
 from tests.making import recording, tone, write, write_rows
 
@@ -41,7 +42,7 @@ def test_lhotse_recordings_and_supervisions(tmp_path):
         write(tmp_path / f"c_{kind}_dev.jsonl.gz", gzip.compress("\n".join(map(json.dumps, rows)).encode()))
     segments, rejected = read(tmp_path)
     assert summary(segments) == [("s", "dev", 1.5, 3.5, 2, "sara", "نعم")]
-    assert segments[0].words == ((1.5, 2.5, "نعم"),)
+    assert segments[0].words == (Word("نعم", 1.5, 2.5),)
     assert [row[1:] for row in rejected] == [(2, "missing_audio"), (3, "malformed_row")]
 
 

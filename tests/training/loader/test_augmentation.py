@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from klaam_pipeline import InputError
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.data.filters import select_trainable, wav2vec2_frames
+from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.plan import make_schedule
+from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.loader.augmentation import (
     Augmentation,

@@ -1,0 +1,32 @@
+"""Counting frames: those that convolutions produce, and those that CTC needs."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+# wav2vec2's usual feature encoder, seen as one convolution: a 25 ms window every 20 ms.
+_WINDOW_SAMPLES = 400
+_HOP_SAMPLES = 320
+
+
+def convolved_frames(
+    lengths: ArrayLike, kernels: Sequence[int], strides: Sequence[int], padding: int = 0
+) -> NDArray[np.int64]:
+    """Return the output length of a stack of convolutions for each input length. Too short an input has 0."""
+    frames = np.asarray(lengths, np.int64)
+    for kernel, stride in zip(kernels, strides, strict=True):
+        convolved = (frames + 2 * padding - kernel) // stride + 1
+        frames = np.where(frames > 0, np.maximum(convolved, 0), 0)
+    return frames
+
+
+def wav2vec2_frames(samples: ArrayLike) -> NDArray[np.int64]:
+    """Return the frames of clips of so many samples, for when no model is loaded to ask."""
+    return convolved_frames(samples, [_WINDOW_SAMPLES], [_HOP_SAMPLES])
+
+
+def ctc_frames_needed(labels: Sequence[object]) -> int:
+    """Return the fewest frames that can emit `labels`: one each, and a blank between two that are equal."""
+    return len(labels) + sum(first == second for first, second in pairwise(labels))
