@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend."""
+"""The errors that a user can act on."""
 
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -6,6 +6,18 @@ from difflib import get_close_matches
 
 class InputError(ValueError):
     """Bad input. The message says where, what was found and what to do."""
+
+
+class OutOfMemoryError(InputError):
+    """The model or a batch does not fit in the device's memory."""
+
+
+class DivergenceError(InputError):
+    """Training stopped because its gradients or weights are not finite."""
+
+
+class HubUnreachableError(InputError):
+    """The Hugging Face Hub did not answer. The same call may work later."""
 
 
 def suggestion(name: str, known: Collection[str]) -> str:

@@ -169,7 +169,7 @@ def report(arguments: Namespace) -> None:
 
 
 def _decoder_and_corpus(arguments: Namespace) -> tuple["Decoder", "ClipSet", "ScoringRules"]:
-    from klaam_pipeline.config.load import default_name
+    from klaam_pipeline.config.recipe import default_name
     from klaam_pipeline.data.load import load_for_scoring
     from klaam_pipeline.inference.decoder import Decoder
     from klaam_pipeline.scoring.protocols import ScoringRules

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from klaam_pipeline.config.parse import RawValue, read_flags, read_yaml
-from klaam_pipeline.config.recipe import TRAINING_DEFAULTS, CorpusEntry, Recipe
+from klaam_pipeline.config.recipe import TRAINING_DEFAULTS, CorpusEntry, Recipe, default_name
 from klaam_pipeline.config.training_arguments import UNSUPPORTED, other_names, trainer_keys
 from klaam_pipeline.config.values import typed
 from klaam_pipeline.errors import InputError, suggestion
@@ -77,10 +77,6 @@ def to_yaml(recipe: Recipe) -> str:
         settings[key] = [{k: v for k, v in entry.items() if v != usual[k]} for entry in settings[key]]
     settings = {key: value for key, value in settings.items() if value not in (None, [])}
     return yaml.safe_dump(settings | arguments, allow_unicode=True, sort_keys=False)
-
-
-def default_name(path: str) -> str:
-    return Path(path).resolve().stem if path in (".", "..") else Path(path).stem
 
 
 def _by_own_names(written: dict[str, RawValue], known: dict[str, str]) -> dict[str, RawValue]:

@@ -20,6 +20,9 @@ def _column(holds: str) -> Any:
 class CorpusOptions:
     format: str | None = setting(None, "the corpus's layout; detected by default")
     script: str = setting("auto", "buckwalter or native; detected in each file by default")
+    encoding: str | None = setting(
+        None, "the transcripts' encoding, where it is not UTF-8 or Windows-1256 and has no byte order mark"
+    )
     config: str | None = setting(
         None, "a Hub dataset's config, a language's folder, or MASC's clean or noisy"
     )

@@ -1,6 +1,7 @@
 """What a recipe holds."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from klaam_pipeline.config.options import CorpusOptions, setting
@@ -26,6 +27,11 @@ TRAINING_DEFAULTS: dict[str, Any] = {
 def _config_key(help: str, default: Any = None) -> Any:
     """A key that overrides the checkpoint's configuration where it is set."""
     return setting(default, help, in_config=True)
+
+
+def default_name(path: str) -> str:
+    """Return the name of a corpus whose recipe entry gives none."""
+    return Path(path).resolve().stem if path in (".", "..") else Path(path).stem
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,14 @@ class Recipe:
     num_adapter_layers: int | None = _config_key("layers of that adapter")
     adapter_kernel_size: int | None = _config_key("frames that each layer of that adapter convolves")
     adapter_stride: int | None = _config_key("each layer of that adapter divides the frame rate by this")
+
+    def dataset_entry(self) -> CorpusEntry | None:
+        """Return the corpus that `dataset_name` names, with the options for reading it."""
+        if not self.dataset_name:
+            return None
+        return CorpusEntry(
+            self.dataset_name, default_name(self.dataset_name), config=self.dataset_config_name
+        )
 
     @property
     def cached_layers(self) -> int:

@@ -11,7 +11,7 @@ from datasets import Dataset, concatenate_datasets
 
 from klaam_pipeline.clips import build, corpus, holdout, prepared_folder, summary
 from klaam_pipeline.clips.slicing import Bounds
-from klaam_pipeline.config.load import default_name, load_recipe
+from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.corpora import hub_download
@@ -37,10 +37,7 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
         require_choice("protocol", recipe.protocol, PROTOCOLS)
     loader = _Loader(recipe)
     train_entries, eval_entries = recipe.train, recipe.eval
-    if recipe.dataset_name:
-        entry = CorpusEntry(
-            recipe.dataset_name, default_name(recipe.dataset_name), config=recipe.dataset_config_name
-        )
+    if entry := recipe.dataset_entry():
         train_entries = (replace(entry, split=recipe.train_split_name),)
         scored = recipe.eval_split_name or _split_to_score(loader.splits(entry), recipe.train_split_name)
         eval_entries = eval_entries or ((replace(entry, split=scored),) if scored else ())
