@@ -3,14 +3,14 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from klaam_pipeline.config.parse import RawValue, read_flags, read_yaml
+from klaam_pipeline.config.parse import RawValue, read_flags, read_mapping, read_yaml
 from klaam_pipeline.config.recipe import TRAINING_DEFAULTS, CorpusEntry, Recipe, default_name
 from klaam_pipeline.config.training_arguments import UNSUPPORTED, other_names, trainer_keys
 from klaam_pipeline.config.values import typed
@@ -34,14 +34,32 @@ _RANGES = {
 
 
 def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) -> Recipe:
-    own = {field.name: _annotation(field) for field in fields(Recipe) if field.metadata}
-    known = trainer_keys() | own
+    """Return the recipe in `file`, overridden by command-line flags."""
     if not file and flags and flags[0].lower().endswith((".json", ".yaml", ".yml")):
         file, *flags = flags  # as Hugging Face scripts take a file of arguments
-    in_file = _by_own_names(read_yaml(Path(file)), known) if file else {}
-    in_flags = _by_own_names(read_flags(flags), known)
+    return _build(read_yaml(Path(file)) if file else {}, read_flags(flags))
+
+
+def make_recipe(
+    source: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Mapping[str, Any]
+) -> Recipe:
+    """Return the recipe in a file or a dict, overridden by Python values."""
+    if isinstance(source, Mapping):
+        base = read_mapping(source, "the recipe")
+    else:
+        base = read_yaml(Path(source)) if source else {}
+    return _build(base, read_mapping(overrides, "keyword argument"))
+
+
+def _build(base: dict[str, RawValue], overrides: dict[str, RawValue]) -> Recipe:
+    own = {field.name: _annotation(field) for field in fields(Recipe) if field.metadata}
+    known = trainer_keys() | own
+    in_file = _by_own_names(base, known)
+    in_flags = _by_own_names(overrides, known)
     if "dataset_name" in in_flags:
         in_file = {key: value for key, value in in_file.items() if key not in _LISTS}
+    if "train" in in_flags:
+        in_file.pop("dataset_name", None)
     written = in_file | in_flags
     corpora = {key: _corpora(key, written.pop(key)) for key in _LISTS if key in written}
     values = _typed_values(written, known, also_known=_LISTS)
@@ -166,6 +184,8 @@ def _corpora(key: str, written: RawValue) -> tuple[CorpusEntry, ...]:
     entries: dict[str, CorpusEntry] = {}
     for item in written.value:
         values = _typed_values(item.value, known) if isinstance(item.value, dict) else {}
+        if isinstance(item.value, str):
+            values = {"path": item.value}
         if "path" not in values:
             raise InputError(f"{item.where}: this corpus has no path; {example}")
         try:

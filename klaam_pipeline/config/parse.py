@@ -4,10 +4,11 @@ Scalars stay text until their key's type is known. PyYAML's own typing reads 3e-
 False, and lets a repeated key win.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -64,6 +65,19 @@ def read_flags(words: Sequence[str]) -> dict[str, RawValue]:
         items = [RawValue(value, f"--{name}") for value in values]
         settings[name] = items[0] if len(items) == 1 else RawValue(items or None, f"--{name}")
     return settings
+
+
+def read_mapping(settings: Mapping[str, Any], where: str) -> dict[str, RawValue]:
+    """Return Python values as they would be written in a recipe."""
+    return {str(key): _from_python(value, where) for key, value in settings.items()}
+
+
+def _from_python(value: Any, where: str) -> RawValue:
+    if isinstance(value, Mapping):
+        return RawValue(read_mapping(value, where), where)
+    if isinstance(value, list | tuple):
+        return RawValue([_from_python(item, where) for item in value], where)
+    return RawValue("null" if value is None else str(value), where)
 
 
 def _require_shallow(text: str, file: Path) -> None:

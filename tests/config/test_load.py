@@ -69,7 +69,7 @@ def test_a_saved_recipe_loads_the_same_and_holds_no_token(tmp_path):
         ("train: [{path: a, probability: 1}, {path: b}]", "only some corpora"),
         ("train: [{path: a}, {path: x/a}]", "two corpora named a"),
         ("train: a", "train is not a list"),
-        ("train: [a]", "has no path"),
+        ("train: [{name: a}]", "has no path"),
         ("- a", "is not a recipe"),
         ("", "name the training data"),
     ],
