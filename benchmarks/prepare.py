@@ -22,7 +22,7 @@ Result = tuple[float, float]  # seconds without the imports, and peak MiB
 
 
 def time_ours(recording: Path) -> Result:
-    """The whole command, with its report."""
+    """Time the whole command, with its report."""
     for module in ("clips.build", "report.page"):  # the command would import them once the clock runs
         import_module(f"klaam_pipeline.{module}")
     with TemporaryDirectory() as scratch:
@@ -32,7 +32,7 @@ def time_ours(recording: Path) -> Result:
 
 
 def time_lhotse(recording: Path, backend: str) -> Result:
-    """The channels are mixed here, since its to_mono decodes a clip once for each."""
+    """Time lhotse. The channels are mixed here, since its to_mono decodes a clip once for each."""
     import lhotse
 
     lhotse.set_current_audio_backend(backend)
@@ -47,26 +47,31 @@ def time_lhotse(recording: Path, backend: str) -> Result:
         return time.monotonic() - started, mebibytes()
 
 
+def describe(audio_format: str, results: dict[str, list[Result]]) -> str:
+    our_times = [seconds for seconds, _ in results["ours"]]
+    rows = []
+    for name, rounds in results.items():
+        times, peaks = zip(*rounds, strict=True)
+        rows.append((name, spread(times, 1), ratios(times, our_times), f"{max(peaks):.0f}"))
+    return terminal.table([audio_format, "seconds", "this / ours", "peak MiB"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--formats", nargs="+", default=["wav", "mp3"])
     parser.add_argument("--backends", nargs="*", default=["default"], help="lhotse's, as TorchcodecBackend")
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    lengths = corpora.draw_lengths(round(60 * given.minutes / (MEAN_CLIP_SECONDS + corpora.GAP_SECONDS)))
-    for suffix in given.formats:
+    lengths = corpora.draw_lengths(round(60 * arguments.minutes / (MEAN_CLIP_SECONDS + corpora.GAP_SECONDS)))
+    for suffix in arguments.formats:
         with TemporaryDirectory() as scratch:
-            corpora.write_recording(recording := Path(scratch, f"long.{suffix}"), lengths, RATE, 2)
-            peers = {f"lhotse ({name})": partial(time_lhotse, recording, name) for name in given.backends}
-            results = take_turns({"ours": partial(time_ours, recording), **peers}, given.rounds)
-        times = {name: [seconds for seconds, _ in own] for name, own in results.items()}
-        peaks = {name: max(peak for _, peak in own) for name, own in results.items()}
-        rows = [
-            (n, spread(own, 1), ratios(own, times["ours"]), f"{peaks[n]:.0f}") for n, own in times.items()
-        ]
-        print(terminal.table([suffix, "seconds", "this / ours", "peak MiB"], rows))
+            recording = Path(scratch, f"long.{suffix}")
+            corpora.write_recording(recording, lengths, RATE, channels=2)
+            peers = {f"lhotse ({name})": partial(time_lhotse, recording, name) for name in arguments.backends}
+            results = take_turns({"ours": partial(time_ours, recording), **peers}, arguments.rounds)
+        print(describe(suffix, results))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import torch
@@ -66,8 +67,10 @@ def make_peers(round: steps.Round, our_peak: float) -> dict[str, Contender]:
     }
 
 
-def measure(first: steps.Round, given: argparse.Namespace, flags: list[str]) -> dict[str, list[steps.Timing]]:
-    """`ready_at` becomes the seconds since the process was started."""
+def measure(
+    first: steps.Round, arguments: argparse.Namespace, flags: list[str]
+) -> dict[str, list[steps.Timing]]:
+    """Time each contender in each round. `ready_at` becomes the seconds since the process was started."""
     timings = defaultdict(list)
 
     def run(name: str, contender: Contender, round: steps.Round) -> None:
@@ -77,10 +80,10 @@ def measure(first: steps.Round, given: argparse.Namespace, flags: list[str]) -> 
         print(f"{name}: {timing.audio_seconds / timing.seconds:,.2f} audio s/s", file=sys.stderr)
 
     peers: dict[str, Contender] = {}
-    for number in range(given.rounds):
-        round = replace(first, offset=(number + 0.5) / given.rounds)
-        run("ours", partial(steps.time_ours, flags=flags, profile=given.profile and not number), round)
-        if given.no_peers:
+    for number in range(arguments.rounds):
+        round = replace(first, offset=(number + 0.5) / arguments.rounds)
+        run("ours", partial(steps.time_ours, flags=flags, profile=arguments.profile and not number), round)
+        if arguments.no_peers:
             continue
         if round.dtype != "float32" and not torch.cuda.is_available():
             run("in float32, ours", partial(steps.time_ours, flags=flags), replace(round, dtype="float32"))
@@ -91,19 +94,21 @@ def measure(first: steps.Round, given: argparse.Namespace, flags: list[str]) -> 
 
 
 def describe(timings: dict[str, list[steps.Timing]], timed_steps: int, peak_flops: float) -> str:
-    speeds = {name: [t.audio_seconds / t.seconds for t in own] for name, own in timings.items()}
+    speeds = {
+        name: [timing.audio_seconds / timing.seconds for timing in rounds] for name, rounds in timings.items()
+    }
     rows = [
         (
             name,
             spread(speeds[name]),
             ratios(speeds["ours"], speeds[name]),
-            spread((100 * t.flops / t.seconds / peak_flops for t in own), 0),
-            f"{sum(t.audio_seconds for t in own) / len(own) / timed_steps:.0f}",
-            f"{max(t.peak_mebibytes for t in own) / 1024:.1f}",
-            f"{own[0].ready_at:.0f}",
-            f"{own[0].warm_up_seconds:.0f}",
+            spread((100 * timing.flops / timing.seconds / peak_flops for timing in rounds), 0),
+            f"{fmean(timing.audio_seconds for timing in rounds) / timed_steps:.0f}",
+            f"{max(timing.peak_mebibytes for timing in rounds) / 1024:.1f}",
+            f"{rounds[0].ready_at:.0f}",
+            f"{rounds[0].warm_up_seconds:.0f}",
         )
-        for name, own in timings.items()
+        for name, rounds in timings.items()
     ]
     columns = ["audio s/s", "ours / this", "% of matrix rate", "audio s/step", "GiB", "start s", "warm-up s"]
     return terminal.table(["", *columns], rows)
@@ -113,27 +118,37 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     for name, default in (ON_GPU if on_gpu else ON_CPU).items():
-        shapes = f"; a checkpoint, or one of {', '.join(models.SHAPES)}" * (name == "model")
+        shapes = f"; a checkpoint, or one of {', '.join(models.SHAPES)}" if name == "model" else ""
         parser.add_argument(
             f"--{name}", type=type(default), default=default, help=f"default: {default}{shapes}"
         )
     parser.add_argument("--profile", action="store_true", help="show where the time of our steps goes")
     parser.add_argument("--no_peers", action="store_true", help="time ours alone")
-    given, flags = parser.parse_known_args()
+    arguments, flags = parser.parse_known_args()
     with TemporaryDirectory() as scratch:
-        lengths = corpora.draw_lengths(given.clips)
+        lengths = corpora.draw_lengths(arguments.clips)
         corpus = corpora.write_prepared(Path(scratch), lengths)
-        model = models.find_model(given.model, Path(scratch))
-        peak_flops = models.matrix_flops_per_second(getattr(torch, given.dtype))
+        model = models.find_model(arguments.model, Path(scratch))
+        peak_flops = models.matrix_flops_per_second(getattr(torch, arguments.dtype))
         first = steps.Round(
-            model, corpus, lengths, given.dtype, given.batch_seconds, given.warm_steps, given.steps, 0
+            model,
+            corpus,
+            lengths,
+            arguments.dtype,
+            arguments.batch_seconds,
+            arguments.warm_steps,
+            arguments.steps,
+            0,
         )
-        timings = measure(first, given, flags)
+        timings = measure(first, arguments, flags)
     device = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(
-        given.model, given.dtype, *flags, f"on {device}, whose matrix rate is {peak_flops / 1e9:,.0f} GFLOP/s"
+        arguments.model,
+        arguments.dtype,
+        *flags,
+        f"on {device}, whose matrix rate is {peak_flops / 1e9:,.0f} GFLOP/s",
     )
-    print(describe(timings, given.steps, peak_flops))
+    print(describe(timings, arguments.steps, peak_flops))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,10 @@ from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """Bad input. The message says where, what was found and what to do."""
+    """A problem that the user can fix. The message says where, what was found and what to do.
+
+    It is a mistake in a file or a setting, unless it is one of the subclasses.
+    """
 
 
 class OutOfMemoryError(InputError):
@@ -21,12 +24,13 @@ class HubUnreachableError(InputError):
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
-    """What to do about a name that is not one of `known`."""
+    """Return advice for a name that is not one of `known`."""
     if nearest := get_close_matches(name, known, n=1, cutoff=0):
         return f"did you mean {nearest[0]!r}?"
     return "remove it"
 
 
 def require_choice(setting: str, value: str, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of `choices`."""
     if value not in choices:
         raise InputError(f"{setting} is {value!r}; use one of {', '.join(choices)}")

@@ -12,11 +12,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """`text` with escape codes spelt out, so that a data file cannot steer the terminal."""
+    """Return `text` with escape codes spelt out, so that a data file cannot steer the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:
+    """Describe a length of time in seconds, minutes or hours."""
     if seconds >= 3600:
         return f"{seconds / 3600:,.2f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
@@ -28,7 +29,7 @@ def size(count: float) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A plain-text table with names in the first column and figures in the others."""
+    """Return a plain-text table with names in the first column and figures in the others."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for number, title in enumerate(header):
         grid.add_column(title, justify="right" if number else "left", overflow="fold")
@@ -41,5 +42,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def progress_bar() -> Progress:
+    """Return a progress bar on standard error, to be used in a `with` block."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)

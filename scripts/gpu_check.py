@@ -82,7 +82,8 @@ def plan(tiny: bool) -> list[list[Step]]:
 
 def run_stage(steps: list[Step], deadline: float) -> list[Outcome]:
     """Run `steps` at the same time, and end those that outlast `deadline`, on the monotonic clock."""
-    started, running = time.monotonic(), []
+    started = time.monotonic()
+    running = []
     for step in steps:
         log = TemporaryFile()  # noqa: SIM115
         process = subprocess.Popen(
@@ -116,8 +117,9 @@ def run_stage(steps: list[Step], deadline: float) -> list[Outcome]:
 
 
 def run_all(stages: list[list[Step]], limit_seconds: float, report: Path) -> list[Outcome]:
-    """A stage may use the time that earlier ones left. The report is written again after each."""
-    deadline, outcomes = time.monotonic(), []
+    """Run the stages, and rewrite the report after each. A stage may use the time that earlier ones left."""
+    deadline = time.monotonic()
+    outcomes = []
     for steps in stages:
         deadline += max(step.share for step in steps) * limit_seconds
         for outcome in run_stage(steps, deadline):
@@ -131,7 +133,9 @@ def run_all(stages: list[list[Step]], limit_seconds: float, report: Path) -> lis
 
 def describe(outcomes: list[Outcome]) -> str:
     lines = ["# klaam-pipeline's GPU check", "", "| Step | Result | Ended within |", "|---|---|---|"]
-    lines += [f"| {each.step.title} | {each.verdict} | {each.seconds:.0f} s |" for each in outcomes]
+    lines += [
+        f"| {outcome.step.title} | {outcome.verdict} | {outcome.seconds:.0f} s |" for outcome in outcomes
+    ]
     for outcome in outcomes:
         arguments = outcome.step.arguments
         command = "" if arguments[0] == "-c" else f"$ python {shlex.join(arguments)}\n"
@@ -144,10 +148,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--report", type=Path, default=Path("gpu_check.md"), help="default: %(default)s")
     parser.add_argument("--tiny", action="store_true", help="rehearse with a tiny model, as on a CPU")
-    given = parser.parse_args()
-    given.report.parent.mkdir(parents=True, exist_ok=True)
-    outcomes = run_all(plan(given.tiny), TIME_LIMIT_SECONDS, given.report)
-    print(f"The report is {given.report}")
+    arguments = parser.parse_args()
+    arguments.report.parent.mkdir(parents=True, exist_ok=True)
+    outcomes = run_all(plan(arguments.tiny), TIME_LIMIT_SECONDS, arguments.report)
+    print(f"The report is {arguments.report}")
     return 0 if all(outcome.verdict == "passed" for outcome in outcomes) else 1
 
 

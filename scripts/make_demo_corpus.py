@@ -1,5 +1,6 @@
 """Synthesise the demo's two corpora with espeak-ng, into klaam_pipeline/demo/corpora."""
 
+import csv
 import io
 import itertools
 import random
@@ -13,7 +14,7 @@ import soundfile
 import soxr
 
 from klaam_pipeline.audio import Samples
-from klaam_pipeline.text import normalize, to_buckwalter
+from klaam_pipeline.text import normalize, to_arabic, to_buckwalter
 
 CORPORA = Path(__file__).parents[1] / "klaam_pipeline/demo/corpora"
 RATE = 22_050  # Hz, espeak-ng's own
@@ -37,7 +38,7 @@ def speak(sentence: str, voice: str, rng: random.Random) -> Samples:
 def record(
     sentences: Iterator[str], count: int, voices: list[str], rng: random.Random
 ) -> tuple[Samples, list[Line]]:
-    """One long recording of sentences with pauses between them."""
+    """Return one long recording of sentences with pauses between them."""
     pieces: list[Samples] = []
     lines = []
     for sentence in itertools.islice(sentences, count):
@@ -49,7 +50,7 @@ def record(
 
 
 def write_programmes(sentences: Iterator[str], rng: random.Random) -> None:
-    """MGB-3's layout: Buckwalter transcripts with the times in their ids."""
+    """Write MGB-3's layout: Buckwalter transcripts with the times in their ids."""
     (CORPORA / "programmes/wav").mkdir(parents=True)
     for split, numbers, count in [("adapt", [1, 2, 3], 36), ("dev", [4], 20)]:
         rows = []
@@ -68,7 +69,7 @@ def write_programmes(sentences: Iterator[str], rng: random.Random) -> None:
 
 
 def write_subtitled(sentences: Iterator[str], rng: random.Random) -> None:
-    """Stereo MP3 with SRT beside it, vowel marks and punctuation included."""
+    """Write stereo MP3 with SRT beside it, vowel marks and punctuation included."""
     (CORPORA / "subtitled").mkdir()
     for number, voice in enumerate([VOICES[2], VOICES[5]], start=1):
         samples, lines = record(sentences, 24, [voice], rng)
@@ -76,10 +77,22 @@ def write_subtitled(sentences: Iterator[str], rng: random.Random) -> None:
         stereo = np.stack([samples, 0.8 * samples], axis=1)
         soundfile.write(file, stereo, RATE, compression_level=0.75, bitrate_mode="CONSTANT")
         cues = [
-            f"{n}\n{clock(start)} --> {clock(end)}\n{text}.\n"
-            for n, (start, end, text) in enumerate(lines, 1)
+            f"{index}\n{clock(start)} --> {clock(end)}\n{text}.\n"
+            for index, (start, end, text) in enumerate(lines, 1)
         ]
         file.with_suffix(".srt").write_text("\n".join(cues), encoding="utf-8")
+
+
+def write_table() -> None:
+    """Write the programmes' transcripts again as the CSV file that the tutorial starts from."""
+    with CORPORA.with_name("talks.csv").open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["audio", "start", "end", "text"])
+        for transcripts in sorted(CORPORA.glob("programmes/*/espeak/text_noverlap.bw")):
+            for line in transcripts.read_text(encoding="utf-8").splitlines():
+                id, text = line.split(" ", 1)
+                recording, start, end = id.rsplit("_", 2)
+                table.writerow([f"{recording}.opus", start, end, to_arabic(text)])
 
 
 def clock(seconds: float) -> str:
@@ -91,8 +104,8 @@ def main() -> None:
     rng = random.Random(0)
     # Each sentence is used once, so none of dev's is trained on.
     sentences = [
-        f"{v} {who} إِلَى {place} {time}".strip()
-        for v, who, place, time in itertools.product(VERBS, PEOPLE, PLACES, TIMES)
+        f"{verb} {person} إِلَى {place} {time}".strip()
+        for verb, person, place, time in itertools.product(VERBS, PEOPLE, PLACES, TIMES)
     ]
     rng.shuffle(sentences)
     unused = iter(sentences)
@@ -100,6 +113,7 @@ def main() -> None:
         shutil.rmtree(CORPORA / corpus, ignore_errors=True)
     write_programmes(unused, rng)
     write_subtitled(unused, rng)
+    write_table()
 
 
 if __name__ == "__main__":

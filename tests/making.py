@@ -57,7 +57,7 @@ def sentence(rng, words):
 def spoken(text, rng):
     """Every letter is a tone of its own, and so is the space."""
     tones = (tone(rng.uniform(0.1, 0.14), 400 + 900 * (LETTERS + " ").index(letter)) for letter in text)
-    return np.concatenate([piece for own in tones for piece in (own, np.zeros(900, np.float32))])
+    return np.concatenate([piece for letter in tones for piece in (letter, np.zeros(900, np.float32))])
 
 
 def spelling_corpus(folder, clips, seed):
@@ -95,7 +95,7 @@ def tiny_model(folder, encoder="wav2vec2", *, head=True, tokens=None, tokenizer=
     import transformers
 
     transformers.set_seed(0)
-    family, own = ENCODERS[encoder]
+    family, settings = ENCODERS[encoder]
     tokens = tokens or ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
     shape = {
         "hidden_size": 32,
@@ -106,7 +106,7 @@ def tiny_model(folder, encoder="wav2vec2", *, head=True, tokens=None, tokenizer=
         "mask_time_prob": 0.0,
         **dict.fromkeys(NO_DROPOUT, 0.0),
     }
-    front_end = {
+    feature_encoder = {
         "conv_dim": [32, 32],
         "conv_kernel": [80, 9],
         "conv_stride": [40, 8],
@@ -114,8 +114,8 @@ def tiny_model(folder, encoder="wav2vec2", *, head=True, tokens=None, tokenizer=
         "num_conv_pos_embedding_groups": 2,
     }
     filterbank = family == "Wav2Vec2Bert"
-    shape |= {"conformer_conv_dropout": 0.0} if filterbank else front_end
-    config = getattr(transformers, f"{family}Config")(vocab_size=len(tokens), **shape | own | overrides)
+    shape |= {"conformer_conv_dropout": 0.0} if filterbank else feature_encoder
+    config = getattr(transformers, f"{family}Config")(vocab_size=len(tokens), **shape | settings | overrides)
     headless = "ForPreTraining" if family == "Wav2Vec2" else "Model"
     getattr(transformers, family + ("ForCTC" if head else headless))(config).save_pretrained(folder)
     extractor = (
@@ -175,12 +175,12 @@ def attention_mask(batch):
 
 
 def exact_speller(folder):
-    """A wav2vec2 that is not trained but set: its front end is a filter for each tone of `spoken`."""
+    """A wav2vec2 that is not trained but set: its feature encoder is a filter for each tone of `spoken`."""
     import torch
     import transformers
 
-    front_end = {"conv_dim": [25, 7], "conv_kernel": [400, 1], "conv_stride": [320, 1]}
-    tiny_model(folder, "xls-r", tokens=[*LETTERS, "|", "<pad>", "<unk>"], pad_token_id=6, **front_end)
+    feature_encoder = {"conv_dim": [25, 7], "conv_kernel": [400, 1], "conv_stride": [320, 1]}
+    tiny_model(folder, "xls-r", tokens=[*LETTERS, "|", "<pad>", "<unk>"], pad_token_id=6, **feature_encoder)
     model = transformers.AutoModelForCTC.from_pretrained(folder).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.fill_(name.endswith(("norm.weight", "original1")))

@@ -21,15 +21,16 @@ _WORDS_PER_SECOND = 2.2
 
 
 def draw_lengths(clips: int) -> NDArray[np.float64]:
-    """Every percentile in its due share, in random order."""
+    """Return clip lengths that follow PERCENTILES, in random order."""
     lengths = np.interp(np.linspace(0, 100, clips), list(PERCENTILES), list(PERCENTILES.values()))
     np.random.default_rng(0).shuffle(lengths)
     return lengths
 
 
 def write_recording(file: Path, lengths: NDArray[np.float64], rate: int, channels: int) -> None:
-    """Noise, with train.jsonl beside it."""
-    rng, starts = np.random.default_rng(0), (lengths + GAP_SECONDS).cumsum() - lengths - GAP_SECONDS
+    """Write a recording of noise, with train.jsonl beside it."""
+    rng = np.random.default_rng(0)
+    starts = (lengths + GAP_SECONDS).cumsum() - lengths - GAP_SECONDS
     file.parent.mkdir(parents=True, exist_ok=True)
     with soundfile.SoundFile(file, "w", rate, channels) as sound:
         for _ in range(math.ceil(starts[-1] + lengths[-1])):
@@ -47,18 +48,20 @@ def write_recording(file: Path, lengths: NDArray[np.float64], rate: int, channel
 
 
 def write_prepared(folder: Path, lengths: NDArray[np.float64], copies: int = 1) -> Path:
-    """The copies are hard links to one shard, so a corpus of any size fits on the disk."""
+    """Write a prepared folder. Its copies are hard links, so a corpus of any size fits on the disk."""
     from klaam_pipeline import build_dataset
     from klaam_pipeline.clips import prepared_folder
     from klaam_pipeline.clips.schema import SCHEMA
 
     write_recording(folder / "source/noise.wav", lengths, 16_000, 1)
     build_dataset(folder / "source", folder / "once")
-    manifest, prepared = prepared_folder.read_manifest(folder / "once"), folder / "prepared"
+    manifest = prepared_folder.read_manifest(folder / "once")
+    prepared = folder / "prepared"
     prepared.mkdir()
     shards = sorted(folder.glob("once/train/*.arrow")) * copies
     prepared_folder.write_split(prepared / "train", shards, SCHEMA, manifest.fingerprint)
-    clips, seconds = copies * manifest.clips["train"], copies * manifest.seconds["train"]
+    clips = copies * manifest.clips["train"]
+    seconds = copies * manifest.seconds["train"]
     prepared_folder.write_metadata(
         prepared, replace(manifest, clips={"train": clips}, seconds={"train": seconds}), []
     )

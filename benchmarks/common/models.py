@@ -30,7 +30,7 @@ SHAPES: dict[str, dict[str, Any]] = {"xls-r": _XLS_R, "tiny": _XLS_R | _TINY | {
 
 
 def find_model(name: str, scratch: Path) -> str:
-    """A shape is saved with random weights. Any other name is a checkpoint's."""
+    """Return a checkpoint's name. One of SHAPES is first saved, with random weights."""
     if name not in SHAPES:
         return name
     vocabulary = build_vocabulary(LETTERS)
@@ -44,8 +44,10 @@ def find_model(name: str, scratch: Path) -> str:
 
 
 def training_flops(config: PreTrainedConfig, seconds: float) -> float:
-    """Of the plain matrix products and convolutions for one clip. The frozen front end runs forward only."""
-    frames, channels, frozen = round(seconds * 16_000), 1, 0
+    """Count the FLOPs of training on one clip. The frozen feature encoder runs forward only."""
+    frames = round(seconds * 16_000)
+    channels = 1
+    frozen = 0
     for width, kernel, stride in zip(config.conv_dim, config.conv_kernel, config.conv_stride, strict=True):
         frames = (frames - kernel) // stride + 1
         frozen += frames * kernel * channels * width
@@ -58,7 +60,7 @@ def training_flops(config: PreTrainedConfig, seconds: float) -> float:
 
 
 def matrix_flops_per_second(dtype: torch.dtype) -> float:
-    """The best of several products of random numbers, in the precision and library that we train in."""
+    """Measure the best rate of matrix multiplication, in the precision and library that we train in."""
     on_gpu = torch.cuda.is_available()
     size, repeats = (8192, 50) if on_gpu else (2048, 1)
     left, right = torch.randn(2, size, size, device="cuda" if on_gpu else "cpu", dtype=dtype)
@@ -72,7 +74,7 @@ def matrix_flops_per_second(dtype: torch.dtype) -> float:
 
 
 def now() -> float:
-    """Once the device has caught up."""
+    """Return the time, once the device has finished its work."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.monotonic()

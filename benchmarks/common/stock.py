@@ -65,7 +65,7 @@ class Stock:
             examples,  # type: ignore[arg-type]
             batch_sampler=plan,
             collate_fn=Collator(self.extractor),
-            num_workers=4 * on_gpu,
+            num_workers=4 if on_gpu else 0,
             pin_memory=on_gpu,
         )
         trainer = Trainer(self.model, args)
@@ -79,12 +79,14 @@ class Collator:
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
         inputs = [{"input_values": example["input_values"]} for example in examples]
-        labels = pad_sequence([own["labels"] for own in examples], batch_first=True, padding_value=-100)
+        labels = pad_sequence(
+            [example["labels"] for example in examples], batch_first=True, padding_value=-100
+        )
         return {**self.extractor.pad(inputs, return_tensors="pt"), "labels": labels}
 
 
 def grouped_batches(lengths: Lengths, clips: int, accumulation: int, seed: int = 0) -> Plan:
-    """An epoch as Trainer orders it with length grouping."""
+    """Return an epoch as Trainer orders it with length grouping."""
     sampler = LengthGroupedSampler(
         clips * accumulation,
         lengths=np.rint(lengths * audio.SAMPLE_RATE).astype(int).tolist(),

@@ -17,7 +17,7 @@ os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 
 def isolated(work: Callable[[], Result]) -> Result:
-    """So that no contender inherits another's memory, caches or threads."""
+    """Run `work` in a new process, so that no contender inherits another's memory, caches or threads."""
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawning, _prepare_process) as pool:
         return pool.submit(work).result()
@@ -32,19 +32,21 @@ def take_turns(contenders: Mapping[str, Callable[[], Result]], rounds: int) -> d
 
 
 def spread(values: Iterable[float], digits: int = 2) -> str:
-    """The median, and the range."""
+    """Describe values by their median and range."""
     ordered = sorted(values)
-    low, middle, high = (f"{v:,.{digits}f}" for v in (ordered[0], statistics.median(ordered), ordered[-1]))
-    return f"{middle} ({low} to {high})" if len(ordered) > 1 else middle
+    median = f"{statistics.median(ordered):,.{digits}f}"
+    if len(ordered) == 1:
+        return median
+    return f"{median} ({ordered[0]:,.{digits}f} to {ordered[-1]:,.{digits}f})"
 
 
 def ratios(numerators: Iterable[float], denominators: Iterable[float]) -> str:
-    """Round by round, since a machine's speed drifts."""
-    return spread(a / b for a, b in zip(numerators, denominators, strict=True))
+    """Describe the ratios taken round by round, since a machine's speed drifts."""
+    return spread(top / bottom for top, bottom in zip(numerators, denominators, strict=True))
 
 
 def mebibytes(field: str = "VmHWM", process: int | str = "self") -> float:
-    """VmHWM is the peak. RssAnon is the present use without mapped files, which the system can take back."""
+    """Return a process's memory. VmHWM is the peak, and RssAnon the present use without mapped files."""
     (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
     return int(kibibytes) / 1024
 

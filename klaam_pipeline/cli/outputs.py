@@ -17,41 +17,26 @@ logger = logging.getLogger(__name__)
 
 
 class Outputs:
-    """Every name is settled before the model loads, so that nothing is refused after hours of work."""
+    """The recordings to process, and where each transcript goes.
+
+    All names are checked before the model loads, so that nothing is refused after hours of work.
+    """
 
     def __init__(
         self, paths: Sequence[Path], format: str, folder: Path | None, keep: Path | None = None
     ) -> None:
         self._format = format
-        names = {
-            file: file.relative_to(path) if path.is_dir() else Path(file.name)
-            for path in paths
-            for file in audio.files_in(path)
-        }
-        self.files = list(names)
-        if folder is None and format in ("srt", "vtt") and len(names) > 1:
+        relative_names = _find_recordings(paths)
+        self.files = list(relative_names)
+        if folder is None and format in ("srt", "vtt") and len(self.files) > 1:
             raise InputError(
-                f"subtitles for {len(names):,} recordings cannot share one output; give --output_dir"
+                f"subtitles for {len(self.files):,} recordings cannot share one output; give --output_dir"
             )
-        # a.wav beside a.mp3 keeps its suffix.
-        stems = Counter(name.with_suffix("") for name in names.values())
-        self._targets = {
-            file: folder / f"{name if stems[name.with_suffix('')] > 1 else name.with_suffix('')}.{format}"
-            for file, name in names.items()
-            if folder
-        }
-        taken: dict[Path, Path] = {}
-        for file, target in self._targets.items():
-            if taken.setdefault(target, file) != file:
-                raise InputError(f"{file}: has the name of {taken[target]}; give a folder that holds both")
-            if target.exists() and (
-                target.parent.samefile(file.parent) or (keep and keep.exists() and target.samefile(keep))
-            ):
-                raise InputError(
-                    f"{target}: may be the recording's own transcript; give another --output_dir"
-                )
+        self._targets = _name_targets(relative_names, folder, format) if folder else {}
+        _require_safe_targets(self._targets, keep)
 
     def write_all(self, results: Iterable[tuple[Path, Transcript | InputError]]) -> None:
+        """Write each transcript as it comes. Unreadable recordings are named, and raise at the end."""
         if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         failed = 0
@@ -74,5 +59,39 @@ class Outputs:
             write_text(target, content)
             logger.info("%s", target)
         else:
-            named = f"{file}\t" * (self._format == "txt" and len(self.files) > 1)
-            print(terminal.printable(named + content), end="", flush=True)
+            if self._format == "txt" and len(self.files) > 1:
+                content = f"{file}\t{content}"
+            print(terminal.printable(content), end="", flush=True)
+
+
+def _find_recordings(paths: Sequence[Path]) -> dict[Path, Path]:
+    """Return each audio file, with its name relative to the folder that it was found in."""
+    return {
+        file: file.relative_to(path) if path.is_dir() else Path(file.name)
+        for path in paths
+        for file in audio.files_in(path)
+    }
+
+
+def _name_targets(relative_names: dict[Path, Path], folder: Path, format: str) -> dict[Path, Path]:
+    """Return each recording's output file. a.wav beside a.mp3 keeps its suffix, as in a.wav.srt."""
+    stem_counts = Counter(name.with_suffix("") for name in relative_names.values())
+    targets = {}
+    for file, name in relative_names.items():
+        stem = name.with_suffix("")
+        targets[file] = folder / f"{name if stem_counts[stem] > 1 else stem}.{format}"
+    return targets
+
+
+def _require_safe_targets(targets: dict[Path, Path], keep: Path | None) -> None:
+    """Refuse outputs that would replace each other, a file beside their recording, or `keep`."""
+    recording_of: dict[Path, Path] = {}
+    for file, target in targets.items():
+        if target in recording_of:
+            raise InputError(f"{file}: has the name of {recording_of[target]}; give a folder that holds both")
+        recording_of[target] = file
+        if not target.exists():
+            continue
+        is_kept = keep is not None and keep.exists() and target.samefile(keep)
+        if is_kept or target.parent.samefile(file.parent):
+            raise InputError(f"{target}: may be the recording's own transcript; give another --output_dir")
