@@ -11,7 +11,7 @@ from klaam_pipeline import audio, terminal
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluation
+from klaam_pipeline.evaluation.result_files import collect_metrics, utterances_of, write_evaluation
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.decoder import Decoder
@@ -26,29 +26,35 @@ logger = logging.getLogger(__name__)
 
 
 def require_free(folder: Path) -> None:
-    """An earlier evaluation may be replaced. The results of a run, and a prepared dataset, may not."""
+    """Refuse to write results into a run or a prepared dataset. An earlier evaluation may be replaced."""
     if folder.is_file() or is_run(folder) or prepared_folder.is_prepared(folder):
         raise InputError(
             f"{folder}: is a file, a run or a dataset; give a folder of its own, such as {folder}-dev"
         )
 
 
-def evaluate(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, folder: Path) -> Results:
-    texts, greedy_texts = [""] * len(corpus.seconds), [""] * len(corpus.seconds)
+def evaluate(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, folder: Path | None) -> Results:
+    """Decode and score `corpus`, and return what metrics.json holds.
+
+    The result files are written to `folder`. If that is None, nothing is written.
+    """
+    hypotheses = [""] * len(corpus.seconds)
+    greedy_hypotheses = [""] * len(corpus.seconds)
     for row, emissions in emit_corpus(decoder, corpus):
-        texts[row] = join_words(decoder.decode(emissions))
-        greedy_texts[row] = decoder.model.alphabet.text(emissions.argmax(-1))
-    utterances = utterances_of([corpus], texts)
-    about: Results = {"model": decoder.model.name, "dtype": dtype_name(decoder.model.dtype), "lm": None}
+        hypotheses[row] = join_words(decoder.decode(emissions))
+        if decoder.lm:
+            greedy_hypotheses[row] = join_words(decoder.decode_greedily(emissions))
+
+    details: Results = {"model": decoder.model.name, "dtype": dtype_name(decoder.model.dtype), "lm": None}
     if decoder.lm:
-        tuned, ids = decoder.tuned, [utterance.id for utterance in utterances]
-        seen = bool(tuned and tuned.clips == lm_weights.digest_ids(ids))
-        about["lm"] = {"file": str(decoder.lm), **asdict(decoder.weights), "tuned_on_these_clips": seen}
-        greedy = Scores(utterances_of([corpus], greedy_texts), rules).results()
-        about["greedy"] = {key: greedy[key] for key in RATE_NAMES if key in greedy}
-        if seen:
-            logger.warning("The language model's weights were tuned on these clips, which flatters the score")
-    return write_evaluation(folder, Scores(utterances, rules), [corpus], about)
+        details["lm"] = _describe_lm(decoder, corpus)
+        greedy = Scores(utterances_of([corpus], greedy_hypotheses), rules).results()
+        details["greedy"] = {key: greedy[key] for key in RATE_NAMES if key in greedy}
+
+    scores = Scores(utterances_of([corpus], hypotheses), rules)
+    if folder is None:
+        return collect_metrics(scores, [corpus], details)
+    return write_evaluation(folder, scores, [corpus], details)
 
 
 def join_words(words: list[Word]) -> str:
@@ -56,8 +62,21 @@ def join_words(words: list[Word]) -> str:
 
 
 def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissions]]:
-    """Longest first, so that batches pad little and too little memory shows at once."""
-    clips, rows = corpus.clips.select_columns("audio"), np.argsort(-corpus.seconds, kind="stable").tolist()
+    """Yield each clip's row number and emissions.
+
+    The longest clips come first, so that batches need little padding and a lack of memory shows at once.
+    """
+    clips = corpus.clips.select_columns("audio")
+    rows = np.argsort(-corpus.seconds, kind="stable").tolist()
     emitted = decoder.model.emit_each(rows, lambda row: audio.from_flac(clips[row]["audio"]["bytes"]))
     with terminal.progress_bar() as progress:
         yield from progress.track(emitted, total=len(rows), description="Decoding clips")
+
+
+def _describe_lm(decoder: Decoder, corpus: ClipSet) -> Results:
+    """Return the language model's entry in the metrics, and warn if it was tuned on `corpus`."""
+    clips_digest = lm_weights.digest_ids(corpus.clips["id"][:])
+    tuned_on_these_clips = decoder.tuned is not None and decoder.tuned.clips == clips_digest
+    if tuned_on_these_clips:
+        logger.warning("The language model's weights were tuned on these clips, which flatters the score")
+    return {"file": str(decoder.lm), **asdict(decoder.weights), "tuned_on_these_clips": tuned_on_these_clips}

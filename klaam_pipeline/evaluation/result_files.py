@@ -1,10 +1,11 @@
-"""The files of an evaluation, which `train` and `evaluate` both write."""
+"""The result files of an evaluation, which `train` and `evaluate` both write."""
 
 import base64
 import heapq
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.files import write_json, write_json_lines
@@ -14,36 +15,57 @@ from klaam_pipeline.scoring.error_rates import Results, Scored, Scores, Utteranc
 WORST_CLIPS = 12
 
 
-def utterances_of(corpora: Sequence[ClipSet], texts: Sequence[str]) -> list[Utterance]:
-    """`texts` has a hypothesis for each clip of the corpora, laid end to end."""
-    remaining = iter(texts)
-    return [
-        Utterance(id, next(remaining), tuple(references), corpus.name, speaker, seconds)
-        for corpus in corpora
-        for id, references, speaker, seconds in zip(
-            *(corpus.clips[column][:] for column in ("id", "references", "speaker", "seconds")), strict=True
-        )
-    ]
+def utterances_of(corpora: Sequence[ClipSet], hypotheses: Sequence[str]) -> list[Utterance]:
+    """Pair each clip with its hypothesis. `hypotheses` has those of all the corpora, end to end."""
+    remaining = iter(hypotheses)
+    utterances = []
+    for corpus in corpora:
+        columns = [corpus.clips[name][:] for name in ("id", "references", "speaker", "seconds")]
+        for clip_id, references, speaker, seconds in zip(*columns, strict=True):
+            utterance = Utterance(
+                id=clip_id,
+                text=next(remaining),
+                references=tuple(references),
+                corpus=corpus.name,
+                speaker=speaker,
+                seconds=seconds,
+            )
+            utterances.append(utterance)
+    return utterances
 
 
-def write_evaluation(folder: Path, scores: Scores, corpora: Sequence[ClipSet], about: Results) -> Results:
-    rejected = [id for corpus in corpora for id in corpus.rejected]
-    results = scores.results() | about | {"rejected_rows": rejected}
+def collect_metrics(scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:
+    """Return what metrics.json holds: the error rates, `details` of the decoding, and the rejected rows."""
+    rejected_ids = [row_id for corpus in corpora for row_id in corpus.rejected]
+    return scores.results() | details | {"rejected_rows": rejected_ids}
+
+
+def write_evaluation(folder: Path, scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:
+    """Write the hypotheses, the worst clips and the metrics to `folder`, and return the metrics."""
+    metrics = collect_metrics(scores, corpora, details)
     folder.mkdir(parents=True, exist_ok=True)
     write_json_lines(folder / HYPOTHESES_NAME, [asdict(utterance) for utterance in scores.utterances])
     write_json_lines(folder / WORST_CLIPS_NAME, _worst_clips(scores.rows, corpora))
-    write_json(folder / METRICS_NAME, results)
-    return results
+    write_json(folder / METRICS_NAME, metrics)
+    return metrics
 
 
-def _worst_clips(rows: Sequence[Scored], corpora: Sequence[ClipSet]) -> list[Results]:
-    """With their audio, so that the report can be made again without the corpus."""
-    # By WER alone, they would all be clips of one word.
-    worst = heapq.nlargest(WORST_CLIPS, rows, key=lambda row: row.words[0].errors / (row.words[0].length + 2))
-    by_name = {corpus.name: (corpus.clips, corpus.clips["id"][:]) for corpus in corpora}
-    kept = []
-    for utterance in (row.utterance for row in worst if row.words[0].errors):
-        clips, ids = by_name[utterance.corpus]
-        flac = clips[ids.index(utterance.id)]["audio"]["bytes"]
-        kept.append(asdict(utterance) | {"flac_base64": base64.b64encode(flac).decode()})
-    return kept
+def _worst_clips(rows: Sequence[Scored], corpora: Sequence[ClipSet]) -> list[dict[str, Any]]:
+    """Return the clips with the highest WER. They hold their audio, so that a report needs no corpus."""
+    clips_by_corpus = {corpus.name: corpus.clips for corpus in corpora}
+    ids_by_corpus = {corpus.name: corpus.clips["id"][:] for corpus in corpora}
+    worst = []
+    for row in heapq.nlargest(WORST_CLIPS, rows, key=_smoothed_wer):
+        if not row.words[0].errors:
+            break
+        utterance = row.utterance
+        index = ids_by_corpus[utterance.corpus].index(utterance.id)
+        flac = clips_by_corpus[utterance.corpus][index]["audio"]["bytes"]
+        worst.append(asdict(utterance) | {"flac_base64": base64.b64encode(flac).decode()})
+    return worst
+
+
+def _smoothed_wer(row: Scored) -> float:
+    """Return a WER that favours short clips. By plain WER, the worst clips would all have one word."""
+    counts = row.words[0]
+    return counts.errors / (counts.length + 2)
