@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, TrainingArguments, set_seed
+from transformers import PreTrainedModel, TrainerCallback, TrainingArguments, set_seed
 
 from klaam_pipeline.clips.build import cache_folder
 from klaam_pipeline.config.recipe import Recipe
@@ -37,40 +37,40 @@ from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.loader.batches import Batches, Collator
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
 from klaam_pipeline.training.precision import training_dtype
+from klaam_pipeline.training.result import TrainingRun
 from klaam_pipeline.training.runtime.batch_size_finder import Load, Probe, find_batch_seconds
 from klaam_pipeline.training.runtime.signals import Interrupted
 from klaam_pipeline.training.trainer import CTCTrainer
 from klaam_pipeline.training.validation import Validator
-from klaam_pipeline.training.validation_results import ValidationResult
 
 logger = logging.getLogger(__name__)
 
 
-def run(recipe: Recipe) -> list[ValidationResult]:
-    """Train, save and evaluate, or go on doing so. Returns this process's first and last evaluation."""
+def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRun:
+    """Train, save and evaluate a model, or resume the run that output_dir holds."""
     args = make_arguments(recipe)
     folder = Path(args.output_dir)
+    is_first_rank = args.process_index == 0
     require_run_folder(folder, recipe)
     # A missing token shows now, and not after days of training.
-    destination = _destination(recipe, folder) if args.process_index == 0 else None
-    with run_folder.locked(folder) if args.process_index == 0 else nullcontext():
-        trainer = build_trainer(recipe, args)
+    destination = _destination(recipe, folder) if is_first_rank else None
+    with run_folder.locked(folder) if is_first_rank else nullcontext():
+        trainer = build_trainer(recipe, args, callbacks)
         if trainer is None:
             logger.info("%s: holds this run, which has finished; --overwrite_output_dir repeats it", folder)
+            metrics = run_folder.read_results(folder, args)
+            step = metrics.get("train_steps", 0)
+            result = TrainingRun(output_dir=folder, metrics=metrics, finished=True, step=step)
         else:
-            try:
-                with trainer.stop_request.listening():
-                    _train_and_score(trainer, recipe, folder)
-            except Interrupted:
-                logger.info("Stopped after step %d; the same command goes on", trainer.state.global_step)
-                destination = None
-            trainer.accelerator.end_training()
-    if destination:
+            result = _run_until_stopped(trainer, recipe, folder)
+    if destination and result.finished:
         logger.info("%s", send(folder, destination))
-    return trainer.evaluations if trainer else []
+    return result
 
 
-def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
+def build_trainer(
+    recipe: Recipe, args: TrainingArguments, callbacks: Sequence[TrainerCallback] = ()
+) -> CTCTrainer | None:
     """None where output_dir holds this very run, finished."""
     folder = Path(args.output_dir)
     set_seed(args.seed)
@@ -112,7 +112,29 @@ def build_trainer(recipe: Recipe, args: TrainingArguments) -> CTCTrainer | None:
     evaluator = None
     if evaluation:
         evaluator = Validator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
-    return CTCTrainer(model, args, processor, recipe, schedule, batches, evaluator, record)
+    return CTCTrainer(model, args, processor, recipe, schedule, batches, evaluator, record, callbacks)
+
+
+def _run_until_stopped(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> TrainingRun:
+    """Run to the end, or until SIGTERM."""
+    try:
+        with trainer.stop_request.listening():
+            _train_and_score(trainer, recipe, folder)
+    except Interrupted:
+        logger.info("Stopped after step %d; the same command resumes the run", trainer.state.global_step)
+        finished = False
+    else:
+        finished = True
+    metrics = run_folder.read_results(folder, trainer.args) if finished else {}
+    trainer.accelerator.end_training()
+    return TrainingRun(
+        output_dir=folder,
+        metrics=metrics,
+        finished=finished,
+        step=trainer.state.global_step,
+        first_validation=trainer.first_validation,
+        latest_validation=trainer.latest_validation,
+    )
 
 
 def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:

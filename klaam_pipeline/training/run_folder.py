@@ -1,5 +1,6 @@
 """The folder of a run."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
+from transformers import TrainingArguments
 
 from klaam_pipeline.config.load import save_recipe
 from klaam_pipeline.config.recipe import Recipe
@@ -87,8 +90,18 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
 
 
 def finish(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:
-    if trainer.evaluator and trainer.evaluations:
-        last = trainer.evaluations[-1]
+    last = trainer.latest_validation
+    if trainer.evaluator and last:
         write_evaluation(folder, Scores(last.utterances, last.rules), trainer.evaluator.corpora, {"lm": None})
     write_report(folder)
     write_json(folder / RESULTS_NAME, results)
+
+
+def read_results(folder: Path, args: TrainingArguments) -> dict[str, Any]:
+    """Return what all_results.json holds. Every rank calls this, and only the first needs to see the file."""
+    file = folder / RESULTS_NAME
+    content = file.read_bytes() if args.process_index == 0 else b""
+    try:
+        return json.loads(gather_object([content])[0])
+    except ValueError as error:
+        raise InputError(f"{file}: is damaged; remove it, and the same command finishes the run") from error

@@ -12,7 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerControl, TrainingArguments, set_seed
+from transformers import (
+    PreTrainedModel,
+    ProcessorMixin,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainingArguments,
+    set_seed,
+)
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
@@ -54,17 +62,20 @@ class CTCTrainer(Trainer):
         batches: Batches,
         evaluator: Validator | None,
         record: RunRecord,
+        callbacks: Sequence[TrainerCallback] = (),
     ) -> None:
         super().__init__(
             model=model,
             args=args,
             train_dataset=batches,
             eval_dataset=evaluator and evaluator.batches,
+            callbacks=list(callbacks),
         )
         require_supported(self.accelerator)
         # Leaves the scaling of the loss to compute_loss.
         self.model_accepts_loss_kwargs = True
-        self.evaluations: list[ValidationResult] = []  # the first and the latest
+        self.first_validation: ValidationResult | None = None
+        self.latest_validation: ValidationResult | None = None
         self._recipe, self._schedule, self.evaluator, self._record = recipe, schedule, evaluator, record
         self.processor = processor
         self._folder = Path(args.output_dir)
@@ -140,22 +151,24 @@ class CTCTrainer(Trainer):
             return {}
         started, state = time.monotonic(), self.state
         evaluation = self._score(exact=not self.is_in_train)
-        self.evaluations[1:] = [evaluation]
+        self.first_validation = self.first_validation or evaluation
+        self.latest_validation = evaluation
         figures = evaluation.metrics | {"runtime": time.monotonic() - started}
         metrics = {f"{metric_key_prefix}_{name}": figure for name, figure in figures.items()}
         logger.info("\n%s", evaluation)
         self.log(dict(metrics))
+        # Callbacks such as EarlyStoppingCallback compare with the best score before this one.
+        self.control = self.callback_handler.on_evaluate(self.args, state, self.control, metrics)
         if self.is_in_train and state.global_step:
             self._keep_if_best(metrics)
             if self._averager:
                 self._averager.offer(self.model, state.global_step, evaluation)
-        self.control = self.callback_handler.on_evaluate(self.args, state, self.control, metrics)
         self._meter.restart_clock()
         return metrics
 
     def final_metrics(self) -> dict[str, float]:
         """Score the final model in float32, from audio, unless the last step's evaluation did just that."""
-        latest = self.evaluations[-1] if self.evaluations else None
+        latest = self.latest_validation
         weights_changed = self.args.load_best_model_at_end or self._averager
         was_exact = (
             self.args.device.type == "cpu"  # a GPU may use TF32

@@ -22,8 +22,14 @@ LEARNING = ["--max_steps=300", "--learning_rate=3e-3", "--adam_beta2=0.98", "--n
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
+def run_recipe(recipe, folder, *flags, callbacks=()):
+    return run(load_recipe(recipe, [f"--output_dir={folder}", *flags]), callbacks)
+
+
 def train(recipe, folder, *flags):
-    return run(load_recipe(recipe, [f"--output_dir={folder}", *flags]))
+    """Run a recipe, and return its first and its latest evaluation."""
+    result = run_recipe(recipe, folder, *flags)
+    return result.first_validation, result.latest_validation
 
 
 def trainer_for(recipe, folder, *flags):

@@ -26,7 +26,7 @@ def dev_clips(recipe):
 def test_omniasr_learns_a_new_letter_and_loads_with_plain_transformers(tiny_recipe, tmp_path):
     start, folder = tiny_omniasr(tmp_path / "model", letters=LETTERS[:-1]), tmp_path / "run"
     flags = [f"--model_name_or_path={start}", *LEARNING, "--mask_time_prob=0.02", "--gradient_checkpointing"]
-    (evaluation,) = train(tiny_recipe, folder, *flags, "--use_cpu")
+    _, evaluation = train(tiny_recipe, folder, *flags, "--use_cpu")
     assert evaluation.metrics["cer"] < 0.2
 
     model = transformers.AutoModelForCTC.from_pretrained(folder)

@@ -89,7 +89,7 @@ def test_only_a_runs_last_evaluation_is_in_true_float32(tiny_recipe, tmp_path, c
     trainer = trainer_for(tiny_recipe, tmp_path, *flags)
     computed_in.clear()
     trainer.fit()
-    assert trainer.evaluations
+    assert trainer.latest_validation
     assert {dtype for dtype, _ in computed_in} == {torch.bfloat16}
     computed_in.clear()
     trainer.final_metrics()

@@ -148,7 +148,7 @@ def test_a_model_that_emits_only_blanks_is_called_out(tiny_recipe, tmp_path, cap
     monkeypatch.setattr(metrics, "BLANK_STEPS_PER_WARNING", 20)
     model = tiny_model(tmp_path / "model", initializer_range=0.02)
     flags = ["--max_steps=60", "--logging_steps=10", f"--model_name_or_path={model}", "--use_cpu"]
-    (evaluation,) = train(tiny_recipe, tmp_path / "run", *LEARNING, *flags)
+    _, evaluation = train(tiny_recipe, tmp_path / "run", *LEARNING, *flags)
     assert "The output has been empty for 20 steps" in caplog.text
     assert evaluation.metrics["empty"] > 0.5
     assert "lower learning_rate" in str(evaluation)

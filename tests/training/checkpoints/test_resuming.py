@@ -196,7 +196,7 @@ def test_a_new_learning_rate_holds_from_the_first_resumed_step(stopped, tmp_path
 def test_a_finished_run_is_left_alone_until_asked(stopped, tmp_path):
     assert stopped()
     written = {file: file.stat().st_mtime_ns for file in (tmp_path / "run").glob("[!.]*")}
-    assert stopped() == []
+    assert not any(stopped())
     assert {file: file.stat().st_mtime_ns for file in written} == written
     stopped("--overwrite_output_dir", "--max_steps=2")
     assert steps_saved(tmp_path / "run") == [2]

@@ -81,7 +81,7 @@ def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     torch.testing.assert_close({key: trained[key] for key in expected}, expected, atol=1e-5, rtol=1e-5)
 
     singly = [f"--model_name_or_path={folder}", "--no_do_train", "--per_device_eval_batch_size=1"]
-    (evaluation,) = train(tiny_recipe, tmp_path / "singly", flags[1], "--use_cpu", *singly)
+    _, evaluation = train(tiny_recipe, tmp_path / "singly", flags[1], "--use_cpu", *singly)
     results = stored(folder / "all_results.json")
     assert read_rows(folder / "hypotheses.jsonl") == read_rows(tmp_path / "singly/hypotheses.jsonl")
     assert (results["eval_samples"], results["eval_cer"]) == (22, evaluation.metrics["cer"])
