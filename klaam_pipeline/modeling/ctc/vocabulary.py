@@ -1,4 +1,4 @@
-"""The characters that a model writes."""
+"""A CTC vocabulary: building one from transcripts, reading one from a tokenizer, and encoding text."""
 
 import json
 import string
@@ -14,55 +14,79 @@ BLANK = "<pad>"
 UNKNOWN = "<unk>"
 WORD_DELIMITER = "|"  # normalisation removes it from text
 WORD_START = "▁"  # how SentencePiece vocabularies write a space
+SCRIPTS = ("auto", "buckwalter", "native")  # how a vocabulary may write Arabic
+
+_BUCKWALTER_SIGNS = frozenset("$*<>}&")  # letters in Buckwalter, and punctuation elsewhere
+_MIN_BUCKWALTER_SIGNS = 5
 
 
 def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None = None) -> dict[str, int]:
-    """The tokens of an Arabic checkpoint in their order, then the new ones.
+    """Return the id of each token: an Arabic checkpoint's `inherited` tokens in their order, then new ones.
 
-    These are sorted, so that they depend neither on the order of the corpora nor on Python's hash seed.
+    The new ones are sorted, so that they depend neither on the order of the corpora nor on the hash seed.
     """
     characters: set[str] = set()
     for text in texts:
         characters.update(text)
-    kept = sorted(inherited, key=inherited.__getitem__) if inherited and has_arabic_letters(inherited) else []
-    tokens = dict.fromkeys([*kept, BLANK, UNKNOWN, WORD_DELIMITER, *sorted(characters - {" "})])
-    return {token: index for index, token in enumerate(tokens)}
+    characters.discard(" ")
+    kept_tokens = []
+    if inherited and has_arabic_letters(inherited):
+        kept_tokens = sorted(inherited, key=inherited.__getitem__)
+    tokens = dict.fromkeys([*kept_tokens, BLANK, UNKNOWN, WORD_DELIMITER, *sorted(characters)])
+    return {token: token_id for token_id, token in enumerate(tokens)}
 
 
-def spelt_in_buckwalter(tokens: Collection[str]) -> bool:
-    """Buckwalter has letters of both cases, and either none that only English has or signs as letters."""
-    letters = {token for token in tokens if len(token) == 1 and token in string.ascii_letters}
-    if has_arabic_letters(tokens) or not (any(map(str.isupper, letters)) and any(map(str.islower, letters))):
+def is_buckwalter_vocabulary(tokens: Collection[str]) -> bool:
+    """Return whether the tokens write Arabic in Buckwalter transliteration.
+
+    Such a vocabulary has Latin letters of both cases. It also either lacks the letters that Buckwalter does
+    not use, or has most of the signs that Buckwalter uses as letters.
+    """
+    if has_arabic_letters(tokens):
         return False
-    return all(to_arabic(letter) != letter for letter in letters) or len(set("$*<>}&") & set(tokens)) >= 5
+    letters = {token for token in tokens if len(token) == 1 and token in string.ascii_letters}
+    has_both_cases = any(map(str.isupper, letters)) and any(map(str.islower, letters))
+    has_only_buckwalter_letters = all(to_arabic(letter) != letter for letter in letters)
+    has_signs = len(_BUCKWALTER_SIGNS.intersection(tokens)) >= _MIN_BUCKWALTER_SIGNS
+    return has_both_cases and (has_only_buckwalter_letters or has_signs)
+
+
+def has_subwords(tokens: Collection[str]) -> bool:
+    """Return whether the tokens are SentencePiece subwords. omniASR's, for example, are characters."""
+    return any(token.startswith(WORD_START) and token != WORD_START for token in tokens)
 
 
 def read_token_to_id(tokenizer: PreTrainedTokenizerBase, blank: int, script: str = "auto") -> dict[str, int]:
-    """The row of each of a checkpoint's tokens, in Arabic script and with this module's special tokens."""
-    rows = tokenizer.get_vocab()
-    # A loaded tokenizer's word_delimiter_token is | whatever was saved. Only the map has the true one.
-    gap = rows.get(tokenizer.special_tokens_map.get("word_delimiter_token", WORD_DELIMITER), rows.get(" "))
-    if "word_delimiter_token" not in tokenizer.special_tokens_map and _spells_characters(rows):
-        gap = rows.get(" ", rows.get(WORD_START, gap))
-    special = {blank: BLANK, tokenizer.unk_token_id: UNKNOWN, gap: WORD_DELIMITER}
-    rows = {token: row for token, row in rows.items() if row not in special}
-    if script == "buckwalter" or (script == "auto" and spelt_in_buckwalter(rows)):
-        # Both v and ^ are ث. The later one wins, and v is the usual spelling.
-        rows = {to_arabic(token) if len(token) == 1 else token: rows[token] for token in sorted(rows)}
-    return rows | {token: row for row, token in special.items() if row is not None}
+    """Return the id of each of a tokenizer's tokens, in Arabic script and with this module's special tokens.
 
-
-def _spells_characters(tokens: Collection[str]) -> bool:
-    """Tell a vocabulary of characters, such as omniASR's, from one of subwords."""
-    return not any(token.startswith(WORD_START) and token != WORD_START for token in tokens)
+    Args:
+        blank: The id of the CTC blank.
+        script: One of SCRIPTS.
+    """
+    special_tokens = {
+        blank: BLANK,
+        tokenizer.unk_token_id: UNKNOWN,
+        _find_word_delimiter_id(tokenizer): WORD_DELIMITER,
+    }
+    token_to_id = {
+        token: token_id for token, token_id in tokenizer.get_vocab().items() if token_id not in special_tokens
+    }
+    if script == "buckwalter" or (script == "auto" and is_buckwalter_vocabulary(token_to_id)):
+        token_to_id = _to_arabic_script(token_to_id)
+    for token_id, token in special_tokens.items():
+        if token_id is not None:
+            token_to_id[token] = token_id
+    return token_to_id
 
 
 def encode(text: str, vocabulary: Mapping[str, int]) -> list[int]:
-    unknown = vocabulary.get(UNKNOWN, vocabulary[WORD_DELIMITER])
-    return [vocabulary.get(character, unknown) for character in text.replace(" ", WORD_DELIMITER)]
+    """Return the token id of each character of a normalised text."""
+    unknown_id = vocabulary.get(UNKNOWN, vocabulary[WORD_DELIMITER])
+    return [vocabulary.get(character, unknown_id) for character in text.replace(" ", WORD_DELIMITER)]
 
 
 def make_tokenizer(vocabulary: Mapping[str, int]) -> Wav2Vec2CTCTokenizer:
+    """Return a tokenizer that has exactly the tokens of `vocabulary`."""
     with TemporaryDirectory() as folder:
         file = Path(folder, "vocab.json")
         file.write_text(json.dumps(vocabulary))
@@ -76,3 +100,25 @@ def make_tokenizer(vocabulary: Mapping[str, int]) -> Wav2Vec2CTCTokenizer:
             word_delimiter_token=WORD_DELIMITER,
             clean_up_tokenization_spaces=False,
         )
+
+
+def _find_word_delimiter_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    token_to_id = tokenizer.get_vocab()
+    # A loaded tokenizer's word_delimiter_token is | whatever was saved. Only the map has the true one.
+    word_delimiter = tokenizer.special_tokens_map.get("word_delimiter_token")
+    if word_delimiter is not None:
+        candidates = [word_delimiter, " "]
+    elif has_subwords(token_to_id):
+        candidates = [WORD_DELIMITER, " "]
+    else:
+        candidates = [" ", WORD_START, WORD_DELIMITER]
+    return next((token_to_id[token] for token in candidates if token in token_to_id), None)
+
+
+def _to_arabic_script(token_to_id: Mapping[str, int]) -> dict[str, int]:
+    converted = {}
+    # Both ^ and v stand for ث. In sorted order v wins, and it is the standard one.
+    for token in sorted(token_to_id):
+        arabic_token = to_arabic(token) if len(token) == 1 else token
+        converted[arabic_token] = token_to_id[token]
+    return converted
