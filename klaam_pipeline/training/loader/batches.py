@@ -18,6 +18,7 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 from klaam_pipeline import audio
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.frames import ctc_frames_needed
+from klaam_pipeline.modeling.ctc.collator import pad_labels
 from klaam_pipeline.modeling.ctc.vocabulary import encode, read_token_to_id
 from klaam_pipeline.modeling.encoder_parts import blank_id
 from klaam_pipeline.modeling.features import Featurizer
@@ -28,7 +29,6 @@ from klaam_pipeline.training.loader.augmentation import Augmentation, draw_time_
 from klaam_pipeline.training.loader.layer_cache import STORED_DTYPE, CachedFrames
 from klaam_pipeline.training.runtime.signals import leave_sigterm_to_parent
 
-IGNORED_LABEL = -100
 _STAND_IN_SAMPLES = audio.SAMPLE_RATE
 
 # The tensors are features, labels and any time_mask. lengths, frames and label_counts are lists, which stay
@@ -72,11 +72,11 @@ class Collator:
         return torch.zeros(int(frames), self.featurizer.config.hidden_size, dtype=STORED_DTYPE)
 
     def _targets(self, samples: Sequence[int], texts: Sequence[str]) -> Batch:
-        # The extra column keeps the labels whole numbers where a text is empty.
-        labels = [torch.tensor([*encode(text, self.vocabulary), IGNORED_LABEL]) for text in texts]
+        token_ids = [encode(text, self.vocabulary) for text in texts]
+        width = max(map(len, token_ids)) + 1  # so that a batch of empty texts has a column too
         return {
             "frames": np.maximum(self.featurizer.count_frames(samples), 1).tolist(),
-            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL),
+            "labels": pad_labels(token_ids, width),
             "label_counts": [len(text) for text in texts],
         }
 
