@@ -1,21 +1,106 @@
+"""Reading text files: encodings, line endings and size limits."""
+
+import codecs
+
 import pytest
 
 from klaam_pipeline import InputError
-from klaam_pipeline.files import read_lines
+from klaam_pipeline.files import peek_lines, read_lines
 from tests.making import write
+
+LINES = ["a1 مرحبا بكم", "a2 إلى اللقاء"]
+TEXT = "\n".join(LINES)
+WIDE_ENCODINGS = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+def with_mark(text, encoding):
+    return f"\ufeff{text}".encode(encoding)
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1256"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1256"])
 def test_encodings_and_line_endings(tmp_path, encoding, ending):
-    lines = ["a1 مرحبا بكم", "a2 إلى اللقاء"]
-    assert read_lines(write(tmp_path / "text", ending.join(lines).encode(encoding))) == lines
+    file = write(tmp_path / "text", ending.join(LINES).encode(encoding))
+    assert read_lines(file) == LINES
+    assert peek_lines(file) == LINES
 
 
-def test_damaged_utf8_is_not_misread_as_windows_1256(tmp_path):
-    file = write(tmp_path / "text", "a مرحبا\nb بكم".encode()[:-1])
-    with pytest.raises(InputError, match="text:2: is not valid utf-8"):
+@pytest.mark.parametrize("named", [None, "utf-16", "cp720"])
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE_ENCODINGS])
+def test_a_byte_order_mark_decides_the_encoding(tmp_path, encoding, named):
+    file = write(tmp_path / "text", with_mark(TEXT, encoding))
+    assert read_lines(file, encoding=named) == LINES
+
+
+def test_windows_1256_gets_a_warning_unless_the_encoding_is_named(tmp_path, caplog):
+    file = write(tmp_path / "text", "فقط؟".encode("cp1256"))  # its last two bytes are valid UTF-8
+    assert read_lines(file, encoding="windows-1256") == ["فقط؟"]
+    assert caplog.text == ""
+    assert read_lines(file) == ["فقط؟"]
+    assert "reading it as Windows-1256 (--encoding" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["iso-8859-6", "cp720", *WIDE_ENCODINGS])
+def test_a_named_encoding_is_read_and_leaves_utf8_files_alone(tmp_path, encoding):
+    assert read_lines(write(tmp_path / "named", TEXT.encode(encoding)), encoding=encoding) == LINES
+    assert read_lines(write(tmp_path / "utf8", TEXT), encoding=encoding) == LINES
+
+
+@pytest.mark.parametrize("text", [TEXT, "مرحبا بكم", "مرحبا"])
+@pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
+def test_utf16_without_a_mark_is_refused_until_its_encoding_is_named(tmp_path, encoding, text):
+    file = write(tmp_path / "text", text.encode(encoding))
+    with pytest.raises(InputError, match=r"without a byte order mark.*--encoding"):
         read_lines(file)
+    assert read_lines(file, encoding=encoding) == text.split("\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "named", "expected"),
+    [
+        (TEXT.encode("utf-16-be"), "utf-16", "utf-16-le"),
+        (TEXT.encode("cp1256"), "utf-8", "utf-8"),
+        (TEXT.encode("cp1256"), "ascii", "ascii"),
+        (TEXT.encode("cp1256"), "utf-16-le", "utf-16-le"),
+        (with_mark(TEXT, "utf-16-le")[:-1], None, "utf-16-le"),
+        (codecs.BOM_UTF8 + TEXT.encode("cp1256"), None, "utf-8"),
+    ],
+)
+def test_a_file_that_is_not_in_its_named_or_marked_encoding_is_refused(tmp_path, content, named, expected):
+    with pytest.raises(InputError, match=f"text: is not valid {expected};.*--encoding"):
+        read_lines(write(tmp_path / "text", content), encoding=named)
+
+
+@pytest.mark.parametrize("name", ["utf-9", "base64", "rot13", "unicode_escape", "undefined", "a\0"])
+def test_a_name_that_is_no_text_encoding_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="not a known text encoding"):
+        read_lines(write(tmp_path / "text", TEXT), encoding=name)
+
+
+@pytest.mark.parametrize("named", [None, "cp720"])
+@pytest.mark.parametrize(
+    "content",
+    ["a مرحبا\nb بكم".encode()[:-1], "a نعم\n".encode() + TEXT.encode("cp1256")],
+    ids=["cut", "mixed"],
+)
+def test_damaged_utf8_is_not_misread_in_a_single_byte_encoding(tmp_path, content, named):
+    with pytest.raises(InputError, match=r"text:2: is not valid utf-8.*--encoding"):
+        read_lines(write(tmp_path / "text", content), encoding=named)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16", "utf-32"])
+def test_an_empty_file_has_one_empty_line_in_any_encoding(tmp_path, caplog, encoding):
+    assert read_lines(write(tmp_path / "text", "".encode(encoding))) == [""]
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_peek_that_would_cut_a_character_is_not_misread(tmp_path, encoding):
+    for shift in range(9):  # so that the limit falls on every byte of the repeated text
+        text = "النص\n" + "a" * shift + "مم😊\n" * 20_000
+        peeked = "\n".join(peek_lines(write(tmp_path / "text", text.encode(encoding))))
+        assert 10_000 < len(peeked) < len(text)
+        assert text.startswith(peeked)
 
 
 def test_a_line_separator_inside_a_transcript_does_not_end_the_row(tmp_path):

@@ -10,7 +10,7 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import AudioIndex
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines
+from klaam_pipeline.files import codec_name, peek_lines, read_lines
 from klaam_pipeline.segment import AudioRef, Origin
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 
@@ -33,6 +33,7 @@ class Source:
         self, path: str | os.PathLike[str], options: CorpusOptions, listed: Mapping[Path, str] | None = None
     ) -> None:
         self.options = options
+        self.encoding = codec_name(options.encoding)
         self.path = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100, links keep their names
         if not self.path.exists():
             raise InputError(
@@ -73,10 +74,18 @@ class Source:
         names = file.relative_to(self.path).parts[: None if by_name else -1]
         return self._listed.get(file) or next(filter(None, map(canonical_split, names)), "train")
 
+    def read_lines(self, file: Path) -> list[str]:
+        """Return the lines of a file, honouring the corpus's `encoding` option."""
+        return read_lines(file, encoding=self.encoding)
+
+    def peek_lines(self, file: Path) -> list[str]:
+        """Return the first lines of a file, to tell its format by."""
+        return peek_lines(file, encoding=self.encoding)
+
     def rows(self, file: Path) -> Iterator[tuple[Origin, str]]:
         """The lines of a file that are not blank."""
         name = self.relative(file)
-        lines = read_lines(file)
+        lines = self.read_lines(file)
         if not any(lines):
             logger.warning("%s: is empty; check that the download is complete", file)
         for number, line in enumerate(lines, start=1):

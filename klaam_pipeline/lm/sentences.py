@@ -28,7 +28,7 @@ def read_sentences(source: str, split: str, options: CorpusOptions) -> Sequence[
             raise corpus.no_such_split(source, split, splits)
         return splits[split]["text"][:]
     if path.is_file() and not options.format and path.suffix.lower() not in _CORPUS_SUFFIXES:
-        return _read_file(path, options.script)
+        return _read_file(path, options.script, options.encoding)
     whole = corpus.read(source, options, split)
     own = whole.only(whole.resolve_split(split))
     if own.rejections:
@@ -36,13 +36,13 @@ def read_sentences(source: str, split: str, options: CorpusOptions) -> Sequence[
     return [segment.references[0] for segment in own.segments]
 
 
-def _read_file(file: Path, script: str) -> list[str]:
-    first_lines = list(islice(filter(None, map(str.strip, peek_lines(file))), 20))
+def _read_file(file: Path, script: str, encoding: str | None) -> list[str]:
+    first_lines = list(islice(filter(None, map(str.strip, peek_lines(file, encoding=encoding))), 20))
     ids = [line.split()[0] for line in first_lines]
     is_keyed = len(set(ids)) == len(ids) > 1 and all(map(_ID.fullmatch, ids))
     if not is_keyed and kind_of(file, first_lines) == "kaldi":
-        return plain_text.read_text(file, script)
-    transcripts = read_transcripts(file)
+        return plain_text.read_text(file, script, encoding=encoding)
+    transcripts = read_transcripts(file, encoding=encoding)
     if transcripts.kind == "kaldi":
         logger.info("%s: taking the first word of each line for an id", file)
     texts = [(line.references or [line.text])[0] for line in transcripts.lines if not line.ignored]

@@ -26,11 +26,13 @@ def score_files(
     rules: ScoringRules,
     script: str = "auto",
     other: Path | None = None,
+    *,
+    encoding: str | None = None,
 ) -> Results:
     require_choice("script", script, ("auto", "buckwalter", "native"))
     systems = [hypothesis, other] if other else [hypothesis]
     files, converted = _in_one_script(
-        [read_transcripts(file) for file in [*systems, *references]], rules, script
+        [read_transcripts(file, encoding=encoding) for file in [*systems, *references]], rules, script
     )
     paired, *others = (_pair(system, files[len(systems) :]) for system in files[: len(systems)])
     scores = Scores(paired.utterances, rules)

@@ -59,9 +59,11 @@ class Transcripts:
         return replace(self, lines=lines)
 
 
-def read_transcripts(file: Path) -> Transcripts:
+def read_transcripts(file: Path, *, encoding: str | None = None) -> Transcripts:
     """A bad line stops the scoring, since leaving it out would change the score."""
-    rows = [(n, line.strip()) for n, line in enumerate(read_lines(file), 1) if line.strip()]
+    rows = [
+        (n, line.strip()) for n, line in enumerate(read_lines(file, encoding=encoding), 1) if line.strip()
+    ]
     rows = [(number, line) for number, line in rows if not line.startswith(";;")]
     kind = kind_of(file, [line for _, line in rows[:20]])
     parse = {"kaldi": _kaldi_line, "jsonl": _json_line, "stm": _stm_line, "ctm": _ctm_line}[kind]

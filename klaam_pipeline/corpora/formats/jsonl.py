@@ -8,7 +8,6 @@ from pathlib import Path
 from klaam_pipeline.corpora.parsing.columns import Record, has_audio_and_text, parse_object, read_records
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
-from klaam_pipeline.files import peek_lines
 from klaam_pipeline.segment import AudioRef, Origin, Rejection, Row, RowError
 
 _KEY = re.compile(r'"([^"\\]{1,80})"\s*:')
@@ -40,7 +39,9 @@ def _is_manifest(source: Source, file: Path) -> bool:
     """Whether it is named for a split, or has a row with audio and text. Corpora hold other JSON too."""
     if file.suffix.lower() == ".jsonl" and canonical_split(file.stem):
         return True
-    return any(has_audio_and_text(_KEY.findall(line), source.options) for line in peek_lines(file)[:100])
+    return any(
+        has_audio_and_text(_KEY.findall(line), source.options) for line in source.peek_lines(file)[:100]
+    )
 
 
 def _locate(source: Source, file: Path, written: str) -> AudioRef:

@@ -10,7 +10,6 @@ from klaam_pipeline.corpora.parsing.columns import Record, in_native_script, to_
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.parsing.wav_scp import read_pipe
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.files import peek_lines
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError
 
 _NOT_LHOTSE = (KeyError, TypeError, AttributeError, IndexError)
@@ -45,7 +44,7 @@ def _by_kind(source: Source) -> dict[str, list[Path]]:
     kinds: dict[str, list[Path]] = {"cuts": [], "recordings": [], "supervisions": []}
     marks = {'"supervisions"': "cuts", '"sources"': "recordings", '"recording_id"': "supervisions"}
     for file in source.with_suffix(".jsonl", ".jsonl.gz"):
-        first = next(filter(str.strip, peek_lines(file)), "")
+        first = next(filter(str.strip, source.peek_lines(file)), "")
         if kind := next((kind for mark, kind in marks.items() if mark in first), None):
             kinds[kind].append(file)
     return kinds

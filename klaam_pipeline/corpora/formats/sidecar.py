@@ -10,7 +10,6 @@ from klaam_pipeline.corpora.parsing.columns import in_native_script
 from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import Origin, Row, RowError, Segment
 
 _ABOUT_THE_CORPUS = re.compile("readme|licen[cs]e|copying|notice|changes", re.IGNORECASE)
@@ -34,7 +33,7 @@ def read(source: Source) -> Iterator[Row]:
 def _read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
     origin, id = Origin(source.relative(file), 1), span_id(recording, 0, None)
     try:
-        lines = [line.strip() for line in read_lines(file) if line.strip()]
+        lines = [line.strip() for line in source.read_lines(file) if line.strip()]
         if len(lines) > 1 and all(map(_TIMED_LABEL.match, lines)):
             raise RowError("holds timed labels, not a sentence; export them as TextGrid or CTM")
         split = source.split_of(file, by_name=False)

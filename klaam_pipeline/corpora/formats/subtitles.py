@@ -9,7 +9,6 @@ from klaam_pipeline.corpora.parsing.srt_vtt import new_lines, parse_cues
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import Origin, Reason, Row, RowError, Segment
 
 
@@ -24,7 +23,7 @@ def read(source: Source) -> Iterator[Row]:
 def read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
     name, split = source.relative(file), source.split_of(file, by_name=False)
     try:
-        cues = list(parse_cues(read_lines(file)))
+        cues = list(parse_cues(source.read_lines(file)))
     except InputError as error:
         yield unreadable(source, file, error)
         return

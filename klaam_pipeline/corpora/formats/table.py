@@ -10,7 +10,7 @@ from klaam_pipeline.corpora.parsing.csv_rows import Layout
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import peek_lines
+from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import Row, RowError
 
 SUFFIXES = (".csv", ".tsv", ".psv")
@@ -31,12 +31,16 @@ def read(source: Source) -> Iterator[Row]:
 
 def read_table(source: Source, file: Path) -> Iterator[Row]:
     if not (layout := _layout(source, file)):
-        raise InputError(why_unreadable(file))
+        raise InputError(why_unreadable(file, source.encoding))
     return read_records(source, file, csv_rows.records(source, file, layout))
 
 
-def why_unreadable(file: Path) -> str:
-    first = next(filter(str.strip, peek_lines(file)), "")
+def why_unreadable(file: Path, encoding: str | None = None) -> str:
+    """Return the message for a table without a usable header, which may be the fault of its encoding."""
+    try:
+        first = next(filter(str.strip, read_lines(file, encoding=encoding)), "")
+    except InputError as error:
+        return str(error)
     found = f"begins with {first[:80]!r}" if first else "is empty"
     return (
         f"{file}: {found}, and has no header that names audio and text; give --audio_column and --text_column"
@@ -45,25 +49,25 @@ def why_unreadable(file: Path) -> str:
 
 def _layout(source: Source, file: Path) -> Layout | None:
     if (source.options.audio_column or "").isdecimal():
-        return _numbered(file)
-    return csv_rows.find_header(file, partial(has_audio_and_text, options=source.options)) or _pairs(
+        return _numbered(source, file)
+    return csv_rows.find_header(source, file, partial(has_audio_and_text, options=source.options)) or _pairs(
         source, file
     )
 
 
-def _numbered(file: Path) -> Layout:
-    first = next(filter(str.strip, peek_lines(file)), "")
+def _numbered(source: Source, file: Path) -> Layout:
+    first = next(filter(str.strip, source.peek_lines(file)), "")
     delimiter = next((mark for mark in "\t|;" if mark in first), ",")
     return Layout(delimiter, tuple(str(number + 1) for number in range(first.count(delimiter) + 1)), 0)
 
 
 def _pairs(source: Source, file: Path) -> Layout | None:
     """No header, and rows of a file's name and its text. LJ Speech adds it with numbers spelt out."""
-    layout = _numbered(file)
+    layout = _numbered(source, file)
     names = {2: ("audio", "text"), 3: ("audio", "written", "text") if layout.delimiter == "|" else ()}.get(
         len(layout.names)
     )
-    for line in peek_lines(file)[:10] if names else ():
+    for line in source.peek_lines(file)[:10] if names else ():
         name, _, text = line.partition(layout.delimiter)
         try:
             source.audio.at(name.strip('" '), file)

@@ -12,7 +12,6 @@ from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.parsing.word_grouping import SILENCES, group_words, voice_name
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, RowError, Segment, Word
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def read(source: Source) -> Iterator[Row]:
 def _read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
     name = source.relative(file)
     try:
-        tiers = list(parse_tiers("\n".join(read_lines(file))))
+        tiers = list(parse_tiers("\n".join(source.read_lines(file))))
     except InputError as error:
         yield unreadable(source, file, error)
         return

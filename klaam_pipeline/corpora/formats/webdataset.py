@@ -41,7 +41,7 @@ def _records(source: Source, file: Path) -> Iterator[tuple[Origin, Record] | Rej
         # Shards may each number their samples from zero.
         id = f"{name.partition('.tar')[0]}/{key}"
         try:
-            record = _described(members)
+            record = _described(members, source.encoding)
         except InputError as error:
             yield origin.reject(id, Reason.MALFORMED, str(error))
             continue
@@ -51,11 +51,11 @@ def _records(source: Source, file: Path) -> Iterator[tuple[Origin, Record] | Rej
             yield origin, {"id": id, "recording": id, **record, source.options.audio_column or "audio": audio}
 
 
-def _described(members: list[tuple[Member, bytes]]) -> Record:
+def _described(members: list[tuple[Member, bytes]], encoding: str | None) -> Record:
     record: Record = {}
     for member, content in members:
         if member.name.lower().endswith(".json"):
-            record = {**parse_object(decode(content, Path(member.name))), **record}
+            record = {**parse_object(decode(content, Path(member.name), encoding).text), **record}
         elif member.name.lower().endswith(_TEXT_SUFFIXES):
-            record = {**record, "text": decode(content, Path(member.name))}
+            record = {**record, "text": decode(content, Path(member.name), encoding).text}
     return record

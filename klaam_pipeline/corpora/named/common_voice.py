@@ -17,7 +17,9 @@ _NAMES = ("dev.tsv", "test.tsv", "train.tsv", "validated.tsv")
 
 def find(source: Source) -> list[Path]:
     tables = [file for file in source.files if file.name.lower() in _NAMES or file == source.path]
-    if not any(file.suffix.lower() == ".tsv" and csv_rows.find_header(file, _is_header) for file in tables):
+    if not any(
+        file.suffix.lower() == ".tsv" and csv_rows.find_header(source, file, _is_header) for file in tables
+    ):
         return []
     return sorted(in_one_language(source, tables), key=lambda file: file.name.lower())
 
@@ -29,8 +31,8 @@ def read(source: Source) -> Iterator[Row]:
         files = [file for file in files if file.name.lower() != "validated.tsv"]
     held_out = set()
     for file in files:
-        if not (layout := csv_rows.find_header(file, _is_header, bare_tabs=True)):
-            raise InputError(why_unreadable(file))
+        if not (layout := csv_rows.find_header(source, file, _is_header, bare_tabs=True)):
+            raise InputError(why_unreadable(file, source.encoding))
         for row in read_records(source, file, csv_rows.records(source, file, layout)):
             if isinstance(row, Segment):
                 row = replace(row, id=row.audio.path.stem, recording=row.audio.path.stem)

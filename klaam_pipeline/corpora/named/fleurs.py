@@ -20,12 +20,12 @@ _COLUMNS = ("number", "audio", "as written", "text", "letters", "samples", "gend
 
 def find(source: Source) -> list[Path]:
     tables = [file for file in source.with_suffix(".tsv") if canonical_split(file.stem)]
-    return in_one_language(source, tables) if any(map(_layout, tables)) else []
+    return in_one_language(source, tables) if any(_layout(source, file) for file in tables) else []
 
 
 def read(source: Source) -> Iterator[Row]:
     for file in find(source):
-        if not (layout := _layout(file)):
+        if not (layout := _layout(source, file)):
             raise InputError(f"{file}: has no rows of FLEURS's kind; download it again")
         for row in read_records(source, file, csv_rows.records(source, file, layout)):
             yield (
@@ -35,8 +35,8 @@ def read(source: Source) -> Iterator[Row]:
             )
 
 
-def _layout(file: Path) -> Layout | None:
-    first = csv_rows.find_header(file, _is_row, bare_tabs=True)
+def _layout(source: Source, file: Path) -> Layout | None:
+    first = csv_rows.find_header(source, file, _is_row, bare_tabs=True)
     # Below the top, a row that lacks some of the columns belongs to another kind of table, with a header.
     if first is None or (first.first_row > 1 and not _is_whole_row(first.names)):
         return None

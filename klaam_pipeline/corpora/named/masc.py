@@ -40,7 +40,7 @@ def read(source: Source) -> Iterator[Row]:
 def _read_list(
     source: Source, file: Path, captions: dict[str, Path], listed: set[tuple[str, str]]
 ) -> Iterator[Row]:
-    layout, split = _layout(file), source.split_of(file)
+    layout, split = _layout(source, file), source.split_of(file)
     column = next(name for wanted in _VIDEO_COLUMNS for name in layout.names if name.lower() == wanted)
     # Some lists give the very segments of a subset, and others only its videos.
     has_segments = {"start", "end", "text"} <= match_columns(layout.names, source.options).keys()
@@ -69,11 +69,11 @@ def _is_arabic(file: Path) -> bool:
     return ".ar" in file.name.lower()
 
 
-def _layout(file: Path) -> Layout:
+def _layout(source: Source, file: Path) -> Layout:
     def names_videos(names: Sequence[str]) -> bool:
         return any(name.lower() in _VIDEO_COLUMNS for name in names)
 
-    if not (layout := csv_rows.find_header(file, names_videos)):
+    if not (layout := csv_rows.find_header(source, file, names_videos)):
         raise InputError(f"{file}: has no video_id column; download it again")
     return layout
 

@@ -10,7 +10,6 @@ from klaam_pipeline.corpora.formats.kaldi import locate_entry
 from klaam_pipeline.corpora.named.mgb2_xml import read_xml
 from klaam_pipeline.corpora.parsing.kaldi_files import Span, join_spans, read_entries, read_transcripts
 from klaam_pipeline.corpora.source import Source, sibling
-from klaam_pipeline.files import peek_lines
 from klaam_pipeline.segment import AudioRef, Rejection, Row, RowError, Segment
 
 _TEXT_NAMES = ("text.non_overlap_speech", "text.verbatim.nonoverlap")
@@ -27,7 +26,7 @@ def find(source: Source) -> list[Path]:
     # Each transcript comes in both scripts, and the Arabic one is read.
     candidates.sort(key=lambda file: file.parent.name.lower() != "bw")
     xml = {(source.split_of(file, by_name=False), file.stem): file for file in candidates}.values()
-    in_corpus = any("<transcript" in line for file in xml for line in peek_lines(file))
+    in_corpus = any("<transcript" in line for file in xml for line in source.peek_lines(file))
     return texts + (sorted(xml) if in_corpus else [])
 
 

@@ -1,137 +1,109 @@
-"""One programme's XML transcript, in MGB-2's schema."""
+"""Read the XML transcript of one programme, in the schema of MGB-2 and QASR."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from xml.sax import SAXParseException
-from xml.sax.handler import ContentHandler
 from xml.sax.saxutils import unescape
-from xml.sax.xmlreader import AttributesImpl, Locator
 
-from defusedxml import DefusedXmlException, sax
-
+from klaam_pipeline.corpora.parsing.audio_pairs import unreadable
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
+from klaam_pipeline.corpora.parsing.xml_tree import Element, parse_xml
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, RowError, Segment, Word
-from klaam_pipeline.text import to_arabic
 
-_DECLARATION = re.compile(r"^\s*<\?xml[^>]*\?>")  # it may name an encoding that the file no longer has
-
-
-@dataclass
-class _Element:
-    line: int
-    attributes: dict[str, str]
-    text: str = ""
-    children: list["_Element"] = field(default_factory=list)
-
-    def span(self) -> tuple[float, float]:
-        return parse_seconds(self.attributes.get("starttime", "")), parse_seconds(
-            self.attributes.get("endtime", "")
-        )
-
-
-class _Transcript(ContentHandler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.filename = ""
-        self.annotations: dict[str, list[_Element]] = defaultdict(list)
-        self._annotation = ""
-        self._word: _Element | None = None
-
-    def setDocumentLocator(self, locator: Locator) -> None:
-        self._place = locator
-
-    def startElement(self, name: str, attrs: AttributesImpl) -> None:
-        element = _Element(
-            self._place.getLineNumber() or 0, {key.lower(): value for key, value in attrs.items()}
-        )
-        if name == "recording":
-            self.filename = element.attributes.get("filename", "")
-        elif name == "segments":
-            self._annotation = element.attributes.get("annotation_id", "")
-        elif name == "segment":
-            self.annotations[self._annotation].append(element)
-        elif name == "element" and element.attributes.get("type", "word") == "word":
-            for segment in self.annotations[self._annotation][-1:]:
-                segment.children.append(element)
-                self._word = element
-
-    def endElement(self, name: str) -> None:
-        self._word = None
-
-    def characters(self, content: str) -> None:
-        if self._word:
-            self._word.text += content
-
-    def segments(self) -> list[_Element]:
-        """Other annotations in the file are other versions of the same speech."""
-        order = ["transcript_manual", "transcript_align", *self.annotations]
-        return next((self.annotations[name] for name in order if self.annotations.get(name)), [])
+_PREFERRED_ANNOTATIONS = ("transcript_manual", "transcript_align")
 
 
 def read_xml(source: Source, file: Path) -> Iterator[Row]:
-    name, transcript = source.relative(file), _Transcript()
+    """Yield a row for each segment of the programme, or one rejection if the file cannot be parsed."""
+    file_name = source.relative(file)
     try:
-        text = _DECLARATION.sub(lambda match: "\n" * match[0].count("\n"), "\n".join(read_lines(file)))
-        # The standard parser fetches no external DTD, so a file may name one.
-        sax.parseString(text.encode(), transcript, forbid_external=False)
-    except (SAXParseException, DefusedXmlException, InputError) as error:
-        line, cause = (
-            (error.getLineNumber(), error.getMessage())
-            if isinstance(error, SAXParseException)
-            else (0, error)
-        )
-        yield Origin(name, line or 0).reject(
-            "", Reason.MALFORMED, f"is not a valid transcript ({cause}); download it again"
-        )
+        document = parse_xml(file, source.encoding)
+    except InputError as error:
+        yield unreadable(source, file, error)
         return
-    segments = transcript.segments()
+    segments = _best_annotation(document)
     if not segments:
-        yield Origin(name).reject("", Reason.NO_TEXT, "has no segments; download it again, or remove it")
-    words = [word for segment in segments for word in segment.children]
-    for word in words:
-        word.text = unescape(word.text.strip(), {"&apos;": "'"})  # Buckwalter's < > & are escaped twice
-    if source.converts(file, [word.text for word in words]):
-        for word in words:
-            word.text = to_arabic(word.text)
-    locate = cache(lambda: source.audio.named(file.stem, file, otherwise=Path(transcript.filename).name))
+        yield Origin(file_name).reject("", Reason.NO_TEXT, "has no segments; download it again, or remove it")
+    _convert_words(source, file, segments)
+    split = source.split_of(file, by_name=False)
+    locate = cache(partial(source.audio.named, file.stem, file, otherwise=_audio_name(document)))
     for segment in segments:
-        origin = Origin(name, segment.line)
+        origin = Origin(file_name, segment.line)
         try:
-            yield _to_segment(source, file, origin, segment, locate())
+            audio = locate()
+            _require_low_wmer(segment, source.options.max_wmer)
+            yield _to_segment(segment, origin, split, audio)
         except RowError as error:
             yield error.at(origin, segment.attributes.get("id", ""))
 
 
-def _to_segment(source: Source, file: Path, origin: Origin, segment: _Element, audio: AudioRef) -> Segment:
-    wmer, limit = segment.attributes.get("wmer") or "0", source.options.max_wmer
+def _best_annotation(document: Element) -> list[Element]:
+    """Return the segments of one annotation. The others in the file are other versions of the same speech."""
+    annotations: dict[str, list[Element]] = defaultdict(list)
+    for group in document.find_all("segments"):
+        annotations[group.attributes.get("annotation_id", "")] += group.find_all("segment")
+    for name in [*_PREFERRED_ANNOTATIONS, *annotations]:
+        if annotations.get(name):
+            return annotations[name]
+    return list(document.find_all("segment"))
+
+
+def _audio_name(document: Element) -> str:
+    recording = next(document.find_all("recording"), None)
+    return Path(recording.attributes.get("filename", "")).name if recording else ""
+
+
+def _words_of(segment: Element) -> list[Element]:
+    return [word for word in segment.find_all("element") if word.attributes.get("type", "word") == "word"]
+
+
+def _convert_words(source: Source, file: Path, segments: list[Element]) -> None:
+    """Put the text of every word into its native script, in place."""
+    words = [word for segment in segments for word in _words_of(segment)]
+    # Buckwalter's < > & are escaped twice.
+    texts = [unescape(word.text.strip(), {"&apos;": "'"}) for word in words]
+    for word, text in zip(words, source.in_native_script(file, texts), strict=True):
+        word.text = text
+
+
+def _require_low_wmer(segment: Element, max_wmer: float) -> None:
+    """Reject a segment by its word matching error rate, which says how far its text is from its speech."""
+    wmer = segment.attributes.get("wmer") or "0"
     try:
-        kept = float(wmer) <= limit
+        is_low = float(wmer) <= max_wmer
     except ValueError:
         raise RowError(f"its WMER is {wmer!r}; give a number") from None
-    if not kept:
-        raise RowError(
-            f"its WMER is {wmer}, over max_wmer ({limit:g}); raise that to keep it", Reason.FILTERED
-        )
-    (start, end), recording = segment.span(), audio.path.stem
-    spoken = [word for word in segment.children if word.text]
-    timed = all(word.attributes.get("starttime") and word.attributes.get("endtime") for word in spoken)
-    who = segment.attributes.get("who")
+    if not is_low:
+        message = f"its WMER is {wmer}, over max_wmer ({max_wmer:g}); raise that to keep it"
+        raise RowError(message, Reason.FILTERED)
+
+
+def _to_segment(segment: Element, origin: Origin, split: str, audio: AudioRef) -> Segment:
+    start, end = _times(segment)
+    recording = audio.path.stem
+    words = [word for word in _words_of(segment) if word.text]
+    has_word_times = all(
+        word.attributes.get("starttime") and word.attributes.get("endtime") for word in words
+    )
+    speaker = segment.attributes.get("who")
     return Segment(
         id=segment.attributes.get("id") or span_id(recording, start, end),
         origin=origin,
-        split=source.split_of(file, by_name=False),
+        split=split,
         recording=recording,
         audio=audio,
         start=start,
         end=end,
-        references=(" ".join(word.text for word in spoken),),
-        speaker=f"{recording}/{who}" if who else "",  # speakers are numbered anew in each programme
-        words=tuple(Word(word.text, *word.span()) for word in spoken) if timed else (),
+        references=(" ".join(word.text for word in words),),
+        speaker=f"{recording}/{speaker}" if speaker else "",  # speakers are numbered anew in each programme
+        words=tuple(Word(word.text, *_times(word)) for word in words) if has_word_times else (),
     )
+
+
+def _times(element: Element) -> tuple[float, float]:
+    start = parse_seconds(element.attributes.get("starttime", ""))
+    end = parse_seconds(element.attributes.get("endtime", ""))
+    return start, end

@@ -11,7 +11,7 @@ from klaam_pipeline.segment import Row, Segment
 
 
 def find(source: Source) -> list[Path]:
-    is_sada = any(csv_rows.find_header(file, _is_header) for file in source.with_suffix(".csv"))
+    is_sada = any(csv_rows.find_header(source, file, _is_header) for file in source.with_suffix(".csv"))
     return table.find(source) if is_sada else []
 
 

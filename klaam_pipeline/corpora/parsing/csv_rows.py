@@ -7,7 +7,6 @@ from pathlib import Path
 
 from klaam_pipeline.corpora.parsing.columns import Record
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.files import peek_lines, read_lines
 from klaam_pipeline.segment import Origin, Reason, Rejection
 
 DELIMITERS = "\t,;|"
@@ -25,13 +24,13 @@ class Layout:
 
 
 def find_header(
-    file: Path, fits: Callable[[Sequence[str]], bool], *, bare_tabs: bool = False
+    source: Source, file: Path, fits: Callable[[Sequence[str]], bool], *, bare_tabs: bool = False
 ) -> Layout | None:
     """The first of the top lines whose cells `fits` takes for a header.
 
     With `bare_tabs`, a quote in a TSV file is text, unless a spreadsheet has quoted this line too.
     """
-    for index, line in enumerate(peek_lines(file)[:MAX_TITLE_LINES]):
+    for index, line in enumerate(source.peek_lines(file)[:MAX_TITLE_LINES]):
         for delimiter in DELIMITERS:
             cells = _unquote([line], delimiter) or line.split(delimiter)
             if fits(names := tuple(cell.strip() for cell in cells)):
@@ -41,7 +40,7 @@ def find_header(
 
 
 def records(source: Source, file: Path, layout: Layout) -> Iterator[tuple[Origin, Record] | Rejection]:
-    name, lines, width = source.relative(file), read_lines(file), len(layout.names)
+    name, lines, width = source.relative(file), source.read_lines(file), len(layout.names)
     index = layout.first_row
     while index < len(lines):
         origin = Origin(name, index + 1)

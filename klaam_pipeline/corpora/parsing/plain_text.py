@@ -7,9 +7,9 @@ from klaam_pipeline.files import read_lines
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 
 
-def read_text(file: Path, script: str) -> list[str]:
+def read_text(file: Path, script: str, *, encoding: str | None = None) -> list[str]:
     """Its lines or cues, in their native script."""
-    lines = read_lines(file)
+    lines = read_lines(file, encoding=encoding)
     if file.suffix.lower() in (".srt", ".vtt"):
         lines = [" ".join(own) for own in new_lines([cue.lines for cue in parse_cues(lines)])]
     return in_native_script(file, lines, script)

@@ -1,0 +1,115 @@
+"""Parse an XML file into elements that know their line numbers, which ElementTree does not keep."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.sax import InputSource, SAXParseException
+from xml.sax.handler import ContentHandler
+from xml.sax.xmlreader import AttributesImpl, Locator
+
+from defusedxml import sax
+
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.files import Decoded, decode, read_bytes
+
+# Unlike other text, XML shows its byte order without a mark, since it begins with "<".
+_UTF16_BY_FIRST_BYTES = {b"<\0": "utf-16-le", b"\0<": "utf-16-be"}
+_EXPAT_NAMES = {"utf-16-le": "UTF-16LE", "utf-16-be": "UTF-16BE"}
+
+
+@dataclass(kw_only=True, slots=True)
+class Element:
+    """An XML element. The names of its attributes are in lower case."""
+
+    name: str
+    line: int
+    attributes: dict[str, str]
+    text: str = ""
+    children: list["Element"] = field(default_factory=list)
+
+    def find_all(self, name: str) -> Iterator["Element"]:
+        """Yield the elements of this name at any depth below this one, in the order of the file."""
+        pending = self.children[::-1]
+        while pending:
+            element = pending.pop()
+            if element.name == name:
+                yield element
+            else:
+                pending += reversed(element.children)
+
+
+class _TreeBuilder(ContentHandler):
+    """Collects the parser's events under `document`."""
+
+    def __init__(self, skipped_lines: int) -> None:
+        super().__init__()
+        self.document = Element(name="", line=0, attributes={})
+        self._open_elements = [self.document]
+        self._skipped_lines = skipped_lines
+
+    def setDocumentLocator(self, locator: Locator) -> None:
+        self._position = locator
+
+    def startElement(self, name: str, attrs: AttributesImpl) -> None:
+        line = self._skipped_lines + (self._position.getLineNumber() or 0)
+        attributes = {key.lower(): value for key, value in attrs.items()}
+        element = Element(name=name, line=line, attributes=attributes)
+        self._open_elements[-1].children.append(element)
+        self._open_elements.append(element)
+
+    def endElement(self, name: str) -> None:
+        self._open_elements.pop()
+
+    def characters(self, content: str) -> None:
+        self._open_elements[-1].text += content
+
+
+def parse_xml(file: Path, encoding: str | None = None) -> Element:
+    """Return the document, whose only child is the root element. A broken file raises InputError."""
+    data = read_bytes(file)
+    # An editor that saves a file in another encoding leaves its declaration as it was. So the encoding
+    # is settled as for any text file, and the parser is told.
+    decoded = decode(data, file, encoding or _declared_encoding(data))
+    # The parser allows nothing before the declaration.
+    leading_space = decoded.text[: len(decoded.text) - len(decoded.text.lstrip())]
+    skipped_lines = leading_space.count("\n")
+    builder = _TreeBuilder(skipped_lines)
+    try:
+        # The standard parser fetches no external DTD, so a file may name one.
+        sax.parse(_parser_input(decoded, leading_space), builder, forbid_external=False)
+    except SAXParseException as error:
+        line = skipped_lines + (error.getLineNumber() or 0)
+        raise InputError(
+            f"{file}:{line}: is not a valid transcript ({error.getMessage()}); download it again"
+        ) from None
+    except ValueError as error:  # entity definitions, or a multi-byte encoding that the parser lacks
+        raise InputError(
+            f"{file}: is not a valid transcript ({error}); download it again, or save it as plain UTF-8 XML"
+        ) from None
+    return builder.document
+
+
+def _declared_encoding(data: bytes) -> str | None:
+    """Return the encoding that the file declares, unless it is a tool's default such as UTF-8 or Latin-1."""
+    from bs4.dammit import EncodingDetector
+
+    if data[:2] in _UTF16_BY_FIRST_BYTES:
+        return _UTF16_BY_FIRST_BYTES[data[:2]]
+    declared = EncodingDetector.find_declared_encoding(data) or "utf-8"
+    try:
+        is_arabic_code_page = len("ا".encode(declared)) == 1
+    except (LookupError, ValueError):
+        return None
+    return declared if is_arabic_code_page else None
+
+
+def _parser_input(decoded: Decoded, leading_space: str) -> InputSource:
+    parser_input = InputSource()
+    if decoded.encoding.startswith("utf-32"):  # expat cannot read its bytes
+        parser_input.setCharacterStream(io.StringIO(decoded.text.removeprefix(leading_space)))
+    else:
+        data = decoded.data.removeprefix(leading_space.encode(decoded.encoding))
+        parser_input.setByteStream(io.BytesIO(data))
+        parser_input.setEncoding(_EXPAT_NAMES.get(decoded.encoding, decoded.encoding))
+    return parser_input
