@@ -60,6 +60,13 @@ def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES, *, encoding: str | N
     return [line.removeprefix("\ufeff") for line in _LINE_BREAK.split(text)]
 
 
+def read_numbered_lines(path: Path, *, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Yield each line that is not blank, stripped, with its number from 1."""
+    for number, line in enumerate(read_lines(path, encoding=encoding), start=1):
+        if stripped := line.strip():
+            yield number, stripped
+
+
 def peek_lines(path: Path, *, encoding: str | None = None) -> list[str]:
     """Return the first lines of any file, to tell its format by. An unreadable file is no error here."""
     try:

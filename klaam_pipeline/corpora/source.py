@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -10,9 +10,9 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import AudioIndex
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import codec_name, peek_lines, read_lines
+from klaam_pipeline.files import codec_name, peek_lines, read_lines, read_numbered_lines
 from klaam_pipeline.segment import AudioRef, Origin
-from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
+from klaam_pipeline.text import buckwalter
 
 logger = logging.getLogger(__name__)
 
@@ -83,23 +83,18 @@ class Source:
         return peek_lines(file, encoding=self.encoding)
 
     def rows(self, file: Path) -> Iterator[tuple[Origin, str]]:
-        """The lines of a file that are not blank."""
-        name = self.relative(file)
-        lines = self.read_lines(file)
-        if not any(lines):
+        """Yield each line of a file that is not blank, stripped, with its origin."""
+        file_name = self.relative(file)
+        is_empty = True
+        for number, line in read_numbered_lines(file, encoding=self.encoding):
+            is_empty = False
+            yield Origin(file_name, number), line
+        if is_empty:
             logger.warning("%s: is empty; check that the download is complete", file)
-        for number, line in enumerate(lines, start=1):
-            if line.strip():
-                yield Origin(name, number), line.strip()
 
-    def converts(self, file: Path, texts: Sequence[str]) -> bool:
-        """Whether the transcripts of one file are to be read as Buckwalter."""
-        if self.options.script != "auto":
-            return self.options.script == "buckwalter"
-        return is_buckwalter(texts, expected=".bw" in file.name.lower() or file.parent.name.lower() == "bw")
-
-    def in_native_script(self, file: Path, texts: Sequence[str]) -> Sequence[str]:
-        return [to_arabic(text) for text in texts] if self.converts(file, texts) else texts
+    def in_native_script(self, file: Path, texts: list[str]) -> list[str]:
+        """Return the transcripts of one file, converted to Arabic script if they are Buckwalter."""
+        return buckwalter.in_native_script(file, texts, self.options.script)
 
     def _files_nearby(self) -> list[Path]:
         files = list(self.files if self.path.is_dir() else _walk(self.root))

@@ -1,57 +1,67 @@
-"""Reading Kaldi text, JSON lines, STM and CTM, with no audio."""
+"""Read the files that are scored: Kaldi text, JSON lines, STM and CTM. No audio is needed."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.formats import stm
-from klaam_pipeline.corpora.parsing.columns import match_columns, parse_object
-from klaam_pipeline.corpora.parsing.kaldi_files import span_ending
+from klaam_pipeline.corpora.parsing import kaldi_files, stm_ctm
+from klaam_pipeline.corpora.parsing.columns import Record, match_columns
+from klaam_pipeline.corpora.parsing.json_lines import parse_object
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
-from klaam_pipeline.corpora.parsing.word_grouping import SILENCES
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines
+from klaam_pipeline.files import read_numbered_lines
 from klaam_pipeline.segment import RowError
 from klaam_pipeline.text.buckwalter import to_arabic
 
+DETECTION_LINES = 20  # how many lines at the top of a file tell its format
+
+_FORMAT_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".ctm": "ctm", ".stm": "stm"}
 _NUMBER = r"\d+(?:[.,]\d+)?"
-# By content, for files with another name. No transcript begins with a channel and two times.
-_LOOKS_LIKE = {
+# For files with another suffix. No Kaldi transcript begins with a channel and two times.
+_LINE_PATTERNS = {
     "jsonl": re.compile(r'\{\s*"'),
     "ctm": re.compile(rf"\S+\s+\w\s+{_NUMBER}\s+\d+[.,]\d+\s+\S+(\s+{_NUMBER})?$"),
     "stm": re.compile(rf"\S+\s+\w\s+\S+\s+{_NUMBER}\s+\d+[.,]\d+(\s|$)"),
 }
-_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".ctm": "ctm", ".stm": "stm"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Line:
+    """One line of a transcript file: an utterance, or in CTM a single word."""
+
     id: str
     text: str
-    references: tuple[str, ...] = ()  # JSON lines may hold both sides
+    references: tuple[str, ...] = ()  # JSON lines may hold the references beside the hypothesis
     corpus: str = ""
     speaker: str = ""
     seconds: float | None = None
-    track: tuple[str, str] | None = None  # recording and channel
+    recording: str | None = None  # None where the file gives no times
+    channel: str = ""
     start: float = 0.0
     ignored: bool = False  # STM can mark a span as not to be scored
 
+    @property
+    def as_references(self) -> tuple[str, ...]:
+        """The references that the line gives when its file is used as a reference."""
+        return self.references or (self.text,)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Transcripts:
+    """The lines of one file."""
+
     file: Path
-    kind: str  # kaldi, jsonl, stm or ctm, whose lines are single words
-    lines: list[Line] = field(default_factory=list)
+    format: str  # kaldi, jsonl, stm or ctm
+    lines: list[Line]
 
     @property
     def texts(self) -> list[str]:
         return [text for line in self.lines for text in (line.text, *line.references)]
 
     def in_arabic_script(self) -> "Transcripts":
+        """Return a copy with every text converted from Buckwalter."""
         lines = [
             replace(line, text=to_arabic(line.text), references=tuple(map(to_arabic, line.references)))
             for line in self.lines
@@ -60,92 +70,120 @@ class Transcripts:
 
 
 def read_transcripts(file: Path, *, encoding: str | None = None) -> Transcripts:
-    """A bad line stops the scoring, since leaving it out would change the score."""
-    rows = [
-        (n, line.strip()) for n, line in enumerate(read_lines(file, encoding=encoding), 1) if line.strip()
-    ]
-    rows = [(number, line) for number, line in rows if not line.startswith(";;")]
-    kind = kind_of(file, [line for _, line in rows[:20]])
-    parse = {"kaldi": _kaldi_line, "jsonl": _json_line, "stm": _stm_line, "ctm": _ctm_line}[kind]
+    """Read a file in any of the four formats. A bad line raises, since skipping it would change the score."""
+    numbered_lines = read_numbered_lines(file, encoding=encoding)
+    rows = [(number, row) for number, row in numbered_lines if not stm_ctm.is_comment(row)]
+    format = detect_format(file, [row for _, row in rows[:DETECTION_LINES]])
+    parse = {"kaldi": _kaldi_line, "jsonl": _json_line, "stm": _stm_line, "ctm": _ctm_line}[format]
     lines = []
-    first_seen: dict[object, int] = {}
+    first_line_of: dict[object, int] = {}
     for number, row in rows:
         try:
             line = parse(row)
         except RowError as error:
             raise InputError(f"{file}:{number}: {error}") from None
-        key = (line.id, line.track, line.speaker) if kind == "stm" else line.id
-        if kind != "ctm" and first_seen.setdefault(key, number) != number:
-            raise InputError(f"{file}:{number}: {line.id} is also on line {first_seen[key]}; remove one")
+        key = (line.id, line.recording, line.channel, line.speaker) if format == "stm" else line.id
+        first_number = first_line_of.setdefault(key, number)
+        if format != "ctm" and first_number != number:
+            raise InputError(f"{file}:{number}: {line.id} is also on line {first_number}; remove one")
         lines.append(line)
-    return Transcripts(file, kind, list(_with_own_ids(lines)) if kind == "stm" else lines)
+    if format == "stm":
+        lines = _with_unique_ids(lines)
+    return Transcripts(file=file, format=format, lines=lines)
 
 
-def kind_of(file: Path, first_lines: Sequence[str]) -> str:
-    by_content = (
-        kind for kind, form in _LOOKS_LIKE.items() if first_lines and all(map(form.match, first_lines))
-    )
-    return _SUFFIXES.get(Path(file.name.lower().removesuffix(".gz")).suffix) or next(by_content, "kaldi")
+def detect_format(file: Path, first_lines: Sequence[str]) -> str:
+    """Return kaldi, jsonl, stm or ctm, by the file's suffix or else by its first lines."""
+    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+    if suffix in _FORMAT_BY_SUFFIX:
+        return _FORMAT_BY_SUFFIX[suffix]
+    for format, pattern in _LINE_PATTERNS.items():
+        if first_lines and all(map(pattern.match, first_lines)):
+            return format
+    return "kaldi"
 
 
 def _kaldi_line(row: str) -> Line:
-    id, *text = row.split(maxsplit=1)
-    return _with_span_from_id(Line(id, "".join(text)))
+    id, text = kaldi_files.split_line(row)
+    return _with_span_from_id(Line(id=id, text=text))
 
 
 def _json_line(row: str) -> Line:
     record = parse_object(row)
-    fields = {name: record[column] for name, column in match_columns(tuple(record), CorpusOptions()).items()}
-    id, references = fields.get("id", fields.get("audio")), record.get("references") or []
-    text = fields.get("text", "" if references else None)
+    columns = match_columns(tuple(record), CorpusOptions())
+    fields = {field: record[column] for field, column in columns.items()}
+    id = fields.get("id", fields.get("audio"))
     if isinstance(id, bool) or not isinstance(id, str | int):
         raise RowError('has no id; write {"id": ..., "text": ...}')
-    if not isinstance(references, list) or not all(isinstance(own, str) for own in [text, *references]):
+    references = record.get("references") or []
+    text = fields.get("text", "" if references else None)
+    if not isinstance(references, list) or not all(isinstance(value, str) for value in [text, *references]):
         raise RowError('has no text, or one that is not a string; write {"id": ..., "text": ...}')
-    corpus, speaker = (str(value or "") for value in (record.get("corpus"), fields.get("speaker")))
-    line = _with_span_from_id(Line(str(id), str(text), tuple(references), corpus, speaker))
+    line = Line(
+        id=str(id),
+        text=str(text),
+        references=tuple(references),
+        corpus=str(record.get("corpus") or ""),
+        speaker=str(fields.get("speaker") or ""),
+    )
+    line = _with_span_from_id(line)
     return replace(line, seconds=_json_seconds(record, fields) or line.seconds)
 
 
-def _json_seconds(record: Any, fields: dict[str, Any]) -> float | None:
-    if (given := record.get("seconds") or fields.get("duration")) is not None:
-        return parse_seconds(given)
-    return (
-        parse_seconds(fields["end"]) - parse_seconds(fields.get("start") or 0) if fields.get("end") else None
-    )
+def _json_seconds(record: Record, fields: Record) -> float | None:
+    duration = record.get("seconds") or fields.get("duration")
+    if duration is not None:
+        return parse_seconds(duration)
+    if fields.get("end"):
+        return parse_seconds(fields["end"]) - parse_seconds(fields.get("start") or 0)
+    return None
 
 
 def _stm_line(row: str) -> Line:
-    recording, channel, speaker, start, end, text = stm.parse_fields(row.split())
-    id, ignored = span_id(recording, start, end), stm.is_ignored(text)
-    return Line(id, text, (), "", speaker, end - start, (recording, channel), start, ignored)
+    span = stm_ctm.parse_stm_line(row.split())
+    return Line(
+        id=span_id(span.recording, span.start, span.end),
+        text=span.text,
+        speaker=span.speaker,
+        seconds=span.end - span.start,
+        recording=span.recording,
+        channel=span.channel,
+        start=span.start,
+        ignored=span.is_ignored,
+    )
 
 
 def _ctm_line(row: str) -> Line:
-    fields = row.split()
-    if len(fields) < 5:
-        raise RowError(f"has {len(fields)} fields; write <recording> <channel> <start> <duration> <word>")
-    start, seconds = map(parse_seconds, fields[2:4])
-    word = "" if fields[4].lower() in SILENCES else fields[4]
-    return Line("", word, seconds=seconds, track=(fields[0], fields[1]), start=start)
+    timed_word = stm_ctm.parse_ctm_line(row.split())
+    return Line(
+        id="",
+        text=timed_word.word,
+        seconds=timed_word.duration,
+        recording=timed_word.recording,
+        channel=timed_word.channel,
+        start=timed_word.start,
+    )
 
 
 def _with_span_from_id(line: Line) -> Line:
-    """Where the id is `<recording>_<start>_<end>`, with decimals. Whole numbers there may be anything."""
-    with suppress(RowError):
-        span = span_ending(line.id)
-        if "." in line.id.rpartition("_")[2] and span.end and span.end > span.start:
-            return replace(line, seconds=span.end - span.start, track=(span.recording, ""), start=span.start)
+    """Add the times of an id `<recording>_<start>_<end>`. Without decimals, the numbers may not be times."""
+    try:
+        span = kaldi_files.span_from_id(line.id)
+    except RowError:
+        return line
+    has_decimals = "." in line.id.rpartition("_")[2]
+    if has_decimals and span.end and span.end > span.start:
+        return replace(line, seconds=span.end - span.start, recording=span.recording, start=span.start)
     return line
 
 
-def _with_own_ids(lines: list[Line]) -> Iterator[Line]:
-    """Two people may speak over the same span."""
-    seen = set()
+def _with_unique_ids(lines: list[Line]) -> list[Line]:
+    """Add the channel and speaker to a repeated id, since two people may speak over the same span."""
+    seen_ids = set()
+    renamed = []
     for line in lines:
-        yield (
-            replace(line, id=f"{line.id}_{line.track and line.track[1]}_{line.speaker}")
-            if line.id in seen
-            else line
-        )
-        seen.add(line.id)
+        if line.id in seen_ids:
+            line = replace(line, id=f"{line.id}_{line.channel}_{line.speaker}")
+        seen_ids.add(line.id)
+        renamed.append(line)
+    return renamed

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from itertools import islice
+from pathlib import Path
 
 from klaam_pipeline.text.tags import LATIN_PREFIX, TAG
 
@@ -48,6 +49,28 @@ def to_buckwalter(text: str) -> str:
 
 def has_arabic_letters(texts: Iterable[str]) -> bool:
     return any(map(_ARABIC_LETTER.search, texts))
+
+
+def is_buckwalter_file(
+    file: Path, texts: Iterable[str], script: str = "auto", *, expected: bool | None = None
+) -> bool:
+    """Return whether the transcripts of `file` are to be converted from Buckwalter.
+
+    A `script` of "buckwalter" or "native" decides, and with "auto" the texts do. Unless the caller says
+    whether Buckwalter is `expected`, it is where the name contains ".bw" or the folder is called "bw".
+    """
+    if script != "auto":
+        return script == "buckwalter"
+    if expected is None:
+        expected = ".bw" in file.name.lower() or file.parent.name.lower() == "bw"
+    return is_buckwalter(texts, expected=expected)
+
+
+def in_native_script(file: Path, texts: list[str], script: str) -> list[str]:
+    """Return the transcripts of `file`, converted to Arabic script if they are Buckwalter."""
+    if is_buckwalter_file(file, texts, script):
+        return [to_arabic(text) for text in texts]
+    return texts
 
 
 def is_buckwalter(texts: Iterable[str], *, expected: bool = False) -> bool:

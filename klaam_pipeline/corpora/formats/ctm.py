@@ -1,4 +1,4 @@
-"""CTM: `<recording> <channel> <start> <duration> <word>`, as a corpus or as another's word times."""
+"""CTM: `<recording> <channel> <start> <duration> <word>`, as a corpus or as the word times of another."""
 
 import math
 from bisect import bisect_left
@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from klaam_pipeline.corpora.parsing import stm_ctm
-from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.parsing.word_grouping import SILENCES, group_words
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Origin, Reason, Rejection, Row, RowError, Segment, Word
 
-_Tracks = dict[tuple[str, str], list[tuple[Origin, Word]]]  # by recording and channel
+_Track = list[tuple[Origin, Word]]  # the words of one channel of one recording
+_WordsByChannel = dict[int | None, list[Word]]
 
 
 def find(source: Source) -> list[Path]:
@@ -23,70 +23,82 @@ def find(source: Source) -> list[Path]:
 def read(source: Source) -> Iterator[Row]:
     for file in find(source):
         lines = stm_ctm.read_fields(source, file)
-        tracks, rejections = _tracks(source, file, lines)
+        tracks, rejections = _parse_tracks(source, file, lines)
         yield from rejections
-        locate, split = stm_ctm.locator(source, file, lines), stm_ctm.split_of(source, file, lines)
-        for (recording, channel), words in tracks.items():
+        locate = stm_ctm.locator(source, file, lines)
+        split = stm_ctm.split_of(source, file, lines)
+        for (recording, label), track in tracks.items():
             try:
-                segments = list(group_words(words, split, recording, locate(recording, channel)))
+                segments = list(group_words(track, split, recording, locate(recording, label)))
             except RowError as error:
-                yield from (error.at(origin) for origin, _ in words)
+                yield from (error.at(origin) for origin, _ in track)
                 continue
-            yield from (_unless_holed(segment, words, rejections) for segment in segments)
+            for segment in segments:
+                yield _reject_if_word_missing(segment, track, rejections)
 
 
 def with_word_times(source: Source, files: list[Path], rows: Iterable[Row]) -> Iterator[Row]:
-    """Give each segment the times of the words inside it, where they are as many as its own."""
-    timed: dict[str, dict[int | None, list[Word]]] = defaultdict(dict)
+    """Yield `rows`, giving each segment without word times the words of the CTM `files` that lie in it."""
+    recordings: dict[str, _WordsByChannel] = defaultdict(dict)
     for file in files:
         lines = stm_ctm.read_fields(source, file)
-        (tracks, rejections), channels = _tracks(source, file, lines), stm_ctm.channel_numbers(lines)
+        tracks, rejections = _parse_tracks(source, file, lines)
         yield from rejections
-        for (recording, label), words in tracks.items():
-            spoken = [word for _, word in words if word.text.lower() not in SILENCES]
-            timed[recording][channels[recording, label]] = sorted(spoken, key=_middle)
+        channels = stm_ctm.channel_numbers(lines)
+        for (recording, label), track in tracks.items():
+            words = [word for _, word in track if word.text.lower() not in SILENCES]
+            recordings[recording][channels[recording, label]] = sorted(words, key=_middle)
     for row in rows:
         if isinstance(row, Segment) and not row.words:
-            by_channel = timed.get(row.recording) or timed.get(row.audio.path.stem, {})
-            spoken = by_channel.get(row.audio.channel) or next(iter(by_channel.values()), [])
-            first, last = (
-                bisect_left(spoken, time, key=_middle) for time in (row.start, row.end or math.inf)
-            )
-            row = replace(row, words=tuple(spoken[first:last]))
+            by_channel = recordings.get(row.recording) or recordings.get(row.audio.path.stem, {})
+            row = replace(row, words=_words_inside(row, by_channel))
         yield row
+
+
+def _words_inside(segment: Segment, by_channel: _WordsByChannel) -> tuple[Word, ...]:
+    """Return the words whose middle is in the segment, from its channel or else from the first."""
+    words = by_channel.get(segment.audio.channel) or next(iter(by_channel.values()), [])
+    first = bisect_left(words, segment.start, key=_middle)
+    end = bisect_left(words, segment.end or math.inf, key=_middle)
+    return tuple(words[first:end])
 
 
 def _middle(word: Word) -> float:
     return (word.start + word.end) / 2
 
 
-def _tracks(source: Source, file: Path, lines: stm_ctm.Lines) -> tuple[_Tracks, list[Rejection]]:
-    tracks: _Tracks = defaultdict(list)
+def _parse_tracks(
+    source: Source, file: Path, lines: stm_ctm.Lines
+) -> tuple[dict[tuple[str, str], _Track], list[Rejection]]:
+    """Return the words by recording and channel label, and a rejection for each bad line."""
+    parsed = []
     rejections = []
-    texts = source.in_native_script(file, ["".join(fields[4:5]) for _, fields in lines])
-    for (origin, fields), text in zip(lines, texts, strict=True):
+    for origin, fields in lines:
         try:
-            if len(fields) < 5:
-                raise RowError(
-                    f"has {len(fields)} fields; write <recording> <channel> <start> <duration> <word>"
-                )
-            start, duration = map(parse_seconds, fields[2:4])
-            if min(start, duration) < 0:
+            line = stm_ctm.parse_ctm_line(fields)
+            if line.start < 0 or line.duration < 0:
                 raise RowError("has a negative time; give a start and a duration", Reason.BAD_TIMES)
-            spoken = "" if fields[4].lower() in SILENCES else text
-            tracks[fields[0], fields[1]].append((origin, Word(spoken, start, round(start + duration, 6))))
+            parsed.append((origin, line))
         except RowError as error:
             rejections.append(error.at(origin))
+    texts = source.in_native_script(file, [line.word for _, line in parsed])
+    tracks: dict[tuple[str, str], _Track] = defaultdict(list)
+    for (origin, line), text in zip(parsed, texts, strict=True):
+        end = round(line.start + line.duration, 6)
+        tracks[line.recording, line.channel].append((origin, Word(text, line.start, end)))
     return tracks, rejections
 
 
-def _unless_holed(segment: Segment, words: list[tuple[Origin, Word]], rejections: list[Rejection]) -> Row:
-    """An utterance that lost a word to a bad line would have speech without its text."""
-    own = set(segment.words) if rejections else set()
-    lines = [origin.line for origin, word in words if word in own] if own else []
-    hole = next((r.line for r in rejections if min(lines) < r.line < max(lines)), None)
-    return (
-        segment.reject(Reason.MALFORMED, f"lacks the word on line {hole}; mend that line")
-        if hole
-        else segment
-    )
+def _reject_if_word_missing(segment: Segment, track: _Track, rejections: list[Rejection]) -> Row:
+    """Reject an utterance that lost a word to a bad line, since it would have speech without text."""
+    if not rejections:
+        return segment
+    words = set(segment.words)
+    line_numbers = [origin.line for origin, word in track if word in words]
+    first_line = min(line_numbers)
+    last_line = max(line_numbers)
+    for rejection in rejections:
+        if first_line < rejection.line < last_line:
+            message = f"lacks the word on line {rejection.line}; mend that line"
+            return segment.reject(Reason.MALFORMED, message)
+    return segment

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from klaam_pipeline.corpora.parsing.columns import Record, has_audio_and_text, parse_object, read_records
+from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, read_records
+from klaam_pipeline.corpora.parsing.json_lines import read_objects
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
-from klaam_pipeline.segment import AudioRef, Origin, Rejection, Row, RowError
+from klaam_pipeline.segment import AudioRef, Row, RowError
 
 _KEY = re.compile(r'"([^"\\]{1,80})"\s*:')
 # In a tarred NeMo corpus, further segments of one file are listed as name-sub1.wav and so on.
@@ -24,15 +25,9 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source) -> Iterator[Row]:
     for file in find(source):
-        yield from read_records(source, file, objects(source, file), cache(partial(_locate, source, file)))
-
-
-def objects(source: Source, file: Path) -> Iterator[tuple[Origin, Record] | Rejection]:
-    for origin, line in source.rows(file):
-        try:
-            yield origin, parse_object(line)
-        except RowError as error:
-            yield error.at(origin)
+        yield from read_records(
+            source, file, read_objects(source, file), cache(partial(_locate, source, file))
+        )
 
 
 def _is_manifest(source: Source, file: Path) -> bool:

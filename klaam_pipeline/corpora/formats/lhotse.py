@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from klaam_pipeline.corpora.formats.jsonl import objects
 from klaam_pipeline.corpora.parsing.columns import Record, in_native_script, to_row
+from klaam_pipeline.corpora.parsing.json_lines import read_objects
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.parsing.wav_scp import read_pipe
 from klaam_pipeline.corpora.source import Source
@@ -26,7 +26,7 @@ def read(source: Source) -> Iterator[Row]:
     paired = _are_paired(kinds)
     recordings: dict[tuple[str, str], Record] = {}
     for file in kinds["recordings"] if paired else ():
-        for item in objects(source, file):
+        for item in read_objects(source, file):
             if isinstance(item, Rejection):
                 yield item
             else:
@@ -51,7 +51,7 @@ def _by_kind(source: Source) -> dict[str, list[Path]]:
 
 
 def _read_file(source: Source, file: Path, recordings: dict[tuple[str, str], Record]) -> Iterator[Row]:
-    for item in objects(source, file):
+    for item in read_objects(source, file):
         if isinstance(item, Rejection):
             yield item
             continue

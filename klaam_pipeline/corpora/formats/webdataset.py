@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from klaam_pipeline.audio.archives import TAR_SUFFIXES, ContainerError, list_tar
 from klaam_pipeline.corpora.audio_index import is_audio
-from klaam_pipeline.corpora.parsing.columns import Record, parse_object, read_records
+from klaam_pipeline.corpora.parsing.columns import Record, read_records
+from klaam_pipeline.corpora.parsing.json_lines import parse_object
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import decode

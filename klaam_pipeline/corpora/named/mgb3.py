@@ -10,7 +10,7 @@ from klaam_pipeline.corpora.parsing.kaldi_files import (
     join_spans,
     read_entries,
     read_transcripts,
-    span_ending,
+    span_from_id,
 )
 from klaam_pipeline.corpora.source import Source, sibling
 from klaam_pipeline.segment import Rejection, Row
@@ -42,7 +42,7 @@ def _read_split(source: Source, split: str, files: list[Path]) -> Iterator[Row]:
         spans = read_entries(source, sibling(folder, "segments"), repeated) | spans
     yield from repeated
     locate = cache(partial(source.audio.named, named_in=files[0]))
-    yield from join_spans(transcripts, spans, split, span_ending, locate)
+    yield from join_spans(transcripts, spans, split, span_from_id, locate)
 
 
 def _transcripts(source: Source, files: list[Path], repeated: list[Rejection]) -> dict[str, list[Entry]]:

@@ -12,7 +12,7 @@ from klaam_pipeline.corpora.parsing.kaldi_files import (
     join_spans,
     read_entries,
     read_transcripts,
-    span_ending,
+    span_from_id,
 )
 from klaam_pipeline.corpora.source import Source, sibling
 from klaam_pipeline.corpora.splits import canonical_split
@@ -55,5 +55,5 @@ def _read_file(source: Source, file: Path) -> Iterator[Row]:
 
 
 def _span_in(id: str) -> Span:
-    span = span_ending(id)
+    span = span_from_id(id)
     return replace(span, recording=_ANNOTATOR.sub("", span.recording))

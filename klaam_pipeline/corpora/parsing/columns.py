@@ -1,6 +1,5 @@
 """Rows with named columns, whatever file they come from."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +14,7 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment, Word
-from klaam_pipeline.text import to_arabic
+from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic
 
 # Each field's usual names, best first, in lower case and without spaces or signs.
 _USUAL_NAMES = {
@@ -113,7 +112,8 @@ def _without_untimed_spans(rows: list[Row]) -> list[Row]:
 
 
 def in_native_script(source: Source, file: Path, rows: list[Row]) -> Iterator[Row]:
-    converts = source.converts(file, [row.references[0] for row in rows if isinstance(row, Segment)])
+    texts = [row.references[0] for row in rows if isinstance(row, Segment)]
+    converts = is_buckwalter_file(file, texts, source.options.script)
     for row in rows:
         if converts and isinstance(row, Segment):
             words = tuple(replace(word, text=to_arabic(word.text)) for word in row.words)
@@ -145,16 +145,6 @@ def to_row(
     text, speaker = str(fields.get("text", "")), str(fields.get("speaker", ""))
     id = id or span_id(name if end is None else recording, start, end)
     return Segment(id, origin, split, recording, audio, start, end, (text,), speaker, words)
-
-
-def parse_object(line: str) -> Record:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise RowError(f"is not valid JSON ({error}); write one object a line") from None
-    if not isinstance(row, dict):
-        raise RowError("is not a JSON object; write one object a line")
-    return row
 
 
 def _value(field: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Files of `<id> <value>` lines, which Kaldi folders and the MGB corpora share."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment
+
+# ASCII with a digit, and more than a number.
+_LOOKS_LIKE_ID = re.compile(r"(?=.*\d)(?=.*[A-Za-z_-])[!-~]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,16 +26,28 @@ class Span:
     end: float | None
 
 
+def split_line(line: str) -> tuple[str, str]:
+    """Return the id and the value, which may be empty, of a line that is not blank."""
+    id, *value = line.split(maxsplit=1)
+    return id, "".join(value)
+
+
+def lines_start_with_ids(lines: list[str]) -> bool:
+    """Return whether these lines, none of them blank, are Kaldi text and not plain sentences."""
+    ids = [split_line(line)[0] for line in lines]
+    return len(ids) > 1 and len(set(ids)) == len(ids) and all(map(_LOOKS_LIKE_ID.fullmatch, ids))
+
+
 def read_entries(source: Source, file: Path | None, rejections: list[Rejection]) -> dict[str, Entry]:
     """Values by id, none if there is no file. A repeated id is added to `rejections`."""
     entries: dict[str, Entry] = {}
     for origin, line in source.rows(file) if file else ():
-        id, *value = line.split(maxsplit=1)
+        id, value = split_line(line)
         if id in entries:
             message = f"{id} is also on line {entries[id].origin.line}; give each row its own id"
             rejections.append(origin.reject(id, Reason.DUPLICATE, message))
         else:
-            entries[id] = Entry("".join(value), origin)
+            entries[id] = Entry(value, origin)
     return entries
 
 
@@ -74,7 +90,7 @@ def join_spans(
             yield entry.origin.reject(id, Reason.NO_TEXT, f"{id} has no transcript; add one")
 
 
-def span_ending(id: str) -> Span:
+def span_from_id(id: str) -> Span:
     """From `<recording>_<start>_<end>`, read from the right: YouTube's names contain _ too."""
     try:
         recording, start, end = id.rsplit("_", 2)
