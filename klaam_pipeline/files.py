@@ -1,4 +1,4 @@
-"""Reading text files as people save them, and writing files that are never seen half done."""
+"""Read text files in the encodings that people use, and write files atomically."""
 
 import codecs
 import gzip
@@ -191,25 +191,25 @@ def _reject_damaged_utf8(data: bytes, path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """A name to write under. The file becomes `path` once it is whole and on the disk."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """Yield a temporary path to write to, and rename it to `path` once it is complete and on the disk."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield draft
-        with draft.open("rb+") as file:
+        yield temporary
+        with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def is_partial_write(path: Path) -> bool:
-    """Whether it is what a kill left of `atomic_write`."""
+    """Return whether `path` is a temporary file that an interrupted `atomic_write` left behind."""
     return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", path.name))
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -27,6 +27,8 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Rejection:
+    """A row or a file of a corpus that became no clip, and why."""
+
     id: str
     file: str
     line: int  # 0 stands for the whole file
@@ -35,7 +37,14 @@ class Rejection:
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Rejection":
-        return cls(row["id"], row["file"], row["line"], Reason(row["reason"]), row["message"])
+        """Return the rejection that a line of rejected.jsonl stores."""
+        return cls(
+            id=row["id"],
+            file=row["file"],
+            line=row["line"],
+            reason=Reason(row["reason"]),
+            message=row["message"],
+        )
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.message}" if self.line else f"{self.file}: {self.message}"
@@ -43,23 +52,24 @@ class Rejection:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where a row stands in the corpus."""
+    """The file and line that a row was read from."""
 
     file: str  # relative to the corpus folder
     line: int = 0
 
     def reject(self, id: str, reason: Reason, message: str) -> Rejection:
-        return Rejection(id, self.file, self.line, reason, message)
+        return Rejection(id=id, file=self.file, line=self.line, reason=reason, message=message)
 
 
 class RowError(InputError):
-    """A fault that costs one row."""
+    """An error in one row. The row is rejected, and the rest of the corpus is still read."""
 
     def __init__(self, message: str, reason: Reason = Reason.MALFORMED) -> None:
         super().__init__(message)
         self.reason = reason
 
     def at(self, origin: Origin, id: str = "") -> Rejection:
+        """Return this error as the rejection of the row at `origin`."""
         return origin.reject(id, self.reason, str(self))
 
 
@@ -74,6 +84,8 @@ class Member(NamedTuple):
 
 
 class AudioRef(NamedTuple):
+    """Where a recording is stored, and which of its channels is wanted."""
+
     file: Path
     member: Member | None = None
     channel: int | None = None  # from 1; None mixes all

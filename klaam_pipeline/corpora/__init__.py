@@ -1,5 +1,5 @@
-"""Corpus files to segments, one module a format.
+"""Read corpus files into segments. Each format has one module.
 
-A format's module has `find(source)`, the files of its kind, and `read(source)`, which accounts for
-each of their rows with a Segment or a Rejection.
+A format's module has two functions. `find(source)` returns the files of its format, and `read(source)`
+yields a Segment or a Rejection for every row of those files.
 """

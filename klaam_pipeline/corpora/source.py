@@ -17,17 +17,20 @@ from klaam_pipeline.text import buckwalter
 logger = logging.getLogger(__name__)
 
 MANIFEST_NAME = "klaam_dataset.json"  # marks a prepared folder
-_LITTER = ("__MACOSX", "lost+found")
+_SKIPPED_FOLDERS = ("__MACOSX", "lost+found")
 
 
 def sibling(folder: Path, *names: str) -> Path | None:
-    """The first of these lower-case names that is in `folder`, in any case."""
+    """Return the first of these lower-case names that is in `folder`, ignoring case."""
     entries = {entry.name.lower(): entry for entry in folder.iterdir()}
     return next((entries[name] for name in names if name in entries), None)
 
 
 class Source:
-    """A folder of corpus files, or one file. `listed` names the only files to read, with their splits."""
+    """A folder of corpus files, or one file, with the options for reading it.
+
+    `listed`, where it is not empty, names the only files to read and the split of each.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], options: CorpusOptions, listed: Mapping[Path, str] | None = None
@@ -44,7 +47,9 @@ class Source:
 
     @cached_property
     def files(self) -> list[Path]:
-        return sorted(self._listed or (_walk(self.path) if self.path.is_dir() else [self.path]))
+        if self._listed:
+            return sorted(self._listed)
+        return sorted(_walk(self.path)) if self.path.is_dir() else [self.path]
 
     @cached_property
     def audio(self) -> AudioIndex:
@@ -57,22 +62,22 @@ class Source:
         return Path(os.path.relpath(file, self.root)).as_posix()
 
     def name_of(self, audio: AudioRef) -> str:
-        """A recording's name. Outside the corpus folder it omits the path, which would not travel."""
+        """Return a recording's name. Outside the corpus it omits the path, which differs between machines."""
         path = audio.path
-        inside = path.is_relative_to(self.root)
-        return (
-            Path(self.relative(path) if inside else f"{path.parent.name}/{path.name}")
-            .with_suffix("")
-            .as_posix()
-        )
+        name = self.relative(path) if path.is_relative_to(self.root) else f"{path.parent.name}/{path.name}"
+        return Path(name).with_suffix("").as_posix()
 
     def split_of(self, file: Path, *, by_name: bool = True) -> str:
-        """The split that the names from the source down to `file` tell, outermost first.
+        """Return the split that the outermost folder or the file's name stands for, and otherwise train.
 
-        A file that is named after its recording does not tell `by_name`: "blood test" is no test set.
+        Pass `by_name=False` for a file that is named after its recording: "blood test" is no test set.
         """
-        names = file.relative_to(self.path).parts[: None if by_name else -1]
-        return self._listed.get(file) or next(filter(None, map(canonical_split, names)), "train")
+        if self._listed.get(file):
+            return self._listed[file]
+        names = file.relative_to(self.path).parts
+        if not by_name:
+            names = names[:-1]
+        return next(filter(None, map(canonical_split, names)), "train")
 
     def read_lines(self, file: Path) -> list[str]:
         """Return the lines of a file, honouring the corpus's `encoding` option."""
@@ -97,6 +102,7 @@ class Source:
         return buckwalter.in_native_script(file, texts, self.options.script)
 
     def _files_nearby(self) -> list[Path]:
+        """Return the files among which audio is looked for."""
         files = list(self.files if self.path.is_dir() else _walk(self.root))
         # One split or annotator of MGB-3 keeps its audio in a wav folder above it.
         for folder in self.root.parents[:2]:
@@ -106,17 +112,19 @@ class Source:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Files below `root`, following links, without hidden files and prepared folders."""
+    """Yield the files below `root`, following links, and skipping hidden files and prepared folders."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename}: {error.strerror}; make it readable or move it out of the corpus")
 
     visited = set()
     for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in visited or MANIFEST_NAME in names:
+        real_path = os.path.realpath(folder)
+        if real_path in visited or MANIFEST_NAME in names:
             folders.clear()
             continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _LITTER)
+        visited.add(real_path)
+        folders[:] = sorted(
+            name for name in folders if not name.startswith(".") and name not in _SKIPPED_FOLDERS
+        )
         yield from (Path(folder, name) for name in names if not name.startswith((".", "~$")))

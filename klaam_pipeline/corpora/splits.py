@@ -11,6 +11,6 @@ _SPLIT_NAMES = {
 
 
 def canonical_split(name: str) -> str | None:
-    """The split that a name such as `adapt.20170322` or `ar_dev` stands for."""
+    """Return the split that a name such as `adapt.20170322` or `ar_dev` stands for, if any."""
     words = re.findall("[a-z]+", name.lower())
     return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)

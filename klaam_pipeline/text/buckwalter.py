@@ -1,4 +1,4 @@
-"""Buckwalter transliteration, in both directions."""
+"""Convert between Arabic script and Buckwalter transliteration, and recognise Buckwalter."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -26,25 +26,44 @@ _WORD = re.compile(r"\S+")
 _ARABIC_LETTER = re.compile("[\u0621-\u064a]")
 _LATIN_LETTER = re.compile("[A-Za-z]")
 _NOT_BUCKWALTER = re.compile("[ceBCILMOQRUWX]")
-# Spellings that English lacks: a symbol used as a letter, or a capital inside a word.
-_TELLING = re.compile(r"[a-z][A-Z]|[A-Z]{2}[a-z]|[A-Za-z][$*<>|}~]|[$*<>|}{][A-Za-z]")
+# Patterns that English lacks: a symbol used as a letter, or a capital inside a word.
+_ONLY_IN_BUCKWALTER = re.compile(r"[a-z][A-Z]|[A-Z]{2}[a-z]|[A-Za-z][$*<>|}~]|[$*<>|}{][A-Za-z]")
 _NO_VOWEL = re.compile(r"(?=.*[a-z])[^aeiouy]{2,}")
 _SAMPLE_WORDS = 20_000
+_MIN_POSSIBLE_SHARE = 0.85  # of words that have only Buckwalter's letters
+_MIN_LIKELY_SHARE = 0.3  # of words that do not look like English
 
 
 def to_arabic(text: str) -> str:
-    """Arabic script for Buckwalter. Tags, and words with letters that Buckwalter lacks, stay as they are."""
-    return _convert_words(
-        text, lambda word: word if _NOT_BUCKWALTER.search(word) else word.translate(_TO_ARABIC)
-    )
+    """Convert Buckwalter to Arabic script.
+
+    Args:
+        text: Buckwalter text. Tags such as `<UNK>`, and words with letters that Buckwalter lacks, are kept.
+
+    Returns:
+        The text in Arabic script.
+
+    Example:
+        >>> to_arabic(">hlA bkm <UNK>")
+        'أهلا بكم <UNK>'
+    """
+    return _convert_words(text, _word_to_arabic)
 
 
 def to_buckwalter(text: str) -> str:
-    """Buckwalter for Arabic script. A Latin word is marked @@LAT, so that it is not read back as Arabic."""
-    return _convert_words(
-        text,
-        lambda word: LATIN_PREFIX + word if _LATIN_LETTER.search(word) else word.translate(_TO_BUCKWALTER),
-    )
+    """Convert Arabic script to Buckwalter.
+
+    Args:
+        text: Text in Arabic script.
+
+    Returns:
+        The text in Buckwalter. A Latin word gets the prefix `@@LAT`, so that it is not read back as Arabic.
+
+    Example:
+        >>> to_buckwalter("في hall")
+        'fy @@LAThall'
+    """
+    return _convert_words(text, _word_to_buckwalter)
 
 
 def has_arabic_letters(texts: Iterable[str]) -> bool:
@@ -74,22 +93,30 @@ def in_native_script(file: Path, texts: list[str], script: str) -> list[str]:
 
 
 def is_buckwalter(texts: Iterable[str], *, expected: bool = False) -> bool:
-    """Whether the transcripts of one file are Buckwalter, and neither Arabic script nor English.
+    """Return whether the texts, taken together, are Buckwalter and neither Arabic script nor English.
 
     Where Buckwalter is `expected`, it is enough that nothing speaks against it.
     """
     untagged = (word for text in texts for word in TAG.sub(" ", text).split())
-    words = list(islice((word for word in untagged if any(map(str.isalpha, word))), _SAMPLE_WORDS))
+    with_letters = (word for word in untagged if any(map(str.isalpha, word)))
+    words = list(islice(with_letters, _SAMPLE_WORDS))
     possible = [word for word in words if _LATIN_LETTER.search(word) and not _NOT_BUCKWALTER.search(word)]
-    if len(possible) <= 0.85 * len(words):
+    if len(possible) <= _MIN_POSSIBLE_SHARE * len(words):
         return False
     if expected:
         return True
-    telling = [bool(_TELLING.search(word)) for word in possible]
-    likely = sum(
-        tells or bool(_NO_VOWEL.fullmatch(word)) for word, tells in zip(possible, telling, strict=True)
-    )
-    return any(telling) and likely >= 0.3 * len(words)
+    if not any(map(_ONLY_IN_BUCKWALTER.search, possible)):
+        return False
+    likely = [word for word in possible if _ONLY_IN_BUCKWALTER.search(word) or _NO_VOWEL.fullmatch(word)]
+    return len(likely) >= _MIN_LIKELY_SHARE * len(words)
+
+
+def _word_to_arabic(word: str) -> str:
+    return word if _NOT_BUCKWALTER.search(word) else word.translate(_TO_ARABIC)
+
+
+def _word_to_buckwalter(word: str) -> str:
+    return LATIN_PREFIX + word if _LATIN_LETTER.search(word) else word.translate(_TO_BUCKWALTER)
 
 
 def _convert_words(text: str, convert: Callable[[str], str]) -> str:

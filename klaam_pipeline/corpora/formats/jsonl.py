@@ -25,27 +25,26 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source) -> Iterator[Row]:
     for file in find(source):
-        yield from read_records(
-            source, file, read_objects(source, file), cache(partial(_locate, source, file))
-        )
+        locate = cache(partial(_locate, source, file))
+        yield from read_records(source, file, read_objects(source, file), locate)
 
 
 def _is_manifest(source: Source, file: Path) -> bool:
-    """Whether it is named for a split, or has a row with audio and text. Corpora hold other JSON too."""
+    """Return whether it is named for a split, or has a row with audio and text. Corpora hold other JSON."""
     if file.suffix.lower() == ".jsonl" and canonical_split(file.stem):
         return True
-    return any(
-        has_audio_and_text(_KEY.findall(line), source.options) for line in source.peek_lines(file)[:100]
-    )
+    first_lines = source.peek_lines(file)[:100]
+    return any(has_audio_and_text(_KEY.findall(line), source.options) for line in first_lines)
 
 
 def _locate(source: Source, file: Path, written: str) -> AudioRef:
+    """Return the audio for a path, which in a tarred NeMo corpus may end in `-sub<number>`."""
     try:
         return source.audio.at(written, file)
     except RowError:
-        if (
-            _NEMO_REPEAT.search(written)
-            and (audio := source.audio.at(_NEMO_REPEAT.sub("", written), file)).member
-        ):
-            return audio
-        raise
+        if not _NEMO_REPEAT.search(written):
+            raise
+        audio = source.audio.at(_NEMO_REPEAT.sub("", written), file)
+        if audio.member is None:
+            raise
+        return audio

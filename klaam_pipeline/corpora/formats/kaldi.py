@@ -11,15 +11,16 @@ from klaam_pipeline.segment import AudioRef, Reason, Rejection, Row, RowError, S
 
 
 def find(source: Source) -> list[Path]:
+    """Return the `text` file of each data folder."""
     folders = {file.parent for file in source.files if file.name.lower() == "wav.scp"}
-    found = {
+    text_files = {
         file.parent: file for file in source.files if file.name.lower() == "text" and file.parent in folders
     }
     # Kaldi copies a data folder into split<jobs>/<job> below itself.
     return [
         file
-        for folder, file in found.items()
-        if not (folder.parent.name.startswith("split") and folder.parent.parent in found)
+        for folder, file in text_files.items()
+        if not (folder.parent.name.startswith("split") and folder.parent.parent in text_files)
     ]
 
 
@@ -29,13 +30,17 @@ def read(source: Source) -> Iterator[Row]:
 
 
 def _read_folder(source: Source, text_file: Path) -> Iterator[Row]:
-    repeated: list[Rejection] = []
-    texts = read_transcripts(source, text_file, repeated)
-    files = [sibling(text_file.parent, name) for name in ("wav.scp", "segments", "utt2spk")]
-    recordings, spans, speakers = (read_entries(source, file, repeated) for file in files)
-    yield from repeated
-    split, has_segments = source.split_of(text_file), files[1] is not None
-    utterances = spans if has_segments else recordings
+    folder = text_file.parent
+    segments_file = sibling(folder, "segments")
+    duplicates: list[Rejection] = []
+    texts = read_transcripts(source, text_file, duplicates)
+    recordings = read_entries(source, sibling(folder, "wav.scp"), duplicates)
+    spans = read_entries(source, segments_file, duplicates)
+    speakers = read_entries(source, sibling(folder, "utt2spk"), duplicates)
+    yield from duplicates
+    split = source.split_of(text_file)
+    # Without a segments file, each recording is one utterance.
+    utterances = spans if segments_file else recordings
 
     @cache
     def locate(recording: str) -> AudioRef:
@@ -47,24 +52,31 @@ def _read_folder(source: Source, text_file: Path) -> Iterator[Row]:
         try:
             if id not in texts:
                 raise RowError(f"{id} has no line in text; add its transcript", Reason.NO_TEXT)
-            span = parse_span(entry.value) if has_segments else Span(id, 0.0, None)
-            audio, text, speaker = (
-                locate(span.recording),
-                texts[id].value,
-                speakers[id].value if id in speakers else "",
-            )
+            span = parse_span(entry.value) if segments_file else Span(id, 0.0, None)
             yield Segment(
-                id, entry.origin, split, span.recording, audio, span.start, span.end, (text,), speaker
+                id=id,
+                origin=entry.origin,
+                split=split,
+                recording=span.recording,
+                audio=locate(span.recording),
+                start=span.start,
+                end=span.end,
+                references=(texts[id].value,),
+                speaker=speakers[id].value if id in speakers else "",
             )
         except RowError as error:
             yield error.at(entry.origin, id)
-    index = "segments" if has_segments else "wav.scp"
+    utterances_name = "segments" if segments_file else "wav.scp"
     for id, entry in texts.items():
         if id not in utterances:
-            yield entry.origin.reject(id, Reason.MISSING_AUDIO, f"{id} has no line in {index}; add it")
+            yield entry.origin.reject(
+                id, Reason.MISSING_AUDIO, f"{id} has no line in {utterances_name}; add it"
+            )
 
 
 def locate_entry(source: Source, written: str, named_in: Path) -> AudioRef:
-    """The audio behind a value of wav.scp: a path, or a command that ends in |."""
-    path, channel = read_pipe(written) if written.endswith("|") else (written.strip("\"'"), None)
+    """Return the audio for a value of wav.scp: a path, or a command that ends in |."""
+    if not written.endswith("|"):
+        return source.audio.at(written.strip("\"'"), named_in)
+    path, channel = read_pipe(written)
     return source.audio.at(path, named_in)._replace(channel=channel)

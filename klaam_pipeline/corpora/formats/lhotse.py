@@ -12,105 +12,137 @@ from klaam_pipeline.corpora.parsing.wav_scp import read_pipe
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError
 
-_NOT_LHOTSE = (KeyError, TypeError, AttributeError, IndexError)
+# The key that tells each kind of manifest, in the order in which they are looked for.
+_KIND_BY_KEY = {'"supervisions"': "cuts", '"sources"': "recordings", '"recording_id"': "supervisions"}
+# What indexing raises where a row does not have lhotse's structure.
+_STRUCTURE_ERRORS = (KeyError, TypeError, AttributeError, IndexError)
+_ANY_SPLIT = ""
+
+_Manifests = dict[str, list[Path]]  # by kind
+_Recordings = dict[tuple[str, str], Record]  # by split and id
 
 
 def find(source: Source) -> list[Path]:
-    kinds = _by_kind(source)
-    return [file for files in kinds.values() for file in files] if kinds["cuts"] or _are_paired(kinds) else []
+    manifests = _manifests(source)
+    if not manifests["cuts"] and not _has_recordings_and_supervisions(manifests):
+        return []
+    return [file for files in manifests.values() for file in files]
 
 
 def read(source: Source) -> Iterator[Row]:
-    kinds = _by_kind(source)
-    # Cuts are made from the other two, and often trimmed or perturbed.
-    paired = _are_paired(kinds)
-    recordings: dict[tuple[str, str], Record] = {}
-    for file in kinds["recordings"] if paired else ():
-        for item in read_objects(source, file):
-            if isinstance(item, Rejection):
-                yield item
-            else:
-                id = str(item[1].get("id"))
-                recordings[source.split_of(file), id] = recordings["", id] = item[1]
-    for file in kinds["supervisions" if paired else "cuts"]:
+    manifests = _manifests(source)
+    recordings: _Recordings = {}
+    files = manifests["cuts"]
+    # Cuts are made from the other two, and often trimmed or perturbed, so the other two are preferred.
+    if _has_recordings_and_supervisions(manifests):
+        files = manifests["supervisions"]
+        for file in manifests["recordings"]:
+            yield from _add_recordings(source, file, recordings)
+    for file in files:
         yield from in_native_script(source, file, list(_read_file(source, file, recordings)))
 
 
-def _are_paired(kinds: dict[str, list[Path]]) -> bool:
-    return bool(kinds["recordings"] and kinds["supervisions"])
+def _has_recordings_and_supervisions(manifests: _Manifests) -> bool:
+    return bool(manifests["recordings"] and manifests["supervisions"])
 
 
-def _by_kind(source: Source) -> dict[str, list[Path]]:
-    kinds: dict[str, list[Path]] = {"cuts": [], "recordings": [], "supervisions": []}
-    marks = {'"supervisions"': "cuts", '"sources"': "recordings", '"recording_id"': "supervisions"}
+def _manifests(source: Source) -> _Manifests:
+    manifests: _Manifests = {kind: [] for kind in _KIND_BY_KEY.values()}
     for file in source.with_suffix(".jsonl", ".jsonl.gz"):
-        first = next(filter(str.strip, source.peek_lines(file)), "")
-        if kind := next((kind for mark, kind in marks.items() if mark in first), None):
-            kinds[kind].append(file)
-    return kinds
+        first_line = next(filter(str.strip, source.peek_lines(file)), "")
+        for key, kind in _KIND_BY_KEY.items():
+            if key in first_line:
+                manifests[kind].append(file)
+                break
+    return manifests
 
 
-def _read_file(source: Source, file: Path, recordings: dict[tuple[str, str], Record]) -> Iterator[Row]:
+def _add_recordings(source: Source, file: Path, recordings: _Recordings) -> list[Rejection]:
+    """Add the rows of a manifest to `recordings`, and return the rejections of its bad lines."""
+    split = source.split_of(file)
+    rejections = []
+    for item in read_objects(source, file):
+        if isinstance(item, Rejection):
+            rejections.append(item)
+            continue
+        _, recording = item
+        id = str(recording.get("id"))
+        recordings[split, id] = recording
+        recordings[_ANY_SPLIT, id] = recording
+    return rejections
+
+
+def _read_file(source: Source, file: Path, recordings: _Recordings) -> Iterator[Row]:
+    """Read a manifest of supervisions if there are `recordings`, and otherwise one of cuts."""
+    split = source.split_of(file)
     for item in read_objects(source, file):
         if isinstance(item, Rejection):
             yield item
             continue
         origin, row = item
         try:
-            yield from list(_read_row(source, file, origin, row, recordings))
+            cut = _supervision_as_cut(row, split, recordings) if recordings else row
+            yield from _read_cut(source, file, origin, split, cut)
         except RowError as error:
             yield error.at(origin, str(row.get("id", "")))
-        except _NOT_LHOTSE as error:
-            yield origin.reject(
-                "", Reason.MALFORMED, f"is not as lhotse writes it ({error!r}); export it again"
-            )
+        except _STRUCTURE_ERRORS as error:
+            message = f"is not as lhotse writes it ({error!r}); export it again"
+            yield origin.reject("", Reason.MALFORMED, message)
 
 
-def _read_row(
-    source: Source, file: Path, origin: Origin, row: Record, recordings: dict[tuple[str, str], Record]
-) -> Iterator[Row]:
-    split = source.split_of(file)
-    if recordings:
-        name = str(row["recording_id"])
-        row = {"supervisions": [row], "recording": recordings.get((split, name), recordings.get(("", name)))}
-    supervisions, recording = row.get("supervisions"), row.get("recording")
-    offset = parse_seconds(row.get("start", 0))
+def _supervision_as_cut(supervision: Record, split: str, recordings: _Recordings) -> Record:
+    id = str(supervision["recording_id"])
+    recording = recordings.get((split, id), recordings.get((_ANY_SPLIT, id)))
+    return {"supervisions": [supervision], "recording": recording}
+
+
+def _read_cut(source: Source, file: Path, origin: Origin, split: str, cut: Record) -> list[Row]:
+    """Return a row for each supervision of a cut."""
+    supervisions = cut.get("supervisions")
+    recording = cut.get("recording")
+    offset = parse_seconds(cut.get("start", 0))
     if not recording:
-        raise RowError(
-            "has no recording; mixed cuts and those with features alone are not read", Reason.MISSING_AUDIO
-        )
+        message = "has no recording; mixed cuts and those with features alone are not read"
+        raise RowError(message, Reason.MISSING_AUDIO)
     if not supervisions:
         raise RowError("has no supervisions; add its transcript", Reason.NO_TEXT)
+    rows = []
     for supervision in supervisions:
+        alignment = supervision.get("alignment") or {}
         record = {
             **{key: supervision.get(key) for key in ("id", "text", "speaker", "duration")},
             "audio": _locate(source, file, recording, supervision.get("channel", 0)),
             "recording": recording["id"],
             "start": round(offset + parse_seconds(supervision["start"]), 6),
-            "words": list(map(_word, (supervision.get("alignment") or {}).get("word", []))),
+            "words": [_timed_word(item) for item in alignment.get("word", [])],
         }
-        yield to_row(source, origin, record, split, partial(source.audio.at, named_in=file))
+        rows.append(to_row(source, origin, record, split, partial(source.audio.at, named_in=file)))
+    return rows
 
 
 def _locate(source: Source, file: Path, recording: Record, channel: int | list[int]) -> AudioRef:
-    if changes := [t["name"] for t in recording.get("transforms") or [] if t["name"] != "Resample"]:
-        raise RowError(
-            f"its recording is changed by {changes[0]}; the unchanged one is read", Reason.FILTERED
-        )
-    wanted = channel if isinstance(channel, list) else [channel]
-    entry = next((entry for entry in recording["sources"] if wanted[0] in entry["channels"]), None)
+    """Return the audio of a supervision's channel or channels, which lhotse counts from 0."""
+    for transform in recording.get("transforms") or []:
+        if transform["name"] != "Resample":
+            message = f"its recording is changed by {transform['name']}; the unchanged one is read"
+            raise RowError(message, Reason.FILTERED)
+    channels = channel if isinstance(channel, list) else [channel]
+    entry = next((entry for entry in recording["sources"] if channels[0] in entry["channels"]), None)
     if entry is None or entry["type"] not in ("file", "command"):
-        raise RowError(
-            f"its channel {wanted[0]} is in no local file; download the audio", Reason.MISSING_AUDIO
-        )
-    path, kept = read_pipe(entry["source"]) if entry["type"] == "command" else (entry["source"], None)
-    if len(wanted) == 1 and len(entry["channels"]) > 1:
-        kept = entry["channels"].index(wanted[0]) + 1
-    return source.audio.at(path, file)._replace(channel=kept)
+        message = f"its channel {channels[0]} is in no local file; download the audio"
+        raise RowError(message, Reason.MISSING_AUDIO)
+    path = entry["source"]
+    kept_channel = None
+    if entry["type"] == "command":
+        path, kept_channel = read_pipe(entry["source"])
+    if len(channels) == 1 and len(entry["channels"]) > 1:
+        kept_channel = entry["channels"].index(channels[0]) + 1
+    return source.audio.at(path, file)._replace(channel=kept_channel)
 
 
-def _word(item: Any) -> dict[str, Any]:
-    symbol, start, duration = (
-        (item["symbol"], item["start"], item["duration"]) if isinstance(item, dict) else item[:3]
-    )
+def _timed_word(item: Any) -> Record:
+    """Return an item of an alignment, which is an object or a list, as a cell of `words` has it."""
+    if isinstance(item, dict):
+        item = [item["symbol"], item["start"], item["duration"]]
+    symbol, start, duration = item[:3]
     return {"word": symbol, "start": start, "end": start + duration}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from klaam_pipeline.corpora.audio_index import is_audio, name_key
-from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs, unreadable
+from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs, reject_unreadable
 from klaam_pipeline.corpora.parsing.columns import in_native_script
 from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.source import Source
@@ -17,28 +17,39 @@ _TIMED_LABEL = re.compile(r"\d[\d.]*\s+\d[\d.]*\s")
 
 
 def find(source: Source) -> list[Path]:
-    stems = {name_key(file.stem) for file in source.files if is_audio(file.name)}
-    texts = [
+    """Return every .lab file, and the .txt files of each folder in which one is named after a clip."""
+    audio_stems = {name_key(file.stem) for file in source.files if is_audio(file.name)}
+    text_files = [
         file for file in source.with_suffix(".txt", ".lab") if not _ABOUT_THE_CORPUS.fullmatch(file.stem)
     ]
-    folders = {file.parent for file in texts if name_key(file.stem) in stems}
-    return [file for file in texts if file.parent in folders or file.suffix.lower() == ".lab"]
+    folders = {file.parent for file in text_files if name_key(file.stem) in audio_stems}
+    return [file for file in text_files if file.parent in folders or file.suffix.lower() == ".lab"]
 
 
 def read(source: Source) -> Iterator[Row]:
+    rows = list(read_pairs(source, find(source), _read_file, ".txt"))
     # One sentence is too little to tell a script by, so all the files are judged together.
-    return in_native_script(source, source.path, list(read_pairs(source, find(source), _read_file, ".txt")))
+    return in_native_script(source, source.path, rows)
 
 
 def _read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
-    origin, id = Origin(source.relative(file), 1), span_id(recording, 0, None)
+    origin = Origin(source.relative(file), 1)
+    id = span_id(recording, 0, None)
     try:
         lines = [line.strip() for line in source.read_lines(file) if line.strip()]
         if len(lines) > 1 and all(map(_TIMED_LABEL.match, lines)):
             raise RowError("holds timed labels, not a sentence; export them as TextGrid or CTM")
-        split = source.split_of(file, by_name=False)
-        yield Segment(id, origin, split, recording, audio_beside(source, file), 0.0, None, (" ".join(lines),))
+        yield Segment(
+            id=id,
+            origin=origin,
+            split=source.split_of(file, by_name=False),
+            recording=recording,
+            audio=audio_beside(source, file),
+            start=0.0,
+            end=None,
+            references=(" ".join(lines),),
+        )
     except RowError as error:
         yield error.at(origin, id)
     except InputError as error:
-        yield unreadable(source, file, error)
+        yield reject_unreadable(source, file, error)

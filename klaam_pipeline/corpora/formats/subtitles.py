@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs, unreadable
+from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs, reject_unreadable
 from klaam_pipeline.corpora.parsing.srt_vtt import new_lines, parse_cues
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
 from klaam_pipeline.corpora.source import Source
@@ -21,28 +21,40 @@ def read(source: Source) -> Iterator[Row]:
 
 
 def read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
-    name, split = source.relative(file), source.split_of(file, by_name=False)
+    """Yield a row for each cue of one file."""
+    file_name = source.relative(file)
+    split = source.split_of(file, by_name=False)
     try:
-        cues = list(parse_cues(source.read_lines(file)))
+        cues = parse_cues(source.read_lines(file))
     except InputError as error:
-        yield unreadable(source, file, error)
+        yield reject_unreadable(source, file, error)
         return
     if not cues:
-        yield Origin(name).reject("", Reason.NO_TEXT, "has no cues; check that the download is complete")
+        yield Origin(file_name).reject("", Reason.NO_TEXT, "has no cues; check that the download is complete")
     locate = cache(lambda: audio_beside(source, file))
-    shown = [cue.lines for cue in cues]
-    texts = source.in_native_script(file, [" ".join(lines) for lines in new_lines(shown)])
-    for cue, lines, text in zip(cues, shown, texts, strict=True):
-        origin, id = Origin(name, cue.line), ""
+    shown_lines = [cue.lines for cue in cues]
+    texts = source.in_native_script(file, [" ".join(lines) for lines in new_lines(shown_lines)])
+    for cue, lines, text in zip(cues, shown_lines, texts, strict=True):
+        origin = Origin(file_name, cue.line)
+        id = ""
         try:
             if cue.times is None:
                 raise RowError("has no time line; begin each cue with 00:00:01,000 --> 00:00:02,500")
             start, end = map(parse_seconds, cue.times)
             id = span_id(recording, start, end)
             if lines and not text:
-                raise RowError(
-                    "shows the cue before again; its words are kept there", Reason.REPEATED_CAPTION
-                )
-            yield Segment(id, origin, split, recording, locate(), start, end, (text,), cue.speaker)
+                message = "shows the cue before again; its words are kept there"
+                raise RowError(message, Reason.REPEATED_CAPTION)
+            yield Segment(
+                id=id,
+                origin=origin,
+                split=split,
+                recording=recording,
+                audio=locate(),
+                start=start,
+                end=end,
+                references=(text,),
+                speaker=cue.speaker,
+            )
         except RowError as error:
             yield error.at(origin, id)

@@ -1,6 +1,7 @@
 """Any CSV or TSV table of audio, text and optional times."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,31 +18,33 @@ SUFFIXES = (".csv", ".tsv", ".psv")
 
 
 def find(source: Source) -> list[Path]:
-    alone = source.path.suffix.lower() in (*SUFFIXES, ".txt") and source.path.is_file()
     candidates = source.with_suffix(*SUFFIXES)
-    found = [source.path] if alone else [file for file in candidates if _layout(source, file)]
-    # A split that cannot be read must be refused, not passed over.
-    return sorted({*found, *(file for file in candidates if found and canonical_split(file.stem))})
+    if source.path.is_file() and source.path.suffix.lower() in (*SUFFIXES, ".txt"):
+        found = [source.path]
+    else:
+        found = [file for file in candidates if _layout(source, file)]
+    if not found:
+        return []
+    # A split that cannot be read must be refused, not skipped.
+    named_for_splits = [file for file in candidates if canonical_split(file.stem)]
+    return sorted({*found, *named_for_splits})
 
 
 def read(source: Source) -> Iterator[Row]:
     for file in find(source):
-        yield from read_table(source, file)
-
-
-def read_table(source: Source, file: Path) -> Iterator[Row]:
-    if not (layout := _layout(source, file)):
-        raise InputError(why_unreadable(file, source.encoding))
-    return read_records(source, file, csv_rows.records(source, file, layout))
+        layout = _layout(source, file)
+        if layout is None:
+            raise InputError(why_unreadable(file, source.encoding))
+        yield from read_records(source, file, csv_rows.records(source, file, layout))
 
 
 def why_unreadable(file: Path, encoding: str | None = None) -> str:
     """Return the message for a table without a usable header, which may be the fault of its encoding."""
     try:
-        first = next(filter(str.strip, read_lines(file, encoding=encoding)), "")
+        first_line = next(filter(str.strip, read_lines(file, encoding=encoding)), "")
     except InputError as error:
         return str(error)
-    found = f"begins with {first[:80]!r}" if first else "is empty"
+    found = f"begins with {first_line[:80]!r}" if first_line else "is empty"
     return (
         f"{file}: {found}, and has no header that names audio and text; give --audio_column and --text_column"
     )
@@ -49,30 +52,36 @@ def why_unreadable(file: Path, encoding: str | None = None) -> str:
 
 def _layout(source: Source, file: Path) -> Layout | None:
     if (source.options.audio_column or "").isdecimal():
-        return _numbered(source, file)
-    return csv_rows.find_header(source, file, partial(has_audio_and_text, options=source.options)) or _pairs(
-        source, file
-    )
+        return _numbered_layout(source, file)
+    is_header = partial(has_audio_and_text, options=source.options)
+    return csv_rows.find_header(source, file, is_header) or _name_and_text_layout(source, file)
 
 
-def _numbered(source: Source, file: Path) -> Layout:
-    first = next(filter(str.strip, source.peek_lines(file)), "")
-    delimiter = next((mark for mark in "\t|;" if mark in first), ",")
-    return Layout(delimiter, tuple(str(number + 1) for number in range(first.count(delimiter) + 1)), 0)
+def _numbered_layout(source: Source, file: Path) -> Layout:
+    """Return the layout of a table without a header, whose columns are called 1, 2 and so on."""
+    first_line = next(filter(str.strip, source.peek_lines(file)), "")
+    delimiter = next((candidate for candidate in "\t|;" if candidate in first_line), ",")
+    width = first_line.count(delimiter) + 1
+    names = tuple(str(number) for number in range(1, width + 1))
+    return Layout(delimiter=delimiter, names=names, first_row=0)
 
 
-def _pairs(source: Source, file: Path) -> Layout | None:
-    """No header, and rows of a file's name and its text. LJ Speech adds it with numbers spelt out."""
-    layout = _numbered(source, file)
-    names = {2: ("audio", "text"), 3: ("audio", "written", "text") if layout.delimiter == "|" else ()}.get(
-        len(layout.names)
-    )
-    for line in source.peek_lines(file)[:10] if names else ():
+def _name_and_text_layout(source: Source, file: Path) -> Layout | None:
+    """Return a layout if the table has no header, and its rows are an audio file's name and its text."""
+    layout = _numbered_layout(source, file)
+    if len(layout.names) == 2:
+        layout = replace(layout, names=("audio", "text"))
+    elif len(layout.names) == 3 and layout.delimiter == "|":
+        # LJ Speech repeats the text with its numbers spelt out.
+        layout = replace(layout, names=("audio", "written", "text"))
+    else:
+        return None
+    for line in source.peek_lines(file)[:10]:
         name, _, text = line.partition(layout.delimiter)
         try:
             source.audio.at(name.strip('" '), file)
         except RowError:
             continue
-        if names and any(map(str.isalpha, text)):  # Common Voice lists each clip's duration like this
-            return Layout(layout.delimiter, names, 0)
+        if any(map(str.isalpha, text)):  # Common Voice lists each clip's duration in the same layout
+            return layout
     return None

@@ -18,7 +18,9 @@ _TEXT_SUFFIXES = (".txt", ".text", ".lab", ".json")
 
 def find(source: Source) -> list[Path]:
     # Beside loose audio, a tar is the archive that it came from.
-    return [] if any(is_audio(file.name) for file in source.files) else source.with_suffix(*TAR_SUFFIXES)
+    if any(is_audio(file.name) for file in source.files):
+        return []
+    return source.with_suffix(*TAR_SUFFIXES)
 
 
 def read(source: Source) -> Iterator[Row]:
@@ -27,36 +29,39 @@ def read(source: Source) -> Iterator[Row]:
 
 
 def _records(source: Source, file: Path) -> Iterator[tuple[Origin, Record] | Rejection]:
-    """A sample's place in its shard stands for its line."""
-    name = source.relative(file)
+    """Yield a record for each sample. Its number in the shard stands for its line."""
+    shard_name = source.relative(file)
     samples: dict[str, list[tuple[Member, bytes]]] = defaultdict(list)
     try:
         for member, content in list_tar(file, _TEXT_SUFFIXES):
-            samples[str(PurePosixPath(member.name).with_suffix(""))].append((member, content))
+            key = str(PurePosixPath(member.name).with_suffix(""))
+            samples[key].append((member, content))
     except ContainerError as error:
         message = f"cannot be read past its first {len(samples)} samples ({error}); download it again"
-        yield Origin(name).reject("", Reason.CORRUPT_AUDIO, message)
+        yield Origin(shard_name).reject("", Reason.CORRUPT_AUDIO, message)
     for number, (key, members) in enumerate(samples.items(), start=1):
-        origin = Origin(name, number)
+        origin = Origin(shard_name, number)
         audio = next((AudioRef(file, member) for member, _ in members if is_audio(member.name)), None)
         # Shards may each number their samples from zero.
-        id = f"{name.partition('.tar')[0]}/{key}"
+        id = f"{shard_name.partition('.tar')[0]}/{key}"
         try:
-            record = _described(members, source.encoding)
+            record = _sample_fields(members, source.encoding)
         except InputError as error:
             yield origin.reject(id, Reason.MALFORMED, str(error))
             continue
         if audio is None:
             yield origin.reject(id, Reason.MISSING_AUDIO, f"{key} has no audio in the shard; add it")
         else:
-            yield origin, {"id": id, "recording": id, **record, source.options.audio_column or "audio": audio}
+            audio_column = source.options.audio_column or "audio"
+            yield origin, {"id": id, "recording": id, **record, audio_column: audio}
 
 
-def _described(members: list[tuple[Member, bytes]], encoding: str | None) -> Record:
+def _sample_fields(members: list[tuple[Member, bytes]], encoding: str | None) -> Record:
+    """Return the fields of a sample's JSON, with the text of its text file where it has one."""
     record: Record = {}
     for member, content in members:
-        if member.name.lower().endswith(".json"):
-            record = {**parse_object(decode(content, Path(member.name), encoding).text), **record}
-        elif member.name.lower().endswith(_TEXT_SUFFIXES):
-            record = {**record, "text": decode(content, Path(member.name), encoding).text}
+        name = member.name.lower()
+        if name.endswith(_TEXT_SUFFIXES):
+            text = decode(content, Path(member.name), encoding).text
+            record = {**parse_object(text), **record} if name.endswith(".json") else {**record, "text": text}
     return record

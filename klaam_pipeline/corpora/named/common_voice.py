@@ -12,36 +12,36 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Reason, Row, Segment
 
-_NAMES = ("dev.tsv", "test.tsv", "train.tsv", "validated.tsv")
+_TABLE_NAMES = ("dev.tsv", "test.tsv", "train.tsv", "validated.tsv")
 
 
 def find(source: Source) -> list[Path]:
-    tables = [file for file in source.files if file.name.lower() in _NAMES or file == source.path]
-    if not any(
-        file.suffix.lower() == ".tsv" and csv_rows.find_header(source, file, _is_header) for file in tables
-    ):
+    """Return the tables of one language, with dev and test first."""
+    tables = [file for file in source.files if file.name.lower() in _TABLE_NAMES or file == source.path]
+    tsv_files = [file for file in tables if file.suffix.lower() == ".tsv"]
+    if not any(csv_rows.find_header(source, file, _is_header) for file in tsv_files):
         return []
     return sorted(in_one_language(source, tables), key=lambda file: file.name.lower())
 
 
 def read(source: Source) -> Iterator[Row]:
     files = find(source)
-    # validated.tsv holds all the splits again. It stands in only where train is missing.
+    # validated.tsv holds all the splits again, so it is read only where train.tsv is missing.
     if any(file.name.lower() == "train.tsv" for file in files):
         files = [file for file in files if file.name.lower() != "validated.tsv"]
-    held_out = set()
+    held_out_speakers = set()
     for file in files:
-        if not (layout := csv_rows.find_header(source, file, _is_header, bare_tabs=True)):
+        layout = csv_rows.find_header(source, file, _is_header, bare_tabs=True)
+        if layout is None:
             raise InputError(why_unreadable(file, source.encoding))
         for row in read_records(source, file, csv_rows.records(source, file, layout)):
             if isinstance(row, Segment):
                 row = replace(row, id=row.audio.path.stem, recording=row.audio.path.stem)
                 if row.split != "train":
-                    held_out.add(row.speaker)
-                elif file.name.lower() == "validated.tsv" and row.speaker in held_out:
-                    row = row.reject(
-                        Reason.FILTERED, "its speaker is in dev or test, so it is kept out of train"
-                    )
+                    held_out_speakers.add(row.speaker)
+                elif file.name.lower() == "validated.tsv" and row.speaker in held_out_speakers:
+                    message = "its speaker is in dev or test, so it is kept out of train"
+                    row = row.reject(Reason.FILTERED, message)
             yield row
 
 

@@ -25,27 +25,35 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source) -> Iterator[Row]:
     for file in find(source):
-        if not (layout := _layout(source, file)):
+        layout = _layout(source, file)
+        if layout is None:
             raise InputError(f"{file}: has no rows of FLEURS's kind; download it again")
         for row in read_records(source, file, csv_rows.records(source, file, layout)):
-            yield (
-                replace(row, id=row.audio.path.stem, recording=row.audio.path.stem)
-                if isinstance(row, Segment)
-                else row
-            )
+            if isinstance(row, Segment):
+                row = replace(row, id=row.audio.path.stem, recording=row.audio.path.stem)
+            yield row
 
 
 def _layout(source: Source, file: Path) -> Layout | None:
-    first = csv_rows.find_header(source, file, _is_row, bare_tabs=True)
-    # Below the top, a row that lacks some of the columns belongs to another kind of table, with a header.
-    if first is None or (first.first_row > 1 and not _is_whole_row(first.names)):
+    """Return the layout if the file has rows like FLEURS's. The first is found as if it were a header."""
+    found = csv_rows.find_header(source, file, _starts_like_a_row, bare_tabs=True)
+    if found is None:
         return None
-    return replace(first, names=_COLUMNS, first_row=first.first_row - 1)
+    # Below the top, a row that lacks some of the columns belongs to another kind of table, with a header.
+    if found.first_row > 1 and not _has_every_column(found.names):
+        return None
+    return replace(found, names=_COLUMNS, first_row=found.first_row - 1)
 
 
-def _is_row(cells: Sequence[str]) -> bool:
-    return len(cells) >= 4 and cells[0].isdecimal() and is_audio(cells[1]) and any(map(str.isalpha, cells[3]))
+def _starts_like_a_row(cells: Sequence[str]) -> bool:
+    if len(cells) < 4:
+        return False
+    number, audio, _, text = cells[:4]
+    return number.isdecimal() and is_audio(audio) and any(map(str.isalpha, text))
 
 
-def _is_whole_row(cells: Sequence[str]) -> bool:
-    return len(cells) == len(_COLUMNS) and cells[5].isdecimal() and cells[6].isupper()
+def _has_every_column(cells: Sequence[str]) -> bool:
+    if len(cells) != len(_COLUMNS):
+        return False
+    samples, gender = cells[-2:]
+    return samples.isdecimal() and gender.isupper()

@@ -1,4 +1,4 @@
-"""Corpora that keep a folder for each language."""
+"""Choose a language in a corpus that keeps a folder for each."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from klaam_pipeline.errors import InputError
 
 
 def in_one_language(source: Source, files: list[Path]) -> list[Path]:
-    """The files in the folder that `config` names, or else in the only folder, or else in the Arabic one."""
+    """Return the files of the only folder, or else of the one that `config` names, or of the Arabic one."""
     folders = sorted({file.parent for file in files})
     if len(folders) < 2:
         return files

@@ -13,12 +13,12 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.segment import Origin, Reason, Rejection, Row, Segment
 
-_LIST = re.compile(r"(clean|noisy)_(train|dev|test)(_meta)?\.csv", re.IGNORECASE)
+_LIST_NAME = re.compile(r"(?P<subset>clean|noisy)_(?P<split>train|dev|test)(_meta)?\.csv", re.IGNORECASE)
 _VIDEO_COLUMNS = ("video_id", "video", "id")
 
 
 def find(source: Source) -> list[Path]:
-    lists = _lists(source)
+    lists = _video_lists(source)
     return lists + subtitles.find(source) if lists else []
 
 
@@ -26,43 +26,53 @@ def read(source: Source) -> Iterator[Row]:
     subset = source.options.config
     if subset:
         require_choice("config", subset, ("clean", "noisy"))
-    captions = {file.name.partition(".")[0]: file for file in sorted(subtitles.find(source), key=_is_arabic)}
-    listed: set[tuple[str, str]] = set()  # a video may have both clean and noisy parts
-    for file in _lists(source):
-        if file.name.lower().startswith(subset or ""):
-            yield from _read_list(source, file, captions, listed)
-    strays = captions.keys() - {video for _, video in listed} if not subset else set()
-    for video in sorted(strays):
-        origin = Origin(source.relative(captions[video]))
-        yield origin.reject(video, Reason.FILTERED, "is in no list under subsets; add it to one")
+    # Arabic subtitles sort last, and so replace those in other languages.
+    subtitle_files = sorted(subtitles.find(source), key=_is_arabic)
+    subtitles_of = {file.name.partition(".")[0]: file for file in subtitle_files}
+    listed: set[tuple[str, str]] = set()  # split and video; a video may have both clean and noisy parts
+    for file in _video_lists(source):
+        if not subset or file.name.lower().startswith(subset):
+            yield from _read_list(source, file, subtitles_of, listed)
+    if not subset:
+        unlisted_videos = subtitles_of.keys() - {video for _, video in listed}
+        for video in sorted(unlisted_videos):
+            origin = Origin(source.relative(subtitles_of[video]))
+            yield origin.reject(video, Reason.FILTERED, "is in no list under subsets; add it to one")
 
 
 def _read_list(
-    source: Source, file: Path, captions: dict[str, Path], listed: set[tuple[str, str]]
+    source: Source, file: Path, subtitles_of: dict[str, Path], listed: set[tuple[str, str]]
 ) -> Iterator[Row]:
-    layout, split = _layout(source, file), source.split_of(file)
-    column = next(name for wanted in _VIDEO_COLUMNS for name in layout.names if name.lower() == wanted)
-    # Some lists give the very segments of a subset, and others only its videos.
+    """Yield the rows of one subset and split, and add its videos to `listed`."""
+    layout = _layout(source, file)
+    split = source.split_of(file)
+    video_column = next(name for wanted in _VIDEO_COLUMNS for name in layout.names if name.lower() == wanted)
+    # Some lists give the segments of a subset, and others only its videos.
     has_segments = {"start", "end", "text"} <= match_columns(layout.names, source.options).keys()
-    segments = []
+    segment_records = []
     for item in csv_rows.records(source, file, layout):
         if isinstance(item, Rejection):
             yield item
             continue
         origin, record = item
-        video = record[column]
+        video = record[video_column]
         if has_segments:
-            segments.append((origin, {**record, column: "", "audio": video, "recording": video}))
+            # The video's column is emptied, so that it is not taken for the segment's id.
+            segment_records.append((origin, {**record, video_column: "", "audio": video, "recording": video}))
         elif (split, video) not in listed:
-            yield from _read_video(source, video, captions.get(video), origin, split)
+            yield from _read_video(source, video, subtitles_of.get(video), origin, split)
         listed.add((split, video))
-    yield from read_records(source, file, segments)
+    yield from read_records(source, file, segment_records)
 
 
-def _lists(source: Source) -> list[Path]:
-    """One for each subset and split: the plain list where there is one, or else the one named _meta."""
-    named = [(_LIST.fullmatch(file.name), file) for file in reversed(source.with_suffix(".csv"))]
-    return sorted({(name[1].lower(), name[2].lower()): file for name, file in named if name}.values())
+def _video_lists(source: Source) -> list[Path]:
+    """Return a list for each subset and split: the plain one if it exists, or else the one named _meta."""
+    lists: dict[tuple[str, str], Path] = {}
+    for file in source.with_suffix(".csv"):  # sorted, so the plain list comes first
+        name = _LIST_NAME.fullmatch(file.name)
+        if name:
+            lists.setdefault((name["subset"].lower(), name["split"].lower()), file)
+    return sorted(lists.values())
 
 
 def _is_arabic(file: Path) -> bool:
@@ -70,21 +80,22 @@ def _is_arabic(file: Path) -> bool:
 
 
 def _layout(source: Source, file: Path) -> Layout:
-    def names_videos(names: Sequence[str]) -> bool:
-        return any(name.lower() in _VIDEO_COLUMNS for name in names)
-
-    if not (layout := csv_rows.find_header(source, file, names_videos)):
+    layout = csv_rows.find_header(source, file, _has_video_column)
+    if layout is None:
         raise InputError(f"{file}: has no video_id column; download it again")
     return layout
 
 
+def _has_video_column(names: Sequence[str]) -> bool:
+    return any(name.lower() in _VIDEO_COLUMNS for name in names)
+
+
 def _read_video(
-    source: Source, video: str, file: Path | None, listed_at: Origin, split: str
+    source: Source, video: str, subtitle_file: Path | None, listed_at: Origin, split: str
 ) -> Iterator[Row]:
-    if file is None:
-        yield listed_at.reject(
-            video, Reason.NO_TEXT, f"found no subtitles for {video}; check that the download is complete"
-        )
+    if subtitle_file is None:
+        message = f"found no subtitles for {video}; check that the download is complete"
+        yield listed_at.reject(video, Reason.NO_TEXT, message)
         return
-    for row in subtitles.read_file(source, file, video):
+    for row in subtitles.read_file(source, subtitle_file, video):
         yield replace(row, split=split) if isinstance(row, Segment) else row

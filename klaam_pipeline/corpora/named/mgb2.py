@@ -17,17 +17,18 @@ _ID = re.compile(r"(?P<recording>.+?)(?:_(?P<speaker>spk-?\d+))?_seg-?(?P<start>
 
 
 def find(source: Source) -> list[Path]:
-    texts = [file for file in source.files if file.name.lower() in _TEXT_NAMES]
+    text_files = [file for file in source.files if file.name.lower() in _TEXT_NAMES]
     # Dev has XML as well, but its overlapping speech is not scored.
-    covered = {source.split_of(file) for file in texts}
-    candidates = [
-        file for file in source.with_suffix(".xml") if source.split_of(file, by_name=False) not in covered
-    ]
-    # Each transcript comes in both scripts, and the Arabic one is read.
-    candidates.sort(key=lambda file: file.parent.name.lower() != "bw")
-    xml = {(source.split_of(file, by_name=False), file.stem): file for file in candidates}.values()
-    in_corpus = any("<transcript" in line for file in xml for line in source.peek_lines(file))
-    return texts + (sorted(xml) if in_corpus else [])
+    splits_with_text = {source.split_of(file) for file in text_files}
+    xml_files = {}
+    # Each transcript comes in both scripts. The Arabic one sorts last, and so replaces the Buckwalter one.
+    for file in sorted(source.with_suffix(".xml"), key=lambda file: file.parent.name.lower() != "bw"):
+        split = source.split_of(file, by_name=False)
+        if split not in splits_with_text:
+            xml_files[split, file.stem] = file
+    if any(_is_transcript(source, file) for file in xml_files.values()):
+        return text_files + sorted(xml_files.values())
+    return text_files
 
 
 def read(source: Source) -> Iterator[Row]:
@@ -35,14 +36,18 @@ def read(source: Source) -> Iterator[Row]:
         yield from read_xml(source, file) if file.suffix.lower() == ".xml" else _read_text(source, file)
 
 
+def _is_transcript(source: Source, xml_file: Path) -> bool:
+    return any("<transcript" in line for line in source.peek_lines(xml_file))
+
+
 def _read_text(source: Source, file: Path) -> Iterator[Row]:
-    repeated: list[Rejection] = []
-    transcripts = {id: [entry] for id, entry in read_transcripts(source, file, repeated).items()}
-    spans = read_entries(
-        source, sibling(file.parent, f"segments{file.name.lower()[4:]}", "segments"), repeated
-    )
-    recordings = read_entries(source, sibling(file.parent, "wav.scp"), repeated)
-    yield from repeated
+    """Read a Kaldi-style text file, with the `segments` and `wav.scp` beside it where they exist."""
+    duplicates: list[Rejection] = []
+    transcripts = {id: [entry] for id, entry in read_transcripts(source, file, duplicates).items()}
+    segments_name = "segments" + file.name.lower().removeprefix("text")
+    spans = read_entries(source, sibling(file.parent, segments_name, "segments"), duplicates)
+    recordings = read_entries(source, sibling(file.parent, "wav.scp"), duplicates)
+    yield from duplicates
 
     @cache
     def locate(recording: str) -> AudioRef:
@@ -53,16 +58,19 @@ def _read_text(source: Source, file: Path) -> Iterator[Row]:
                 raise
             return locate_entry(source, recordings[recording].value, file)
 
-    for row in join_spans(transcripts, spans, source.split_of(file), _span_in, locate):
+    for row in join_spans(transcripts, spans, source.split_of(file), _span_from_id, locate):
         if isinstance(row, Segment):
-            recording, parts = row.audio.path.stem, _ID.fullmatch(row.id)
+            recording = row.audio.path.stem
+            id_parts = _ID.fullmatch(row.id)
             # Speakers are numbered anew in each programme.
-            speaker = f"{recording}/{parts['speaker']}" if parts and parts["speaker"] else ""
+            speaker = f"{recording}/{id_parts['speaker']}" if id_parts and id_parts["speaker"] else ""
             row = replace(row, recording=recording, speaker=speaker)
         yield row
 
 
-def _span_in(id: str) -> Span:
-    if not (parts := _ID.fullmatch(id)):
+def _span_from_id(id: str) -> Span:
+    id_parts = _ID.fullmatch(id)
+    if id_parts is None:
         raise RowError(f"{id} is not in segments and does not end in _seg-<start>:<end>; add its times")
-    return Span(parts["recording"], int(parts["start"]) / 100, int(parts["end"]) / 100)  # centiseconds
+    # The times are in centiseconds.
+    return Span(id_parts["recording"], int(id_parts["start"]) / 100, int(id_parts["end"]) / 100)

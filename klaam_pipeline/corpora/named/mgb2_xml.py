@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 from xml.sax.saxutils import unescape
 
-from klaam_pipeline.corpora.parsing.audio_pairs import unreadable
+from klaam_pipeline.corpora.parsing.audio_pairs import reject_unreadable
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
 from klaam_pipeline.corpora.parsing.xml_tree import Element, parse_xml
 from klaam_pipeline.corpora.source import Source
@@ -22,7 +22,7 @@ def read_xml(source: Source, file: Path) -> Iterator[Row]:
     try:
         document = parse_xml(file, source.encoding)
     except InputError as error:
-        yield unreadable(source, file, error)
+        yield reject_unreadable(source, file, error)
         return
     segments = _best_annotation(document)
     if not segments:

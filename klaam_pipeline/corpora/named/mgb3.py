@@ -27,32 +27,33 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source) -> Iterator[Row]:
-    splits = defaultdict(list)
+    files_by_split = defaultdict(list)
     for file in find(source):
-        splits[source.split_of(file)].append(file)
-    for split, files in splits.items():
+        files_by_split[source.split_of(file)].append(file)
+    for split, files in files_by_split.items():
         yield from _read_split(source, split, files)
 
 
 def _read_split(source: Source, split: str, files: list[Path]) -> Iterator[Row]:
-    repeated: list[Rejection] = []
-    transcripts = _transcripts(source, files, repeated)
+    duplicates: list[Rejection] = []
+    transcripts = _transcripts(source, files, duplicates)
     spans: dict[str, Entry] = {}
     for folder in dict.fromkeys(file.parent for file in files):
-        spans = read_entries(source, sibling(folder, "segments"), repeated) | spans
-    yield from repeated
+        # Where annotators disagree on the times, the first folder wins.
+        spans = read_entries(source, sibling(folder, "segments"), duplicates) | spans
+    yield from duplicates
     locate = cache(partial(source.audio.named, named_in=files[0]))
     yield from join_spans(transcripts, spans, split, span_from_id, locate)
 
 
-def _transcripts(source: Source, files: list[Path], repeated: list[Rejection]) -> dict[str, list[Entry]]:
-    """For each id, the transcript of each annotator who has one, in the order of their names."""
+def _transcripts(source: Source, files: list[Path], duplicates: list[Rejection]) -> dict[str, list[Entry]]:
+    """Return for each id the transcript of every annotator who has one, in the order of their names."""
     annotators: dict[tuple[Path, str], dict[str, Entry]] = defaultdict(dict)
     # Where an annotator has both scripts, the Buckwalter file supplies only the ids that the other lacks.
     for file in sorted(files, key=lambda file: ".bw" in file.name.lower()):
-        name = [part for part in file.name.lower().split(".")[1:] if part not in ("bw", "txt")]
-        entries = annotators[file.parent, ".".join(name)]
-        for id, entry in read_transcripts(source, file, repeated).items():
+        name_parts = [part for part in file.name.lower().split(".")[1:] if part not in ("bw", "txt")]
+        entries = annotators[file.parent, ".".join(name_parts)]
+        for id, entry in read_transcripts(source, file, duplicates).items():
             if id not in entries or not entries[id].value:
                 entries[id] = entry
     transcripts = defaultdict(list)

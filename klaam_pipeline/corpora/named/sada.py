@@ -17,12 +17,10 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source) -> Iterator[Row]:
     for row in table.read(source):
-        # Speakers are numbered anew in each programme.
-        yield (
-            replace(row, speaker=f"{row.recording}/{row.speaker}")
-            if isinstance(row, Segment) and row.speaker
-            else row
-        )
+        if isinstance(row, Segment) and row.speaker:
+            # Speakers are numbered anew in each programme.
+            row = replace(row, speaker=f"{row.recording}/{row.speaker}")
+        yield row
 
 
 def _is_header(names: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Transcripts that lie beside their audio, one file for each recording."""
+"""Pair audio files with the transcripts beside them, one file for each recording."""
 
 import re
 from collections import defaultdict
@@ -16,42 +16,53 @@ FileReader = Callable[[Source, Path, str], Iterator[Row]]  # the last argument n
 
 
 def read_pairs(source: Source, files: list[Path], read_file: FileReader, suffix: str) -> Iterator[Row]:
-    """Read one transcript for each recording, and account for the files that have no partner."""
+    """Read one transcript for each recording, and reject the files that have no partner.
+
+    `suffix` is the one that the message suggests for a missing transcript.
+    """
     transcripts_of: dict[Path, list[Path]] = defaultdict(list)
     for file in files:
         try:
             transcripts_of[audio_beside(source, file).path].append(file)
         except RowError:
-            yield from read_file(source, file, _name(source, file, file.stem))
+            # Read it anyway, so that each of its rows is rejected for the missing audio.
+            yield from read_file(source, file, _recording_name(source, file, file.stem))
     for audio, transcripts in transcripts_of.items():
         chosen, *others = sorted(transcripts, key=lambda file: _preference(file, audio))
-        yield from read_file(source, chosen, _name(source, chosen, audio.stem))
+        yield from read_file(source, chosen, _recording_name(source, chosen, audio.stem))
         for file in others:
             message = f"{audio.name} takes its text from {chosen.name}; remove one of the two"
             yield Origin(source.relative(file)).reject("", Reason.DUPLICATE, message)
-    covered = {audio.with_suffix("") for audio in transcripts_of}
+    transcribed = {audio.with_suffix("") for audio in transcripts_of}
     for file in source.files:
-        if is_audio(file.name) and file.with_suffix("") not in covered:
+        if is_audio(file.name) and file.with_suffix("") not in transcribed:
             message = f"has no transcript; put {file.stem}{suffix} beside it"
             yield Origin(source.relative(file)).reject("", Reason.NO_TEXT, message)
 
 
 def audio_beside(source: Source, file: Path) -> AudioRef:
+    """Return the audio with the transcript's name, with or without a language code such as `.ar`."""
     return source.audio.named(file.stem, file, otherwise=_LANGUAGE.sub("", file.stem))
 
 
-def unreadable(source: Source, file: Path, error: InputError) -> Rejection:
+def reject_unreadable(source: Source, file: Path, error: InputError) -> Rejection:
+    """Return the rejection of a file, from an error whose message may begin with `<file>:<line>:`."""
     message = str(error).removeprefix(f"{file}:").strip()
-    line = re.match(r"(\d+): ", message)
-    origin = Origin(source.relative(file), int(line[1]) if line else 0)
-    return origin.reject("", Reason.MALFORMED, message[line.end() :] if line else message)
+    line = 0
+    numbered = re.match(r"(\d+): ", message)
+    if numbered:
+        line = int(numbered[1])
+        message = message[numbered.end() :]
+    return Origin(source.relative(file), line).reject("", Reason.MALFORMED, message)
 
 
-def _name(source: Source, file: Path, stem: str) -> str:
+def _recording_name(source: Source, file: Path, stem: str) -> str:
     return Path(source.relative(file)).with_name(stem).as_posix()
 
 
 def _preference(file: Path, audio: Path) -> tuple[bool, bool]:
-    """Sorts the nearest file first, and Arabic before other languages."""
+    """Return a sort key that puts a file beside the audio first, and then Arabic before other languages."""
     language = _LANGUAGE.search(file.stem[len(audio.stem) :])
-    return file.parent != audio.parent, language is not None and language[1].lower() not in ("ar", "ara")
+    is_elsewhere = file.parent != audio.parent
+    is_other_language = language is not None and language[1].lower() not in ("ar", "ara")
+    return is_elsewhere, is_other_language

@@ -1,4 +1,4 @@
-"""Rows with named columns, whatever file they come from."""
+"""Turn records with named columns into segments, whatever kind of file they come from."""
 
 import re
 from collections import defaultdict
@@ -16,8 +16,8 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment, Word
 from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic
 
-# Each field's usual names, best first, in lower case and without spaces or signs.
-_USUAL_NAMES = {
+# The column names that are recognised for each field, best first, as `_column_key` writes them.
+_COLUMN_NAMES = {
     "audio": "audio audiofilepath audiopath audiofile path filepath file filename wav wavfilename "
     "wavpath الملف ملف الصوت",
     "text": "text sentence transcript transcription processedtext normalizedtext rawtranscription النص نص",
@@ -31,25 +31,27 @@ _USUAL_NAMES = {
     "words": "words",
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MILLISECONDS = re.compile(r"(?<![a-z])ms\W*$")  # the end of a name such as duration[ms]
 
 Record = Mapping[str, Any]
-Locator = Callable[[Any], AudioRef]
+Locator = Callable[[Any], AudioRef]  # finds the audio that a cell names
 
 
-def _bare(name: str) -> str:
+def _column_key(name: str) -> str:
+    """Return a column's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 @cache
 def match_columns(names: tuple[str, ...], options: CorpusOptions) -> dict[str, str]:
-    """The column, among `names`, of each field that has one."""
-    present = {_bare(name): name for name in reversed(names)}
+    """Return the column, among `names`, for each field that has one. An option overrides the known names."""
+    name_by_key = {_column_key(name): name for name in reversed(names)}  # the first of two equals wins
     columns = {}
-    for field, usual in _USUAL_NAMES.items():
+    for field, known_names in _COLUMN_NAMES.items():
         chosen = getattr(options, f"{field}_column", None)
-        if found := [
-            present[name] for name in ([_bare(chosen)] if chosen else usual.split()) if name in present
-        ]:
+        keys = [_column_key(chosen)] if chosen else known_names.split()
+        found = [name_by_key[key] for key in keys if key in name_by_key]
+        if found:
             columns[field] = found[0]
     return columns
 
@@ -61,10 +63,11 @@ def has_audio_and_text(names: Iterable[str], options: CorpusOptions) -> bool:
 def require_columns(
     file: Path, names: tuple[str, ...], options: CorpusOptions, *needed: str
 ) -> dict[str, str]:
-    """As `match_columns`, where the `needed` fields and every column that an option names must be there."""
+    """Return `match_columns`, or raise if a `needed` field or a column that an option names is missing."""
     columns = match_columns(names, options)
-    for field in _USUAL_NAMES:
-        if field not in columns and (field in needed or getattr(options, f"{field}_column", None)):
+    for field in _COLUMN_NAMES:
+        is_required = field in needed or getattr(options, f"{field}_column", None)
+        if is_required and field not in columns:
             found = ", ".join(names)[:300]
             raise InputError(f"{file}: has no {field} column among {found}; name it with --{field}_column")
     return columns
@@ -78,44 +81,51 @@ def read_records(
     *,
     ready_cut: bool = False,
 ) -> Iterator[Row]:
-    """The rows of one file, in their native script.
+    """Return a segment or a rejection for each record of one file, in its native script.
 
-    Audio that is stored with its row is `ready_cut`: its times say where it came from, unless an option
-    names their columns.
+    Audio that is stored with its record is `ready_cut`: its times only say where it came from, and are
+    ignored unless an option names the start column.
     """
     locate = locate or cache(partial(source.audio.at, named_in=file))
-    split, timed = source.split_of(file), not ready_cut or source.options.start_column is not None
+    split = source.split_of(file)
+    timed = not ready_cut or source.options.start_column is not None
     rows: list[Row] = []
-    names: dict[str, None] = {}
+    column_names: dict[str, None] = {}  # an ordered set
     for item in records:
-        if not isinstance(item, Rejection):
-            names |= dict.fromkeys(item[1])
-        rows.append(item if isinstance(item, Rejection) else to_row(source, *item, split, locate, timed))
-    if names and "start" not in require_columns(file, tuple(names), source.options):
-        rows = _without_untimed_spans(rows)
+        if isinstance(item, Rejection):
+            rows.append(item)
+            continue
+        origin, record = item
+        column_names |= dict.fromkeys(record)
+        rows.append(to_row(source, origin, record, split, locate, timed))
+    if column_names:
+        columns = require_columns(file, tuple(column_names), source.options)
+        if "start" not in columns:
+            rows = _reject_shared_audio(rows)
     return in_native_script(source, file, rows)
 
 
-def _without_untimed_spans(rows: list[Row]) -> list[Row]:
-    """Several transcripts of one file with no starts mean that the column of starts was not recognised."""
-    texts = defaultdict(set)
+def _reject_shared_audio(rows: list[Row]) -> list[Row]:
+    """Reject different transcripts of one audio file: their column of start times was not recognised."""
+    texts_of = defaultdict(set)
     for row in rows:
         if isinstance(row, Segment):
-            texts[row.audio].add(row.references)
+            texts_of[row.audio].add(row.references)
     message = "shares its audio with other transcripts and has no start; name that column with --start_column"
-    return [
-        row.reject(Reason.BAD_TIMES, message)
-        if isinstance(row, Segment) and len(texts[row.audio]) > 1
-        else row
-        for row in rows
-    ]
+    checked = []
+    for row in rows:
+        if isinstance(row, Segment) and len(texts_of[row.audio]) > 1:
+            row = row.reject(Reason.BAD_TIMES, message)
+        checked.append(row)
+    return checked
 
 
 def in_native_script(source: Source, file: Path, rows: list[Row]) -> Iterator[Row]:
+    """Yield the rows of one file, with their text converted to Arabic script if it is Buckwalter."""
     texts = [row.references[0] for row in rows if isinstance(row, Segment)]
-    converts = is_buckwalter_file(file, texts, source.options.script)
+    is_buckwalter = is_buckwalter_file(file, texts, source.options.script)
     for row in rows:
-        if converts and isinstance(row, Segment):
+        if is_buckwalter and isinstance(row, Segment):
             words = tuple(replace(word, text=to_arabic(word.text)) for word in row.words)
             row = replace(row, references=tuple(map(to_arabic, row.references)), words=words)
         yield row
@@ -124,30 +134,49 @@ def in_native_script(source: Source, file: Path, rows: list[Row]) -> Iterator[Ro
 def to_row(
     source: Source, origin: Origin, record: Record, split: str, locate: Locator, timed: bool = True
 ) -> Row:
+    """Return the segment that a record describes, or its rejection. A split column overrides `split`."""
     id = ""
     try:
         columns = match_columns(tuple(record), source.options)
-        fields = {
-            field: value for field, name in columns.items() if (value := _value(field, record[name])) != ""
-        }
+        fields = _filled_fields(record, columns)
         id = str(fields.get("id", ""))
         if "audio" not in fields:
             raise RowError("names no audio; fill it in, or name its column with --audio_column")
         start, end = _times(fields, columns) if timed else (0.0, None)
-        if "split" in fields and not (split := canonical_split(str(fields["split"])) or ""):
-            raise RowError(f"the split is {fields['split']!r}; use train, dev or test")
+        if "split" in fields:
+            split = _parse_split(fields["split"])
         audio = fields["audio"] if isinstance(fields["audio"], AudioRef) else locate(str(fields["audio"]))
         words = _words(fields.get("words")) if timed else ()
     except RowError as error:
         return error.at(origin, id)
-    name = source.name_of(audio)
-    recording = str(fields.get("recording", name))
-    text, speaker = str(fields.get("text", "")), str(fields.get("speaker", ""))
-    id = id or span_id(name if end is None else recording, start, end)
-    return Segment(id, origin, split, recording, audio, start, end, (text,), speaker, words)
+    audio_name = source.name_of(audio)
+    recording = str(fields.get("recording", audio_name))
+    return Segment(
+        id=id or span_id(audio_name if end is None else recording, start, end),
+        origin=origin,
+        split=split,
+        recording=recording,
+        audio=audio,
+        start=start,
+        end=end,
+        references=(str(fields.get("text", "")),),
+        speaker=str(fields.get("speaker", "")),
+        words=words,
+    )
 
 
-def _value(field: str, value: Any) -> Any:
+def _filled_fields(record: Record, columns: Mapping[str, str]) -> Record:
+    """Return the value of each field whose cell is not empty."""
+    fields = {}
+    for field, column in columns.items():
+        value = _cell_value(field, record[column])
+        if value != "":
+            fields[field] = value
+    return fields
+
+
+def _cell_value(field: str, value: Any) -> Any:
+    """Return a cell's value, stripped, or "" for none. Raise RowError if it cannot serve for the field."""
     if field == "audio" and isinstance(value, dict):  # as datasets writes an Audio column
         value = value.get("path")
     if value is None:
@@ -161,33 +190,45 @@ def _value(field: str, value: Any) -> Any:
     return value
 
 
+def _parse_split(value: object) -> str:
+    split = canonical_split(str(value))
+    if split is None:
+        raise RowError(f"the split is {value!r}; use train, dev or test")
+    return split
+
+
 def _times(fields: Record, columns: Mapping[str, str]) -> tuple[float, float | None]:
-    times = {
-        field: parse_seconds(fields[field])
-        / (1000 if re.search(r"(?<![a-z])ms\W*$", columns[field].lower()) else 1)
-        for field in ("start", "end", "duration")
-        if field in fields
-    }
+    """Return the start and the end in seconds. An end of None is the end of the recording."""
+    times = {}
+    for field in ("start", "end", "duration"):
+        if field in fields:
+            units_per_second = 1000 if _MILLISECONDS.search(columns[field].lower()) else 1
+            times[field] = parse_seconds(fields[field]) / units_per_second
     # A lost time must not stand for the start or the end of a long recording.
-    if "start" not in times and ("end" in times or (times and "start" in columns)):
+    needs_start = "end" in times or ("duration" in times and "start" in columns)
+    if needs_start and "start" not in times:
         raise RowError("has no start; give one, or no times at all for a whole file")
     if times.keys() == {"start"} and ("end" in columns or "duration" in columns):
         raise RowError("has no end; give one, or no times at all for a whole file")
     start = times.get("start", 0.0)
-    return start, times.get("end", round(start + times["duration"], 6) if "duration" in times else None)
+    if "end" not in times and "duration" in times:
+        return start, round(start + times["duration"], 6)
+    return start, times.get("end")
 
 
-def _words(written: Any) -> tuple[Word, ...]:
-    """Word times as Whisper and aligners write them. A `words` column of any other kind is not ours."""
-    if not isinstance(written, list) or not all(
-        isinstance(word, dict) and None not in (word.get("start"), word.get("end")) for word in written
-    ):
+def _words(cell: Any) -> tuple[Word, ...]:
+    """Return word times as Whisper and aligners write them. Any other kind of `words` column is ignored."""
+    if not isinstance(cell, list) or not all(map(_is_timed_word, cell)):
         return ()
     return tuple(
         Word(
             start=parse_seconds(word["start"]),
             end=parse_seconds(word["end"]),
-            text=str(_value("word", word.get("word", word.get("text")))),
+            text=str(_cell_value("word", word.get("word", word.get("text")))),
         )
-        for word in written
+        for word in cell
     )
+
+
+def _is_timed_word(word: object) -> bool:
+    return isinstance(word, dict) and word.get("start") is not None and word.get("end") is not None

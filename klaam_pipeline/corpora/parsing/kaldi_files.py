@@ -1,4 +1,4 @@
-"""Files of `<id> <value>` lines, which Kaldi folders and the MGB corpora share."""
+"""Parse files of `<id> <value>` lines, which Kaldi folders and the MGB corpora share."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,12 +15,16 @@ _LOOKS_LIKE_ID = re.compile(r"(?=.*\d)(?=.*[A-Za-z_-])[!-~]+")
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """What follows the id on one line."""
+
     value: str
     origin: Origin
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """A part of a recording, in seconds. An end of None is the end of the recording."""
+
     recording: str
     start: float
     end: float | None
@@ -39,12 +43,14 @@ def lines_start_with_ids(lines: list[str]) -> bool:
 
 
 def read_entries(source: Source, file: Path | None, rejections: list[Rejection]) -> dict[str, Entry]:
-    """Values by id, none if there is no file. A repeated id is added to `rejections`."""
+    """Return the entries by id, or none if there is no file. A repeated id is added to `rejections`."""
     entries: dict[str, Entry] = {}
-    for origin, line in source.rows(file) if file else ():
+    if file is None:
+        return entries
+    for origin, line in source.rows(file):
         id, value = split_line(line)
         if id in entries:
-            message = f"{id} is also on line {entries[id].origin.line}; give each row its own id"
+            message = f"{id} is also on line {entries[id].origin.line}; give each row a different id"
             rejections.append(origin.reject(id, Reason.DUPLICATE, message))
         else:
             entries[id] = Entry(value, origin)
@@ -52,13 +58,14 @@ def read_entries(source: Source, file: Path | None, rejections: list[Rejection])
 
 
 def read_transcripts(source: Source, file: Path, rejections: list[Rejection]) -> dict[str, Entry]:
+    """Return `read_entries` for a file of transcripts, in their native script."""
     entries = read_entries(source, file, rejections)
     texts = source.in_native_script(file, [entry.value for entry in entries.values()])
     return {id: Entry(text, entry.origin) for (id, entry), text in zip(entries.items(), texts, strict=True)}
 
 
 def parse_span(value: str) -> Span:
-    """What follows the id on a line of `segments`."""
+    """Parse what follows the id on a line of `segments`."""
     fields = value.split()
     if len(fields) != 3:
         raise RowError(f"has {len(fields) + 1} fields; write <id> <recording> <start> <end>")
@@ -74,14 +81,20 @@ def join_spans(
     span_in_id: Callable[[str], Span],
     locate: Callable[[str], AudioRef],
 ) -> Iterator[Row]:
-    """Rows from each id's transcripts, with the times from `spans` or else from the id itself."""
+    """Yield a row for each id's transcripts, with the times from `spans` or else from the id itself."""
     for id, entries in transcripts.items():
         origin = spans.get(id, entries[0]).origin
         try:
             span = parse_span(spans[id].value) if id in spans else span_in_id(id)
-            references = tuple(entry.value for entry in entries if entry.value)
             yield Segment(
-                id, origin, split, span.recording, locate(span.recording), span.start, span.end, references
+                id=id,
+                origin=origin,
+                split=split,
+                recording=span.recording,
+                audio=locate(span.recording),
+                start=span.start,
+                end=span.end,
+                references=tuple(entry.value for entry in entries if entry.value),
             )
         except RowError as error:
             yield error.at(origin, id)
@@ -91,7 +104,7 @@ def join_spans(
 
 
 def span_from_id(id: str) -> Span:
-    """From `<recording>_<start>_<end>`, read from the right: YouTube's names contain _ too."""
+    """Parse `<recording>_<start>_<end>` from the right, since YouTube's names contain _ too."""
     try:
         recording, start, end = id.rsplit("_", 2)
         return Span(recording, parse_seconds(start), parse_seconds(end))

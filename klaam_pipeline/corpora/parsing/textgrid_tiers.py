@@ -1,7 +1,7 @@
-"""The interval tiers of a TextGrid, long or short.
+"""Parse the interval tiers of a Praat TextGrid, in its long or its short form.
 
-Both forms are the same run of numbers and quoted strings, with or without labels between them. They are
-read here because praatio keeps no line numbers.
+Both forms are the same sequence of numbers and quoted strings, with or without labels between them. They
+are read here because praatio keeps no line numbers.
 """
 
 import re
@@ -15,18 +15,32 @@ _TOKEN = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Interval:
+    """A labelled span of a tier, in seconds."""
+
     line: int
     start: float
     end: float
     text: str
 
 
+@dataclass(frozen=True)
+class Tier:
+    """An interval tier, without its empty intervals."""
+
+    name: str
+    intervals: list[Interval]
+
+
 class _Tokens:
+    """Reads a TextGrid's strings and numbers in turn. `line` is that of the last one read."""
+
     def __init__(self, text: str) -> None:
-        self._text, self._matches = text, (match for match in _TOKEN.finditer(text) if match.lastgroup)
-        self._position, self.line = 0, 1
+        self._text = text
+        self._matches = (match for match in _TOKEN.finditer(text) if match.lastgroup)
+        self._position = 0
+        self.line = 1
 
     def text(self) -> str:
         return self._next("text").replace('""', '"')
@@ -35,10 +49,15 @@ class _Tokens:
         try:
             return float(self._next("number"))
         except ValueError:
-            raise self._broken("number") from None
+            raise self._missing("number") from None
 
-    def count(self) -> range:
-        return range(int(min(self.number(), len(self._text))))
+    def count(self) -> int:
+        """Read a number of items. It is capped, since a damaged file may hold any number here."""
+        return int(min(self.number(), len(self._text)))
+
+    def skip_span(self) -> None:
+        self.number()
+        self.number()
 
     def _next(self, kind: str) -> str:
         match = next(self._matches, None)
@@ -46,28 +65,32 @@ class _Tokens:
         self.line += self._text.count("\n", self._position, position)
         self._position = position
         if match is None or match.lastgroup != kind:
-            raise self._broken(kind)
+            raise self._missing(kind)
         return match[kind]
 
-    def _broken(self, kind: str) -> InputError:
+    def _missing(self, kind: str) -> InputError:
         return InputError(
             f"{self.line}: is not a whole TextGrid (a {kind} is missing); save it again from Praat as text"
         )
 
 
-def parse_tiers(text: str) -> Iterator[tuple[str, list[Interval]]]:
-    """Each interval tier's name, and its intervals that are not empty."""
+def parse_tiers(text: str) -> Iterator[Tier]:
+    """Yield the interval tiers, and skip the point tiers."""
     tokens = _Tokens(text)
-    tokens.text(), tokens.text(), tokens.number(), tokens.number()  # the file's type, its class and its span
-    for _ in tokens.count():
-        kind, name = tokens.text(), tokens.text()
-        tokens.number(), tokens.number()
+    tokens.text()  # the file type
+    tokens.text()  # the object class
+    tokens.skip_span()
+    for _ in range(tokens.count()):
+        is_interval_tier = tokens.text() == "IntervalTier"
+        name = tokens.text()
+        tokens.skip_span()
         intervals = []
-        for _ in tokens.count():
+        for _ in range(tokens.count()):
             start = tokens.number()
             line = tokens.line
-            end = tokens.number() if kind == "IntervalTier" else start
-            if label := " ".join(tokens.text().split()):
-                intervals.append(Interval(line, start, end, label))
-        if kind == "IntervalTier":
-            yield name.strip(), intervals
+            end = tokens.number() if is_interval_tier else start
+            label = " ".join(tokens.text().split())
+            if label:
+                intervals.append(Interval(line=line, start=start, end=end, text=label))
+        if is_interval_tier:
+            yield Tier(name.strip(), intervals)

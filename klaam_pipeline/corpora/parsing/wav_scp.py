@@ -1,4 +1,4 @@
-"""The file behind a decoding command, as wav.scp and lhotse manifests give them. No command is run."""
+"""Find the audio file in a decoding command from wav.scp or a lhotse manifest. No command is run."""
 
 import re
 import shlex
@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.segment import Reason, RowError
 
-# For each program, the words that mean more than decoding, resampling and choosing a channel.
-_CHANGES_TIMES = {
+# For each program, the arguments that do more than decoding, resampling and choosing a channel.
+_ALTERING_ARGUMENTS = {
     "sox": {
         "speed",
         "tempo",
@@ -32,52 +32,60 @@ _PAN = re.compile(r"pan=(?:mono|1c)\|c0=c(\d+)")
 
 
 def read_pipe(command: str) -> tuple[str, int | None]:
-    """The path that `command` decodes, and the channel that it keeps, from 1."""
-    lexer = shlex.shlex(command, posix=True, punctuation_chars="|")
-    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
-    try:
-        words = list(lexer)
-    except ValueError:
-        raise _not_understood("a quote is not closed") from None
-    stages = [list(stage) for is_bar, stage in groupby(words, "|".__eq__) if not is_bar]
+    """Return the path that `command` decodes, and the channel, from 1, that it keeps."""
     paths: list[str] = []
     channels: list[int] = []
-    for program, *arguments in stages:
-        program = PurePosixPath(program.replace("\\", "/")).stem
-        if program not in _CHANGES_TIMES:
-            raise _not_understood(f"{program} is not one of {', '.join(_CHANGES_TIMES)}")
-        if changes := sorted(
-            _CHANGES_TIMES[program] & {argument.partition("=")[0] for argument in arguments}
-        ):
-            raise _not_understood(f"{changes[0]} changes the audio")
-        paths += _inputs(program, arguments)
-        channels += filter(None, (_channel(program, *pair) for pair in pairwise(arguments)))
+    for executable, *arguments in _split_stages(command):
+        program = PurePosixPath(executable.replace("\\", "/")).stem
+        _require_plain_decoding(program, arguments)
+        paths += _input_paths(program, arguments)
+        for flag, value in pairwise(arguments):
+            channel = _kept_channel(program, flag, value)
+            if channel:
+                channels.append(channel)
     if len(paths) != 1:
         raise _not_understood(f"it names {len(paths)} audio files")
     return paths[0], channels[0] if channels else None
 
 
-def _inputs(program: str, arguments: list[str]) -> list[str]:
+def _split_stages(command: str) -> list[list[str]]:
+    """Return the words of each program in a pipeline."""
+    lexer = shlex.shlex(command, posix=True, punctuation_chars="|")
+    lexer.whitespace_split = True
+    lexer.escape = ""  # a backslash is part of a Windows path
+    lexer.commenters = ""
+    try:
+        words = list(lexer)
+    except ValueError:
+        raise _not_understood("a quote is not closed") from None
+    return [list(stage) for is_pipe, stage in groupby(words, lambda word: word == "|") if not is_pipe]
+
+
+def _require_plain_decoding(program: str, arguments: list[str]) -> None:
+    if program not in _ALTERING_ARGUMENTS:
+        raise _not_understood(f"{program} is not one of {', '.join(_ALTERING_ARGUMENTS)}")
+    altering = _ALTERING_ARGUMENTS[program] & {argument.partition("=")[0] for argument in arguments}
+    if altering:
+        raise _not_understood(f"{min(altering)} changes the audio")
+
+
+def _input_paths(program: str, arguments: list[str]) -> list[str]:
     if program == "ffmpeg":
-        return [
-            value
-            for flag, value in pairwise(arguments)
-            if flag == "-i" and not value.startswith(("-", "pipe:"))
-        ]
-    return [
-        argument
-        for argument in arguments
-        if is_audio(argument) or argument.lower().endswith((".wv1", ".wv2"))
-    ]
+        inputs = [value for flag, value in pairwise(arguments) if flag == "-i"]
+        return [path for path in inputs if not path.startswith(("-", "pipe:"))]
+    return [path for path in arguments if is_audio(path) or path.lower().endswith((".wv1", ".wv2"))]
 
 
-def _channel(program: str, flag: str, value: str) -> int | None:
+def _kept_channel(program: str, flag: str, value: str) -> int | None:
+    """Return the channel, from 1, that two consecutive arguments select, if they select one."""
     if (program, flag) in (("sph2pipe", "-c"), ("sox", "remix")) and value.isdecimal():
         return int(value)
-    if (program, flag) == ("ffmpeg", "-map_channel") and (number := value.rpartition(".")[2]).isdecimal():
-        return int(number) + 1
+    if program == "ffmpeg" and flag == "-map_channel":
+        index = value.rpartition(".")[2]
+        return int(index) + 1 if index.isdecimal() else None
     if program == "ffmpeg" and flag in ("-af", "-filter:a"):
-        if pan := _PAN.fullmatch(value):
+        pan = _PAN.fullmatch(value)
+        if pan:
             return int(pan[1]) + 1
         if not re.fullmatch(r"aresample=\d+", value):
             raise _not_understood(f"{value} changes the audio")

@@ -1,4 +1,4 @@
-"""Timed words to utterances."""
+"""Group timed words into utterances."""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,20 +13,29 @@ SILENCES = frozenset(["", "sil", "sp", "<sil>", "<eps>", "!sil", "[sil]", "<s>",
 def group_words(
     words: Iterable[tuple[Origin, Word]], split: str, recording: str, audio: AudioRef, speaker: str = ""
 ) -> Iterator[Segment]:
-    """One segment for each run of words, at the line of its first."""
+    """Yield a segment for each run of words between long pauses. Its origin is that of its first word."""
     rows = sorted(words, key=lambda row: row[1].start)
     rows = [(origin, word) for origin, word in rows if word.text.lower() not in SILENCES]
-    in_order = tuple(word for _, word in rows)
-    for run in split_at_long_pauses(in_order, lambda seconds: seconds > PAUSE_SECONDS):
-        spoken = in_order[run]
+    sorted_words = tuple(word for _, word in rows)
+    for run in split_at_long_pauses(sorted_words, lambda seconds: seconds > PAUSE_SECONDS):
+        utterance = sorted_words[run]
         origin, _ = rows[run.start]
-        start = spoken[0].start
-        end = max(word.end for word in spoken)
-        text = " ".join(word.text for word in spoken)
-        id = span_id(voice_name(recording, audio, speaker), start, end)
-        yield Segment(id, origin, split, recording, audio, start, end, (text,), speaker, spoken)
+        start = utterance[0].start
+        end = max(word.end for word in utterance)
+        yield Segment(
+            id=span_id(voice_name(recording, audio, speaker), start, end),
+            origin=origin,
+            split=split,
+            recording=recording,
+            audio=audio,
+            start=start,
+            end=end,
+            references=(" ".join(word.text for word in utterance),),
+            speaker=speaker,
+            words=utterance,
+        )
 
 
 def voice_name(recording: str, audio: AudioRef, speaker: str) -> str:
-    """Keeps ids apart where two people speak over the same span."""
+    """Return the recording with its speaker or channel, so that overlapping speech gets different ids."""
     return "_".join(str(part) for part in (recording, speaker or audio.channel) if part)

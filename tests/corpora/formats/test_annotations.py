@@ -58,8 +58,9 @@ def spans(segments):
     st.booleans(),
 )
 def test_both_forms_of_textgrid_come_back_as_written(intervals, long):
-    ((name, parsed),) = parse_tiers(textgrid({"t 1": intervals}, long))
-    assert (name, [(i.start, i.end, i.text) for i in parsed]) == ("t 1", intervals)
+    (tier,) = parse_tiers(textgrid({"t 1": intervals}, long))
+    assert tier.name == "t 1"
+    assert [(interval.start, interval.end, interval.text) for interval in tier.intervals] == intervals
 
 
 def test_speaker_tiers(tmp_path):
