@@ -6,74 +6,113 @@ matplotlib would do neither, and would add a second to every `prepare`.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 468, 10, 180  # of the plot, in a picture of 480 x 220
+LEFT, RIGHT, TOP, BOTTOM = 52, 468, 10, 180  # the plot's edges, in a picture of 480 x 220
 _MAX_POINTS = 400  # of one line; neighbours are averaged beyond it
+_MAX_TICK_INTERVALS = 6
+_BARS_PER_TICK = 8
 
-Points = Sequence[tuple[float, float]]
+Points = Sequence[tuple[float, float]]  # x and y
+Tick = tuple[float, str]  # a position and its label
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Bar:
+    """A histogram's bar, by its top left corner."""
+
+    x: float
+    y: float
+    width: float
+    tooltip: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Chart:
+    """A line chart or a histogram, in the picture's coordinates."""
+
     title: str
     x_label: str
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    lines: dict[str, list[tuple[float, float]]]
-    bars: list[tuple[float, float, float, str]]  # x, y, width and a tooltip
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    lines: dict[str, Points] = field(default_factory=dict)
+    bars: list[Bar] = field(default_factory=list)
 
 
 def line_chart(title: str, series: Mapping[str, Points], percent: bool = False) -> Chart | None:
-    """Over steps. None where there is nothing to draw."""
-    lines = {
-        name: _thinned(own)
-        for name, points in series.items()
-        if (own := [p for p in points if math.isfinite(p[1])])
-    }
-    if not lines:
+    """Return a chart of values over training steps, or None if no value is finite."""
+    curves = {}
+    for name, points in series.items():
+        finite_points = [(step, value) for step, value in points if math.isfinite(value)]
+        if finite_points:
+            curves[name] = _downsample(finite_points)
+    if not curves:
         return None
-    xs, ys = (
-        _ticks(max(point[axis] for own in lines.values() for point in own), whole=not axis) for axis in (0, 1)
+    last_step, highest_value = np.concatenate(list(curves.values())).max(axis=0).tolist()
+    x_axis = _tick_values(last_step, integers=True)
+    y_axis = _tick_values(highest_value)
+    lines: dict[str, Points] = {}
+    for name, points in curves.items():
+        lines[name] = [(_x_position(step, x_axis), _y_position(value, y_axis)) for step, value in points]
+    return Chart(
+        title=title,
+        x_label="step",
+        x_ticks=[(_x_position(step, x_axis), f"{step:,.0f}") for step in x_axis],
+        y_ticks=[
+            (_y_position(value, y_axis), f"{100 * value:g}%" if percent else f"{value:,g}")
+            for value in y_axis
+        ],
+        lines=lines,
     )
-    placed = {name: [(_x(x, xs), _y(y, ys)) for x, y in own] for name, own in lines.items()}
-    y_labels = [(_y(y, ys), f"{100 * y:g}%" if percent else f"{y:,g}") for y in ys]
-    return Chart(title, "step", [(_x(x, xs), f"{x:,.0f}") for x in xs], y_labels, placed, [])
 
 
 def histogram(title: str, x_label: str, values: Sequence[float]) -> Chart:
-    xs = _ticks(max(values))
-    counts, edges = np.histogram(values, 8 * (len(xs) - 1), (0, xs[-1]))
-    ys, width = _ticks(counts.max(), whole=True), (RIGHT - LEFT) / len(counts)
+    """Return a histogram of values that are 0 or more."""
+    x_axis = _tick_values(max(values))
+    counts, edges = np.histogram(values, bins=_BARS_PER_TICK * (len(x_axis) - 1), range=(0, x_axis[-1]))
+    y_axis = _tick_values(counts.max(), integers=True)
+    bin_width = (RIGHT - LEFT) / len(counts)
     bars = [
-        (_x(low, xs), _y(count, ys), round(width - 1, 1), f"{low:.3g} to {high:.3g}: {count:,}")
-        for count, low, high in zip(counts.tolist(), edges.tolist(), edges[1:].tolist(), strict=False)
+        Bar(
+            x=_x_position(low, x_axis),
+            y=_y_position(count, y_axis),
+            width=round(bin_width - 1, 1),
+            tooltip=f"{low:.3g} to {high:.3g}: {count:,}",
+        )
+        for count, low, high in zip(counts.tolist(), edges[:-1].tolist(), edges[1:].tolist(), strict=True)
     ]
     return Chart(
-        title, x_label, [(_x(x, xs), f"{x:g}") for x in xs], [(_y(y, ys), f"{y:,.0f}") for y in ys], {}, bars
+        title=title,
+        x_label=x_label,
+        x_ticks=[(_x_position(value, x_axis), f"{value:g}") for value in x_axis],
+        y_ticks=[(_y_position(count, y_axis), f"{count:,.0f}") for count in y_axis],
+        bars=bars,
     )
 
 
-def _ticks(highest: float, whole: bool = False) -> list[float]:
-    """Round numbers from 0 to at least `highest`."""
-    highest = highest if highest > 0 else 1
-    unit = 10.0 ** math.floor(math.log10(highest / 6))
-    step = max(
-        next(unit * factor for factor in (1, 2, 5, 10, 20) if highest <= 6 * unit * factor), float(whole)
-    )
-    return [step * number for number in range(math.ceil(highest / step - 1e-9) + 1)]
+def _tick_values(highest: float, integers: bool = False) -> list[float]:
+    """Return evenly spaced round numbers from 0 to at least `highest`."""
+    if highest <= 0:
+        highest = 1
+    unit = 10.0 ** math.floor(math.log10(highest / _MAX_TICK_INTERVALS))
+    factor = next(factor for factor in (1, 2, 5, 10, 20) if highest <= _MAX_TICK_INTERVALS * unit * factor)
+    spacing = unit * factor
+    if integers:
+        spacing = max(spacing, 1.0)
+    intervals = math.ceil(highest / spacing - 1e-9)
+    return [spacing * number for number in range(intervals + 1)]
 
 
-def _thinned(points: Points) -> Points:
-    parts = np.array_split(np.array(points), min(len(points), _MAX_POINTS))
-    return [tuple(part.mean(axis=0).tolist()) for part in parts]
+def _downsample(points: Points) -> Points:
+    neighbourhoods = np.array_split(np.array(points), min(len(points), _MAX_POINTS))
+    return [tuple(neighbours.mean(axis=0).tolist()) for neighbours in neighbourhoods]
 
 
-def _x(value: float, ticks: list[float]) -> float:
-    return round(LEFT + (RIGHT - LEFT) * value / ticks[-1], 1)
+def _x_position(value: float, axis: list[float]) -> float:
+    return round(LEFT + (RIGHT - LEFT) * value / axis[-1], 1)
 
 
-def _y(value: float, ticks: list[float]) -> float:
-    return round(BOTTOM - (BOTTOM - TOP) * value / ticks[-1], 1)
+def _y_position(value: float, axis: list[float]) -> float:
+    return round(BOTTOM - (BOTTOM - TOP) * value / axis[-1], 1)

@@ -1,4 +1,4 @@
-"""Writing a folder's report."""
+"""Rendering a folder's report.html."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_text
 from klaam_pipeline.report import charts
-from klaam_pipeline.report.dataset_page import describe_data
+from klaam_pipeline.report.dataset_page import describe_dataset
 from klaam_pipeline.report.run_page import describe_evaluation, describe_training
 from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME, is_run
 from klaam_pipeline.scoring import summary
@@ -18,21 +18,10 @@ from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 
 def write_report(folder: Path) -> Path:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.filters |= {
-        "count": "{:,}".format,
-        # Not dir="auto", by which one Latin word at the start would turn a whole Arabic sentence round.
-        "direction": lambda text: "rtl" if has_arabic_letters([text]) else "ltr",
-        "duration": terminal.duration,
-        "percent": summary.percent,
-        "span": summary.span,
-    }
-    templates.globals |= {"plot": charts, "rate_names": summary.RATE_NAMES}
+    """Write the report of a prepared dataset, a run or an evaluation into its folder, and return the file."""
     try:
-        name, page = _describe(folder)
-        html = templates.get_template(name).render(page)
+        template_name, variables = _describe(folder)
+        html = _template_environment().get_template(template_name).render(variables)
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, jinja2.UndefinedError) as error:
@@ -44,10 +33,34 @@ def write_report(folder: Path) -> Path:
 
 
 def _describe(folder: Path) -> tuple[str, dict[str, Any]]:
+    """Return the name of the folder's template, and its variables."""
     if prepared_folder.is_prepared(folder):
-        return "data.html", describe_data(folder)
-    page = describe_training(folder) if is_run(folder) else {}
-    page |= describe_evaluation(folder) if (folder / METRICS_NAME).is_file() else {}
-    if not page:
+        return "data.html", describe_dataset(folder)
+    variables: dict[str, Any] = {}
+    if is_run(folder):
+        variables |= describe_training(folder)
+    if (folder / METRICS_NAME).is_file():
+        variables |= describe_evaluation(folder)
+    if not variables:
         raise InputError(f"{folder}: has nothing to report; give an output_dir of prepare, train or evaluate")
-    return "run.html", page | {"title": folder.resolve().name}
+    return "run.html", variables | {"title": folder.resolve().name}
+
+
+def _template_environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "thousands": "{:,}".format,
+        "direction": _text_direction,
+        "duration": terminal.duration,
+        "percent": summary.percent,
+        "percent_range": summary.percent_range,
+    }
+    environment.globals |= {"plot": charts, "rate_names": summary.RATE_NAMES}
+    return environment
+
+
+def _text_direction(text: str) -> str:
+    # With dir="auto", one Latin word at the start would turn a whole Arabic sentence round.
+    return "rtl" if has_arabic_letters([text]) else "ltr"

@@ -1,12 +1,13 @@
-"""What the page says of a training run and of an evaluation."""
+"""The values that the report of a training run or of an evaluation shows."""
 
 import json
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.files import read_lines
-from klaam_pipeline.report.charts import Points, line_chart
+from klaam_pipeline.report.charts import Chart, Points, line_chart
 from klaam_pipeline.run_layout import (
     CHECKPOINT_PREFIX,
     HYPOTHESES_NAME,
@@ -17,76 +18,109 @@ from klaam_pipeline.run_layout import (
     WORST_CLIPS_NAME,
 )
 from klaam_pipeline.scoring import edits, summary
+from klaam_pipeline.scoring.metrics_schema import Metrics
 
-_CONFUSIONS = 12
+_CONFUSIONS_SHOWN = 12
 
-Page = dict[str, Any]
+Record = dict[str, Any]  # an object of a JSON file
 
 
-def describe_training(folder: Path) -> Page:
-    """A run that has not finished is shown up to its last checkpoint."""
+def describe_training(folder: Path) -> dict[str, Any]:
+    """Return the variables of run.html about training. An unfinished run is shown to its last checkpoint."""
     plan = json.loads((folder / PLAN_NAME).read_bytes())
-    states = [
-        json.loads(file.read_bytes()) for file in folder.glob(f"{CHECKPOINT_PREFIX}*/{TRAINER_STATE_NAME}")
-    ]
-    if (final := folder / TRAINER_STATE_NAME).exists():
-        states.insert(0, json.loads(final.read_bytes()))
-    state: Page = max(
-        states, key=lambda state: state["global_step"], default={"log_history": [], "global_step": 0}
-    )
-    history, names = state["log_history"], [corpus["name"] for corpus in plan["corpora"]]
+    state = _latest_trainer_state(folder)
+    history = state["log_history"]
+    training_logs = [entry for entry in history if "loss" in entry]
+    return {
+        "plan": plan,
+        "step": state["global_step"],
+        "latest": training_logs[-1] if training_logs else {},
+        "left_out": Counter(clip["reason"] for clip in _read_records(folder / LEFT_OUT_NAME)),
+        "charts": _training_charts(history, [corpus["name"] for corpus in plan["corpora"]]),
+    }
+
+
+def describe_evaluation(folder: Path) -> dict[str, Any]:
+    """Return the variables of run.html about an evaluation."""
+    metrics: Metrics = json.loads((folder / METRICS_NAME).read_bytes())
+    word_confusions = _word_confusions(_read_records(folder / HYPOTHESES_NAME))
+    worst_clips = _read_records(folder / WORST_CLIPS_NAME)
+    for clip in worst_clips:
+        clip["alignment"] = _align(clip)
+    return {
+        "metrics": metrics,
+        "notes": list(summary.notes(metrics)),
+        "confusions": {
+            "Words": word_confusions.most_common(_CONFUSIONS_SHOWN),
+            "Letters": _letter_confusions(word_confusions).most_common(_CONFUSIONS_SHOWN),
+        },
+        "worst_clips": worst_clips,
+    }
+
+
+def _latest_trainer_state(folder: Path) -> Record:
+    """Return the state with the most steps, of the final model or of a checkpoint."""
+    files = [*folder.glob(TRAINER_STATE_NAME), *folder.glob(f"{CHECKPOINT_PREFIX}*/{TRAINER_STATE_NAME}")]
+    states = [json.loads(file.read_bytes()) for file in files]
+    if not states:
+        return {"log_history": [], "global_step": 0}
+    return max(states, key=lambda state: state["global_step"])
+
+
+def _training_charts(history: list[Record], train_corpora: list[str]) -> list[Chart]:
+    """Return the curves of a log history. Where there are several corpora, each gets a curve too."""
 
     def curve(key: str) -> Points:
         return [(entry["step"], entry[key]) for entry in history if key in entry]
 
-    scored = [
-        key[5:-4] for key in dict.fromkeys(k for entry in history for k in entry) if key.endswith("_cer")
-    ]
     losses = {"train": curve("loss"), "dev": curve("eval_loss")}
+    if len(train_corpora) > 1:
+        losses |= {f"train: {name}": curve(f"loss_{name}") for name in train_corpora}
     rates = {"WER": curve("eval_wer"), "CER": curve("eval_cer"), "MR-WER": curve("eval_mr_wer")}
-    losses |= {f"train: {name}": curve(f"loss_{name}") for name in names if len(names) > 1}
-    rates |= {f"WER: {name}": curve(f"eval_{name}_wer") for name in scored if name and len(scored) > 2}
+    eval_corpora = _evaluated_corpora(history)
+    if len(eval_corpora) > 1:
+        rates |= {f"WER: {name}": curve(f"eval_{name}_wer") for name in eval_corpora}
     charts = [
-        line_chart("Loss for each label", losses),
+        line_chart("CTC loss per target character", losses),
         line_chart("Dev error rates, greedy", rates, percent=True),
         line_chart("Audio seconds per second", {"throughput": curve("audio_seconds_per_second")}),
         line_chart("Padding", {"padding": curve("padding")}, percent=True),
     ]
-    return {
-        "plan": plan,
-        "step": state["global_step"],
-        "latest": next((entry for entry in reversed(history) if "loss" in entry), {}),
-        "left_out": Counter(row["reason"] for row in _rows(folder / LEFT_OUT_NAME)),
-        "charts": [chart for chart in charts if chart],
-    }
+    return [chart for chart in charts if chart]
 
 
-def describe_evaluation(folder: Path) -> Page:
-    results = json.loads((folder / METRICS_NAME).read_bytes())
-    words: Counter[edits.Pair] = Counter()
-    letters: Counter[edits.Pair] = Counter()
-    for row in _rows(folder / HYPOTHESES_NAME):
-        words.update(
-            pair for pair in edits.align_words(row["references"][0], row["text"]) if pair[0] != pair[1]
-        )
-    for (said, heard), count in words.items():
-        for pair in edits.align_words(" ".join(said), " ".join(heard)) if said and heard else ():
-            letters[pair] += count * (pair[0] != pair[1])
-    worst = _rows(folder / WORST_CLIPS_NAME)
-    for clip in worst:
-        clip["pairs"] = [
-            (edits.kind_of(p), *p) for p in edits.align_words(clip["references"][0], clip["text"])
-        ]
-    return {
-        "results": results,
-        "notes": list(summary.notes(results)),
-        "confusions": {
-            "Words": words.most_common(_CONFUSIONS),
-            "Letters": (+letters).most_common(_CONFUSIONS),
-        },
-        "worst": worst,
-    }
+def _evaluated_corpora(history: list[Record]) -> list[str]:
+    """Return the names in the history's keys eval_<name>_cer."""
+    keys = dict.fromkeys(chain.from_iterable(history))
+    corpus_keys = [key for key in keys if key.endswith("_cer") and key != "eval_cer"]
+    return [key.removeprefix("eval_").removesuffix("_cer") for key in corpus_keys]
 
 
-def _rows(file: Path) -> list[dict[str, Any]]:
+def _word_confusions(utterances: list[Record]) -> Counter[edits.Pair]:
+    confusions: Counter[edits.Pair] = Counter()
+    for utterance in utterances:
+        confusions.update(_errors_in(_align(utterance)))
+    return confusions
+
+
+def _letter_confusions(word_confusions: Counter[edits.Pair]) -> Counter[edits.Pair]:
+    """Count the letter edits inside substituted words."""
+    confusions: Counter[edits.Pair] = Counter()
+    for (reference_word, hypothesis_word), count in word_confusions.items():
+        if reference_word and hypothesis_word:
+            letter_pairs = edits.align_words(" ".join(reference_word), " ".join(hypothesis_word))
+            for pair in _errors_in(letter_pairs):
+                confusions[pair] += count
+    return confusions
+
+
+def _align(utterance: Record) -> list[edits.Pair]:
+    return edits.align_words(utterance["references"][0], utterance["text"])
+
+
+def _errors_in(alignment: list[edits.Pair]) -> list[edits.Pair]:
+    return [(reference, hypothesis) for reference, hypothesis in alignment if reference != hypothesis]
+
+
+def _read_records(file: Path) -> list[Record]:
     return [json.loads(line) for line in read_lines(file) if line]

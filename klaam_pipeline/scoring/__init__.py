@@ -1,1 +1,1 @@
-"""References and hypotheses to error rates."""
+"""Scoring hypotheses against references: error rates, confidence intervals and comparisons."""

@@ -1,4 +1,4 @@
-"""Aligning a hypothesis with its references, and counting what differs."""
+"""Aligning a hypothesis with its references, and counting the edits."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 import jiwer
 import numpy as np
+from numpy.typing import NDArray
 
-MAX_OFFICIAL_WORDS = 10_000  # in one utterance; the official alignment keeps a table of words x words
+MAX_MGB3_WORDS = 10_000  # in one utterance; MGB-3's alignment keeps a table of words x words
 
-# A reference word and the hypothesis word that stands for it. None is a deletion or an insertion.
+# A reference word and the hypothesis word aligned with it. None marks an insertion or a deletion.
 Pair = tuple[str | None, str | None]
 
 
 class EditCounts(NamedTuple):
+    """The hits and errors of an alignment, in words or in characters."""
+
     hits: int = 0
     substitutions: int = 0
     deletions: int = 0
@@ -26,81 +29,106 @@ class EditCounts(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Of the reference."""
+        """The length of the reference."""
         return self.hits + self.substitutions + self.deletions
 
 
 def align_words(reference: str, hypothesis: str) -> list[Pair]:
-    """With the fewest edits."""
-    said, heard = reference.split(), hypothesis.split()
+    """Return the word pairs of a minimum-edit alignment."""
+    reference_words = reference.split()
+    hypothesis_words = hypothesis.split()
     pairs: list[Pair] = []
     for chunk in jiwer.process_words(reference, hypothesis).alignments[0]:
-        own, other = (
-            said[chunk.ref_start_idx : chunk.ref_end_idx],
-            heard[chunk.hyp_start_idx : chunk.hyp_end_idx],
+        pairs += zip_longest(
+            reference_words[chunk.ref_start_idx : chunk.ref_end_idx],
+            hypothesis_words[chunk.hyp_start_idx : chunk.hyp_end_idx],
         )
-        pairs += zip_longest(own, other)
     return pairs
 
 
-def align_officially(reference: str, hypothesis: str) -> list[Pair]:
-    """As MGB-3 does: a substitution costs 2, and from the end a tie goes to it, then to a deletion."""
-    said, heard = reference.split(), hypothesis.split()
-    # At those costs, a distance is the two lengths less twice their longest common subsequence.
-    common = np.zeros((len(said) + 1, len(heard) + 1), np.int16)
-    numbers = {word: number for number, word in enumerate(heard)}
-    heard_numbers = np.array([numbers[word] for word in heard])
-    for row, word in enumerate(said):
-        diagonal = common[row, :-1] + (heard_numbers == numbers.get(word, -1))
-        common[row + 1, 1:] = np.maximum.accumulate(np.maximum(common[row, 1:], diagonal))
+def align_words_mgb3(reference: str, hypothesis: str) -> list[Pair]:
+    """Return the word pairs of the alignment that MGB-3's official scorer makes.
 
+    A substitution costs 2. Tracing back from the end, a tie goes to a substitution, then to a deletion.
+    """
+    reference_words = reference.split()
+    hypothesis_words = hypothesis.split()
+    # At those costs, an edit distance is the two lengths less twice their longest common subsequence.
+    common = _common_subsequence_lengths(reference_words, hypothesis_words)
     pairs: list[Pair] = []
-    row, column = len(said), len(heard)
+    row, column = len(reference_words), len(hypothesis_words)
     while row or column:
-        here = common[row, column]
-        if row and column and (said[row - 1] == heard[column - 1] or here == common[row - 1, column - 1]):
-            row, column = row - 1, column - 1
-            pairs.append((said[row], heard[column]))
-        elif row and here == common[row - 1, column]:
+        reference_word = reference_words[row - 1] if row else None
+        hypothesis_word = hypothesis_words[column - 1] if column else None
+        length = common[row, column]
+        if row and column and (reference_word == hypothesis_word or length == common[row - 1, column - 1]):
+            pairs.append((reference_word, hypothesis_word))
             row -= 1
-            pairs.append((said[row], None))
-        else:
             column -= 1
-            pairs.append((None, heard[column]))
+        elif row and length == common[row - 1, column]:
+            pairs.append((reference_word, None))
+            row -= 1
+        else:
+            pairs.append((None, hypothesis_word))
+            column -= 1
     return pairs[::-1]
 
 
 def count_words(pairs: Sequence[Pair]) -> EditCounts:
-    return EditCounts(**Counter(map(kind_of, pairs)))
+    return EditCounts(**Counter(map(edit_kind, pairs)))
 
 
 def count_characters(reference: str, hypothesis: str) -> EditCounts:
-    """Spaces included."""
+    """Count the character edits between two texts. Spaces count as characters."""
     counts = jiwer.process_characters(reference, hypothesis)
-    return EditCounts(counts.hits, counts.substitutions, counts.deletions, counts.insertions)
+    return EditCounts(
+        hits=counts.hits,
+        substitutions=counts.substitutions,
+        deletions=counts.deletions,
+        insertions=counts.insertions,
+    )
 
 
-def count_against_all(alignments: Sequence[Sequence[Pair]]) -> EditCounts:
-    """For MR-WER: each hypothesis word gets its best verdict, and a deletion needs every reference."""
-    verdicts, deletions = [], []
+def count_multi_reference(alignments: Sequence[Sequence[Pair]]) -> EditCounts:
+    """Count the edits of MR-WER, from one hypothesis's alignment with each of its references.
+
+    Each hypothesis word counts as the best that it is in any alignment: a hit, else a substitution, else an
+    insertion. A deletion counts only if every alignment has it.
+    """
+    kinds_by_reference = []
+    deletions_by_reference = []
     for pairs in alignments:
-        own: list[str] = []
-        places: set[tuple[int, int]] = set()
-        for pair in pairs:
-            if pair[1] is None:
-                # The official scorer never resets its count of deletions within an utterance.
-                places.add((len(own), len(places)))
+        kinds: list[str] = []
+        deletions: set[tuple[int, int]] = set()
+        for reference_word, hypothesis_word in pairs:
+            if hypothesis_word is None:
+                # The official scorer identifies a deletion by the words and the deletions before it.
+                deletions.add((len(kinds), len(deletions)))
             else:
-                own.append(kind_of(pair))
-        verdicts.append(own)
-        deletions.append(places)
-    best = Counter(min(own, key=EditCounts._fields.index) for own in zip(*verdicts, strict=True))
-    return EditCounts(**best, deletions=len(set.intersection(*deletions)))
+                kinds.append(edit_kind((reference_word, hypothesis_word)))
+        kinds_by_reference.append(kinds)
+        deletions_by_reference.append(deletions)
+    kinds_by_word = zip(*kinds_by_reference, strict=True)
+    best_kinds = Counter(min(kinds, key=EditCounts._fields.index) for kinds in kinds_by_word)
+    return EditCounts(**best_kinds, deletions=len(set.intersection(*deletions_by_reference)))
 
 
-def kind_of(pair: Pair) -> str:
-    """The field of Counts that it adds to."""
-    said, heard = pair
-    if said is None or heard is None:
-        return "insertions" if said is None else "deletions"
-    return "hits" if said == heard else "substitutions"
+def edit_kind(pair: Pair) -> str:
+    """Return the field of EditCounts that an aligned pair adds to."""
+    reference_word, hypothesis_word = pair
+    if reference_word is None:
+        return "insertions"
+    if hypothesis_word is None:
+        return "deletions"
+    return "hits" if reference_word == hypothesis_word else "substitutions"
+
+
+def _common_subsequence_lengths(reference_words: list[str], hypothesis_words: list[str]) -> NDArray[np.int16]:
+    """Return the length of the longest common subsequence of every two prefixes, by their lengths."""
+    lengths = np.zeros((len(reference_words) + 1, len(hypothesis_words) + 1), np.int16)
+    word_to_id = {word: position for position, word in enumerate(hypothesis_words)}
+    hypothesis_ids = np.array([word_to_id[word] for word in hypothesis_words])
+    for row, word in enumerate(reference_words):
+        diagonal = lengths[row, :-1] + (hypothesis_ids == word_to_id.get(word, -1))
+        lengths[row + 1, 1:] = np.maximum.accumulate(np.maximum(lengths[row, 1:], diagonal))
+    return lengths

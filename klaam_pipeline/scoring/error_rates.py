@@ -4,24 +4,33 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring import bootstrap, edits
 from klaam_pipeline.scoring.edits import EditCounts
+from klaam_pipeline.scoring.metrics_schema import (
+    FORMAT_VERSION,
+    ErrorCounts,
+    GroupMetrics,
+    Metrics,
+    RateComparison,
+)
 from klaam_pipeline.scoring.protocols import ScoringRules
 
-FORMAT_VERSION = 1
-_FEWEST_FOR_AN_INTERVAL = 2  # utterances
+_MIN_UTTERANCES_FOR_INTERVAL = 2
 _LENGTH_EDGES = (0, 2, 5, 10, 20)  # seconds
+_LENGTH_GROUPS = ("0 to 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 s and more")
 
-Results = dict[str, Any]
+Results = dict[str, Any]  # the keys of Metrics, unchecked
 
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
+    """A hypothesis, `text`, with its references and what it can be grouped by."""
+
     id: str
     text: str
     references: tuple[str, ...]  # of the annotators who have it, in their order
@@ -30,145 +39,195 @@ class Utterance:
     seconds: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Scored:
-    utterance: Utterance  # normalised
+    """A normalised utterance and its edit counts."""
+
+    utterance: Utterance
     words: tuple[EditCounts, ...]  # against each reference
-    characters: EditCounts  # against the first
-    against_all: EditCounts | None  # where its corpus has several annotators, and all of them have it
+    characters: EditCounts  # against the first reference
+    multi_reference: EditCounts | None  # where its corpus has several annotators, and all of them have it
 
 
 class Scores:
-    """Each utterance's counts, computed once."""
+    """The edit counts of every utterance of a test set, from which all rates are summed.
+
+    Attributes:
+        utterances: Every utterance, normalised.
+        rows: Those that are scored. MGB-3's protocol leaves out the ones that some annotator lacks.
+        incomplete: The ids of the utterances that some annotator lacks.
+    """
 
     def __init__(self, utterances: Sequence[Utterance], rules: ScoringRules) -> None:
         self.rules = rules
-        annotators: dict[str, int] = defaultdict(int)
-        for utterance in utterances:
-            annotators[utterance.corpus] = max(annotators[utterance.corpus], len(utterance.references))
-        self.incomplete = [u.id for u in utterances if len(u.references) < annotators[u.corpus]]
-        self.utterances = [
-            replace(u, text=rules(u.text), references=tuple(map(rules, u.references))) for u in utterances
-        ]
-        self.rows = [
-            _score(utterance, rules, annotators[utterance.corpus])
-            for utterance in self.utterances
-            if rules.protocol != "mgb3" or len(utterance.references) == annotators[utterance.corpus]
-        ]
+        self.utterances = [_normalized(utterance, rules) for utterance in utterances]
+        self.rows: list[Scored] = []
+        self.incomplete: list[str] = []
+        annotators = _annotators_by_corpus(utterances)
+        for utterance in self.utterances:
+            is_complete = len(utterance.references) == annotators[utterance.corpus]
+            if not is_complete:
+                self.incomplete.append(utterance.id)
+            if is_complete or rules.protocol != "mgb3":
+                self.rows.append(_score(utterance, rules, is_complete))
         if not any(row.words[0].length for row in self.rows):
             raise InputError("the references hold no words, so there is no error rate; check the transcripts")
-        self._one_set_of_annotators = len(set(annotators.values())) == 1
+        # AV-WER and MR-WER can be pooled only over corpora with equally many annotators.
+        self._can_pool_annotators = len(set(annotators.values())) == 1
 
     def rates(self) -> dict[str, float]:
-        summary = _summarize(self.rows, self._one_set_of_annotators, intervals=False)
-        return {key: summary[key] for key in ("wer", "cer", "av_wer", "mr_wer") if key in summary}
+        """Return the overall rates alone, which is quicker than `metrics`."""
+        overall: Results = dict(_summarize(self.rows, annotators=self._can_pool_annotators, intervals=False))
+        return {key: overall[key] for key in ("wer", "cer", "av_wer", "mr_wer") if key in overall}
+
+    def metrics(self) -> Metrics:
+        """Return the rates with their counts and intervals, overall and by group."""
+        # Overall, `wer` and `cer` are never None, as a group's may be: __init__ found words.
+        return cast(Metrics, self.results())
 
     def results(self) -> Results:
+        """Return `metrics` as a dictionary that takes any further key."""
         return {
             "format_version": FORMAT_VERSION,
             "normalization": self.rules.name,
-            **_summarize(self.rows, self._one_set_of_annotators),
-            "by_corpus": self._by(lambda utterance: utterance.corpus, several=True),
-            "by_speaker": self._by(self._speaker_of),
-            "by_length": self._by(_length_of, order=lambda name: int(name.split()[0])),
+            **_summarize(self.rows, annotators=self._can_pool_annotators),
+            "by_corpus": self._by_group(lambda utterance: utterance.corpus, annotators=True),
+            "by_speaker": self._by_group(self._speaker_group),
+            "by_length": self._by_group(_length_group, sort_key=_LENGTH_GROUPS.index),
             "not_in_every_reference": self.incomplete,
         }
 
-    def compare(self, other: "Scores") -> Results:
-        """The other system's rates, less these. Both must have scored the same utterances."""
-        pairs = list(zip(self.rows, other.rows, strict=True))
-        counts = {
-            "wer": [(own.words[0], theirs.words[0]) for own, theirs in pairs],
-            "cer": [(own.characters, theirs.characters) for own, theirs in pairs],
-            "mr_wer": [(a.against_all, b.against_all) for a, b in pairs if a.against_all and b.against_all],
-        }
-        comparison = {}
-        for name, table in ((name, _table(own)) for name, own in counts.items() if own):
-            first, second = bootstrap.rates(table.sum(axis=0)).tolist()
-            comparison[name] = {
-                "other": second,
-                "difference": second - first,
-                "interval": bootstrap.interval(np.diff(bootstrap.resample(table))),
-                "p_value": bootstrap.p_value(table),
-            }
-        return comparison
+    def compare(self, other: "Scores") -> dict[str, RateComparison]:
+        """Return how another system's rates differ from these. Both must have scored the same utterances."""
+        paired_counts = defaultdict(list)
+        for first, second in zip(self.rows, other.rows, strict=True):
+            paired_counts["wer"].append((first.words[0], second.words[0]))
+            paired_counts["cer"].append((first.characters, second.characters))
+            if first.multi_reference and second.multi_reference:
+                paired_counts["mr_wer"].append((first.multi_reference, second.multi_reference))
+        return {rate: _compare(_count_table(counts)) for rate, counts in paired_counts.items()}
 
-    def _speaker_of(self, utterance: Utterance) -> str:
-        several = self.rows[0].utterance.corpus != self.rows[-1].utterance.corpus
-        return (
-            f"{utterance.corpus}/{utterance.speaker}" if several and utterance.speaker else utterance.speaker
-        )
+    def _speaker_group(self, utterance: Utterance) -> str:
+        has_several_corpora = self.rows[0].utterance.corpus != self.rows[-1].utterance.corpus
+        if has_several_corpora and utterance.speaker:
+            return f"{utterance.corpus}/{utterance.speaker}"
+        return utterance.speaker
 
-    def _by(
-        self, group_of: Callable[[Utterance], str], several: bool = False, order: Callable[[str], Any] = str
-    ) -> dict[str, Results]:
+    def _by_group(
+        self,
+        group_of: Callable[[Utterance], str],
+        *,
+        annotators: bool = False,
+        sort_key: Callable[[str], Any] = str,
+    ) -> dict[str, GroupMetrics]:
+        """Return the rates of each group. An utterance whose group is "" belongs to none."""
         groups = defaultdict(list)
         for row in self.rows:
             groups[group_of(row.utterance)].append(row)
         groups.pop("", None)
-        return {name: _summarize(groups[name], several) for name in sorted(groups, key=order)}
+        names = sorted(groups, key=sort_key)
+        return {name: _summarize(groups[name], annotators=annotators) for name in names}
 
 
-def _score(utterance: Utterance, rules: ScoringRules, annotators: int) -> Scored:
-    text, references = utterance.text, utterance.references
-    several = len(references) == annotators > 1
-    official = []
-    if several or rules.protocol == "mgb3":
-        if (longest := max(len(own.split()) for own in (text, *references))) > edits.MAX_OFFICIAL_WORDS:
-            raise InputError(
-                f"{utterance.id}: has {longest:,} words, over the limit of {edits.MAX_OFFICIAL_WORDS:,} for "
-                "MGB-3's alignment; score it in segments"
-            )
-        official = [edits.align_officially(reference, text) for reference in references]
-    alignments = (
-        official if rules.protocol == "mgb3" else [edits.align_words(own, text) for own in references]
-    )
+def _normalized(utterance: Utterance, rules: ScoringRules) -> Utterance:
+    references = tuple(map(rules, utterance.references))
+    return replace(utterance, text=rules(utterance.text), references=references)
+
+
+def _annotators_by_corpus(utterances: Sequence[Utterance]) -> dict[str, int]:
+    """Return the largest number of references that an utterance has in each corpus."""
+    annotators: dict[str, int] = defaultdict(int)
+    for utterance in utterances:
+        annotators[utterance.corpus] = max(annotators[utterance.corpus], len(utterance.references))
+    return annotators
+
+
+def _score(utterance: Utterance, rules: ScoringRules, is_complete: bool) -> Scored:
+    """Count an utterance's edits. MR-WER uses MGB-3's alignment under any rules."""
+    if rules.protocol == "mgb3":
+        alignments = _mgb3_alignments(utterance)
+    else:
+        alignments = [edits.align_words(reference, utterance.text) for reference in utterance.references]
+    multi_reference = None
+    if is_complete and len(utterance.references) > 1:
+        mgb3_alignments = alignments if rules.protocol == "mgb3" else _mgb3_alignments(utterance)
+        multi_reference = edits.count_multi_reference(mgb3_alignments)
     return Scored(
-        utterance,
-        tuple(map(edits.count_words, alignments)),
-        edits.count_characters(references[0], text),
-        edits.count_against_all(official) if several else None,
+        utterance=utterance,
+        words=tuple(map(edits.count_words, alignments)),
+        characters=edits.count_characters(utterance.references[0], utterance.text),
+        multi_reference=multi_reference,
     )
 
 
-def _summarize(rows: Sequence[Scored], several: bool, intervals: bool = True) -> Results:
-    words, characters = _total([row.words[0] for row in rows]), _total([row.characters for row in rows])
-    summary: Results = {
+def _mgb3_alignments(utterance: Utterance) -> list[list[edits.Pair]]:
+    most_words = max(len(text.split()) for text in (utterance.text, *utterance.references))
+    if most_words > edits.MAX_MGB3_WORDS:
+        raise InputError(
+            f"{utterance.id}: has {most_words:,} words, over the limit of {edits.MAX_MGB3_WORDS:,} for "
+            "MGB-3's alignment; score it in segments"
+        )
+    return [edits.align_words_mgb3(reference, utterance.text) for reference in utterance.references]
+
+
+def _summarize(rows: Sequence[Scored], *, annotators: bool, intervals: bool = True) -> GroupMetrics:
+    """Sum the rows into rates. `annotators` adds AV-WER and MR-WER, where the rows have them."""
+    words = _total([row.words[0] for row in rows])
+    characters = _total([row.characters for row in rows])
+    summary: GroupMetrics = {
         "wer": _rate(words),
         "cer": _rate(characters),
         "utterances": len(rows),
-        "words": _spelt_out(words),
-        "characters": _spelt_out(characters),
+        "words": _as_error_counts(words),
+        "characters": _as_error_counts(characters),
     }
-    intervals &= len(rows) >= _FEWEST_FOR_AN_INTERVAL
+    intervals = intervals and len(rows) >= _MIN_UTTERANCES_FOR_INTERVAL
     if intervals and words.length:
-        resampled = bootstrap.resample(_table([(row.words[0], row.characters) for row in rows]))
-        summary["wer_interval"], summary["cer_interval"] = map(bootstrap.interval, resampled.T)
-    complete = [(row.against_all, *row.words) for row in rows if row.against_all] if several else []
-    if complete:
-        against_all, *each = map(_total, zip(*complete, strict=True))
-        summary |= {
-            "mr_wer": _rate(against_all),
-            "av_wer": float(np.mean([_rate(counts) or 0 for counts in each])),
-            "mr_utterances": len(complete),
-            "mr_words": _spelt_out(against_all),
-            "by_reference": [{"wer": _rate(counts), "words": _spelt_out(counts)} for counts in each],
-        }
-        if intervals:
-            resampled = bootstrap.resample(_table(complete))
-            summary["mr_wer_interval"] = bootstrap.interval(resampled[:, 0])
-            summary["av_wer_interval"] = bootstrap.interval(resampled[:, 1:].mean(axis=1))
+        resampled = bootstrap.resample(_count_table([(row.words[0], row.characters) for row in rows]))
+        summary["wer_interval"] = bootstrap.interval(resampled[:, 0])
+        summary["cer_interval"] = bootstrap.interval(resampled[:, 1])
+    if annotators:
+        _add_annotator_rates(summary, rows, intervals)
     return summary
 
 
-def _length_of(utterance: Utterance) -> str:
+def _add_annotator_rates(summary: GroupMetrics, rows: Sequence[Scored], intervals: bool) -> None:
+    """Add AV-WER and MR-WER, over the rows that every annotator has."""
+    # Column 0 has the multi-reference counts, and each further column one annotator's.
+    counts = [(row.multi_reference, *row.words) for row in rows if row.multi_reference]
+    if not counts:
+        return
+    multi_reference, *by_annotator = map(_total, zip(*counts, strict=True))
+    summary["mr_wer"] = _rate(multi_reference)
+    summary["av_wer"] = float(np.mean([_rate(words) or 0 for words in by_annotator]))
+    summary["mr_utterances"] = len(counts)
+    summary["mr_words"] = _as_error_counts(multi_reference)
+    summary["by_reference"] = [
+        {"wer": _rate(words), "words": _as_error_counts(words)} for words in by_annotator
+    ]
+    if intervals:
+        resampled = bootstrap.resample(_count_table(counts))
+        summary["mr_wer_interval"] = bootstrap.interval(resampled[:, 0])
+        summary["av_wer_interval"] = bootstrap.interval(resampled[:, 1:].mean(axis=1))
+
+
+def _compare(two_systems: bootstrap.CountTable) -> RateComparison:
+    first_rate, second_rate = bootstrap.rates(two_systems.sum(axis=0)).tolist()
+    return {
+        "other": second_rate,
+        "difference": second_rate - first_rate,
+        "interval": bootstrap.interval(np.diff(bootstrap.resample(two_systems))),
+        "p_value": bootstrap.p_value(two_systems),
+    }
+
+
+def _length_group(utterance: Utterance) -> str:
     if utterance.seconds is None:
         return ""
-    edges = _LENGTH_EDGES[bisect_right(_LENGTH_EDGES, max(utterance.seconds, 0)) - 1 :]
-    return f"{edges[0]} to {edges[1]} s" if len(edges) > 1 else f"{edges[0]} s and more"
+    return _LENGTH_GROUPS[bisect_right(_LENGTH_EDGES, max(utterance.seconds, 0)) - 1]
 
 
-def _table(rows: Sequence[Sequence[EditCounts]]) -> bootstrap.Table:
+def _count_table(rows: Sequence[Sequence[EditCounts]]) -> bootstrap.CountTable:
     return np.array([[(counts.errors, counts.length) for counts in row] for row in rows], np.float64)
 
 
@@ -180,5 +239,12 @@ def _rate(counts: EditCounts) -> float | None:
     return counts.errors / counts.length if counts.length else None
 
 
-def _spelt_out(counts: EditCounts) -> dict[str, int]:
-    return {"errors": counts.errors, "reference": counts.length, **counts._asdict()}
+def _as_error_counts(counts: EditCounts) -> ErrorCounts:
+    return {
+        "errors": counts.errors,
+        "reference": counts.length,
+        "hits": counts.hits,
+        "substitutions": counts.substitutions,
+        "deletions": counts.deletions,
+        "insertions": counts.insertions,
+    }

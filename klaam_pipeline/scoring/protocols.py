@@ -7,7 +7,7 @@ from klaam_pipeline.errors import require_choice
 from klaam_pipeline.text.normalization import PROFILES, normalize, normalize_without
 
 PROTOCOLS = ("mgb2", "mgb3")
-AS_WRITTEN = "none"
+NO_NORMALIZATION = "none"
 
 _MGB3_FOLDS = str.maketrans("أإآةى", "اااهي")
 _MGB2_FOLDS = str.maketrans("ؤئ", "ءء")
@@ -17,26 +17,32 @@ _MGB3_MARKS = re.compile(r"(?<=[\u0621-\u0652])#(?!\S)|(?<!\S)\.\.\.(?!\S)")
 
 @dataclass(frozen=True)
 class ScoringRules:
-    """A challenge's protocol, or else a text profile."""
+    """The rules of a challenge's protocol, or else of a text profile. Call it to normalise a text."""
 
     protocol: str | None = None
     normalization: str = "default"
     ignored: str = ""  # characters that the model was trained without
 
     def __post_init__(self) -> None:
-        require_choice("normalization", self.normalization, [*PROFILES, AS_WRITTEN])
+        require_choice("normalization", self.normalization, [*PROFILES, NO_NORMALIZATION])
         if self.protocol is not None:
             require_choice("protocol", self.protocol, PROTOCOLS)
 
     @property
     def name(self) -> str:
-        return self.protocol or self.normalization + f" without {self.ignored}" * bool(self.ignored)
+        """The name that results show, such as "mgb3" or "default"."""
+        if self.protocol:
+            return self.protocol
+        if self.ignored:
+            return f"{self.normalization} without {self.ignored}"
+        return self.normalization
 
     def __call__(self, text: str) -> str:
         if self.protocol == "mgb3":
-            return " ".join(_MGB3_MARKS.sub("", text).translate(_MGB3_FOLDS).split())
+            folded = _MGB3_MARKS.sub("", text).translate(_MGB3_FOLDS)
+            return " ".join(folded.split())
         if self.protocol == "mgb2":
             return normalize(text.replace("#", ""), "folded").translate(_MGB2_FOLDS)
-        if self.normalization == AS_WRITTEN:
+        if self.normalization == NO_NORMALIZATION:
             return " ".join(text.split())
         return normalize_without(text, self.normalization, self.ignored)

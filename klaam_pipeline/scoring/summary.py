@@ -1,92 +1,120 @@
-"""Results, for people to read."""
+"""Metrics as tables and notes for people to read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from klaam_pipeline import terminal
-from klaam_pipeline.scoring.error_rates import Results
+from klaam_pipeline.scoring.metrics_schema import ErrorCounts, GroupMetrics
 
 RATE_NAMES = {"wer": "WER", "cer": "CER", "av_wer": "AV-WER", "mr_wer": "MR-WER"}
+_COUNTS_OF_RATE = {"wer": "words", "cer": "characters", "mr_wer": "mr_words"}
+_COUNT_HEADINGS = ("errors", "of", "ins", "del", "sub", "correct")
 _MAX_GROUPS = 20  # rows of one table; the JSON has all
+_IDS_SHOWN = 2
+
+# Metrics or its Comparison. A TypedDict cannot be indexed by a computed key, as these functions do.
+AnyMetrics = Mapping[str, Any]
 
 
-def describe(results: Results) -> str:
-    parts = [f"{results['utterances']:,} utterances, normalisation: {results['normalization']}"]
-    header = ["", "rate", "95% interval", "errors", "of", "ins", "del", "sub", "correct"]
-    parts.append(terminal.table(header, _overall_rows(results)))
-    if greedy := results.get("greedy"):
+def describe(metrics: AnyMetrics) -> str:
+    """Return the tables and notes that `evaluate` and `score` print."""
+    parts = [
+        f"{metrics['utterances']:,} utterances, normalisation: {metrics['normalization']}",
+        terminal.table(["", "rate", "95% interval", *_COUNT_HEADINGS], _overall_rows(metrics)),
+    ]
+    if greedy := metrics.get("greedy"):
         rates = ", ".join(f"{RATE_NAMES[key]} {percent(rate)}" for key, rate in greedy.items())
         parts.append(f"Without the language model: {rates}")
     for grouping in ("corpus", "speaker", "length"):
-        if len(groups := results[f"by_{grouping}"]) > 1:
+        groups = metrics[f"by_{grouping}"]
+        if len(groups) > 1:
             parts.append(_group_table(grouping, groups))
-    if comparison := results.get("comparison", {}):
-        rows = [
-            (
-                name,
-                percent(own["other"]),
-                f"{100 * own['difference']:+.2f}",
-                span(own["interval"]),
-                f"{own['p_value']:.4f}",
-            )
-            for key, name in RATE_NAMES.items()
-            if (own := comparison.get(key))
-        ]
-        parts.append(terminal.table([comparison["file"], "rate", "difference", "95% interval", "p"], rows))
-    lines = [*notes(results), *(f"{comparison['file']}: {note}" for note in notes(comparison))]
-    return terminal.printable("\n\n".join(filter(None, [*parts, "\n".join(lines)])))
+    note_lines = list(notes(metrics))
+    if comparison := metrics.get("comparison"):
+        parts.append(_comparison_table(comparison))
+        note_lines += [f"{comparison['file']}: {note}" for note in notes(comparison)]
+    if note_lines:
+        parts.append("\n".join(note_lines))
+    return terminal.printable("\n\n".join(parts))
 
 
-def notes(results: Results) -> Iterator[str]:
-    """What was not scored as the rest was."""
-    incomplete = "not scored" if results.get("normalization") == "mgb3" else "left out of AV-WER and MR-WER"
-    kinds = {
+def notes(metrics: AnyMetrics) -> Iterator[str]:
+    """Yield a line for each kind of input that was left out, filled in or converted."""
+    incomplete = "not scored" if metrics.get("normalization") == "mgb3" else "left out of AV-WER and MR-WER"
+    descriptions = {
         "missing_in_hypothesis": "Ids with no hypothesis, taken as empty",
         "missing_in_reference": "Ids with no reference, not scored",
         "not_in_every_reference": f"Ids that some annotator lacks, {incomplete}",
         "rejected_rows": "Rows of the corpus that became no clip, not scored",
         "read_as_buckwalter": "Files read as Buckwalter",
     }
-    for key, kind in kinds.items():
-        if ids := results.get(key):
-            yield f"{kind}: {len(ids):,} ({', '.join(ids[:2])}{', ...' * (len(ids) > 2)})"
-    if outside := results.get("words_outside_segments"):
-        yield f"Words outside every segment, given to the nearest: {outside:,}"
+    for key, description in descriptions.items():
+        if ids := metrics.get(key):
+            examples = ", ".join(ids[:_IDS_SHOWN])
+            if len(ids) > _IDS_SHOWN:
+                examples += ", ..."
+            yield f"{description}: {len(ids):,} ({examples})"
+    if word_count := metrics.get("words_outside_segments"):
+        yield f"Words outside every segment, given to the nearest: {word_count:,}"
 
 
 def percent(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:.2%}"
 
 
-def span(interval: Sequence[float] | None) -> str:
+def percent_range(interval: Sequence[float] | None) -> str:
+    """Return an interval of fractions in percentage points, such as "12.50 to 14.00"."""
     return " to ".join(f"{100 * end:.2f}" for end in interval) if interval else "-"
 
 
-def _overall_rows(results: Results) -> Iterator[list[str]]:
-    def row(name: str, rate: float | None, interval: list[float] | None, counts: Results | None) -> list[str]:
-        keys = ("errors", "reference", "insertions", "deletions", "substitutions", "hits")
-        return [name, percent(rate), span(interval), *(f"{counts[key]:,}" if counts else "" for key in keys)]
-
-    counted = {"wer": "words", "cer": "characters", "mr_wer": "mr_words"}
+def _overall_rows(metrics: AnyMetrics) -> Iterator[list[str]]:
     for key, name in RATE_NAMES.items():
-        if key in results:
-            yield row(name, results[key], results.get(f"{key}_interval"), results.get(counted.get(key, "")))
-    for number, own in enumerate(results.get("by_reference", ()), start=1):
-        yield row(own.get("file", f"reference {number}").rpartition("/")[2], own["wer"], None, own["words"])
+        if key in metrics:
+            counts = metrics[_COUNTS_OF_RATE[key]] if key in _COUNTS_OF_RATE else None
+            interval = metrics.get(f"{key}_interval")
+            yield [name, percent(metrics[key]), percent_range(interval), *_count_cells(counts)]
+    for number, annotator in enumerate(metrics.get("by_reference", ()), start=1):
+        name = annotator.get("file", f"reference {number}").rpartition("/")[2]
+        yield [name, percent(annotator["wer"]), percent_range(None), *_count_cells(annotator["words"])]
 
 
-def _group_table(grouping: str, groups: dict[str, Results]) -> str:
+def _count_cells(counts: ErrorCounts | None) -> list[str]:
+    if counts is None:
+        return [""] * len(_COUNT_HEADINGS)
+    return [
+        f"{counts[key]:,}"
+        for key in ("errors", "reference", "insertions", "deletions", "substitutions", "hits")
+    ]
+
+
+def _group_table(grouping: str, groups: dict[str, GroupMetrics]) -> str:
+    """Return a table of the groups with the most words, in their stored order."""
     largest = sorted(groups, key=lambda name: -groups[name]["words"]["reference"])[:_MAX_GROUPS]
     rows = [
         (
             name,
-            f"{own['utterances']:,}",
-            f"{own['words']['reference']:,}",
-            percent(own["wer"]),
-            span(own.get("wer_interval")),
-            percent(own["cer"]),
+            f"{group['utterances']:,}",
+            f"{group['words']['reference']:,}",
+            percent(group["wer"]),
+            percent_range(group.get("wer_interval")),
+            percent(group["cer"]),
         )
-        for name, own in groups.items()
+        for name, group in groups.items()
         if name in largest
     ]
     table = terminal.table([grouping, "utterances", "words", "WER", "95% interval", "CER"], rows)
-    return table + f"\nand {len(groups) - len(rows):,} more in the JSON" * (len(groups) > len(rows))
+    if len(groups) > len(rows):
+        table += f"\nand {len(groups) - len(rows):,} more in the JSON"
+    return table
+
+
+def _comparison_table(comparison: AnyMetrics) -> str:
+    rows = []
+    for key, name in RATE_NAMES.items():
+        if compared := comparison.get(key):
+            difference = f"{100 * compared['difference']:+.2f}"
+            interval = percent_range(compared["interval"])
+            rows.append(
+                (name, percent(compared["other"]), difference, interval, f"{compared['p_value']:.4f}")
+            )
+    return terminal.table([comparison["file"], "rate", "difference", "95% interval", "p"], rows)
