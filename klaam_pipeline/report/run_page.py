@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.files import read_lines
+from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.report.charts import Chart, Points, line_chart
 from klaam_pipeline.run_layout import (
     CHECKPOINT_PREFIX,
@@ -18,7 +19,7 @@ from klaam_pipeline.run_layout import (
     WORST_CLIPS_NAME,
 )
 from klaam_pipeline.scoring import edits, summary
-from klaam_pipeline.scoring.metrics_schema import Metrics
+from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION, Metrics
 
 _CONFUSIONS_SHOWN = 12
 
@@ -43,6 +44,7 @@ def describe_training(folder: Path) -> dict[str, Any]:
 def describe_evaluation(folder: Path) -> dict[str, Any]:
     """Return the variables of run.html about an evaluation."""
     metrics: Metrics = json.loads((folder / METRICS_NAME).read_bytes())
+    require_readable_version(folder / METRICS_NAME, metrics["format_version"], FORMAT_VERSION)
     word_confusions = _word_confusions(_read_records(folder / HYPOTHESES_NAME))
     worst_clips = _read_records(folder / WORST_CLIPS_NAME)
     for clip in worst_clips:

@@ -8,27 +8,26 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 from klaam_pipeline.report import charts
-from tests.making import recording, spoken, write_rows
+from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION
+from tests.making import recording, spoken, write, write_rows
 
 HOSTILE = '"><script>document.title="run"</script><img src=x onerror=alert(1)>{{7*7}}'
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    driver = shutil.which("chromedriver")
     if not (chromium and driver):
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in [
-        *flags.split(),
-        "disable-component-update",
-        "window-size=1200,900",
-        *["no-sandbox"] * as_root,
-    ]:
+    flags = ["headless", "disable-gpu", "no-first-run", "window-size=1200,900"]
+    flags += ["disable-quic", "disable-background-networking", "disable-sync", "disable-component-update"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("no-sandbox")
+    for flag in flags:
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
         yield opened
@@ -36,7 +35,7 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a copy of a report, far from its folder, and returns a function that finds elements."""
+    """Open a copy of a report away from its folder, and return a function that finds its elements."""
 
     def open_copy(folder):
         browser.get(shutil.copy(folder / "report.html", tmp_path / "alone.html").as_uri())
@@ -62,9 +61,11 @@ def corpus(tmp_path):
     return write_rows(tmp_path / "c/dev.jsonl", rows)
 
 
-def test_a_datasets_page_plays_its_clips_and_shows_text_as_text(corpus, tmp_path, cli, show):
-    for _ in range(2):  # the report does not stand in the way of preparing again
-        assert cli("prepare", corpus, "--output_dir", tmp_path / "out", f"--max_seconds={9 + _}")[0] == 0
+def test_dataset_report_plays_its_clips_and_shows_text_as_text(corpus, tmp_path, cli, show):
+    for max_seconds in (9, 10):  # the report does not stand in the way of preparing again
+        assert (
+            cli("prepare", corpus, "--output_dir", tmp_path / "out", f"--max_seconds={max_seconds}")[0] == 0
+        )
     find = show(tmp_path / "out")
     assert [element.text for element in find(".speech")] == [HOSTILE, "BBC سلم بال لم"]
     assert [element.value_of_css_property("direction") for element in find(".speech")] == ["ltr", "rtl"]
@@ -74,7 +75,7 @@ def test_a_datasets_page_plays_its_clips_and_shows_text_as_text(corpus, tmp_path
     assert sum(bar.rect["height"] > 1 for bar in find("rect")) == 2
 
 
-def test_an_evaluations_page_has_a_coloured_diff_from_right_to_left(corpus, speller, tmp_path, cli, show):
+def test_evaluation_report_has_a_coloured_diff_from_right_to_left(corpus, speller, tmp_path, cli, show):
     cli("evaluate", corpus, "--model", speller, "--output_dir", tmp_path / "out", "--cache_dir", tmp_path)
     shutil.rmtree(corpus.parent)
     (tmp_path / "out/report.html").unlink()
@@ -89,32 +90,38 @@ def test_an_evaluations_page_has_a_coloured_diff_from_right_to_left(corpus, spel
     assert "ل ب 1" in find("#confusions")[0].text
 
 
-def test_a_runs_page_has_its_curves_its_mix_and_its_results(finished, tmp_path, cli, show, browser):
-    find, results = show(finished), json.loads((finished / "all_results.json").read_text())
+def test_run_report_has_its_curves_its_mix_and_its_results(finished, tmp_path, cli, show, browser):
+    find = show(finished)
+    results = json.loads((finished / "all_results.json").read_text())
     assert f"{results['eval_cer']:.2%}" in find(".tiles")[0].text
-    assert [len(figure.find_elements("css selector", "polyline")) for figure in find("figure")] == [
-        4,
-        4,
-        1,
-        1,
-    ]
+    curve_counts = [len(figure.find_elements("css selector", "polyline")) for figure in find("figure")]
+    assert curve_counts == [4, 4, 1, 1]
     assert f"30.00% {results['train_share_small']:.2%}" in find("#mix")[0].text
     assert f"small 5 {results['eval_small_wer']:.2%}" in find("#by-corpus")[0].text
     browser.set_window_size(500, 800)
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
     browser.set_window_size(1200, 900)
 
-    under_way = shutil.copytree(finished, tmp_path / "run")
+    unfinished = shutil.copytree(finished, tmp_path / "run")
     for name in ("metrics.json", "trainer_state.json", "report.html"):
-        (under_way / name).unlink()
-    assert cli("report", under_way)[0] == 0
-    assert len(show(under_way)("figure")) == 4
-    (under_way / "plan.json").write_text("{")
-    assert "holds a damaged file" in cli("report", under_way)[2]
+        (unfinished / name).unlink()
+    assert cli("report", unfinished)[0] == 0
+    assert len(show(unfinished)("figure")) == 4
+    (unfinished / "plan.json").write_text("{")
+    assert "holds a damaged file" in cli("report", unfinished)[2]
 
 
-def test_a_chart_stays_inside_its_frame_and_passes_over_nan():
-    chart = charts.line_chart("", {"a": [(n, n % 7 / 3) for n in range(5000)], "b": [(1, float("nan"))]})
+def test_report_refuses_metrics_of_a_newer_format_version(tmp_path, cli):
+    write(tmp_path / "metrics.json", json.dumps({"format_version": FORMAT_VERSION + 1}))
+    code, _, logged = cli("report", tmp_path)
+    assert code == 2
+    assert f"metrics.json: has format version {FORMAT_VERSION + 1}; upgrade" in logged
+
+
+def test_line_chart_stays_inside_its_frame_and_skips_nan():
+    sawtooth = [(step, step % 7 / 3) for step in range(5000)]
+    chart = charts.line_chart("", {"a": sawtooth, "b": [(1, float("nan"))]})
     (points,) = chart.lines.values()
     assert len(points) == 400
-    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in points)
+    assert all(charts.LEFT <= x <= charts.RIGHT for x, _ in points)
+    assert all(charts.TOP <= y <= charts.BOTTOM for _, y in points)
