@@ -3,36 +3,58 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-import yaml
+from huggingface_hub import CardData, DatasetCardData, EvalResult, ModelCardData
 
 from klaam_pipeline.clips.prepared_folder import Manifest
 from klaam_pipeline.corpora.hub_download import HUB_ID
 from klaam_pipeline.segment import Rejection
 
+CARD_NAME = "README.md"
 _TASK = "automatic-speech-recognition"
-_BAR_WIDTH = 40
+_LANGUAGE = "ar"
+_TAG = "klaam-pipeline"
+_UNKNOWN_LICENSE = "unknown"
+_HISTOGRAM_BINS = 10
+_BAR_WIDTH = 40  # characters
+_MARKUP_CHARACTER = re.compile(r"[\\`*_\[\]<>|&#!~$]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusResult:
+    """A model's error rates on one evaluation corpus, as fractions."""
+
+    name: str
+    wer: float
+    cer: float
 
 
 def dataset_card(
     manifest: Manifest,
+    *,
     shards: Mapping[str, Sequence[str]],
     seconds: Sequence[float],
     rejections: Sequence[Rejection],
     license: str | None,
 ) -> str:
+    """Return a dataset's README. `shards` has each split's file names, and `seconds` each clip's length."""
     # Every shard is named, so that an unfinished push fails to load and is not taken for the whole.
-    files = [{"split": split, "path": list(names)} for split, names in shards.items()]
-    metadata = {"task_categories": [_TASK], "configs": [{"config_name": "default", "data_files": files}]}
-    splits = [
-        (split, f"{clips:,}", f"{manifest.seconds[split] / 3600:,.2f}")
-        for split, clips in manifest.clips.items()
-    ]
-    reasons = ", ".join(
-        f"`{reason}` {count:,}" for reason, count in Counter(r.reason for r in rejections).most_common()
+    data_files = [{"split": split, "path": list(names)} for split, names in shards.items()]
+    card_data = DatasetCardData(
+        language=[_LANGUAGE],
+        license=license or _UNKNOWN_LICENSE,
+        task_categories=[_TASK],
+        tags=[_TAG],
+        configs=[{"config_name": "default", "data_files": data_files}],
     )
+    split_rows = [
+        (split, f"{clip_count:,}", f"{manifest.seconds[split] / 3600:,.2f}")
+        for split, clip_count in manifest.clips.items()
+    ]
+    reason_counts = Counter(rejection.reason for rejection in rejections)
+    reasons = ", ".join(f"`{reason}` {count:,}" for reason, count in reason_counts.most_common())
     source = manifest.source if HUB_ID.fullmatch(manifest.source) else manifest.name
     steps = [
         f"Each segment was cut at its timestamps to 16 kHz mono FLAC, and kept if it lasts from "
@@ -40,19 +62,18 @@ def dataset_card(
         "`text` is the transcript in its native script, not normalised. `references` has every annotator's.",
         "`start` and `end` are seconds into the source recording; the audio is already cut.",
         f"Rows that became no clip: {reasons or 'none'}.",
-        *map(_plain, manifest.notes),
+        *map(_escape, manifest.notes),
     ]
-    return _page(
-        metadata,
-        license,
-        f"# {_plain(manifest.name)}",
+    return _readme(
+        card_data,
+        f"# {_escape(manifest.name)}",
         "Speech clips with transcripts, prepared with klaam-pipeline.",
         "## Splits",
-        _table(["Split", "Clips", "Hours"], splits),
+        _table(["Split", "Clips", "Hours"], split_rows),
         "## Clip lengths",
-        _fenced(_histogram(seconds)),
+        _code_block(_histogram(seconds)),
         "## Source and licence",
-        f"Read from {_plain(source)}, in the `{manifest.format}` format. {_terms(license)}",
+        f"Read from {_escape(source)}, in the `{manifest.format}` format. {_license_sentence(license)}",
         "## How it was cut",
         "\n".join(f"- {step}" for step in steps),
     )
@@ -60,78 +81,101 @@ def dataset_card(
 
 def model_card(
     repo_id: str,
+    *,
     base_model: str,
-    rates: Mapping[str, tuple[float, float]],
+    results: Sequence[CorpusResult],
     normalization: str,
-    recipe: str,
+    recipe_yaml: str,
     license: str | None,
 ) -> str:
-    """`rates` holds each evaluation corpus's WER and CER."""
-    metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": _TASK}
-    if HUB_ID.fullmatch(base_model):
-        metadata["base_model"] = base_model
-    results = [
-        {
-            "task": {"type": _TASK},
-            "dataset": {"name": name, "type": re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)},
-            "metrics": [
-                {"type": "wer", "value": round(100 * wer, 2)},
-                {"type": "cer", "value": round(100 * cer, 2)},
-            ],
-        }
-        for name, (wer, cer) in rates.items()
-    ]
-    if results:
-        metadata["model-index"] = [{"name": repo_id.rpartition("/")[2], "results": results}]
-    rows = [(_plain(name), f"{wer:.2%}", f"{cer:.2%}") for name, (wer, cer) in rates.items()]
-    scored = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
-    return _page(
-        metadata,
-        license,
-        f"# {_plain(repo_id)}",
-        f"A CTC speech recogniser for 16 kHz audio, fine-tuned from {_plain(base_model)} "
-        f"with klaam-pipeline. {_terms(license)}",
-        _fenced(
-            f'from transformers import pipeline\n\npipeline("{_TASK}", model="{repo_id}")("speech.wav")',
-            "python",
-        ),
+    """Return a fine-tuned model's README."""
+    card_data = ModelCardData(
+        language=[_LANGUAGE],
+        license=license or _UNKNOWN_LICENSE,
+        tags=[_TAG],
+        library_name="transformers",
+        pipeline_tag=_TASK,
+        base_model=base_model if HUB_ID.fullmatch(base_model) else None,
+        # Without results, a name would be written as a key of its own.
+        model_name=repo_id.rpartition("/")[2] if results else None,
+        eval_results=_eval_results(results) or None,
+    )
+    usage = f'from transformers import pipeline\n\npipeline("{_TASK}", model="{repo_id}")("speech.wav")'
+    return _readme(
+        card_data,
+        f"# {_escape(repo_id)}",
+        f"A CTC speech recogniser for 16 kHz audio, fine-tuned from {_escape(base_model)} "
+        f"with klaam-pipeline. {_license_sentence(license)}",
+        _code_block(usage, "python"),
         "## Results",
-        *([scored, _table(["Corpus", "WER", "CER"], rows)] if rows else ["The model was not evaluated."]),
+        _results_section(results, normalization),
         "## Recipe",
-        _fenced(recipe, "yaml"),
+        _code_block(recipe_yaml, "yaml"),
     )
 
 
-def _page(metadata: dict[str, Any], license: str | None, *blocks: str) -> str:
-    header = {"language": ["ar"], "license": license or "unknown", "tags": ["klaam-pipeline"], **metadata}
-    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n" + "\n\n".join(blocks) + "\n"
+def _eval_results(results: Sequence[CorpusResult]) -> list[EvalResult]:
+    """Return the rates in percent, for the Hub's model index."""
+    dataset_types = [re.sub(r"[^\w.-]", "_", corpus.name, flags=re.ASCII) for corpus in results]
+    eval_results = []
+    for corpus, dataset_type in zip(results, dataset_types, strict=True):
+        # Arabic names of one length get the same type, and would be merged unless a config told them apart.
+        is_ambiguous = dataset_types.count(dataset_type) > 1
+        for metric, rate in (("wer", corpus.wer), ("cer", corpus.cer)):
+            eval_result = EvalResult(
+                task_type=_TASK,
+                dataset_name=corpus.name,
+                dataset_type=dataset_type,
+                dataset_config=corpus.name if is_ambiguous else None,
+                metric_type=metric,
+                metric_value=round(100 * rate, 2),
+            )
+            eval_results.append(eval_result)
+    return eval_results
 
 
-def _terms(license: str | None) -> str:
-    return (
-        f"Licence: {_plain(license)}." if license else "No licence was given; the terms of its sources apply."
-    )
+def _results_section(results: Sequence[CorpusResult], normalization: str) -> str:
+    if not results:
+        return "The model was not evaluated."
+    method = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
+    rows = [(_escape(corpus.name), f"{corpus.wer:.2%}", f"{corpus.cer:.2%}") for corpus in results]
+    return f"{method}\n\n{_table(['Corpus', 'WER', 'CER'], rows)}"
+
+
+def _readme(card_data: CardData, *paragraphs: str) -> str:
+    return f"---\n{card_data.to_yaml()}\n---\n\n" + "\n\n".join(paragraphs) + "\n"
+
+
+def _license_sentence(license: str | None) -> str:
+    if license:
+        return f"Licence: {_escape(license)}."
+    return "No licence was given; the terms of its sources apply."
 
 
 def _histogram(seconds: Sequence[float]) -> str:
-    width = max(int(np.ceil(max(seconds) / 10)), 1)
-    counts, edges = np.histogram(seconds, np.arange(0, max(seconds) + width, width))
-    bars = ["█" * int(np.ceil(_BAR_WIDTH * count / counts.max())) for count in counts]
-    rows = zip(edges, counts, bars, strict=False)
-    return "\n".join(
-        f"{low:4.0f} to {low + width:4.0f} s {count:9,} {bar}".rstrip() for low, count, bar in rows
-    )
+    """Return a histogram of clip lengths as text, with bins a whole number of seconds wide."""
+    longest = max(seconds)
+    bin_seconds = max(int(np.ceil(longest / _HISTOGRAM_BINS)), 1)
+    counts, edges = np.histogram(seconds, np.arange(0, longest + bin_seconds, bin_seconds))
+    lines = []
+    for start, count in zip(edges[:-1], counts, strict=True):
+        bar = "█" * int(np.ceil(_BAR_WIDTH * count / counts.max()))
+        lines.append(f"{start:4.0f} to {start + bin_seconds:4.0f} s {count:9,} {bar}".rstrip())
+    return "\n".join(lines)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
-def _fenced(text: str, language: str = "text") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+def _code_block(text: str, language: str = "text") -> str:
+    """Return `text` in a fence that no run of backticks inside it can close."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def _plain(text: str) -> str:
-    """A user's text, which Markdown and HTML leave alone."""
-    return re.sub(r"[\\`*_\[\]<>|&#!~$]", lambda match: f"\\{match[0]}", " ".join(text.split()))
+def _escape(text: str) -> str:
+    """Return a user's text on one line, escaped so that it is read as neither Markdown nor HTML."""
+    return _MARKUP_CHARACTER.sub(r"\\\g<0>", " ".join(text.split()))

@@ -1,4 +1,4 @@
-"""A prepared folder as Parquet shards on the Hub."""
+"""Uploading a prepared folder to the Hub as Parquet shards."""
 
 import json
 import logging
@@ -15,79 +15,95 @@ from datasets import Audio, Dataset, Features
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.corpora.formats.parquet import PUSHED_KEY, PUSHED_VERSION
-from klaam_pipeline.hub.cards import dataset_card
+from klaam_pipeline.hub.cards import CARD_NAME, dataset_card
 from klaam_pipeline.hub.repository import Repository
 
 logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 500 * 2**20
 ROW_GROUP_CLIPS = 100  # the viewer reads a whole group for each page
-# Whether audio is decoded is stored with the shards, and the viewer plays only audio that is.
 _SHARD_NAME = re.compile(r"data/(train|dev|test)-\d{5}-of-\d{5}-[0-9a-f]{16}\.parquet")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Shard:
+    """The clips of one Parquet file in the repository."""
+
     name: str
-    split: str
     clips: Dataset
-    bytes: int  # about
+    estimated_bytes: int
 
 
 class DatasetUpload:
+    """The shards and the card of a prepared folder. A shard is written only when it is sent."""
+
     def __init__(self, folder: Path, license: str | None) -> None:
-        self._manifest, splits = prepared_folder.read_manifest(folder), prepared_folder.load(folder)
-        self.shards = [shard for split, clips in splits.items() for shard in self._divide(split, clips)]
-        names = {split: [shard.name for shard in self.shards if shard.split == split] for split in splits}
-        seconds = [length for clips in splits.values() for length in clips["seconds"][:]]
+        self._manifest = prepared_folder.read_manifest(folder)
+        self.shards: list[Shard] = []
+        shard_names = {}
+        seconds = []
+        for split, clips in prepared_folder.load(folder).items():
+            split_shards = self._plan_shards(split, clips)
+            self.shards += split_shards
+            shard_names[split] = [shard.name for shard in split_shards]
+            seconds += clips["seconds"][:]
+        rejections = prepared_folder.read_rejections(folder)
         self.card = dataset_card(
-            self._manifest, names, seconds, prepared_folder.read_rejections(folder), license
+            self._manifest, shards=shard_names, seconds=seconds, rejections=rejections, license=license
         )
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {shard.name: shard.bytes for shard in self.shards}
+        """The approximate bytes of each file but the card."""
+        return {shard.name: shard.estimated_bytes for shard in self.shards}
 
     def send(self, destination: Repository) -> None:
-        """A commit for each shard that is not there yet. An earlier version stays whole until the last."""
-        present, card = destination.files(), {"README.md": self.card.encode()}
-        if "README.md" not in present:
-            destination.commit("Add the dataset card", card)
-        missing = [shard for shard in self.shards if shard.name not in present]
+        """Commit each shard that is not there yet. An earlier version stays whole until the last commit."""
+        remote_files = destination.files()
+        card_file = {CARD_NAME: self.card.encode()}
+        if CARD_NAME not in remote_files:
+            destination.commit("Add the dataset card", card_file)
+        missing = [shard for shard in self.shards if shard.name not in remote_files]
         for number, shard in enumerate(missing, start=1):
             logger.info("Sending %s (%d of %d)", shard.name, number, len(missing))
             with TemporaryDirectory() as scratch:
-                self._write(shard, file := Path(scratch, "shard.parquet"))
+                file = Path(scratch, "shard.parquet")
+                self._write_shard(shard, file)
                 destination.commit(f"Add {shard.name}", {shard.name: file})
-        stale = sorted(name for name in present - self.sizes.keys() if _SHARD_NAME.fullmatch(name))
-        if stale or "README.md" in present:
-            destination.commit("Update the dataset card", card, stale)
+        stale = sorted(name for name in remote_files - self.sizes.keys() if _SHARD_NAME.fullmatch(name))
+        if stale or CARD_NAME in remote_files:
+            destination.commit("Update the dataset card", card_file, delete=stale)
 
-    def _divide(self, split: str, clips: Dataset) -> list[Shard]:
+    def _plan_shards(self, split: str, clips: Dataset) -> list[Shard]:
         count = min(math.ceil(clips.data.nbytes / SHARD_BYTES), len(clips))
         # The fingerprint tells a shard of this preparation from one of another.
-        names = [
-            f"data/{split}-{n:05d}-of-{count:05d}-{self._manifest.fingerprint[:16]}.parquet"
-            for n in range(count)
-        ]
+        fingerprint = self._manifest.fingerprint[:16]
         return [
-            Shard(name, split, clips.shard(count, n), clips.data.nbytes // count)
-            for n, name in enumerate(names)
+            Shard(
+                name=f"data/{split}-{index:05d}-of-{count:05d}-{fingerprint}.parquet",
+                clips=clips.shard(count, index),
+                estimated_bytes=clips.data.nbytes // count,
+            )
+            for index in range(count)
         ]
 
-    def _write(self, shard: Shard, file: Path) -> None:
+    def _write_shard(self, shard: Shard, file: Path) -> None:
+        # The shards record whether their audio is decoded, and the Hub's viewer plays only audio that is.
         schema = Features({**shard.clips.features, "audio": Audio(SAMPLE_RATE)}).arrow_schema
+        settings = {
+            "format_version": PUSHED_VERSION,
+            "min_seconds": self._manifest.min_seconds,
+            "max_seconds": self._manifest.max_seconds,
+        }
         with pq.ParquetWriter(file, schema, write_page_index=True) as writer:
             for table in shard.clips.with_format("arrow").iter(ROW_GROUP_CLIPS):
-                # The viewer takes the audio's type from this name.
-                names = [re.sub(r"[^\w.-]", "_", id) + ".flac" for id in table["id"].to_pylist()]
-                audio = pa.StructArray.from_arrays(
-                    [table["audio"].combine_chunks().field("bytes"), pa.array(names)], ["bytes", "path"]
-                )
-                writer.write_table(
-                    table.set_column(schema.get_field_index("audio"), "audio", audio).cast(schema)
-                )
-            bounds = {"min_seconds": self._manifest.min_seconds, "max_seconds": self._manifest.max_seconds}
-            writer.add_key_value_metadata(
-                {PUSHED_KEY: json.dumps({"format_version": PUSHED_VERSION, **bounds})}
-            )
+                writer.write_table(_with_audio_file_names(table).cast(schema))
+            writer.add_key_value_metadata({PUSHED_KEY: json.dumps(settings)})
+
+
+def _with_audio_file_names(table: pa.Table) -> pa.Table:
+    """Name each clip's audio after its id, since the Hub's viewer takes the format from the name."""
+    names = [re.sub(r"[^\w.-]", "_", clip_id) + ".flac" for clip_id in table["id"].to_pylist()]
+    flac_bytes = table["audio"].combine_chunks().field("bytes")
+    audio = pa.StructArray.from_arrays([flac_bytes, pa.array(names)], ["bytes", "path"])
+    return table.set_column(table.schema.get_field_index("audio"), "audio", audio)
