@@ -18,31 +18,41 @@ def sha1(content):
 
 @dataclass
 class Repo:
+    """A repository: its files' contents by path."""
+
     private: bool
     files: dict = field(default_factory=dict)
 
     @property
     def commit(self):
-        return sha1(repr(sorted((name, sha1(content)) for name, content in self.files.items())).encode())
+        digests = sorted((name, sha1(content)) for name, content in self.files.items())
+        return sha1(repr(digests).encode())
 
 
 class Hub(ThreadingHTTPServer):
+    """The server, and the state that tests set up and inspect."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # by kind and id
         self.blobs = {}
-        self.uploads = 0  # of large files. It never says that it already has one.
-        self.failing_upload = None
+        self.uploads = 0  # of large files; the server never says that it already has one
+        self.failing_upload = None  # the number of an upload to refuse
         self.downloads = []
+        self.is_down = False
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers one request, with a method for each endpoint."""
+
     def log_message(self, *_):
         pass
 
     def route(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.server.is_down:
+            return self.refuse(503, "ServiceUnavailable")
         routes = {
             "/api/whoami-v2": self.whoami,
             "/api/validate-yaml": lambda: self.send({}),
@@ -58,20 +68,19 @@ class Handler(BaseHTTPRequestHandler):
         }
         for pattern, answer in routes.items():
             if match := re.fullmatch(pattern, unquote(urlsplit(self.path).path)):
-                found = match.groupdict()
-                if "repo" in found:
-                    self.id = found.pop("repo")
-                    self.repo = self.server.repos.get(
-                        ("dataset" if "data" in (found.pop("kind") or "") else "model", self.id)
-                    )
-                    if self.repo is None or (self.repo.private and not self.is_known()):
+                parameters = match.groupdict()
+                if "repo" in parameters:
+                    self.repo_id = parameters.pop("repo")
+                    kind = "dataset" if parameters.pop("kind") in ("datasets", "datasets/") else "model"
+                    self.repo = self.server.repos.get((kind, self.repo_id))
+                    if self.repo is None or (self.repo.private and not self.is_authorized()):
                         return self.refuse(404, "RepoNotFound")
-                return answer(**found)
+                return answer(**parameters)
         return self.refuse(404, "EntryNotFound")
 
     do_GET = do_HEAD = do_POST = do_PUT = route
 
-    def is_known(self):
+    def is_authorized(self):
         return self.headers.get("Authorization") == f"Bearer {TOKEN}"
 
     def send(self, content, status=200, headers=None):
@@ -87,24 +96,27 @@ class Handler(BaseHTTPRequestHandler):
         self.send({"error": code}, status, {"X-Error-Code": code})
 
     def whoami(self):
-        return self.send({"name": "me"}) if self.is_known() else self.refuse(401, "Unauthorized")
+        return self.send({"name": "me"}) if self.is_authorized() else self.refuse(401, "Unauthorized")
 
     def create(self):
-        asked = json.loads(self.body)
-        kind, id = asked.get("type", "model"), f"{asked['organization']}/{asked['name']}"
-        self.server.repos.setdefault(
-            (kind, id), Repo(asked.get("private", asked.get("visibility") == "private"))
-        )
-        self.send({"url": f"{self.server.url}/{'datasets/' * (kind == 'dataset')}{id}"})
+        request = json.loads(self.body)
+        kind = request.get("type", "model")
+        repo_id = f"{request['organization']}/{request['name']}"
+        private = request.get("private", request.get("visibility") == "private")
+        self.server.repos.setdefault((kind, repo_id), Repo(private))
+        prefix = "datasets/" if kind == "dataset" else ""
+        self.send({"url": f"{self.server.url}/{prefix}{repo_id}"})
 
     def info(self):
         siblings = [{"rfilename": name} for name in self.repo.files]
         self.send(
-            {"id": self.id, "sha": self.repo.commit, "private": self.repo.private, "siblings": siblings}
+            {"id": self.repo_id, "sha": self.repo.commit, "private": self.repo.private, "siblings": siblings}
         )
 
     def entries(self):
-        folders = {name[: match.start()] for name in self.repo.files for match in re.finditer("/", name)}
+        folders = set()
+        for name in self.repo.files:
+            folders.update(name[: slash.start()] for slash in re.finditer("/", name))
         files = [
             {"type": "file", "path": name, "size": len(data), "oid": sha1(data)}
             for name, data in self.repo.files.items()
@@ -113,26 +125,23 @@ class Handler(BaseHTTPRequestHandler):
 
     def tree(self, folder):
         depth = ".+" if "recursive=true" in self.path.lower() else "[^/]+"
-        inside = [
-            e
-            for e in self.entries()
-            if re.fullmatch(re.escape(folder) + "/" * bool(folder) + depth, e["path"])
-        ]
+        prefix = f"{re.escape(folder)}/" if folder else ""
+        inside = [entry for entry in self.entries() if re.fullmatch(prefix + depth, entry["path"])]
         return self.send(inside) if inside or not folder else self.refuse(404, "EntryNotFound")
 
     def paths(self):
-        self.send(
-            [entry for entry in self.entries() if entry["path"] in parse_qs(self.body.decode())["paths"]]
-        )
+        paths = parse_qs(self.body.decode())["paths"]
+        self.send([entry for entry in self.entries() if entry["path"] in paths])
 
     def resolve(self, name):
         if name not in self.repo.files:
             return self.refuse(404, "EntryNotFound")
         content = self.repo.files[name]
-        self.server.downloads += [name] * (self.command == "GET")
+        if self.command == "GET":
+            self.server.downloads.append(name)
         headers = {"ETag": f'"{sha1(content)}"', "X-Repo-Commit": self.repo.commit}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.send(content[int(span[1]) : int(span[2]) + 1], 206, headers)
+        if byte_range := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.send(content[int(byte_range[1]) : int(byte_range[2]) + 1], 206, headers)
         return self.send(content, 200, headers)
 
     def preupload(self):
@@ -147,15 +156,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send({"files": files})
 
     def batch(self):
-        objects = json.loads(self.body)["objects"]
-        self.send(
-            {
-                "objects": [
-                    {**o, "actions": {"upload": {"href": f"{self.server.url}/blobs/{o['oid']}"}}}
-                    for o in objects
-                ]
-            }
-        )
+        blobs = json.loads(self.body)["objects"]
+        for blob in blobs:
+            blob["actions"] = {"upload": {"href": f"{self.server.url}/blobs/{blob['oid']}"}}
+        self.send({"objects": blobs})
 
     def upload(self, oid):
         self.server.uploads += 1
@@ -169,15 +173,13 @@ class Handler(BaseHTTPRequestHandler):
             kind, value = line["key"], line["value"]
             if kind == "deletedFile":
                 del self.repo.files[value["path"]]
-            elif kind != "header":
-                self.repo.files[value["path"]] = (
-                    self.server.blobs[value["oid"]]
-                    if kind == "lfsFile"
-                    else base64.b64decode(value["content"])
-                )
+            elif kind == "lfsFile":
+                self.repo.files[value["path"]] = self.server.blobs[value["oid"]]
+            elif kind == "file":
+                self.repo.files[value["path"]] = base64.b64decode(value["content"])
         self.send(
             {
-                "commitUrl": f"{self.server.url}/{self.id}/commit/{self.repo.commit}",
+                "commitUrl": f"{self.server.url}/{self.repo_id}/commit/{self.repo.commit}",
                 "commitOid": self.repo.commit,
             }
         )
