@@ -1,1 +1,1 @@
-"""Prepared datasets and trained models to the Hugging Face Hub."""
+"""Pushing prepared datasets and trained models to the Hugging Face Hub."""

@@ -30,12 +30,14 @@ import datasets, json
 datasets.config.USE_PARQUET_EXPORT = False
 splits = datasets.load_dataset("me/clips")
 audio = splits["train"].features["audio"]
-print(json.dumps([splits.num_rows, type(audio).__name__, audio.decode, audio.sampling_rate]))
+loaded = {"rows": splits.num_rows, "feature": type(audio).__name__}
+print(json.dumps(loaded | {"decode": audio.decode, "sampling_rate": audio.sampling_rate}))
 """
 
 
 @pytest.fixture
 def hub(tmp_path):
+    """The loopback server, with a `run` that starts a command or a script against it."""
     with Hub() as server:
         Thread(target=server.serve_forever, daemon=True).start()
 
@@ -62,7 +64,8 @@ def succeeded(result):
 
 
 def refused(result):
-    assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert "Traceback" not in result.stderr
     return result.stderr
 
 
@@ -71,11 +74,13 @@ def test_push_load_train_and_push_the_model(hub, prepared, tiny_model, tmp_path)
     repo = hub.repos["dataset", "me/clips"]
     card = repo.files["README.md"].decode()
     assert repo.private
-    assert all(
-        text in card
-        for text in ("license: cc-by-4.0", "| train | 20 |", "█", "from 0.1 to 25 s", "# \\<b\\>tones")
-    )
-    assert json.loads(succeeded(hub.run(script=LOAD))) == [{"train": 20, "dev": 3}, "Audio", True, 16_000]
+    for text in ("license: cc-by-4.0", "| train | 20 |", "█", "from 0.1 to 25 s", "# \\<b\\>tones"):
+        assert text in card
+    loaded = json.loads(succeeded(hub.run(script=LOAD)))
+    assert loaded["rows"] == {"train": 20, "dev": 3}
+    assert loaded["feature"] == "Audio"
+    assert loaded["decode"] is True
+    assert loaded["sampling_rate"] == 16_000
 
     succeeded(hub.run("prepare", "me/clips", "--output_dir", "again"))
     assert prepared_folder.read_manifest(tmp_path / "again").max_seconds == 25
@@ -93,55 +98,56 @@ def test_push_load_train_and_push_the_model(hub, prepared, tiny_model, tmp_path)
     succeeded(hub.run("train", "--dataset_name=me/clips", *flags, "--push_to_hub", f"--hub_token={TOKEN}"))
     model = hub.repos["model", "me/tiny"]
     results = json.loads(model.files["all_results.json"])
-    assert (model.private, results["eval_samples"]) == (True, 3)
+    assert model.private
+    assert results["eval_samples"] == 3
     assert f"| clips | {results['eval_wer']:.2%} |" in model.files["README.md"].decode()
     assert b"dataset_name: me/clips" in model.files["recipe.yaml"]
     assert not {"training_args.bin", "hypotheses.jsonl"} & model.files.keys()
-    for secret in (tmp_path.parent, TOKEN):
-        assert [
-            name for name, content in (repo.files | model.files).items() if str(secret).encode() in content
-        ] == []
+    for name, content in [*repo.files.items(), *model.files.items()]:
+        assert str(tmp_path.parent).encode() not in content, name
+        assert TOKEN.encode() not in content, name
     succeeded(hub.run(script=RECOGNISE))
 
 
-def test_an_interrupted_push_sends_only_what_is_missing_and_a_new_version_replaces_the_old(
-    hub, prepared, tmp_path
-):
+def test_push_resumes_with_the_missing_shards_and_a_new_version_replaces_the_old(hub, prepared, tmp_path):
     hub.failing_upload = 3
     assert "run the same push again" in refused(hub.run("push", prepared, "me/clips"))
     assert "Unable to find" in hub.run(script=LOAD).stderr
     succeeded(hub.run("push", prepared, "me/clips"))
     files = hub.repos["dataset", "me/clips"].files
-    old = files.keys() - {"README.md"}
-    assert hub.uploads == len(old) + 1 >= 5
+    old_shards = files.keys() - {"README.md"}
+    assert len(old_shards) >= 4
+    assert hub.uploads == len(old_shards) + 1
 
     files["data/notes.parquet"] = b"someone else's"
-    shorter = build_dataset(tmp_path / "<b>tones", prepared, max_seconds=1.2).num_rows
+    shorter_rows = build_dataset(tmp_path / "<b>tones", prepared, max_seconds=1.2).num_rows
     succeeded(hub.run("push", prepared, "me/clips"))
-    assert old.isdisjoint(files)
+    assert old_shards.isdisjoint(files)
     assert "data/notes.parquet" in files
-    assert json.loads(succeeded(hub.run(script=LOAD)))[0] == shorter
+    assert json.loads(succeeded(hub.run(script=LOAD)))["rows"] == shorter_rows
 
 
-def test_a_public_repository_needs_consent(hub, prepared):
+def test_push_to_a_public_repository_needs_consent(hub, prepared):
     repo = hub.repos["dataset", "me/clips"] = Repo(private=False)
     assert "--public" in refused(hub.run("push", prepared, "me/clips"))
     assert not repo.files
     assert "which is public" in succeeded(hub.run("push", prepared, "me/clips", "--public"))
 
 
-def test_without_a_valid_token_nothing_is_done_but_a_dry_run(hub, prepared, tiny_recipe, tmp_path):
+def test_push_needs_a_valid_token_except_for_a_dry_run(hub, prepared, tiny_recipe, tmp_path):
     assert "hf auth login" in refused(hub.run("push", prepared, "me/clips", token=""))
     assert "your token" in refused(hub.run("push", prepared, "me/clips", token="hf_wrong"))
     assert "hf auth login" in refused(
         hub.run("train", "--recipe", tiny_recipe, "--output_dir=run", "--push_to_hub", token="")
     )
-    shown = succeeded(hub.run("push", prepared, "me/clips", "--dry_run", token=""))
-    assert all(text in shown for text in ("private dataset me/clips", "data/dev-00000-of-00001", "## Splits"))
-    assert (hub.repos, (tmp_path / "run").exists()) == ({}, False)
+    printed = succeeded(hub.run("push", prepared, "me/clips", "--dry_run", token=""))
+    for text in ("private dataset me/clips", "data/dev-00000-of-00001", "## Splits"):
+        assert text in printed
+    assert hub.repos == {}
+    assert not (tmp_path / "run").exists()
 
 
-def test_someone_elses_dataset_by_config_and_split(hub, tmp_path):
+def test_prepare_downloads_one_config_and_split_of_a_hub_dataset(hub, tmp_path):
     repo = hub.repos["dataset", "them/dialects"] = Repo(private=False)
     wav = recording(tmp_path / "a.wav", tone(2)).read_bytes()
     configs = [{"config_name": name, "data_dir": name} for name in ("Egypt", "Yemen")]
@@ -150,7 +156,8 @@ def test_someone_elses_dataset_by_config_and_split(hub, tmp_path):
         table = pa.table(
             {"audio": [{"bytes": wav, "path": "a.wav"}], "seg_id": [name], "transcription": ["نعم"]}
         )
-        pq.write_table(table, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        pq.write_table(table, buffer)
         repo.files[f"{name}-00000-of-00001.parquet"] = buffer.getvalue()
     assert "Yemen" in refused(hub.run("prepare", "them/dialects", "--output_dir=out"))
     succeeded(hub.run("prepare", "them/dialects", "--output_dir=out", "--config=Egypt", "--split=validation"))
@@ -161,11 +168,11 @@ def test_someone_elses_dataset_by_config_and_split(hub, tmp_path):
     assert "cannot be loaded from the Hub" in refused(hub.run("prepare", "them/none", "--output_dir=out"))
 
 
-def test_an_audio_folder_on_the_hub(hub, tmp_path):
+def test_prepare_reads_an_audio_folder_on_the_hub(hub, tmp_path):
     wav = recording(tmp_path / "a.wav", tone(2)).read_bytes()
     files = {"train/a.wav": wav, "train/metadata.csv": "file_name,transcription\na.wav,نعم\n".encode()}
-    hub.repos["dataset", "them/folder"] = Repo(False, files)
+    hub.repos["dataset", "them/folder"] = Repo(private=False, files=files)
     succeeded(hub.run("prepare", "them/folder", "--output_dir=out"))
-    assert [(row["seconds"], row["text"]) for row in prepared_folder.load(tmp_path / "out")["train"]] == [
-        (2, "نعم")
-    ]
+    (clip,) = prepared_folder.load(tmp_path / "out")["train"]
+    assert clip["seconds"] == 2
+    assert clip["text"] == "نعم"
