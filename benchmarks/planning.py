@@ -1,4 +1,4 @@
-"""The time to plan an epoch and walk its batches, beside one argsort of the lengths."""
+"""Time planning an epoch and iterating over its batches, beside one argsort of the lengths."""
 
 import argparse
 import time
@@ -13,44 +13,45 @@ from klaam_pipeline.sampling.schedule import Batching, Schedule
 BATCH_SECONDS = 200
 
 
-def argsort(lengths: Lengths) -> int:
+def run_argsort(lengths: Lengths) -> int:
     return len(lengths.argsort())
 
 
-def schedule(lengths: Lengths) -> int:
-    return sum(len(batch.rows) for batch in Schedule([lengths], None, Batching(BATCH_SECONDS)))
+def run_schedule(lengths: Lengths) -> int:
+    schedule = Schedule([lengths], shares=None, batching=Batching(BATCH_SECONDS))
+    return sum(len(batch.rows) for batch in schedule)
 
 
-def sampler(lengths: Lengths) -> int:
+def run_sampler(lengths: Lengths) -> int:
     return sum(map(len, BucketBatchSampler(lengths, BATCH_SECONDS)))
 
 
-CONTENDERS = {"argsort": argsort, "train's schedule": schedule, "BucketBatchSampler": sampler}
+# Each returns the number of clips that it went through.
+CONTENDERS = {"argsort": run_argsort, "train's schedule": run_schedule, "BucketBatchSampler": run_sampler}
 
 
 def measure(name: str, clips: int) -> tuple[float, float]:
+    """Return the seconds that a contender takes, and the process's peak memory in MiB."""
     lengths = draw_lengths(clips)
     started = time.monotonic()
-    assert CONTENDERS[name](lengths) == clips
-    return time.monotonic() - started, mebibytes()
+    clips_seen = CONTENDERS[name](lengths)
+    seconds = time.monotonic() - started
+    assert clips_seen == clips
+    return seconds, mebibytes()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clips", type=int, default=10_000_000)
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    results = take_turns({name: partial(measure, name, given.clips) for name in CONTENDERS}, given.rounds)
-    times = {name: [seconds for seconds, _ in own] for name, own in results.items()}
-    rows = [
-        (
-            name,
-            spread(times[name]),
-            ratios(times[name], times["argsort"]),
-            f"{max(peak for _, peak in own):.0f}",
-        )
-        for name, own in results.items()
-    ]
+    arguments = parser.parse_args()
+    contenders = {name: partial(measure, name, arguments.clips) for name in CONTENDERS}
+    results = take_turns(contenders, arguments.rounds)
+    argsort_times = [seconds for seconds, _ in results["argsort"]]
+    rows = []
+    for name, rounds in results.items():
+        times, peaks = zip(*rounds, strict=True)
+        rows.append((name, spread(times), ratios(times, argsort_times), f"{max(peaks):.0f}"))
     print(terminal.table(["", "seconds", "this / argsort", "peak MiB"], rows))
 
 

@@ -1,1 +1,1 @@
-"""Clip lengths to batches. Nothing here reads audio, or needs more than numpy."""
+"""Mixing corpora and batching clips by length. Nothing here reads audio, or needs more than numpy."""

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -14,24 +15,29 @@ from klaam_pipeline.errors import InputError
 Rows = NDArray[np.intp]
 Lengths = NDArray[np.float64]
 
-# Width of the noise on log length. More of it mixes batches better and pads more, by about half of it.
+# Jitter is the width of the noise added to log lengths before sorting. More of it varies the batches more
+# between epochs, and adds about half as much padding. Infinite jitter is a plain shuffle.
 MIN_JITTER = 0.02
 MAX_JITTER = 0.2
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def as_lengths(seconds: Iterable[float]) -> Lengths:
+    """Return clip lengths as an array, and refuse any that is not a positive, finite number."""
     # A datasets column is read row by row when iterated, and at once when sliced.
     values = seconds[:] if hasattr(seconds, "__getitem__") else list(seconds)
     lengths = np.asarray(values, dtype=np.float64)
     if lengths.ndim != 1 or not len(lengths):
         raise InputError("seconds holds no clip lengths; give one number for each clip")
-    if len(bad := np.flatnonzero(~(np.isfinite(lengths) & (lengths > 0)))):
-        raise InputError(f"seconds[{bad[0]}] is {lengths[bad[0]]}; every clip needs a length above 0")
+    invalid_rows = np.flatnonzero(~(np.isfinite(lengths) & (lengths > 0)))
+    if len(invalid_rows):
+        row = invalid_rows[0]
+        raise InputError(f"seconds[{row}] is {lengths[row]}; every clip needs a length above 0")
     return lengths
 
 
 def require_room(batch_seconds: float, longest: float) -> None:
+    """Refuse a batch budget that the longest clip does not fit in."""
     if not longest <= batch_seconds < math.inf:
         raise InputError(
             f"batch_seconds is {batch_seconds:g}, but the longest clip lasts {longest:g} s; "
@@ -39,11 +45,46 @@ def require_room(batch_seconds: float, longest: float) -> None:
         )
 
 
-class BucketBatchSampler:
-    """Yields lists of row numbers, where clips x longest clip never exceeds `batch_seconds`.
+@dataclass(frozen=True, kw_only=True)
+class _Packing:
+    """An epoch's clips packed into batches: batch i is `order[edges[i] : edges[i + 1]]`."""
 
-    An epoch has each clip once. It is the same on all ranks: batch i is for rank i % `world_size`.
-    Every epoch has the same number of batches, a multiple of `world_size`, and different members.
+    order: Rows
+    edges: list[int]
+    rng: np.random.Generator  # goes on to choose the order of the batches
+
+    @property
+    def batch_count(self) -> int:
+        return len(self.edges) - 1
+
+
+class BucketBatchSampler:
+    """A batch sampler that groups clips of similar length, up to a budget of padded audio.
+
+    Iterating over it yields lists of row numbers, so it serves as a DataLoader's `batch_sampler`. An epoch
+    has each clip exactly once. Every epoch has the same number of batches, with different members; choose
+    the epoch with `set_epoch`. The batches depend only on the arguments and the epoch.
+
+    It does not shard itself. It yields the same batches on every rank, and batch i is for rank
+    i % `world_size`, which is how `accelerator.prepare` deals them out.
+
+    Args:
+        seconds: The length of each clip, such as a prepared dataset's `seconds` column.
+        batch_seconds: The budget of one batch. Its number of clips times its longest clip never exceeds it.
+        seed: The random seed, which must be the same on every rank.
+        world_size: The number of ranks. A few batches are halved to make the count a multiple of it.
+        group_by_length: Whether to batch similar lengths together. False fills the budget in random order.
+        max_clips: The most clips in a batch, or None for no limit.
+
+    Raises:
+        InputError: If there are no clips, a length is not above 0, a clip is longer than `batch_seconds`,
+            there are too few clips for `world_size`, or `seed`, `world_size` or `max_clips` is too low.
+
+    Example:
+        >>> sampler = BucketBatchSampler([2.0, 9.0, 2.5, 10.0], batch_seconds=20)
+        >>> sampler.set_epoch(1)
+        >>> sorted(sorted(batch) for batch in sampler)
+        [[0, 2], [1, 3]]
     """
 
     def __init__(
@@ -59,104 +100,116 @@ class BucketBatchSampler:
         self._lengths = as_lengths(seconds)
         longest = self._lengths.max()
         require_room(batch_seconds, longest)
-        if world_size < 1 or seed < 0 or (max_clips is not None and max_clips < 1):
-            raise InputError("world_size and max_clips must be 1 or more, and seed 0 or more")
-        self._budget = batch_seconds
+        if world_size < 1:
+            raise InputError(f"world_size is {world_size}; give 1 or more")
+        if max_clips is not None and max_clips < 1:
+            raise InputError(f"max_clips is {max_clips}; give 1 or more")
+        if seed < 0:
+            raise InputError(f"seed is {seed}; give 0 or more")
+        self._batch_seconds = batch_seconds
         self._seed = seed
-        self._grouped = group_by_length
+        self._group_by_length = group_by_length
         self._max_clips = max_clips or len(self._lengths)
         self._epoch = 0
 
-        # Few batches each span a wide range of lengths, and need more jitter to trade members.
+        # With few batches, each spans a wide range of lengths and needs more jitter to change members.
         range_per_batch = math.log(longest / self._lengths.min()) * batch_seconds / self._lengths.sum()
         self._jitter = min(max(range_per_batch, MIN_JITTER), MAX_JITTER) if group_by_length else math.inf
-        self._first_cut: tuple[Rows, list[int], np.random.Generator] | None = None  # kept for epoch 0
+        self._first_packing: _Packing | None = None  # kept from counting, so that epoch 0 is packed once
         # Trainer reads len() once, so the first epoch fixes the count for all.
-        self._count = self._count_batches(world_size)
+        self._batch_count = self._count_batches(world_size)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch whose batches the next iteration yields. The first is 0."""
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return self._count
+        return self._batch_count
 
     def __iter__(self) -> Iterator[list[int]]:
         return (rows.tolist() for rows in self.batches(self._epoch))
 
     def batches(self, epoch: int) -> Iterator[Rows]:
-        """The batches of any epoch, as arrays."""
-        order, edges, rng = self._cut_epoch(epoch)
-        edges = _split(edges, self._lengths, order, self._count)
+        """Yield the batches of any epoch, as arrays of row numbers."""
+        packing = self._pack_epoch(epoch)
+        edges = _halve_batches(packing, self._lengths, self._batch_count)
         # Batches stand in order of length. Visiting them along the golden-ratio sequence gives every
         # stretch of the epoch its share of long and short clips, which a shuffle does only on average.
-        places = (rng.random() + _GOLDEN_RATIO * np.arange(self._count)) % 1
-        for batch in places.argsort().argsort():
-            yield order[edges[batch] : edges[batch + 1]]
+        positions = (packing.rng.random() + _GOLDEN_RATIO * np.arange(self._batch_count)) % 1
+        for batch in positions.argsort().argsort():
+            yield packing.order[edges[batch] : edges[batch + 1]]
 
-    def _cut_epoch(self, epoch: int) -> tuple[Rows, list[int], np.random.Generator]:
-        if epoch == 0 and self._first_cut:
-            order, edges, rng = self._first_cut
-            return order, edges, deepcopy(rng)
-        self._first_cut = None
+    def _pack_epoch(self, epoch: int) -> _Packing:
+        """Pack an epoch into at most `len(self)` batches, with less jitter each time that it needs more."""
+        if epoch == 0 and self._first_packing:
+            return replace(self._first_packing, rng=deepcopy(self._first_packing.rng))
+        self._first_packing = None
         rng = np.random.default_rng([self._seed, epoch])
-        for jitter in self._jitters():
-            order, edges = self._cut(rng, jitter)
-            if len(edges) - 1 <= self._count:
+        for jitter in self._jitters_to_try():
+            packing = self._pack(rng, jitter)
+            if packing.batch_count <= self._batch_count:
                 break
-        return order, edges, rng
+        return packing
 
     def _count_batches(self, world_size: int) -> int:
+        """Return the number of batches that epoch 0 needs, rounded up to a multiple of `world_size`."""
+        clip_count = len(self._lengths)
         for jitter in (self._jitter, 0.0):
-            rng = np.random.default_rng([self._seed, 0])
-            order, edges = self._cut(rng, jitter)
-            needed = len(edges) - 1
-            if not self._grouped and jitter:
+            packing = self._pack(np.random.default_rng([self._seed, 0]), jitter)
+            needed = packing.batch_count
+            if jitter == math.inf:
                 # The count of random batches varies by about its square root.
-                needed = min(needed + math.isqrt(needed) // 2, len(self._lengths))
-            if (count := math.ceil(needed / world_size) * world_size) <= len(self._lengths):
-                self._first_cut = (order, edges, rng) if jitter else None
-                return count
+                needed = min(needed + math.isqrt(needed) // 2, clip_count)
+            batch_count = math.ceil(needed / world_size) * world_size
+            if batch_count <= clip_count:
+                self._first_packing = packing if jitter else None
+                return batch_count
         raise InputError(
-            f"{len(self._lengths)} clips in {needed} batches cannot be divided among {world_size} ranks; "
+            f"{clip_count} clips in {needed} batches cannot be divided among {world_size} ranks; "
             "raise batch_seconds or use fewer ranks"
         )
 
-    def _jitters(self) -> list[float]:
-        """What to try until an epoch fits the count, as an exact sort always does."""
-        if not self._grouped:
-            return [*[math.inf] * 8, 4.0, 2.0, 1.0, 0.5, 0.0]
-        return [*(self._jitter * 0.75**attempt for attempt in range(8)), 0.0]
+    def _jitters_to_try(self) -> list[float]:
+        """Return falling jitters that end in 0, since an exact sort always fits the count."""
+        if not self._group_by_length:
+            return [math.inf] * 8 + [4.0, 2.0, 1.0, 0.5, 0.0]
+        return [self._jitter * 0.75**attempt for attempt in range(8)] + [0.0]
 
-    def _cut(self, rng: np.random.Generator, jitter: float) -> tuple[Rows, list[int]]:
-        """The clips from long to short, give or take `jitter`, and the greedy cuts between batches."""
-        keys = rng.random(len(self._lengths))
+    def _pack(self, rng: np.random.Generator, jitter: float) -> _Packing:
+        """Sort the clips from long to short, give or take `jitter`, and fill each batch greedily."""
+        sort_keys = rng.random(len(self._lengths))
         if jitter < math.inf:
-            keys *= max(jitter, 1e-12)  # the floor breaks ties between equal lengths at random
-            keys -= np.log(self._lengths)
-        order = keys.argsort()
-        lengths = self._lengths.take(order, out=keys, mode="clip")  # any other mode makes a copy
+            sort_keys *= max(jitter, 1e-12)  # the floor breaks ties between equal lengths at random
+            sort_keys -= np.log(self._lengths)
+        order = sort_keys.argsort()
+        lengths = self._lengths.take(order, out=sort_keys, mode="clip")  # any other mode makes a copy
         edges = [0]
-        while (first := edges[-1]) < len(lengths):
-            window = lengths[first : first + min(int(self._budget / lengths[first]) + 1, self._max_clips)]
-            padded = np.maximum.accumulate(window) * np.arange(1, len(window) + 1)
-            edges.append(first + int(padded.searchsorted(self._budget, side="right")))
-        return order, edges
+        start = 0
+        while start < len(lengths):
+            most_clips = min(int(self._batch_seconds / lengths[start]) + 1, self._max_clips)
+            candidates = lengths[start : start + most_clips]
+            padded_seconds = np.maximum.accumulate(candidates) * np.arange(1, len(candidates) + 1)
+            start += int(padded_seconds.searchsorted(self._batch_seconds, side="right"))
+            edges.append(start)
+        return _Packing(order=order, edges=edges, rng=rng)
 
 
-def _split(edges: list[int], lengths: Lengths, order: Rows, count: int) -> list[int]:
-    """Halve batches until there are `count`, beginning with those that pad the most."""
-    if len(edges) - 1 == count:
-        return edges
+def _halve_batches(packing: _Packing, lengths: Lengths, batch_count: int) -> list[int]:
+    """Return the edges of exactly `batch_count` batches, by halving those with the most padding."""
+    if packing.batch_count == batch_count:
+        return packing.edges
 
-    def entry(first: int, last: int) -> tuple[bool, float, int, int, int]:
-        members = lengths[order[first:last]]
-        return len(members) == 1, members.sum() - members.max() * len(members), -len(members), first, last
+    def heap_entry(start: int, end: int) -> tuple[bool, float, int, int, int]:
+        """The least entry is halved first. A single clip cannot be halved, so it sorts last."""
+        members = lengths[packing.order[start:end]]
+        padding = members.max() * len(members) - members.sum()
+        return len(members) == 1, -padding, -len(members), start, end
 
-    heap = [entry(first, last) for first, last in pairwise(edges)]
+    heap = [heap_entry(start, end) for start, end in pairwise(packing.edges)]
     heapq.heapify(heap)
-    while len(heap) < count:
-        *_, first, last = heap[0]
-        middle = (first + last) // 2
-        heapq.heapreplace(heap, entry(first, middle))
-        heapq.heappush(heap, entry(middle, last))
-    return [0, *sorted(last for *_, last in heap)]
+    while len(heap) < batch_count:
+        *_, start, end = heap[0]
+        middle = (start + end) // 2
+        heapq.heapreplace(heap, heap_entry(start, middle))
+        heapq.heappush(heap, heap_entry(middle, end))
+    return [0, *sorted(end for *_, end in heap)]

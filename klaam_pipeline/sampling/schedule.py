@@ -5,77 +5,105 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count, islice, repeat, takewhile
+from itertools import count, islice, takewhile
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows
 
-_NOTHING = np.empty(0, np.intp), np.empty(0)
-
 
 @dataclass(frozen=True)
 class Batching:
+    """The settings that decide which clips share a batch."""
+
     batch_seconds: float
     seed: int = 0
     step_batches: int = 1  # ranks x accumulation steps
     group_by_length: bool = True
     max_clips: int | None = None
-    speeds: Sequence[float] = (1.0,)  # each time a clip is drawn, it is played at one of these
+    speeds: Sequence[float] = (1.0,)  # speed perturbation: each draw of a clip is played at one of these
 
 
 @dataclass(frozen=True)
 class PlannedBatch:
+    """The clips of one batch, and the speed at which each is played."""
+
     number: int  # its place in the run, which seeds every random draw for it
     rows: Rows
     speeds: Lengths
 
     @classmethod
     def as_recorded(cls, rows: Sequence[int]) -> "PlannedBatch":
-        return cls(0, np.array(rows, np.intp), np.ones(len(rows)))
+        """Return a batch of these rows with no speed perturbation."""
+        return cls(number=0, rows=np.array(rows, np.intp), speeds=np.ones(len(rows)))
 
 
-@dataclass(frozen=True)
+class _DueBatch(NamedTuple):
+    due_time: float  # see the mixing module
+    rows: Rows
+    speeds: Lengths
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Stream:
-    """One corpus, or all of them pooled, pass after pass."""
+    """The batches of one corpus, or of all corpora pooled, in one pass after another."""
 
     lengths: Lengths
-    fastest: Lengths
-    amounts: Lengths
+    max_speeds: Lengths
+    amounts: Lengths  # what each clip counts toward the share
     share: float
-    offset: int  # of its first row
+    first_row: int
     seed: int
     batching: Batching
 
-    def timed_batches(self, horizon: float) -> Iterator[tuple[float, Rows, Lengths]]:
-        """No pass is cut that would begin at the horizon or later."""
-        drawn, size = 0.0, float(self.amounts.sum())
-        for number in takewhile(lambda number: not number or number * size / self.share < horizon, count()):
-            sampler, speeds = self._pass(number) if number and self._perturbs else self.first_pass
-            for rows in sampler.batches(number):
-                amount = float(self.amounts[rows].sum())
-                yield (drawn + amount / 2) / self.share, rows + self.offset, speeds[rows]
-                drawn += amount
-
-    @property
-    def _perturbs(self) -> bool:
-        return any(speed != 1 for speed in self.batching.speeds)
+    @cached_property
+    def size(self) -> float:
+        """The amount of one pass."""
+        return float(self.amounts.sum())
 
     @cached_property
     def first_pass(self) -> tuple[BucketBatchSampler, Lengths]:
-        return self._pass(0)
+        return self._plan_pass(0)
 
-    def _pass(self, number: int) -> tuple[BucketBatchSampler, Lengths]:
-        """Speeds are drawn before bucketing, so that the budget holds for the lengths as played."""
+    def batches(self, end_time: float) -> Iterator[_DueBatch]:
+        """Yield the batches of the first pass, and of every later one that begins before `end_time`."""
+        amount_drawn = 0.0
+        for pass_number in count():
+            if pass_number > 0 and pass_number * self.size / self.share >= end_time:
+                return
+            # Without speed perturbation the lengths never change, so one sampler serves every pass.
+            needs_new_speeds = pass_number > 0 and self._perturbs_speed
+            sampler, speeds = self._plan_pass(pass_number) if needs_new_speeds else self.first_pass
+            for rows in sampler.batches(pass_number):
+                amount = float(self.amounts[rows].sum())
+                due_time = (amount_drawn + amount / 2) / self.share
+                yield _DueBatch(due_time, rows + self.first_row, speeds[rows])
+                amount_drawn += amount
+
+    @property
+    def _perturbs_speed(self) -> bool:
+        return any(speed != 1 for speed in self.batching.speeds)
+
+    def _plan_pass(self, pass_number: int) -> tuple[BucketBatchSampler, Lengths]:
+        """Return a pass's sampler and each clip's speed.
+
+        Speeds are drawn before bucketing, so that the budget holds for the lengths as played.
+        """
         batching = self.batching
-        played, speeds = self.lengths, np.broadcast_to(1.0, self.lengths.shape)
-        if self._perturbs:
-            speeds = np.random.default_rng([self.seed, number, 1]).choice(batching.speeds, len(self.lengths))
-            speeds[(speeds > self.fastest) | (self.lengths / speeds > batching.batch_seconds)] = 1
-            played = self.lengths / speeds
+        played_lengths = self.lengths
+        speeds = np.broadcast_to(1.0, self.lengths.shape)
+        if self._perturbs_speed:
+            rng = np.random.default_rng([self.seed, pass_number, 1])
+            speeds = rng.choice(batching.speeds, len(self.lengths))
+            too_fast = speeds > self.max_speeds
+            too_slow = self.lengths / speeds > batching.batch_seconds
+            speeds[too_fast | too_slow] = 1
+            played_lengths = self.lengths / speeds
         sampler = BucketBatchSampler(
-            played,
+            played_lengths,
             batching.batch_seconds,
             seed=self.seed,
             group_by_length=batching.group_by_length,
@@ -85,13 +113,19 @@ class _Stream:
 
 
 class Schedule:
-    """The batches of a whole run for all ranks, as row numbers into the corpora laid end to end.
+    """The batches of a whole run for all ranks, as row numbers into the concatenated corpora.
 
     The batches do not depend on the number of ranks. Batch i is for rank i % world_size, and empty batches
-    fill up the last step. `fastest` is the highest speed at which each clip can still be aligned.
+    fill up the last step.
 
     Corpora with shares are bucketed apart and their batches interleaved. Bucketing an interleaved epoch
     would put the repeats of a small corpus's clip, being of one length, into the same batch.
+
+    Args:
+        corpora: The clip lengths of each corpus.
+        shares: Each corpus's share of what `mix_by` counts, or None to pool them.
+        fastest: For each clip, the highest speed at which it still has enough frames for CTC.
+        max_steps: The length of the run, in place of `epochs`.
     """
 
     def __init__(
@@ -105,49 +139,64 @@ class Schedule:
         epochs: float = 1.0,
         max_steps: int | None = None,
     ) -> None:
+        self.shares = shares
+        self.batching = batching
+        self.mix_by = mix_by
         self.lengths = np.concatenate(corpora)
-        numbers = np.arange(len(corpora), dtype=np.min_scalar_type(len(corpora)))
-        self.corpus_of_row = np.repeat(numbers, [len(lengths) for lengths in corpora])
-        self.shares, self.batching, self.mix_by = shares, batching, mix_by
-        self._fastest = np.broadcast_to(math.inf if fastest is None else fastest, self.lengths.shape)
+        corpus_numbers = np.arange(len(corpora), dtype=np.min_scalar_type(len(corpora)))
+        self.corpus_of_row = np.repeat(corpus_numbers, [len(lengths) for lengths in corpora])
+        self._max_speeds = np.broadcast_to(math.inf if fastest is None else fastest, self.lengths.shape)
         if shares is None:
-            self._streams = [self._stream(self.lengths, 0, 1.0)]
+            streams = [self._make_stream(self.lengths, corpus=0, share=1.0)]
         else:
-            self._streams = [self._stream(corpora[n], n, share) for n, share in enumerate(shares) if share]
+            streams = [
+                self._make_stream(corpora[corpus], corpus, share)
+                for corpus, share in enumerate(shares)
+                if share
+            ]
+        self._streams = streams
 
-        sizes = [float(stream.amounts.sum()) for stream in self._streams]
-        span = mixing.epoch_span(sizes, [stream.share for stream in self._streams])
-        passes = [(span * s.share / size, s) for s, size in zip(self._streams, sizes, strict=True)]
-        self.steps_per_epoch = sum(n * len(s.first_pass[0]) for n, s in passes) / batching.step_batches
-        self._horizon = math.inf if max_steps else epochs * span
+        span = mixing.epoch_span([stream.size for stream in streams], [stream.share for stream in streams])
+        epoch_batches = 0.0
+        epoch_clips = 0.0
+        for stream in streams:
+            passes = span * stream.share / stream.size
+            sampler, _ = stream.first_pass
+            epoch_batches += passes * len(sampler)
+            epoch_clips += passes * len(stream.lengths)
+        self.steps_per_epoch = epoch_batches / batching.step_batches
+
         if max_steps:
-            self._count = max_steps * batching.step_batches
+            self._end_time = math.inf
+            self._batch_count = max_steps * batching.step_batches
         else:
-            mixing.require_plannable(sum(n * len(stream.amounts) for n, stream in passes))
-            due = takewhile(lambda timed: timed[0] < self._horizon, self._timed_batches())
-            self._count = max(sum(1 for _ in due), 1)
-        self.steps = math.ceil(self._count / batching.step_batches)
+            mixing.require_plannable(epoch_clips)
+            self._end_time = epochs * span
+            in_time = takewhile(lambda batch: batch.due_time < self._end_time, self._merged_batches())
+            self._batch_count = max(sum(1 for _ in in_time), 1)
+        self.steps = math.ceil(self._batch_count / batching.step_batches)
 
     def __len__(self) -> int:
         return self.steps * self.batching.step_batches
 
     def __iter__(self) -> Iterator[PlannedBatch]:
-        drawn = (timed[1:] for timed in islice(self._timed_batches(), self._count))
-        filled = chain(drawn, repeat(_NOTHING, len(self) - self._count))
-        return (PlannedBatch(number, rows, speeds) for number, (rows, speeds) in enumerate(filled))
+        for number, batch in enumerate(islice(self._merged_batches(), self._batch_count)):
+            yield PlannedBatch(number, batch.rows, batch.speeds)
+        for number in range(self._batch_count, len(self)):
+            yield PlannedBatch(number, rows=np.empty(0, np.intp), speeds=np.empty(0))
 
-    def _timed_batches(self) -> Iterator[tuple[float, Rows, Lengths]]:
-        streams = (stream.timed_batches(self._horizon) for stream in self._streams)
-        return heapq.merge(*streams, key=lambda timed: timed[0])
+    def _merged_batches(self) -> Iterator[_DueBatch]:
+        batches_by_stream = [stream.batches(self._end_time) for stream in self._streams]
+        return heapq.merge(*batches_by_stream, key=attrgetter("due_time"))
 
-    def _stream(self, lengths: Lengths, corpus: int, share: float) -> _Stream:
-        offset = int(np.count_nonzero(self.corpus_of_row < corpus))
+    def _make_stream(self, lengths: Lengths, corpus: int, share: float) -> _Stream:
+        first_row = int(np.count_nonzero(self.corpus_of_row < corpus))
         return _Stream(
-            lengths,
-            self._fastest[offset : offset + len(lengths)],
-            mixing.amounts_of(lengths, self.mix_by),
-            share,
-            offset,
-            mixing.corpus_seed(self.batching.seed, corpus),
-            self.batching,
+            lengths=lengths,
+            max_speeds=self._max_speeds[first_row : first_row + len(lengths)],
+            amounts=mixing.amounts_of(lengths, self.mix_by),
+            share=share,
+            first_row=first_row,
+            seed=mixing.corpus_seed(self.batching.seed, corpus),
+            batching=self.batching,
         )
