@@ -1,1 +1,1 @@
-"""Word n-gram language models: from text to an ARPA file."""
+"""Building word n-gram language models from text, as ARPA files."""

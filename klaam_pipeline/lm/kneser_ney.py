@@ -1,9 +1,9 @@
-"""Interpolated modified Kneser-Ney smoothing (Chen and Goodman, 1998), over arrays of word numbers."""
+"""Interpolated modified Kneser-Ney smoothing (Chen and Goodman, 1998), over arrays of word ids."""
 
 import logging
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,103 +12,145 @@ from klaam_pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-UNKNOWN, START, END = "<unk>", "<s>", "</s>"
+UNKNOWN = "<unk>"
+START = "<s>"
+END = "</s>"
 MIN_ORDER, MAX_ORDER = 2, 6  # what KenLM loads
 MAX_WORDS = 200_000_000
-_START, _END = 1, 2
-_USUAL_DISCOUNTS = (0.5, 1.0, 1.5)
+_UNKNOWN_ID, _START_ID, _END_ID = range(3)
+_DEFAULT_DISCOUNTS = (0.5, 1.0, 1.5)
 
-Numbers = NDArray[np.int64]
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Level:
-    """The n-grams of one length. `contexts` and `suffixes` are rows of the level below."""
+    """The n-grams of one length, as arrays with a row for each. Smoothing fills in the last two."""
 
-    contexts: Numbers  # without the last word
-    words: Numbers  # the last
-    suffixes: Numbers  # without the first word
-    counts: Numbers
-    probabilities: NDArray[np.float64] = None  # type: ignore[assignment]
-    backoffs: NDArray[np.float64] | None = None  # NaN where the n-gram is no context
+    contexts: Integers  # the n-gram without its last word, as a row of the level below
+    words: Integers  # the id of its last word
+    suffixes: Integers  # the n-gram without its first word, as a row of the level below
+    counts: Integers
+    probabilities: Floats = field(init=False)
+    backoffs: Floats | None = None  # NaN where the n-gram is no context; None on the top level
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NgramModel:
-    vocabulary: list[str]
-    levels: list[Level]
+    """A back-off language model, and the size of the text that it was estimated from."""
+
+    vocabulary: list[str]  # by word id
+    levels: list[Level]  # unigrams first
     sentences: int
     words: int
 
 
 def estimate(sentences: Iterable[str], order: int) -> NgramModel:
+    """Estimate a word n-gram model of up to this order from normalised sentences."""
     if not MIN_ORDER <= order <= MAX_ORDER:
         raise InputError(f"order is {order}; give {MIN_ORDER} to {MAX_ORDER}")
-    vocabulary, tokens = _number_words(sentences)
-    levels = _count(tokens, len(vocabulary), order)
-    begins = levels[0].words == _START
-    lower = np.array([1 / (len(vocabulary) - 1)])  # all words alike; <s> is never predicted
-    for length, level in enumerate(levels, start=1):
-        counts = level.counts
-        if length < len(levels):
-            # Below the top, an n-gram counts the different words that precede it. None precedes <s>.
-            counts = np.where(begins, counts, np.bincount(levels[length].suffixes, minlength=len(counts)))
-        if length == 1:
-            counts[_START] = 0
-        discounts = np.array([0, *_discounts(counts, length)])[np.minimum(counts, 3)]
-        totals, freed = (
-            np.bincount(level.contexts, own, minlength=len(lower)) for own in (counts, discounts)
-        )
-        backoffs = np.divide(freed, totals, out=np.full(len(totals), np.nan), where=totals > 0)
-        own = (counts - discounts) / totals[level.contexts]
-        lower = level.probabilities = own + backoffs[level.contexts] * lower[level.suffixes]
-        if length > 1:
-            levels[length - 2].backoffs = backoffs
-        if length < len(levels):
-            begins = begins[levels[length].contexts]
-    ends = int((tokens == _END).sum())
-    return NgramModel(vocabulary, levels, ends, len(tokens) - 2 * ends)
+    vocabulary, token_ids = _encode(sentences)
+    levels = _count_ngrams(token_ids, len(vocabulary), order)
+    _smooth(levels)
+    sentence_count = int((token_ids == _END_ID).sum())
+    word_count = len(token_ids) - 2 * sentence_count
+    return NgramModel(vocabulary=vocabulary, levels=levels, sentences=sentence_count, words=word_count)
 
 
-def _number_words(sentences: Iterable[str]) -> tuple[list[str], Numbers]:
-    numbers, tokens = {UNKNOWN: 0, START: _START, END: _END}, array("q")
+def _encode(sentences: Iterable[str]) -> tuple[list[str], Integers]:
+    """Return the vocabulary, and the whole text as word ids with each sentence between <s> and </s>."""
+    word_to_id = {UNKNOWN: _UNKNOWN_ID, START: _START_ID, END: _END_ID}
+    token_ids = array("q")
     for sentence in sentences:
-        if words := [word for word in sentence.split() if word not in (START, END)]:
-            tokens.extend([_START, *(numbers.setdefault(word, len(numbers)) for word in words), _END])
-        if len(tokens) > MAX_WORDS:
+        words = [word for word in sentence.split() if word not in (START, END)]
+        if not words:
+            continue
+        word_ids = [word_to_id.setdefault(word, len(word_to_id)) for word in words]
+        token_ids.extend([_START_ID, *word_ids, _END_ID])
+        if len(token_ids) > MAX_WORDS:
             raise InputError(f"the text has over {MAX_WORDS:,} words; build the model with KenLM's lmplz")
-    if not tokens:
+    if not token_ids:
         raise InputError("the text has no words once normalised; check the sources")
-    return list(numbers), np.frombuffer(tokens, np.int64)
+    return list(word_to_id), np.frombuffer(token_ids, np.int64)
 
 
-def _count(tokens: Numbers, size: int, order: int) -> list[Level]:
-    root = np.zeros(size, np.int64)
-    levels = [Level(root, np.arange(size), root, np.bincount(tokens, minlength=size))]
-    ending_at = tokens  # for each place, the row of the n-gram that ends there, or -1
+def _count_ngrams(token_ids: Integers, vocabulary_size: int, order: int) -> list[Level]:
+    empty_context = np.zeros(vocabulary_size, np.int64)
+    unigrams = Level(
+        contexts=empty_context,
+        words=np.arange(vocabulary_size),
+        suffixes=empty_context,
+        counts=np.bincount(token_ids, minlength=vocabulary_size),
+    )
+    levels = [unigrams]
+    row_ending_at = token_ids  # for each position in the text, the row of the n-gram that ends there, or -1
     while len(levels) < order:
-        places = np.flatnonzero((ending_at[:-1] >= 0) & (tokens[1:] != _START)) + 1
-        if not len(places):  # every sentence is shorter
+        positions = np.flatnonzero((row_ending_at[:-1] >= 0) & (token_ids[1:] != _START_ID)) + 1
+        if not len(positions):  # every sentence is shorter
             break
-        keys = ending_at[places - 1] * size + tokens[places]
-        keys, firsts, rows, counts = np.unique(
+        # One integer holds both an n-gram's context and its last word.
+        keys = row_ending_at[positions - 1] * vocabulary_size + token_ids[positions]
+        keys, first_seen, rows, counts = np.unique(
             keys, return_index=True, return_inverse=True, return_counts=True
         )
-        levels.append(Level(keys // size, keys % size, ending_at[places[firsts]], counts))
-        ending_at = np.full(len(tokens), -1)
-        ending_at[places] = rows
+        contexts, words = np.divmod(keys, vocabulary_size)
+        suffixes = row_ending_at[positions[first_seen]]
+        levels.append(Level(contexts=contexts, words=words, suffixes=suffixes, counts=counts))
+        row_ending_at = np.full(len(token_ids), -1)
+        row_ending_at[positions] = rows
     return levels
 
 
-def _discounts(counts: Numbers, length: int) -> tuple[float, ...]:
-    """For n-grams seen once, twice and more often."""
-    seen = np.bincount(np.minimum(counts, 5), minlength=6).tolist()  # how many were seen that often
-    if all(seen[1:4]):
-        ratio = seen[1] / (seen[1] + 2 * seen[2])
-        discounts = tuple(n - (n + 1) * ratio * seen[n + 1] / seen[n] for n in (1, 2, 3))
+def _smooth(levels: list[Level]) -> None:
+    """Fill in each level's probabilities and back-off weights, from the unigrams up."""
+    unigrams = levels[0]
+    starts_sentence = unigrams.words == _START_ID
+    # Below the unigrams is a uniform distribution over all words but <s>, which is never predicted.
+    lower_probabilities = np.array([1 / (len(unigrams.words) - 1)])
+    for length, level in enumerate(levels, start=1):
+        counts = level.counts
+        if length < len(levels):
+            # Below the top level, an n-gram counts the different words that precede it. None precedes <s>.
+            higher = levels[length]
+            counts = np.where(starts_sentence, counts, np.bincount(higher.suffixes, minlength=len(counts)))
+            starts_sentence = starts_sentence[higher.contexts]
+        if length == 1:
+            counts[_START_ID] = 0
+        level.probabilities, backoffs = _interpolate(level, counts, lower_probabilities, length)
+        if length > 1:
+            levels[length - 2].backoffs = backoffs
+        lower_probabilities = level.probabilities
+
+
+def _interpolate(
+    level: Level, counts: Integers, lower_probabilities: Floats, length: int
+) -> tuple[Floats, Floats]:
+    """Return the probability of each n-gram, and the back-off weight of each row of the level below."""
+    context_count = len(lower_probabilities)
+    discount_by_count = np.array([0, *_estimate_discounts(counts, length)])
+    discounts = discount_by_count[np.minimum(counts, 3)]
+    context_totals = np.bincount(level.contexts, weights=counts, minlength=context_count)
+    context_discounts = np.bincount(level.contexts, weights=discounts, minlength=context_count)
+    backoffs = np.full(context_count, np.nan)
+    np.divide(context_discounts, context_totals, out=backoffs, where=context_totals > 0)
+    probabilities = (counts - discounts) / context_totals[level.contexts]
+    probabilities += backoffs[level.contexts] * lower_probabilities[level.suffixes]
+    return probabilities, backoffs
+
+
+def _estimate_discounts(counts: Integers, length: int) -> tuple[float, ...]:
+    """Return the discounts of n-grams seen once, twice and more often."""
+    counts_of_counts = np.bincount(np.minimum(counts, 5), minlength=6).tolist()
+    if all(counts_of_counts[1:4]):
+        ratio = counts_of_counts[1] / (counts_of_counts[1] + 2 * counts_of_counts[2])
+        discounts = tuple(
+            count - (count + 1) * ratio * counts_of_counts[count + 1] / counts_of_counts[count]
+            for count in (1, 2, 3)
+        )
         if all(discount > 0 for discount in discounts):
             return discounts
     logger.info(
         "The text is too small or too regular to estimate %d-gram discounts; using 0.5, 1, 1.5", length
     )
-    return _USUAL_DISCOUNTS
+    return _DEFAULT_DISCOUNTS

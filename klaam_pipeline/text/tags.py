@@ -1,4 +1,4 @@
-"""Marks that annotators put among the words."""
+"""Tags that annotators put among the words, such as <UNK> and [music]."""
 
 import re
 
@@ -14,5 +14,5 @@ _UNSPOKEN = re.compile(rf"{_NON_WORD}|{LATIN_PREFIX}")
 
 
 def strip_tags(text: str) -> str:
-    """`text` without tags. A word marked as Latin stays."""
+    """Return `text` without its tags. A word that is marked as Latin stays."""
     return _UNSPOKEN.sub(" ", text)

@@ -1,5 +1,6 @@
 import gzip
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,53 +13,73 @@ from klaam_pipeline.lm.kneser_ney import estimate
 from tests.making import spelling_corpus, write
 
 
-def entries(file):
-    rows = [line.split("\t") for line in file.read_text("utf-8").splitlines() if "\t" in line]
-    return {tuple(row[1].split()): (float(row[0]), float(row[2]) if row[2:] else 0.0) for row in rows}
+def read_arpa(file):
+    """Return each n-gram's log probability and log back-off weight."""
+    model = {}
+    for line in file.read_text("utf-8").splitlines():
+        if "\t" in line:
+            log_probability, ngram, *log_backoff = line.split("\t")
+            model[tuple(ngram.split())] = float(log_probability), float(log_backoff[0]) if log_backoff else 0
+    return model
 
 
 def probability(model, context, word):
     if (*context, word) in model:
-        return 10 ** model[*context, word][0]
-    return 10 ** model.get(context, (0, 0))[1] * probability(model, context[1:], word)
+        log_probability, _ = model[*context, word]
+        return 10**log_probability
+    _, log_backoff = model.get(context, (0, 0))
+    return 10**log_backoff * probability(model, context[1:], word)
+
+
+def kneser_ney_formula(word, counts_in_context, all_counts, lower_probability):
+    """Return a word's probability in one context, as Chen and Goodman write it."""
+    counts_of_counts = Counter(all_counts.values())
+    ratio = counts_of_counts[1] / (counts_of_counts[1] + 2 * counts_of_counts[2])
+    discounts = [0]
+    for count in (1, 2, 3):
+        discounts.append(count - (count + 1) * ratio * counts_of_counts[count + 1] / counts_of_counts[count])
+    total_discount = sum(discounts[min(count, 3)] for count in counts_in_context.values())
+    discounted = counts_in_context[word] - discounts[min(counts_in_context[word], 3)]
+    return (discounted + total_discount * lower_probability) / counts_in_context.total()
 
 
 @settings(max_examples=60)
 @given(
-    st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=7), min_size=1, max_size=30),
-    st.integers(2, 6),
+    sentences=st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=7), min_size=1, max_size=30),
+    order=st.integers(2, 6),
 )
-def test_the_words_after_any_context_add_up_to_one(tmp_path_factory, sentences, order):
+def test_kneser_ney_probabilities_add_up_to_one_in_any_context(tmp_path_factory, sentences, order):
     file = tmp_path_factory.getbasetemp() / "lm.arpa"
     arpa.write(estimate(map(" ".join, sentences), order), file)
-    model = entries(file)
-    words = [gram[0] for gram in model if len(gram) == 1 and gram != ("<s>",)]
-    for context in [(), ("<unk>",), *(gram for gram in model if len(gram) < order)]:
+    model = read_arpa(file)
+    words = [ngram[0] for ngram in model if len(ngram) == 1 and ngram != ("<s>",)]
+    contexts = [ngram for ngram in model if len(ngram) < order]
+    for context in [(), ("<unk>",), *contexts]:
         assert sum(probability(model, context, word) for word in words) == pytest.approx(1, abs=1e-4)
 
 
-def test_a_bigram_has_the_probability_of_the_published_formula(tmp_path):
+def test_kneser_ney_bigrams_follow_the_published_formula(tmp_path):
     rng = np.random.default_rng(0)
-    sentences = [[f"w{n}" for n in rng.zipf(1.3, 6) % 500] for _ in range(300)]
-    arpa.write(estimate(map(" ".join, sentences), 2), tmp_path / "lm.arpa")
-    bigrams = Counter(pair for own in sentences for pair in zip(["<s>", *own], [*own, "</s>"], strict=True))
-    preceded_by = Counter(word for _, word in bigrams)
+    sentences = []
+    bigrams = Counter()
+    for _ in range(300):
+        words = [f"w{rank}" for rank in rng.zipf(1.3, 6) % 500]
+        sentences.append(" ".join(words))
+        bigrams.update(pairwise(["<s>", *words, "</s>"]))
+    arpa.write(estimate(sentences, 2), tmp_path / "lm.arpa")
+    model = read_arpa(tmp_path / "lm.arpa")
 
-    def smoothed(own, all_counts, word, lower):
-        seen = Counter(all_counts.values())
-        y = seen[1] / (seen[1] + 2 * seen[2])
-        discounts = [0, *(k - (k + 1) * y * seen[k + 1] / seen[k] for k in (1, 2, 3))]
-        freed = sum(discounts[min(count, 3)] for count in own.values())
-        return (own[word] - discounts[min(own[word], 3)] + freed * lower) / own.total()
-
-    after = Counter({word: count for (first, word), count in bigrams.items() if first == "w1"})
+    continuation_counts = Counter(word for _, word in bigrams)
+    counts_after_w1 = Counter({word: count for (first, word), count in bigrams.items() if first == "w1"})
+    uniform = 1 / (len(continuation_counts) + 1)
     for word in ("w1", "w7", "w499", "</s>"):
-        unigram = smoothed(preceded_by, preceded_by, word, 1 / (len(preceded_by) + 1))
-        found = probability(entries(tmp_path / "lm.arpa"), ("w1",), word if word in preceded_by else "<unk>")
-        assert found == pytest.approx(smoothed(after, bigrams, word, unigram), rel=1e-4)
+        unigram = kneser_ney_formula(word, continuation_counts, continuation_counts, uniform)
+        bigram = kneser_ney_formula(word, counts_after_w1, bigrams, unigram)
+        token = word if word in continuation_counts else "<unk>"
+        assert probability(model, ("w1",), token) == pytest.approx(bigram, rel=1e-4)
 
 
-def test_sources_of_every_kind_give_their_training_text_only(tmp_path, cli):
+def test_lm_reads_only_the_training_text_of_every_kind_of_source(tmp_path, cli):
     spelling_corpus(tmp_path / "corpus", {"train": 3, "dev": 30}, seed=0)
     prepared = build_dataset(tmp_path / "corpus", tmp_path / "prepared")
     files = {
@@ -67,26 +88,27 @@ def test_sources_of_every_kind_give_their_training_text_only(tmp_path, cli):
         "a.srt": "1\n00:00:01,000 --> 00:00:02,000\n<i>نعم</i>\n",
         "a.stm": "ep 1 amr 0.0 1.0 لا",
     }
-    sources = [
-        tmp_path / "corpus",
-        tmp_path / "prepared",
-        *(write(tmp_path / n, text) for n, text in files.items()),
-    ]
-    code, out, _ = cli("lm", *sources, "--output", tmp_path / "new/lm.arpa.gz", "--order", 3)
+    sources = [tmp_path / "corpus", tmp_path / "prepared"]
+    sources += [write(tmp_path / name, text) for name, text in files.items()]
+    code, printed, _ = cli("lm", *sources, "--output", tmp_path / "new/lm.arpa.gz", "--order", 3)
     expected = {
         *" ".join(prepared["train"]["text"][:]).split(),
         *["كتب", "الولد", "حب", "شمس", "الآن", "نعم", "لا"],
     }
-    assert (code, set(arpa.read_words(tmp_path / "new/lm.arpa.gz"))) == (0, expected)
-    assert "in 11 sentences" in out
+    assert code == 0
+    assert set(arpa.read_words(tmp_path / "new/lm.arpa.gz")) == expected
+    assert "in 11 sentences" in printed
     assert gzip.decompress((tmp_path / "new/lm.arpa.gz").read_bytes()).count(b"-grams:") == 3
 
 
-def test_mistakes_are_refused_and_lose_nothing(tmp_path, cli):
+def test_lm_refuses_mistakes_and_overwrites_nothing(tmp_path, cli):
     text = write(tmp_path / "text.txt", "نعم لا")
     assert "is no ARPA file" in cli("lm", text, "--output", text)[2]
     assert text.read_text("utf-8") == "نعم لا"
     assert "give 2 to 6" in cli("lm", text, "--output", tmp_path / "a", "--order", 1)[2]
     assert "no words" in cli("lm", write(tmp_path / "signs.txt", "?!"), "--output", tmp_path / "a")[2]
+
+
+def test_arpa_file_that_is_truncated_is_refused(tmp_path):
     with pytest.raises(InputError, match="ends inside"):
         arpa.read_words(write(tmp_path / "cut.arpa", "\\data\\\n\\1-grams:\n-1\ta"))

@@ -1,9 +1,11 @@
+import doctest
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from klaam_pipeline import InputError
-from klaam_pipeline.text import normalize
+from klaam_pipeline.text import normalization, normalize
 from klaam_pipeline.text.normalization import PROFILES
 
 
@@ -24,16 +26,25 @@ from klaam_pipeline.text.normalization import PROFILES
         ("Don't pay ٣٫٥٪, or $2.", "don't pay 3.5% or $2"),
     ],
 )
-def test_default_profile(text, expected):
+def test_normalize_with_the_default_profile(text, expected):
     assert normalize(text) == expected
 
 
-def test_other_profiles():
+def test_normalize_docstring_examples():
+    failed, attempted = doctest.testmod(normalization)
+    assert attempted > 0
+    assert failed == 0
+
+
+def test_normalize_with_the_diacritized_profile():
     assert normalize("كَتَبَ الوَلَدُ.", "diacritized") == "كَتَبَ الوَلَدُ"
+
+
+def test_normalize_with_the_folded_profile():
     assert normalize("أإآ مدرسة على", "folded") == "ااا مدرسه علي"
 
 
-def test_an_unknown_profile_names_the_known_ones():
+def test_normalize_refuses_an_unknown_profile_and_names_the_known_ones():
     with pytest.raises(InputError, match="default, diacritized, folded"):
         normalize("a", "mgb")
 
@@ -42,7 +53,7 @@ def test_an_unknown_profile_names_the_known_ones():
 @given(
     st.text() | st.text("اأويیىةہهـ \u064e\u0651\u0653\u0654\u0655\u0670\u200f\ufefb\ufe70.,'|٣1aİΣUNK<>@")
 )
-def test_normalising_twice_changes_nothing(profile, text):
+def test_normalize_twice_changes_nothing(profile, text):
     once = normalize(text, profile)
     assert normalize(once, profile) == once
     assert "|" not in once
