@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 from klaam_pipeline.modeling import devices, fast_path, mms_adapters, precision, pretrained
 from klaam_pipeline.modeling.ctc.vocabulary import read_token_to_id
@@ -46,7 +47,10 @@ class AcousticModel:
                 f"{name}: has no trained CTC head and tokenizer; give a model fine-tuned for CTC"
             )
         mms_adapters.select_language(model, tokenizer, options.target_lang)
-        self._model = model.to(self._device).eval().requires_grad_(False)
+        with self._explaining_out_of_memory(
+            "the model does not fit; free memory there or choose another device"
+        ):
+            self._model = model.to(self._device).eval().requires_grad_(False)
         self._extractor = pretrained.load_feature_extractor(name, config)
         self._featurizer = Featurizer(config, self._extractor) if config.model_type in TRAINABLE else None
         self._pads = bool(self._featurizer) and padding_is_neutral(config)
@@ -121,15 +125,21 @@ class AcousticModel:
     @torch.inference_mode()
     def _launch(self, inputs: "_Inputs") -> Tensor:
         """Return a batch's log probabilities on the device, without waiting for them."""
-        try:
+        with self._explaining_out_of_memory("lower batch_seconds"):
             with precision.computing_in(self.dtype, self._device):
                 output = self._model(**devices.to_device(inputs.arguments, self._device))
             logits = output if self._featurizer else output.logits
             return logits.log_softmax(-1, dtype=torch.float32)
+
+    @contextmanager
+    def _explaining_out_of_memory(self, advice: str) -> Iterator[None]:
+        """Turn torch's out-of-memory errors into an OutOfMemoryError that gives `advice`."""
+        try:
+            yield
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
-            raise InputError(f"{self._device}: ran out of memory; lower batch_seconds") from error
+            raise OutOfMemoryError(f"{self._device}: ran out of memory; {advice}") from error
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_json
+from klaam_pipeline.format_version import NewerFormatError, require_readable_version
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME
 
 logger = logging.getLogger(__name__)
@@ -71,11 +72,12 @@ def load_tuned(model: str, lm: Path) -> TunedWeights | None:
         return None
     try:
         stored = json.loads(content)
-        if stored["format_version"] > FORMAT_VERSION:
-            raise ValueError("a later release wrote it")
+        require_readable_version(file, stored["format_version"], FORMAT_VERSION)
         tuned = TunedWeights(
             LMWeights(*(stored[field.name] for field in fields(LMWeights))), stored["lm"], stored["clips"]
         )
+    except NewerFormatError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file}: cannot be read ({error}); run klaam-pipeline tune again") from error
     if tuned.lm != digest_file(lm):
