@@ -1,89 +1,191 @@
-"""Audio of any length to timed words."""
+"""The Python interface for transcribing and aligning recordings of any length."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from klaam_pipeline import audio as sound
-from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
+from klaam_pipeline.audio import SAMPLE_RATE, AudioError, files_in
+from klaam_pipeline.clips.model_pass import UnalignableError
 from klaam_pipeline.clips.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alignment.aligner import Aligner, Alignment
+from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording, as_recording
 from klaam_pipeline.inference.chunking import Stream, stream_each
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Transcript
 
-PathLike = str | os.PathLike[str]
-
 
 class Recognizer:
-    """A CTC checkpoint, from a folder or from the Hub, on a GPU where there is one.
+    """A CTC model that transcribes recordings of any length, and aligns known text to them.
 
-    The `options` are the flags of `transcribe`, such as `lm`, `device` and `batch_seconds`.
+    The keywords are the flags of `klaam-pipeline transcribe`.
+
+    Args:
+        model: A checkpoint fine-tuned for CTC: a folder, or an id on the Hugging Face Hub.
+        lm: An ARPA language model, plain or gzipped, for beam search. Without it, decoding is greedy.
+        lm_weight: The weight of the language model's log probability. By default as tuned, or 0.5.
+        word_bonus: What each word adds to a hypothesis's score. By default as tuned, or 1.
+        unknown_penalty: The cost of a word that the language model lacks. By default as tuned, or 6.
+        beam_size: The number of hypotheses that beam search keeps.
+        device: A torch device, such as "cpu" or "cuda:1". By default a GPU if there is one.
+        dtype: "float32", "bfloat16", "float16", or "auto" for bfloat16 where the hardware has it.
+        batch_seconds: The audio in one batch. By default 240 on a GPU and 20 on a CPU.
+        window_seconds: The length, from 4 to 120, of the overlapping windows that long audio is cut into.
+            By default that of the model's longest training clip, kept between 6 and 20.
+        target_lang: The language adapter of an MMS model. By default "ara" where there is one.
+        fast_path: Whether to use the faster forward pass, which gives the same output. By default it is
+            used where it applies.
+
+    Raises:
+        InputError: If the model or the language model cannot be loaded, or a keyword has a wrong value.
+        OutOfMemoryError: If the model does not fit on the device.
+
+    Example:
+        >>> recognizer = Recognizer("runs/egyptian", lm="arabic.arpa.gz")
+        >>> print(recognizer.transcribe("episode.mp3").text)
     """
 
-    def __init__(self, model: PathLike, **options: Any) -> None:
-        self._options = DecodingOptions(**options)
+    def __init__(
+        self,
+        model: PathLike,
+        *,
+        lm: PathLike | None = None,
+        lm_weight: float | None = None,
+        word_bonus: float | None = None,
+        unknown_penalty: float | None = None,
+        beam_size: int = 50,
+        device: str | None = None,
+        dtype: str = "auto",
+        batch_seconds: float | None = None,
+        window_seconds: float | None = None,
+        target_lang: str | None = None,
+        fast_path: bool | None = None,
+    ) -> None:
+        self._options = DecodingOptions(
+            lm=None if lm is None else os.fspath(lm),
+            lm_weight=lm_weight,
+            word_bonus=word_bonus,
+            unknown_penalty=unknown_penalty,
+            beam_size=beam_size,
+            device=device,
+            dtype=dtype,
+            batch_seconds=batch_seconds,
+            window_seconds=window_seconds,
+            target_lang=target_lang,
+            fast_path=fast_path,
+        )
         self._decoder = Decoder(os.fspath(model), self._options)
 
-    def transcribe(self, audio: Any, sampling_rate: int = SAMPLE_RATE) -> Transcript:
-        """`audio` is a file, or an array at `sampling_rate` with or without an axis of channels."""
-        (result,) = self._transcribe_each([audio], sampling_rate)
+    def transcribe(self, audio: AudioInput, sampling_rate: int = SAMPLE_RATE) -> Transcript:
+        """Transcribe one recording of any length.
+
+        Args:
+            audio: The recording, in one of these forms. Its channels are mixed and it is resampled.
+
+                - The path of an audio file.
+                - An array of floats or signed PCM integers, with or without an axis of channels.
+                - `{"array": ..., "sampling_rate": ...}`.
+                - `{"bytes": ..., "path": ...}`, the `audio` of a prepared dataset's row. The bytes are
+                  those of an audio file in any format. Without them, the path is read.
+            sampling_rate: The rate of a bare array, in Hz. The other forms carry their rate.
+
+        Returns:
+            The words, with their times and confidences.
+
+        Raises:
+            InputError: If `audio` has none of these forms, or cannot be decoded to its end.
+            OutOfMemoryError: If a batch does not fit on the device.
+
+        Example:
+            >>> transcript = recognizer.transcribe("episode.mp3")
+            >>> for word in transcript.words:
+            ...     print(word.start, word.end, word.text)
+            >>> recognizer.transcribe(samples, sampling_rate=44_100)
+            >>> recognizer.transcribe(clips["dev"][0]["audio"])
+        """
+        (result,) = self._transcribe_each([as_recording(audio, sampling_rate)])
         if isinstance(result, InputError):
             raise result
         return result
 
-    def transcribe_all(self, paths: Iterable[PathLike]) -> Iterator[tuple[Path, Transcript | InputError]]:
-        """Each file, and each audio file below a folder, with its transcript or what is wrong with it."""
-        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        files = [file for path in paths for file in sound.files_in(Path(path))]
-        return zip(files, self._transcribe_each(files, SAMPLE_RATE), strict=True)
+    def transcribe_all(
+        self, paths: PathLike | Iterable[PathLike]
+    ) -> Iterator[tuple[Path, Transcript | InputError]]:
+        """Transcribe many files. Short ones share batches, and a bad one does not stop the rest.
+
+        Args:
+            paths: One or more audio files or folders. A folder stands for all the audio files below it.
+
+        Returns:
+            An iterator that transcribes as it goes. It gives each file with its transcript, or with the
+            InputError that says why the file cannot be read.
+
+        Raises:
+            InputError: If a folder holds no audio files.
+            OutOfMemoryError: If a batch does not fit on the device.
+
+        Example:
+            >>> for file, result in recognizer.transcribe_all("archive"):
+            ...     print(file, result if isinstance(result, InputError) else result.text)
+        """
+        if isinstance(paths, str | os.PathLike):
+            paths = [paths]
+        files = [file for path in paths for file in files_in(Path(path))]
+        recordings = [as_recording(file, SAMPLE_RATE) for file in files]
+        return zip(files, self._transcribe_each(recordings), strict=True)
 
     def align(
         self,
-        audio: Any,
+        audio: AudioInput,
         text: str,
         sampling_rate: int = SAMPLE_RATE,
         *,
         max_seconds: float = DEFAULT_MAX_SECONDS,
     ) -> Alignment:
-        """Times for every word of `text`, and utterances of up to `max_seconds` that can be trained on."""
+        """Find when each word of a known transcript is spoken, by forced alignment.
+
+        Args:
+            audio: The recording, in any form that `transcribe` takes.
+            text: Its transcript. A line break ends an utterance that has lasted a second.
+            sampling_rate: The rate of a bare array, in Hz.
+            max_seconds: The greatest length of an utterance.
+
+        Returns:
+            Every word of `text` with its times, and the words grouped into utterances to train on.
+
+        Raises:
+            InputError: If the audio cannot be read or is too short for the text, or if the model can
+                spell none of the words.
+            OutOfMemoryError: If a batch does not fit on the device.
+
+        Example:
+            >>> alignment = recognizer.align("lecture.mp3", Path("lecture.txt").read_text("utf-8"))
+            >>> for utterance in alignment.utterances:
+            ...     print(utterance.start, utterance.end, utterance.score, utterance.text)
+        """
+        recording = as_recording(audio, sampling_rate)
         bounds = Bounds(min(DEFAULT_MIN_SECONDS, max_seconds), max_seconds)
-        stream = next(self._streams([audio], sampling_rate))
+        stream = next(self._streams([recording]))
         try:
-            return Aligner(self._decoder.model).align(
-                np.concatenate(list(stream)), stream.seconds, text, bounds
-            )
-        except InputError as error:
-            raise _located(audio, error) from None
+            emissions = np.concatenate(list(stream))
+            return Aligner(self._decoder.model).align(emissions, stream.seconds, text, bounds)
+        except AudioError as error:
+            raise recording.explain(error) from None
+        except UnalignableError as error:
+            raise InputError(f"{recording.name}: {error}") from None
 
-    def _streams(self, sources: list[Any], sampling_rate: int) -> Iterator[Stream]:
-        recordings = (_blocks(source, sampling_rate) for source in sources)
-        return stream_each(self._decoder.model, recordings, self._options.window_seconds)
+    def _streams(self, recordings: Sequence[Recording]) -> Iterator[Stream]:
+        samples = (recording.read() for recording in recordings)
+        return stream_each(self._decoder.model, samples, self._options.window_seconds)
 
-    def _transcribe_each(self, sources: list[Any], sampling_rate: int) -> Iterator[Transcript | InputError]:
-        for source, stream in zip(sources, self._streams(sources, sampling_rate), strict=True):
+    def _transcribe_each(self, recordings: Sequence[Recording]) -> Iterator[Transcript | InputError]:
+        for recording, stream in zip(recordings, self._streams(recordings), strict=True):
             try:
                 words = tuple(self._decoder.decode_stream(stream))
             except AudioError as error:
-                yield _located(source, error)
+                yield recording.explain(error)
             else:
-                yield Transcript(words, stream.seconds)
-
-
-def _blocks(source: Any, sampling_rate: int) -> Iterator[Samples]:
-    if not isinstance(source, str | os.PathLike):
-        yield from sound.stream_array(source, sampling_rate)
-    elif Path(source).is_dir():
-        raise InputError(f"{source}: is a folder; use transcribe_all")
-    else:
-        yield from sound.stream(Path(source))
-
-
-def _located(source: Any, error: InputError) -> InputError:
-    where = source if isinstance(source, str | os.PathLike) else "the array"
-    return InputError(f"{where}: {error}" + "; check that it is whole audio" * isinstance(error, AudioError))
+                yield Transcript(words=words, seconds=stream.seconds)
