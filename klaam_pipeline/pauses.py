@@ -8,18 +8,38 @@ from klaam_pipeline.segment import Word
 
 Words = Sequence[Word]
 
+_UNFINISHED_WORD_SECONDS = 1.0  # a word that ends this near the end of the audio so far may still go on
+
 
 def pause_before(words: Words, index: int) -> float:
     """Return the seconds between a word and the one before it, without floating-point noise."""
     return round(words[index].start - words[index - 1].end, 6)
 
 
-def split_at_long_pauses(words: Words, is_long: Callable[[float], bool]) -> list[slice]:
-    """Return the runs of words between the pauses whose length in seconds `is_long`."""
+def pause_spans(words: Words, seconds: float) -> list[tuple[float, float]]:
+    """Return the start and end of the pause before each word, and of a last one that ends at `seconds`."""
+    starts = [0.0, *(word.end for word in words)]
+    ends = [*(word.start for word in words), seconds]
+    return list(zip(starts, ends, strict=True))
+
+
+def split_where(words: Words, should_cut: Callable[[int, int], bool]) -> list[slice]:
+    """Return the runs of `words`, cut from left to right.
+
+    `should_cut(first, index)` says whether the run that began at word `first` ends before word `index`.
+    """
     if not words:
         return []
-    cuts = [index for index in range(1, len(words)) if is_long(pause_before(words, index))]
-    return [slice(first, end) for first, end in pairwise([0, *cuts, len(words)])]
+    firsts = [0]
+    for index in range(1, len(words)):
+        if should_cut(firsts[-1], index):
+            firsts.append(index)
+    return [slice(first, end) for first, end in pairwise([*firsts, len(words)])]
+
+
+def split_at_long_pauses(words: Words, is_long: Callable[[float], bool]) -> list[slice]:
+    """Return the runs of words between the pauses whose length in seconds `is_long`."""
+    return split_where(words, lambda _first, index: is_long(pause_before(words, index)))
 
 
 def split_until(
@@ -43,6 +63,32 @@ def split_to_length(words: Words, min_seconds: float, max_seconds: float) -> Ite
         return run[-1].end - run[0].start <= max_seconds
 
     return split_until(words, fits, partial(_longest_pause, min_seconds=min_seconds))
+
+
+def longest_central_pause(run: Words) -> int:
+    """Return the index of the word after the longest pause in the middle half. Ties go to the centre."""
+
+    def rank(cut: int) -> tuple[float, int, int]:
+        return round(pause_before(run, cut), 2), -abs(2 * cut - len(run)), cut
+
+    quarter = len(run) // 4
+    return max(range(max(quarter, 1), len(run) - quarter), key=rank)
+
+
+def late_cut_seconds(words: Words, seconds: float) -> float:
+    """Return where to cut the first `seconds` of a recording that goes on: in its longest late pause.
+
+    That is the middle of the longest pause that ends in the second half, or `seconds` if there is none.
+    """
+    late_pauses = [
+        (end - start, (start + end) / 2)
+        for start, end in pause_spans(words, seconds - _UNFINISHED_WORD_SECONDS)
+        if end >= max(start, seconds / 2)
+    ]
+    if not late_pauses:
+        return seconds
+    _, middle = max(late_pauses)
+    return middle
 
 
 def _longest_pause(run: Words, min_seconds: float) -> int:

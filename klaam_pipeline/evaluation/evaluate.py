@@ -15,12 +15,12 @@ from klaam_pipeline.evaluation.result_files import collect_metrics, utterances_o
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.decoder import Decoder
+from klaam_pipeline.inference.transcript import join_words
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.run_layout import is_run
 from klaam_pipeline.scoring.error_rates import Results, Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.summary import RATE_NAMES
-from klaam_pipeline.segment import Word
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,6 @@ def evaluate(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, folder: Pat
     return write_evaluation(folder, scores, [corpus], details)
 
 
-def join_words(words: list[Word]) -> str:
-    return " ".join(word.text for word in words)
-
-
 def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissions]]:
     """Yield each clip's row number and emissions.
 
@@ -76,7 +72,7 @@ def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissi
 def _describe_lm(decoder: Decoder, corpus: ClipSet) -> Results:
     """Return the language model's entry in the metrics, and warn if it was tuned on `corpus`."""
     clips_digest = lm_weights.digest_ids(corpus.clips["id"][:])
-    tuned_on_these_clips = decoder.tuned is not None and decoder.tuned.clips == clips_digest
+    tuned_on_these_clips = decoder.tuned is not None and decoder.tuned.clips_digest == clips_digest
     if tuned_on_these_clips:
         logger.warning("The language model's weights were tuned on these clips, which flatters the score")
     return {"file": str(decoder.lm), **asdict(decoder.weights), "tuned_on_these_clips": tuned_on_these_clips}

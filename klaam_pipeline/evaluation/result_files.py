@@ -66,6 +66,6 @@ def _worst_clips(rows: Sequence[Scored], corpora: Sequence[ClipSet]) -> list[dic
 
 
 def _smoothed_wer(row: Scored) -> float:
-    """Return a WER that favours short clips. By plain WER, the worst clips would all have one word."""
+    """Return the WER as if the clip had two more words. By plain WER, the worst would all have one word."""
     counts = row.words[0]
     return counts.errors / (counts.length + 2)

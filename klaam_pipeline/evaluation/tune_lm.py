@@ -9,11 +9,12 @@ from pathlib import Path
 
 from klaam_pipeline import terminal
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.evaluation.evaluate import emit_corpus, join_words
+from klaam_pipeline.evaluation.evaluate import emit_corpus
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights
+from klaam_pipeline.inference.transcript import join_words
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.segment import Word
@@ -66,7 +67,7 @@ def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, lm: Path) -> Tu
         return word_errors, character_errors
 
     logger.info("Searching for weights on %s of audio", terminal.duration(sample.seconds.sum()))
-    best = lm_weights.search(lambda weights: count_errors(partial(decoder.decode, weights=weights)))
+    best = lm_weights.search_weights(lambda weights: count_errors(partial(decoder.decode, weights=weights)))
     greedy_errors, _ = count_errors(decoder.decode_greedily)
     tuned_errors, _ = count_errors(partial(decoder.decode, weights=best))
     reference_words = max(sum(len(reference.split()) for reference in references), 1)
@@ -74,8 +75,9 @@ def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, lm: Path) -> Tu
     folder = Path(decoder.model.name)
     is_local = folder.is_dir()
     if is_local:
+        lm_digest = lm_weights.digest_file(lm)
         clips_digest = lm_weights.digest_ids(corpus.clips["id"][:])
-        TunedWeights(best, lm_weights.digest_file(lm), clips_digest).save(folder)
+        TunedWeights(weights=best, lm_digest=lm_digest, clips_digest=clips_digest).save(folder)
     return TuningResult(
         weights=best,
         clips=len(references),

@@ -1,1 +1,1 @@
-"""A trained model at work: transcribing, beam search, aligning and evaluating."""
+"""Running a trained model: transcription, beam search and forced alignment."""

@@ -1,7 +1,9 @@
-"""A model's output tokens: from token ids to words, and back."""
+"""A model's output tokens: greedy CTC decoding of them to words, and tokenising words back.
+
+A *path* has one token id for each frame. Collapsing its repeats and dropping its blanks gives the text.
+"""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,71 +13,119 @@ from klaam_pipeline.segment import Word
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 Emissions = NDArray[np.float32]  # (frames, tokens), natural logs of probabilities
-TokenPath = NDArray[np.intp]  # a token for each frame
-_UNSPOKEN = (BLANK, UNKNOWN, "<s>", "</s>")
+TokenPath = NDArray[np.intp]  # (frames,)
+
+IMPOSSIBLE = -1e4  # a finite log probability for a token that must not be chosen
+_SPECIAL_TOKENS = (BLANK, UNKNOWN, WORD_DELIMITER, "<s>", "</s>")
+
+
+def greedy_path(emissions: Emissions) -> TokenPath:
+    """Return the likeliest token of each frame."""
+    return emissions.argmax(-1)
+
+
+def _is_new_token(path: TokenPath) -> NDArray[np.bool_]:
+    """Return which frames are left when CTC collapses repeated tokens."""
+    return np.diff(path, prepend=-1) != 0
 
 
 class Alphabet:
-    """What each column of a model's emissions stands for."""
+    """The token that each column of a model's emissions stands for.
 
-    def __init__(self, rows: dict[str, int], size: int, frame_seconds: float) -> None:
-        self.blank, self.gap, self.frame_seconds = rows[BLANK], rows.get(WORD_DELIMITER), frame_seconds
-        self.rows = {
-            token: row
-            for token, row in rows.items()
-            if row < size and token not in (*_UNSPOKEN, WORD_DELIMITER)
+    Attributes:
+        blank: The id of the CTC blank.
+        word_delimiter: The id of the token between words, or None if the model has none.
+        token_to_id: The tokens that spell words, without the special ones.
+        size: The number of columns.
+        frame_seconds: The time from one frame to the next.
+    """
+
+    def __init__(self, token_to_id: dict[str, int], size: int, frame_seconds: float) -> None:
+        self.blank = token_to_id[BLANK]
+        self.word_delimiter = token_to_id.get(WORD_DELIMITER)
+        self.token_to_id = {
+            token: token_id
+            for token, token_id in token_to_id.items()
+            if token_id < size and token not in _SPECIAL_TOKENS
         }
-        self.has_subwords = any(token.startswith(WORD_START) for token in self.rows)
-        self.is_arabic = has_arabic_letters(self.rows)
         self.size = size
-        self._pieces = [""] * size  # a leading space begins a word
-        for token, row in self.rows.items():
-            self._pieces[row] = token.replace(WORD_START, " ")
-        if self.gap is not None:
-            self._pieces[self.gap] = " "
+        self.frame_seconds = frame_seconds
+        self.has_subwords = any(token.startswith(WORD_START) for token in self.token_to_id)
+        self.is_arabic = has_arabic_letters(self.token_to_id)
+        self._longest_token = max(map(len, self.token_to_id), default=1)
+
+        # These are indexed by token id. In a piece of text, a leading space begins a word.
+        self._pieces = [""] * size
+        for token, token_id in self.token_to_id.items():
+            self._pieces[token_id] = token.replace(WORD_START, " ")
+        if self.word_delimiter is not None:
+            self._pieces[self.word_delimiter] = " "
         self._letters = np.array([piece.strip() for piece in self._pieces], object)
         self._has_letters = self._letters != ""
         self._begins_word = np.array([piece.startswith(" ") for piece in self._pieces])
-        self._longest = max(map(len, self.rows), default=1)
+        self._spells_words = np.isin(np.arange(size), list(self.token_to_id.values()))
+
+    @property
+    def pause_ids(self) -> list[int]:
+        """The ids of the tokens that may stand between two words."""
+        if self.word_delimiter is None:
+            return [self.blank]
+        return [self.blank, self.word_delimiter]
 
     def text(self, path: TokenPath) -> str:
         """Return what `path` spells, which is the text of its `words`."""
-        tokens = path[np.diff(path, prepend=-1) != 0].tolist()
-        return " ".join("".join(self._pieces[token] for token in tokens).split())
+        token_ids = path[_is_new_token(path)].tolist()
+        text = "".join(self._pieces[token_id] for token_id in token_ids)
+        return " ".join(text.split())
 
     def words(self, path: TokenPath, emissions: Emissions, first_frame: int = 0) -> list[Word]:
-        """Return the timed words that `path` spells. A loop over its frames would keep a GPU waiting."""
-        is_new = np.diff(path, prepend=-1) != 0
+        """Return the timed words that `path` spells. It begins at `first_frame` of its recording."""
+        # This is vectorised because a loop over the frames would keep a GPU waiting.
+        is_new = _is_new_token(path)
         frames = np.flatnonzero(self._has_letters[path])
         if not len(frames):
             return []
         word_of_frame = np.cumsum(is_new & self._begins_word[path])[frames]
-        firsts = np.flatnonzero(np.diff(word_of_frame, prepend=-1))  # places in `frames`
+        firsts = np.flatnonzero(np.diff(word_of_frame, prepend=-1))  # each word's range in `frames`
         ends = np.append(firsts[1:], len(frames))
         means = np.add.reduceat(emissions[frames, path[frames]], firsts) / (ends - firsts)
         letters = np.where(is_new[frames], self._letters[path[frames]], "").tolist()
-        times = (first_frame + frames).tolist()
+        recording_frames = (first_frame + frames).tolist()
         return [
-            self.word("".join(letters[first:end]), times[first], times[end - 1] + 1, mean)
+            self.timed_word(
+                "".join(letters[first:end]), recording_frames[first], recording_frames[end - 1] + 1, mean
+            )
             for first, end, mean in zip(firsts.tolist(), ends.tolist(), means.tolist(), strict=True)
         ]
 
-    def word(self, text: str, first_frame: int, last_frame: int, mean_log_probability: float) -> Word:
-        start, end = round(first_frame * self.frame_seconds, 3), round(last_frame * self.frame_seconds, 3)
-        return Word(text, start, end, round(math.exp(mean_log_probability), 4))
+    def token_frames(self, path: TokenPath) -> NDArray[np.intp]:
+        """Return the first frame of each token that `path` spells, leaving out the special tokens."""
+        return np.flatnonzero(_is_new_token(path) & self._spells_words[path])
 
-    def spell(self, word: str) -> Sequence[int | None]:
-        """Its tokens, in either case and longest first. None stands for a character that has none."""
-        word = WORD_START * self.has_subwords + word
-        tokens: list[int | None] = []
-        while word:
-            sizes = range(min(self._longest, len(word)), 0, -1)
-            forms = ((size, form) for size in sizes for form in _cases(word[:size]) if form in self.rows)
-            size, form = next(forms, (1, ""))
-            tokens.append(self.rows.get(form))
-            word = word[size:]
-        return tokens
+    def timed_word(self, text: str, first_frame: int, end_frame: int, mean_log_probability: float) -> Word:
+        """Return the word that lasts from `first_frame` up to, and not including, `end_frame`."""
+        return Word(
+            text=text,
+            start=round(first_frame * self.frame_seconds, 3),
+            end=round(end_frame * self.frame_seconds, 3),
+            confidence=round(math.exp(mean_log_probability), 4),
+        )
 
+    def tokenize(self, word: str) -> list[int | None]:
+        """Return the token ids that spell `word`, with None for each character that has no token."""
+        remaining = WORD_START + word if self.has_subwords else word
+        token_ids = []
+        while remaining:
+            token_id, length = self._match_prefix(remaining)
+            token_ids.append(token_id)
+            remaining = remaining[length:]
+        return token_ids
 
-def _cases(text: str) -> tuple[str, str, str]:
-    return text, text.upper(), text.lower()
+    def _match_prefix(self, text: str) -> tuple[int | None, int]:
+        """Return the id of the longest token that begins `text`, in either case, and the length it covers."""
+        for length in range(min(self._longest_token, len(text)), 0, -1):
+            prefix = text[:length]
+            for token in (prefix, prefix.upper(), prefix.lower()):
+                if token in self.token_to_id:
+                    return self.token_to_id[token], length
+        return None, 1

@@ -1,10 +1,10 @@
-"""Beam search with an n-gram model, by flashlight-text's decoder and KenLM."""
+"""CTC beam search with an n-gram language model, through flashlight-text's decoder and KenLM."""
 
 import logging
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,125 +12,156 @@ from typing import Any
 import numpy as np
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.inference.alphabet import Alphabet, Emissions, TokenPath
+from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Alphabet, Emissions, TokenPath, greedy_path
 from klaam_pipeline.inference.lm_weights import LMWeights
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 
 logger = logging.getLogger(__name__)
 
-_TOKENS_TRIED = 12  # in each frame
-_BEAM_WIDTH = 25.0  # below the best score, in natural logs
-_SURELY_BLANK = -1e-3  # of a run of such frames, only the first is searched
-_IMPOSSIBLE = -1e4
+_TOKENS_PER_FRAME = 12  # the likeliest ones are tried
+_BEAM_THRESHOLD = 25.0  # below the best score, in natural logs
+_SURELY_BLANK = -1e-3  # a log probability; of a run of such frames, only the first is searched
 
 
 class BeamSearch:
+    """A search over the words of an ARPA model, and over the words that greedy decoding finds."""
+
     def __init__(self, file: Path, alphabet: Alphabet, beam_size: int) -> None:
         try:
-            from flashlight.lib.text import decoder, dictionary
-            from flashlight.lib.text.decoder.kenlm import KenLM
+            from flashlight.lib.text import decoder
         except ImportError:
             raise InputError('beam search needs the lm extra; run pip install ".[lm]" in the clone') from None
-        if alphabet.gap is None or alphabet.has_subwords:
-            raise InputError(f"{file}: needs a model that writes characters and word gaps; leave out --lm")
+        if alphabet.word_delimiter is None or alphabet.has_subwords:
+            raise InputError(
+                f"{file}: needs a model whose tokens are characters and a word delimiter; leave out --lm"
+            )
         if beam_size < 1:
             raise InputError(f"beam_size is {beam_size}; give 1 or more")
-        self._native, self._alphabet, self._gap, self._beam_size = decoder, alphabet, alphabet.gap, beam_size
+        self._flashlight = decoder
+        self._alphabet = alphabet
+        self._word_delimiter = alphabet.word_delimiter
+        self._beam_size = beam_size
+
         words = arpa.read_words(file)
-        self._unknown = len(words)
-        entries = dictionary.Dictionary()
-        for word in [*words, arpa.UNKNOWN]:
-            entries.add_entry(word)
-        try:
-            with arpa.readable_by_kenlm(file) as plain, _without_native_messages():
-                self._model = KenLM(str(plain), entries)
-        except RuntimeError as error:
-            cause = " ".join(str(error).split("\n")[-1].split())[:200]
-            raise InputError(
-                f"{file}: is not an ARPA model that KenLM reads ({cause}); build it again"
-            ) from None
-        self._trie = self._spell_out(file, words)
+        self._unknown_word_id = len(words)
+        self._lm = _load_kenlm(file, [*words, arpa.UNKNOWN])
+        self._trie = self._build_trie(file, words)
 
     def __call__(self, emissions: Emissions, weights: LMWeights) -> TokenPath:
-        native, alphabet = self._native, self._alphabet
-        # A word is scored at the gap after it, which a model does not write at the end.
-        closing = np.full((1, emissions.shape[1]), _IMPOSSIBLE, np.float32)
-        closing[0, [self._gap, alphabet.blank]] = 0
-        blank = emissions[:, alphabet.blank] > _SURELY_BLANK
-        searched = np.flatnonzero(~blank | np.diff(blank, prepend=False))
-        closed = np.concatenate([emissions[searched], closing, closing], dtype=np.float32)
-        options = native.LexiconDecoderOptions(
+        """Return the path of the best hypothesis, or the greedy path if the search finds none."""
+        is_blank = emissions[:, self._alphabet.blank] > _SURELY_BLANK
+        searched_frames = np.flatnonzero(~is_blank | np.diff(is_blank, prepend=False))
+        # A word is scored at the delimiter after it, which a model does not emit after the last word.
+        closing_frames = np.full((2, emissions.shape[1]), IMPOSSIBLE, np.float32)
+        closing_frames[:, self._alphabet.pause_ids] = 0
+        searched = np.concatenate([emissions[searched_frames], closing_frames], dtype=np.float32)
+
+        decoder = self._make_decoder(weights)
+        path = greedy_path(emissions)
+        greedy_words = self._alphabet.words(path, emissions)
+        with self._extra_words(word.text for word in greedy_words):
+            hypotheses = decoder.decode(searched.ctypes.data, *searched.shape)
+        if hypotheses:
+            best = max(hypotheses, key=lambda hypothesis: hypothesis.score)
+            path[searched_frames] = best.tokens[1 : len(searched_frames) + 1]  # the first precedes all frames
+        return path
+
+    def _make_decoder(self, weights: LMWeights) -> Any:
+        options = self._flashlight.LexiconDecoderOptions(
             beam_size=self._beam_size,
-            beam_size_token=_TOKENS_TRIED,
-            beam_threshold=_BEAM_WIDTH,
+            beam_size_token=_TOKENS_PER_FRAME,
+            beam_threshold=_BEAM_THRESHOLD,
             lm_weight=weights.lm_weight * math.log(10),  # ARPA's logs are to base 10
             word_score=weights.word_bonus,
             unk_score=weights.word_bonus - weights.unknown_penalty,
             sil_score=0,
             log_add=False,
-            criterion_type=native.CriterionType.CTC,
+            criterion_type=self._flashlight.CriterionType.CTC,
         )
-        search = native.LexiconDecoder(
-            options, self._trie, self._model, self._gap, alphabet.blank, self._unknown, [], False
+        return self._flashlight.LexiconDecoder(
+            options,
+            self._trie,
+            self._lm,
+            sil_token_idx=self._word_delimiter,
+            blank_token_idx=self._alphabet.blank,
+            unk_token_idx=self._unknown_word_id,
+            transitions=[],
+            is_token_lm=False,
         )
-        path = emissions.argmax(-1)
-        with self._also_spelling([word.text for word in alphabet.words(path, emissions)]):
-            found = search.decode(closed.ctypes.data, *closed.shape)
-        if found:
-            path[searched] = max(found, key=lambda result: result.score).tokens[1 : len(searched) + 1]
-        return path
 
-    def _spell_out(self, file: Path, words: Sequence[str]) -> Any:
-        trie = self._native.Trie(self._alphabet.size, self._gap)
-        start, spelt = self._model.start(False), 0
-        written = (
-            map(to_arabic, words)
-            if self._alphabet.is_arabic and is_buckwalter(words, expected=True)
-            else words
-        )
-        for number, word in enumerate(written):
-            if None not in (tokens := self._alphabet.spell(word)):
-                trie.insert([*tokens, self._gap], number, self._model.score(start, number)[1])
-                spelt += 1
-        if not spelt:
+    def _build_trie(self, file: Path, words: Sequence[str]) -> Any:
+        """Return the lexicon: a trie of the token ids of every word that the acoustic model can spell."""
+        if self._alphabet.is_arabic and is_buckwalter(words, expected=True):
+            words = [to_arabic(word) for word in words]
+        trie = self._flashlight.Trie(self._alphabet.size, self._word_delimiter)
+        start_state = self._lm.start(False)
+        unspellable = 0
+        for word_id, word in enumerate(words):
+            token_ids = self._alphabet.tokenize(word)
+            if None in token_ids:
+                unspellable += 1
+            else:
+                _, score = self._lm.score(start_state, word_id)
+                trie.insert([*token_ids, self._word_delimiter], word_id, score)
+        if unspellable == len(words):
             raise InputError(f"{file}: has no word that this model can spell; give one for its language")
-        if spelt < len(words):
-            logger.info(
-                "%s: this model cannot spell %d of its %d words", file, len(words) - spelt, len(words)
-            )
-        trie.smear(self._native.SmearingMode.MAX)
+        if unspellable:
+            logger.info("%s: this model cannot spell %d of its %d words", file, unspellable, len(words))
+        trie.smear(self._flashlight.SmearingMode.MAX)
         return trie
 
     @contextmanager
-    def _also_spelling(self, words: Sequence[str]) -> Iterator[None]:
-        """The decoder follows the lexicon's spellings. With these, a clearly spoken new word stays whole."""
-        earlier = []
+    def _extra_words(self, words: Iterable[str]) -> Iterator[None]:
+        """Add `words` to the trie for one search.
+
+        The decoder follows only the trie, so a clearly spoken word outside the lexicon would be broken up.
+        """
+        changed_nodes = []
         for word in words:
+            token_ids = [token_id for token_id in self._alphabet.tokenize(word) if token_id is not None]
             node = self._trie.search([])  # the root; get_root would have Python free it
-            for token in [*filter(lambda row: row is not None, self._alphabet.spell(word)), self._gap]:
-                if token not in (children := node.children):
-                    earlier.append((node, children))
-                    child = self._native.TrieNode(token)
+            for token_id in [*token_ids, self._word_delimiter]:
+                children = node.children  # a copy
+                if token_id not in children:
+                    changed_nodes.append((node, children))
+                    child = self._flashlight.TrieNode(token_id)
                     child.max_score = node.max_score
-                    node.children = children | {token: child}
-                node = node.children[token]
+                    node.children = children | {token_id: child}
+                node = node.children[token_id]
         try:
             yield
         finally:
-            for node, children in reversed(earlier):
+            for node, children in reversed(changed_nodes):
                 node.children = children
 
 
-@contextmanager
-def _without_native_messages() -> Iterator[None]:
-    """KenLM draws a progress bar and gives advice that does not apply here."""
-    sys.stderr.flush()
-    kept = os.dup(2)
+def _load_kenlm(file: Path, words: Sequence[str]) -> Any:
+    """Return the language model, in which each word's id is its index in `words`."""
+    from flashlight.lib.text.decoder.kenlm import KenLM
+    from flashlight.lib.text.dictionary import Dictionary
+
+    dictionary = Dictionary()
+    for word in words:
+        dictionary.add_entry(word)
     try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+        with arpa.readable_by_kenlm(file) as plain_file, _silenced_stderr():
+            return KenLM(str(plain_file), dictionary)
+    except RuntimeError as error:
+        last_line = str(error).split("\n")[-1]
+        cause = " ".join(last_line.split())[:200]
+        raise InputError(f"{file}: is not an ARPA model that KenLM reads ({cause}); build it again") from None
+
+
+@contextmanager
+def _silenced_stderr() -> Iterator[None]:
+    """Discard what native code prints. KenLM draws a progress bar and gives advice that does not apply."""
+    sys.stderr.flush()
+    original_stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as devnull:
+            os.dup2(devnull.fileno(), 2)
             yield
     finally:
-        os.dup2(kept, 2)
-        os.close(kept)
+        os.dup2(original_stderr, 2)
+        os.close(original_stderr)

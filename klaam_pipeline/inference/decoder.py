@@ -1,4 +1,4 @@
-"""Emissions to words, greedily or with a language model."""
+"""Decoding emissions to words, greedily or by beam search with a language model."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
@@ -9,51 +9,67 @@ import numpy as np
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.acoustic_model import AcousticModel
-from klaam_pipeline.inference.alphabet import Emissions
+from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
-from klaam_pipeline.inference.lm_weights import LMWeights, load_tuned
+from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, load_tuned
+from klaam_pipeline.pauses import late_cut_seconds
 from klaam_pipeline.segment import Word
 
 _STRETCH_SECONDS = 30.0  # of a recording's emissions that are decoded at once
 
 
 class Decoder:
+    """An acoustic model, with the language model and the weights that the options ask for.
+
+    Attributes:
+        model: The acoustic model.
+        lm: The ARPA file, or None for greedy decoding.
+        tuned: The weights stored with the model, if there are any and the options leave one open.
+        weights: The weights in use. Each comes from the options, or else `tuned`, or else the defaults.
+    """
+
     def __init__(self, model: str, options: DecodingOptions) -> None:
-        given = {f.name: value for f in fields(LMWeights) if (value := getattr(options, f.name)) is not None}
-        if given and options.lm is None:
-            raise InputError(f"{next(iter(given))} is given, but no language model; give one with lm")
-        self.lm = Path(options.lm) if options.lm else None
+        requested = {field.name: getattr(options, field.name) for field in fields(LMWeights)}
+        overrides = {name: value for name, value in requested.items() if value is not None}
+        if overrides and options.lm is None:
+            raise InputError(f"{next(iter(overrides))} is given, but no language model; give one with lm")
+
         self.model = AcousticModel(model, options)
-        self._beam = BeamSearch(self.lm, self.model.alphabet, options.beam_size) if self.lm else None
-        self.tuned = load_tuned(model, self.lm) if self.lm and len(given) < len(fields(LMWeights)) else None
-        self.weights = replace(self.tuned.weights if self.tuned else LMWeights(), **given)
+        self.lm = Path(options.lm) if options.lm else None
+        self.tuned: TunedWeights | None = None
+        self._beam_search: BeamSearch | None = None
+        if self.lm:
+            self._beam_search = BeamSearch(self.lm, self.model.alphabet, options.beam_size)
+            if None in requested.values():
+                self.tuned = load_tuned(model, self.lm)
+        base_weights = self.tuned.weights if self.tuned else LMWeights()
+        self.weights = replace(base_weights, **overrides)
 
     def decode(
         self, emissions: Emissions, first_frame: int = 0, weights: LMWeights | None = None
     ) -> list[Word]:
-        path = self._beam(emissions, weights or self.weights) if self._beam else emissions.argmax(-1)
+        """Return the words of `emissions`, by beam search if there is a language model."""
+        if self._beam_search is None:
+            return self.decode_greedily(emissions, first_frame)
+        path = self._beam_search(emissions, weights or self.weights)
         return self.model.alphabet.words(path, emissions, first_frame)
 
-    def decode_greedily(self, emissions: Emissions) -> list[Word]:
-        return self.model.alphabet.words(emissions.argmax(-1), emissions)
+    def decode_greedily(self, emissions: Emissions, first_frame: int = 0) -> list[Word]:
+        """Return the words of `emissions` without the language model."""
+        return self.model.alphabet.words(greedy_path(emissions), emissions, first_frame)
 
     def decode_stream(self, pieces: Iterable[Emissions]) -> Iterator[Word]:
-        """In stretches that end between words, so that memory does not follow the recording's length."""
-        frame_seconds = self.model.alphabet.frame_seconds
-        held, first = np.empty((0, self.model.alphabet.size), np.float32), 0
+        """Yield a recording's words. It is decoded in stretches cut at pauses, which bounds the memory."""
+        alphabet = self.model.alphabet
+        pending = np.empty((0, alphabet.size), np.float32)
+        first_frame = 0
         for piece in pieces:
-            held = np.concatenate([held, piece])
-            if (seconds := len(held) * frame_seconds) >= _STRETCH_SECONDS:
-                cut = round(_late_pause(self.decode_greedily(held), seconds) / frame_seconds)
-                yield from self.decode(held[:cut], first)
-                held, first = held[cut:], first + cut
-        yield from self.decode(held, first)
-
-
-def _late_pause(words: list[Word], seconds: float) -> float:
-    """The middle of the longest pause in the second half. The last word may go on, unless a second passed."""
-    pauses = zip(
-        [0.0, *(word.end for word in words)], [*(word.start for word in words), seconds - 1], strict=True
-    )
-    late = [(end - start, (start + end) / 2) for start, end in pauses if end >= max(start, seconds / 2)]
-    return max(late)[1] if late else seconds
+            pending = np.concatenate([pending, piece])
+            seconds = len(pending) * alphabet.frame_seconds
+            if seconds >= _STRETCH_SECONDS:
+                cut_seconds = late_cut_seconds(self.decode_greedily(pending), seconds)
+                cut = round(cut_seconds / alphabet.frame_seconds)
+                yield from self.decode(pending[:cut], first_frame)
+                pending = pending[cut:]
+                first_frame += cut
+        yield from self.decode(pending, first_frame)

@@ -1,4 +1,4 @@
-"""How much a language model counts: tuning that, and keeping it with the model."""
+"""The weights of a language model in beam search: searching for them, and storing them with a model."""
 
 import hashlib
 import json
@@ -20,18 +20,19 @@ from klaam_pipeline.run_layout import LM_WEIGHTS_NAME
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_CHOICES = {
+_SEARCH_ROUNDS = 3
+_SEARCH_GRID = {
     "lm_weight": (0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0),
     "word_bonus": (-3.0, -1.0, 0.0, 1.0, 2.0, 3.5, 5.0, 8.0),
     "unknown_penalty": (0.0, 2.0, 4.0, 6.0, 9.0, 13.0, 18.0, 25.0),
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LMWeights:
-    """In natural logs, beside the acoustic score."""
+    """What beam search adds to the acoustic score, in natural logs. As a string, they are flags."""
 
-    lm_weight: float = 0.5
+    lm_weight: float = 0.5  # times the language model's log probability
     word_bonus: float = 1.0
     unknown_penalty: float = 6.0  # for a word that the language model lacks
 
@@ -43,59 +44,71 @@ class LMWeights:
         return " ".join(f"--{name} {value:g}" for name, value in asdict(self).items())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TunedWeights:
+    """The content of lm_weights.json: the weights, and what they were tuned for and on."""
+
     weights: LMWeights
-    lm: str  # a digest of the file
-    clips: str  # a digest of their ids
+    lm_digest: str  # of the language model's file
+    clips_digest: str  # of the clips' ids
 
     def save(self, folder: Path) -> None:
         stored = {
             "format_version": FORMAT_VERSION,
             **asdict(self.weights),
-            "lm": self.lm,
-            "clips": self.clips,
+            "lm": self.lm_digest,
+            "clips": self.clips_digest,
         }
         write_json(folder / LM_WEIGHTS_NAME, stored)
 
 
 def load_tuned(model: str, lm: Path) -> TunedWeights | None:
+    """Return the weights stored with a local or Hub model, if any. Warn if they are for another `lm`."""
     try:
-        file = (
-            Path(model, LM_WEIGHTS_NAME)
-            if Path(model).is_dir()
-            else Path(hf_hub_download(model, LM_WEIGHTS_NAME))
-        )
+        file = _locate_weights(model)
         content = file.read_bytes()
     except (OSError, ValueError, EntryNotFoundError):
-        logger.info("%s: has no tuned weights, so the usual ones apply; see klaam-pipeline tune", model)
+        logger.info("%s: has no tuned weights, so the defaults apply; see klaam-pipeline tune", model)
         return None
-    try:
-        stored = json.loads(content)
-        require_readable_version(file, stored["format_version"], FORMAT_VERSION)
-        tuned = TunedWeights(
-            LMWeights(*(stored[field.name] for field in fields(LMWeights))), stored["lm"], stored["clips"]
-        )
-    except NewerFormatError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{file}: cannot be read ({error}); run klaam-pipeline tune again") from error
-    if tuned.lm != digest_file(lm):
+    tuned = _parse_weights(file, content)
+    if tuned.lm_digest != digest_file(lm):
         logger.warning("%s: was tuned for another language model than %s; tune it again", file, lm)
     return tuned
 
 
-def search(count_errors: Callable[[LMWeights], tuple[int, int]]) -> LMWeights:
-    """One weight at a time, until none improves. Of equally good values it takes the middle one."""
-    errors, best = cache(count_errors), LMWeights()
-    for _ in range(3):
-        before = best
-        for name, values in _CHOICES.items():
-            tried = [replace(best, **{name: value}) for value in values]
-            fewest = min(map(errors, tried))
-            equals = [weights for weights in tried if errors(weights) == fewest]
-            best = equals[len(equals) // 2]
-        if best == before:
+def _locate_weights(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model, LM_WEIGHTS_NAME)
+    return Path(hf_hub_download(model, LM_WEIGHTS_NAME))
+
+
+def _parse_weights(file: Path, content: bytes) -> TunedWeights:
+    try:
+        stored = json.loads(content)
+        require_readable_version(file, stored["format_version"], FORMAT_VERSION)
+        weights = LMWeights(**{field.name: stored[field.name] for field in fields(LMWeights)})
+        return TunedWeights(weights=weights, lm_digest=stored["lm"], clips_digest=stored["clips"])
+    except NewerFormatError:  # a ValueError too, but the file is not damaged
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file}: cannot be read ({error}); run klaam-pipeline tune again") from error
+
+
+def search_weights(count_errors: Callable[[LMWeights], tuple[int, int]]) -> LMWeights:
+    """Return the weights with the fewest errors, by coordinate descent over a grid.
+
+    Of equally good values of a weight, the middle one is taken.
+    """
+    errors_of = cache(count_errors)
+    best = LMWeights()
+    for _ in range(_SEARCH_ROUNDS):
+        previous_best = best
+        for name, values in _SEARCH_GRID.items():
+            candidates = [replace(best, **{name: value}) for value in values]
+            fewest_errors = min(map(errors_of, candidates))
+            tied = [weights for weights in candidates if errors_of(weights) == fewest_errors]
+            best = tied[len(tied) // 2]
+        if best == previous_best:
             break
     return best
 
@@ -106,4 +119,5 @@ def digest_file(file: Path) -> str:
 
 
 def digest_ids(ids: Sequence[str]) -> str:
+    """Return a digest of clip ids that does not depend on their order."""
     return hashlib.sha256(ascii(sorted(ids)).encode()).hexdigest()[:16]

@@ -11,11 +11,11 @@ from klaam_pipeline.clips.model_pass import UnalignableError
 from klaam_pipeline.clips.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.inference.alignment.aligner import Aligner, Alignment
+from klaam_pipeline.inference.alignment.aligner import Aligner
 from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording, as_recording
-from klaam_pipeline.inference.chunking import Stream, stream_each
+from klaam_pipeline.inference.chunking import EmissionStream, stream_each
 from klaam_pipeline.inference.decoder import Decoder
-from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.inference.transcript import Alignment, Transcript
 
 
 class Recognizer:
@@ -177,7 +177,7 @@ class Recognizer:
         except UnalignableError as error:
             raise InputError(f"{recording.name}: {error}") from None
 
-    def _streams(self, recordings: Sequence[Recording]) -> Iterator[Stream]:
+    def _streams(self, recordings: Sequence[Recording]) -> Iterator[EmissionStream]:
         samples = (recording.read() for recording in recordings)
         return stream_each(self._decoder.model, samples, self._options.window_seconds)
 

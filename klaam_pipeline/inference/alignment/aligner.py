@@ -1,4 +1,4 @@
-"""Times for a known transcript, and utterances that can be trained on."""
+"""Finding the times of a known transcript's words, and grouping them into utterances to train on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,50 +10,34 @@ from klaam_pipeline.audio import Samples
 from klaam_pipeline.clips.model_pass import Piece, UnalignableError
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.inference.acoustic_model import AcousticModel
-from klaam_pipeline.inference.alignment import forced_alignment
+from klaam_pipeline.inference.alignment.forced_alignment import alignment_score, forced_align, frames_needed
 from klaam_pipeline.inference.alignment.viterbi import ANY_WORD
-from klaam_pipeline.inference.alphabet import Emissions
+from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.chunking import stream_each
-from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.inference.transcript import AlignedUtterance, Alignment
 from klaam_pipeline.modeling.precision import dtype_name
-from klaam_pipeline.pauses import split_to_length
-from klaam_pipeline.segment import Word
+from klaam_pipeline.pauses import Words, pause_spans, split_to_length, split_where
 from klaam_pipeline.text.normalization import normalize
 from klaam_pipeline.text.tags import TAG
 
-LONG_PAUSE_SECONDS = 1.5  # it ends an utterance
+LONG_PAUSE_SECONDS = 1.5  # a longer pause ends an utterance
 _MARGIN_SECONDS = 0.3  # CTC marks the middle of a sound, so a word lasts longer than its letters
-_LEAST_LINE_SECONDS = 1.0  # a shorter line of the text goes on into the next
-_UNTRANSCRIBED_LETTERS = 3  # heard between two words; fewer are a word's own edges
+_MIN_LINE_SECONDS = 1.0  # a shorter line of the text goes on into the next
+_MIN_UNTRANSCRIBED_TOKENS = 3  # recognised between two words; fewer are the edges of those words
 
 
-@dataclass(frozen=True)
-class AlignedUtterance:
-    start: float  # seconds, with a margin
-    end: float
-    words: tuple[Word, ...]
-    score: float  # how well its text fits, from 0 to 1
+@dataclass(kw_only=True)
+class _WrittenWord:
+    """A word of the transcript, before it has times."""
 
-    @property
-    def text(self) -> str:
-        return " ".join(word.text for word in self.words)
-
-
-@dataclass(frozen=True)
-class Alignment(Transcript):
-    utterances: tuple[AlignedUtterance, ...]
-
-
-@dataclass
-class _Token:
-    text: str  # as written
-    spelling: list[int]
+    text: str  # as written, with any punctuation that stands beside it
+    token_ids: list[int]
     line: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Pause:
-    """A margin stops halfway to the next speech, transcribed or not."""
+    """The time between two words. A margin stops halfway to the next speech, transcribed or not."""
 
     latest_end: float  # of an utterance before it
     earliest_start: float  # of one after it
@@ -61,111 +45,146 @@ class _Pause:
 
 
 class Aligner:
+    """Forced alignment with one model. `split` and `score` serve `prepare --align_model`."""
+
     def __init__(self, model: AcousticModel) -> None:
-        self._model, self._alphabet = model, model.alphabet
-        self.name, self.dtype = model.name, dtype_name(model.dtype)
+        self.name = model.name
+        self.dtype = dtype_name(model.dtype)
+        self._model = model
+        self._alphabet = model.alphabet
 
     def align(self, emissions: Emissions, seconds: float, text: str, bounds: Bounds) -> Alignment:
-        tokens = self._tokens(text)
-        spellings = [token.spelling for token in tokens]
-        if all(own == [ANY_WORD] for own in spellings):
+        """Align `text` to the emissions of a recording that lasts `seconds`."""
+        written_words = self._parse_text(text)
+        tokenized = [word.token_ids for word in written_words]
+        if all(token_ids == [ANY_WORD] for token_ids in tokenized):
             raise UnalignableError(
                 f"the text has no word that {self.name} can spell; check its language and script"
             )
-        if len(emissions) < forced_alignment.frames_needed(spellings):
+        if len(emissions) < frames_needed(tokenized):
             raise UnalignableError(
-                f"{len(tokens):,} words cannot be said in {seconds:.1f} s; check the recording"
+                f"{len(tokenized):,} words cannot be said in {seconds:.1f} s; check the recording"
             )
-        spans = forced_alignment.forced_align(emissions, spellings, self._alphabet)
-        words = [
-            self._alphabet.word(token.text, span.first, span.last, float(span.log_probabilities.mean()))
-            for token, span in zip(tokens, spans, strict=True)
-        ]
-        utterances = self._utterances(emissions, seconds, tokens, words, bounds)
-        return Alignment(tuple(words), seconds, tuple(utterances))
+        spans = forced_align(emissions, tokenized, self._alphabet)
+        words = []
+        for written, span in zip(written_words, spans, strict=True):
+            mean = float(span.log_probabilities.mean())
+            words.append(self._alphabet.timed_word(written.text, span.first_frame, span.end_frame, mean))
+        utterances = self._group_utterances(emissions, seconds, written_words, words, bounds)
+        return Alignment(words=tuple(words), seconds=seconds, utterances=tuple(utterances))
 
     def split(self, samples: Samples, text: str, bounds: Bounds) -> list[Piece]:
-        stream = next(stream_each(self._model, [[samples]], None))
-        alignment = self.align(np.concatenate(list(stream)), stream.seconds, text, bounds)
-        return [Piece(own.start, own.end, own.text) for own in alignment.utterances]
+        """Cut a long clip and its text into pieces within `bounds`."""
+        stream = next(stream_each(self._model, [[samples]], window_seconds=None))
+        emissions = np.concatenate(list(stream))
+        alignment = self.align(emissions, stream.seconds, text, bounds)
+        return [Piece(utterance.start, utterance.end, utterance.text) for utterance in alignment.utterances]
 
     def score(self, clips: Sequence[Samples], texts: Sequence[str]) -> list[float]:
-        order = sorted(range(len(clips)), key=lambda number: len(clips[number]))
-        scores = {
-            number: forced_alignment.alignment_score(
-                emissions, [token.spelling for token in self._tokens(texts[number])], self._alphabet
-            )
-            for number, emissions in self._model.emit_each(order, clips.__getitem__)
-        }
-        return [scores[number] for number in range(len(clips))]
+        """Return how well each text fits its clip, from 0 to 1."""
+        shortest_first = sorted(range(len(clips)), key=lambda index: len(clips[index]))  # to pad little
+        scores = [0.0] * len(clips)
+        for index, emissions in self._model.emit_each(shortest_first, lambda index: clips[index]):
+            scores[index] = self._score_words(emissions, self._parse_text(texts[index]))
+        return scores
 
-    def _tokens(self, text: str) -> list[_Token]:
-        """Every written word. What is not spoken, such as a dash, stays with its neighbour."""
-        tokens: list[_Token] = []
-        waiting = ""
-        for number, line in enumerate(text.splitlines()):
+    def _score_words(self, emissions: Emissions, words: Sequence[_WrittenWord]) -> float:
+        return alignment_score(emissions, [word.token_ids for word in words], self._alphabet)
+
+    def _parse_text(self, text: str) -> list[_WrittenWord]:
+        """Return the words of `text`. What is not spoken, such as a dash, is joined to its neighbour."""
+        words: list[_WrittenWord] = []
+        prefix = ""  # what is not spoken at the start of a line, and waits for a word
+        for line_number, line in enumerate(text.splitlines()):
             for written in line.split():
                 if normalize(written) or TAG.search(written):
-                    tokens.append(_Token(waiting + written, self._spelling(written), number))
-                    waiting = ""
-                elif tokens and tokens[-1].line == number:
-                    tokens[-1].text += f" {written}"
+                    token_ids = self._tokenize(written)
+                    words.append(_WrittenWord(text=prefix + written, token_ids=token_ids, line=line_number))
+                    prefix = ""
+                elif words and words[-1].line == line_number:
+                    words[-1].text += f" {written}"
                 else:
-                    waiting += f"{written} "
-        if tokens and waiting:
-            tokens[-1].text += f" {waiting.strip()}"
-        return tokens
+                    prefix += f"{written} "
+        if words and prefix:
+            words[-1].text += f" {prefix.strip()}"
+        return words
 
-    def _spelling(self, written: str) -> list[int]:
-        rows = [row for part in self._model.rules(written).split() for row in self._alphabet.spell(part)]
-        known = [row for row in rows if row is not None]
+    def _tokenize(self, written: str) -> list[int]:
+        """Return a word's token ids, or ANY_WORD if the model cannot spell most of it."""
+        token_ids = []
+        for part in self._model.rules(written).split():
+            token_ids += self._alphabet.tokenize(part)
+        known_ids = [token_id for token_id in token_ids if token_id is not None]
         # By half of its letters or fewer, a word would be sought in the wrong place.
-        return known if 2 * len(known) > len(rows) else [ANY_WORD]
+        return known_ids if 2 * len(known_ids) > len(token_ids) else [ANY_WORD]
 
-    def _utterances(
-        self, emissions: Emissions, seconds: float, tokens: list[_Token], words: list[Word], bounds: Bounds
+    def _group_utterances(
+        self,
+        emissions: Emissions,
+        seconds: float,
+        written_words: Sequence[_WrittenWord],
+        words: Words,
+        bounds: Bounds,
     ) -> Iterator[AlignedUtterance]:
-        alphabet, path = self._alphabet, emissions.argmax(-1)
-        is_letter = np.isin(path, list(alphabet.rows.values())) & (np.diff(path, prepend=-1) != 0)
-        letters = np.flatnonzero(is_letter) * alphabet.frame_seconds
-        pauses = _pauses(words, letters, seconds)
-        longest = bounds.max_seconds - 0.002  # rounding must not pass the bound
-        room = max(longest - 2 * _MARGIN_SECONDS, longest / 2)
-        first = 0
-        for group in _groups(words, tokens, pauses):
-            for run in split_to_length(group, bounds.min_seconds, room):
-                last = first + len(run)
-                margin = min(_MARGIN_SECONDS, max(longest - (run[-1].end - run[0].start), 0) / 2)
-                start = round(max(run[0].start - margin, pauses[first].earliest_start), 3)
-                end = round(min(run[-1].end + margin, pauses[last].latest_end), 3)
-                own = emissions[int(start / alphabet.frame_seconds) : round(end / alphabet.frame_seconds)]
-                score = forced_alignment.alignment_score(
-                    own, [token.spelling for token in tokens[first:last]], alphabet
-                )
-                yield AlignedUtterance(start, end, tuple(run), score)
-                first = last
+        """Yield utterances within `bounds`, each with its margins and its score."""
+        frame_seconds = self._alphabet.frame_seconds
+        token_times = self._alphabet.token_frames(greedy_path(emissions)) * frame_seconds
+        pauses = _find_pauses(words, token_times, seconds)
+        max_seconds = bounds.max_seconds - 0.002  # rounding must not pass the bound
+        max_speech_seconds = max(max_seconds - 2 * _MARGIN_SECONDS, max_seconds / 2)
+
+        first_word = 0
+        for passage in _split_into_passages(words, written_words, pauses):
+            for run in split_to_length(words[passage], bounds.min_seconds, max_speech_seconds):
+                end_word = first_word + len(run)
+                start, end = _add_margins(run, pauses[first_word], pauses[end_word], max_seconds)
+                frames = slice(int(start / frame_seconds), round(end / frame_seconds))
+                score = self._score_words(emissions[frames], written_words[first_word:end_word])
+                yield AlignedUtterance(start=start, end=end, words=tuple(run), score=score)
+                first_word = end_word
 
 
-def _pauses(words: Sequence[Word], letters: NDArray[np.floating], seconds: float) -> list[_Pause]:
-    """Before each word, and after the last. `letters` are the times at which the model hears one."""
+def _find_pauses(words: Words, token_times: NDArray[np.floating], seconds: float) -> list[_Pause]:
+    """Return the pause before each word, and the one after the last.
+
+    `token_times` are the seconds at which greedy decoding finds a token, with or without text for it.
+    """
     pauses = []
-    edges = zip([0.0, *(word.end for word in words)], [*(word.start for word in words), seconds], strict=True)
-    for number, (start, end) in enumerate(edges):
-        heard = letters[slice(*letters.searchsorted([start - 1e-3, end - 1e-3]))].tolist()
-        if len(heard) >= _UNTRANSCRIBED_LETTERS:
-            pauses.append(_Pause((start + heard[0]) / 2, (heard[-1] + end) / 2, ends_utterance=True))
+    for index, (start, end) in enumerate(pause_spans(words, seconds)):
+        first_token, end_token = token_times.searchsorted([start - 1e-3, end - 1e-3])  # times are rounded
+        if end_token - first_token >= _MIN_UNTRANSCRIBED_TOKENS:
+            latest_end = (start + float(token_times[first_token])) / 2
+            earliest_start = (float(token_times[end_token - 1]) + end) / 2
+            pauses.append(_Pause(latest_end=latest_end, earliest_start=earliest_start, ends_utterance=True))
+            continue
+        if index == 0:
+            limit = 0.0
+        elif index == len(words):
+            limit = seconds
         else:
-            middle = 0.0 if number == 0 else seconds if number == len(words) else (start + end) / 2
-            pauses.append(_Pause(middle, middle, ends_utterance=end - start > LONG_PAUSE_SECONDS))
+            limit = (start + end) / 2
+        is_long = end - start > LONG_PAUSE_SECONDS
+        pauses.append(_Pause(latest_end=limit, earliest_start=limit, ends_utterance=is_long))
     return pauses
 
 
-def _groups(words: Sequence[Word], tokens: Sequence[_Token], pauses: Sequence[_Pause]) -> list[list[Word]]:
-    groups = [[words[0]]]
-    for number in range(1, len(words)):
-        new_line = tokens[number].line != tokens[number - 1].line
-        lasted = groups[-1][-1].end - groups[-1][0].start
-        if pauses[number].ends_utterance or (new_line and lasted >= _LEAST_LINE_SECONDS):
-            groups.append([])
-        groups[-1].append(words[number])
-    return groups
+def _split_into_passages(
+    words: Words, written_words: Sequence[_WrittenWord], pauses: Sequence[_Pause]
+) -> list[slice]:
+    """Cut where an utterance must end: at a long pause, at speech without text, and at a line break."""
+
+    def should_cut(first: int, index: int) -> bool:
+        begins_line = written_words[index].line != written_words[index - 1].line
+        seconds_so_far = words[index - 1].end - words[first].start
+        return pauses[index].ends_utterance or (begins_line and seconds_so_far >= _MIN_LINE_SECONDS)
+
+    return split_where(words, should_cut)
+
+
+def _add_margins(run: Words, before: _Pause, after: _Pause, max_seconds: float) -> tuple[float, float]:
+    """Return the start and end of an utterance, as wide as its pauses and `max_seconds` allow."""
+    spare_seconds = max(max_seconds - (run[-1].end - run[0].start), 0)
+    margin = min(_MARGIN_SECONDS, spare_seconds / 2)
+    start = max(run[0].start - margin, before.earliest_start)
+    end = min(run[-1].end + margin, after.latest_end)
+    return round(start, 3), round(end, 3)

@@ -5,112 +5,155 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from klaam_pipeline.frames import ctc_frames_needed
-from klaam_pipeline.inference.alignment.viterbi import BETWEEN, Labels, best_path
-from klaam_pipeline.inference.alphabet import Alphabet, Emissions
+from klaam_pipeline.inference.alignment.viterbi import WORD_BOUNDARY, Labels, best_path
+from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Alphabet, Emissions, greedy_path
 
-_PIECE_FRAMES = 6_000  # a longer piece is cut, if it has a sure place
-_MAX_CELLS = 100_000_000  # frames x labels; past it a piece is cut, sure place or not
-_SURE_LABELS = 5  # heard just as written, on each side of a cut
+TokenizedWords = Sequence[Sequence[int]]  # the token ids of each word
+
+_PIECE_FRAMES = 6_000  # a longer piece is cut, if it has an anchor
+_MAX_CELLS = 100_000_000  # frames x labels; a larger piece is cut even without an anchor
+_MIN_ANCHOR_TOKENS = 5  # that greedy decoding must match on each side of a cut
+_FULL_ANCHOR_TOKENS = 30  # a longer match makes an anchor no better
 
 
-@dataclass(frozen=True)
-class Span:
+@dataclass(frozen=True, kw_only=True)
+class WordSpan:
     """The frames of one word."""
 
-    first: int
-    last: int  # exclusive
-    log_probabilities: Emissions  # of those in which it is spoken
+    first_frame: int
+    end_frame: int  # exclusive
+    log_probabilities: Emissions  # of the frames that emit its tokens
 
 
-def frames_needed(spellings: Sequence[Sequence[int]]) -> int:
+@dataclass(frozen=True, kw_only=True)
+class _Anchors:
+    """Where a recording can be cut safely. Both arrays are indexed by the word that follows the cut."""
+
+    matched_tokens: NDArray[np.intp]  # how far greedy decoding agrees with the text, on the worse side
+    frames: NDArray[np.intp]
+
+
+def frames_needed(words: TokenizedWords) -> int:
     """Return the fewest frames that hold these words, with one more around each."""
-    return sum(map(ctc_frames_needed, spellings)) + len(spellings) + 1
+    return sum(map(ctc_frames_needed, words)) + len(words) + 1
 
 
-def forced_align(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet) -> list[Span]:
-    """A span for each word. There must be `frames_needed`."""
+def forced_align(emissions: Emissions, words: TokenizedWords, alphabet: Alphabet) -> list[WordSpan]:
+    """Return the span of each word. `emissions` must have at least `frames_needed(words)` frames."""
     spans = []
-    for words, frames in _pieces(emissions, spellings, alphabet):
-        labels = _join(spellings[words])
-        places, scores = best_path(emissions[frames], labels, alphabet, all_transcribed=False)
-        spoken = np.flatnonzero((places >= 0) & (labels[places] != BETWEEN))
-        owners = (labels == BETWEEN).cumsum()[places[spoken]]
-        for own in np.split(spoken, np.flatnonzero(np.diff(owners)) + 1):
-            spans.append(Span(frames.start + int(own[0]), frames.start + int(own[-1]) + 1, scores[own]))
+    for word_range, frame_range in _cut_into_pieces(emissions, words, alphabet):
+        labels = _join_labels(words[word_range])
+        label_indices, scores = best_path(emissions[frame_range], labels, alphabet, all_transcribed=False)
+        is_boundary = labels == WORD_BOUNDARY
+        spoken_frames = np.flatnonzero((label_indices >= 0) & ~is_boundary[label_indices])
+        word_of_frame = is_boundary.cumsum()[label_indices[spoken_frames]]
+        word_starts = np.flatnonzero(np.diff(word_of_frame)) + 1
+        for frames in np.split(spoken_frames, word_starts):
+            span = WordSpan(
+                first_frame=frame_range.start + int(frames[0]),
+                end_frame=frame_range.start + int(frames[-1]) + 1,
+                log_probabilities=scores[frames],
+            )
+            spans.append(span)
     return spans
 
 
-def alignment_score(emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet) -> float:
-    """From 0 to 1: for each label, how likely the text is against what the model hears by itself."""
-    if not spellings:
+def alignment_score(emissions: Emissions, words: TokenizedWords, alphabet: Alphabet) -> float:
+    """Return how well `words` fit, from 0 to 1: their probability over the greedy path's, per label."""
+    if not words:
         return 0.0
-    # Two silent frames leave room for the outer gaps, which take no speech here.
-    silence = np.full((1, emissions.shape[1]), -1e4, np.float32)
+    # Two silent frames leave room for the outer word boundaries, which take no speech here.
+    silence = np.full((1, emissions.shape[1]), IMPOSSIBLE, np.float32)
     silence[0, alphabet.blank] = 0
     emissions = np.concatenate([silence, emissions, silence])
-    if len(emissions) < frames_needed(spellings):
+    if len(emissions) < frames_needed(words):
         return 0.0
-    labels = _join(spellings)
+    labels = _join_labels(words)
     _, scores = best_path(emissions, labels, alphabet, all_transcribed=True)
-    return round(math.exp((scores - emissions.max(-1)).sum() / (len(labels) - 2)), 4)
+    log_ratio = (scores - emissions.max(-1)).sum()
+    inner_labels = len(labels) - 2
+    return round(math.exp(log_ratio / inner_labels), 4)
 
 
-def _join(spellings: Sequence[Sequence[int]]) -> Labels:
-    return np.array([BETWEEN, *(label for own in spellings for label in (*own, BETWEEN))], np.intp)
+def _join_labels(words: TokenizedWords) -> Labels:
+    labels = [WORD_BOUNDARY]
+    for token_ids in words:
+        labels += [*token_ids, WORD_BOUNDARY]
+    return np.array(labels, np.intp)
 
 
-def _pieces(
-    emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet
+def _cut_into_pieces(
+    emissions: Emissions, words: TokenizedWords, alphabet: Alphabet
 ) -> Iterator[tuple[slice, slice]]:
-    """Words and their frames, in order. The cuts lie where the model hears what is written."""
-    needed = np.cumsum([0, *(frames_needed([own]) - 1 for own in spellings)])
-    sureness, cut_frames = _anchors(emissions, spellings, alphabet)
-    pending = [(0, len(spellings), 0, len(emissions))]
+    """Yield ranges of words with their ranges of frames, in order, each small enough to align at once."""
+    frames_before_word = np.cumsum([0, *(frames_needed([token_ids]) - 1 for token_ids in words)])
+    anchors = _find_anchors(emissions, words, alphabet)
+    pending = [(slice(0, len(words)), slice(0, len(emissions)))]
     while pending:
-        first_word, last_word, first, last = pending.pop()
-        words = np.arange(first_word + 1, last_word)
-        # The two sides share the frame at the cut, since each needs a gap there.
-        lowest, highest = (
-            first + needed[words] - needed[first_word],
-            last - 1 - needed[last_word] + needed[words],
-        )
-        too_large = (last - first) * (needed[last_word] - needed[first_word]) > _MAX_CELLS
-        sure = (
-            (sureness[words] >= _SURE_LABELS) & (lowest <= cut_frames[words]) & (cut_frames[words] <= highest)
-        )
-        if last - first > _PIECE_FRAMES and sure.any():
-            off_centre = np.abs(cut_frames[words] - (first + last) / 2) / (last - first)
-            word = words[np.where(sure, np.minimum(sureness[words], 30) * (0.51 - off_centre), -1).argmax()]
-            frame = cut_frames[word]
-        elif too_large and len(words):
-            word = words[middle := len(words) // 2]
-            frame = (lowest[middle] + highest[middle]) // 2
-        else:
-            yield slice(first_word, last_word), slice(first, last)
+        word_range, frame_range = pending.pop()
+        cut = _choose_cut(word_range, frame_range, frames_before_word, anchors)
+        if cut is None:
+            yield word_range, frame_range
             continue
-        pending += [(int(word), last_word, int(frame), last), (first_word, int(word), first, int(frame) + 1)]
+        word, frame = cut
+        # The two sides share the frame at the cut, since each needs a word boundary there.
+        pending.append((slice(word, word_range.stop), slice(frame, frame_range.stop)))
+        pending.append((slice(word_range.start, word), slice(frame_range.start, frame + 1)))
 
 
-def _anchors(
-    emissions: Emissions, spellings: Sequence[Sequence[int]], alphabet: Alphabet
-) -> tuple[Labels, Labels]:
-    """For the place before each word: the labels on both sides that greedy decoding matches, and a frame."""
-    path = emissions.argmax(-1)
-    silent = [alphabet.blank, alphabet.blank if alphabet.gap is None else alphabet.gap]
-    frames = np.flatnonzero(~np.isin(path, silent) & (np.diff(path, prepend=-1) != 0))
-    starts = np.cumsum([0, *map(len, spellings)])
-    sureness, cut_frames = np.zeros((2, len(starts)), np.intp)
-    written = [label for own in spellings for label in own]
-    # RapidFuzz aligns in linear memory.
-    for block in Levenshtein.opcodes(written, path[frames].tolist()):
-        if block.tag == "equal":
-            words = np.arange(
-                starts.searchsorted(block.src_start, "right"), starts.searchsorted(block.src_end)
-            )
-            into = starts[words] - block.src_start
-            sureness[words] = np.minimum(into, block.src_end - starts[words])
-            cut_frames[words] = (frames[block.dest_start + into - 1] + frames[block.dest_start + into]) // 2
-    return sureness, cut_frames
+def _choose_cut(
+    word_range: slice, frame_range: slice, frames_before_word: NDArray[np.intp], anchors: _Anchors
+) -> tuple[int, int] | None:
+    """Return the word and the frame that begin a piece's second half, or None to leave it whole.
+
+    `frames_before_word` holds the fewest frames that the words before each word need.
+    """
+    candidates = np.arange(word_range.start + 1, word_range.stop)
+    needed_before = frames_before_word[candidates] - frames_before_word[word_range.start]
+    needed_after = frames_before_word[word_range.stop] - frames_before_word[candidates]
+    earliest = frame_range.start + needed_before
+    latest = frame_range.stop - 1 - needed_after
+
+    frames = anchors.frames[candidates]
+    matched_tokens = anchors.matched_tokens[candidates]
+    is_anchor = (matched_tokens >= _MIN_ANCHOR_TOKENS) & (earliest <= frames) & (frames <= latest)
+    frame_count = frame_range.stop - frame_range.start
+    if frame_count > _PIECE_FRAMES and is_anchor.any():
+        off_centre = np.abs(frames - (frame_range.start + frame_range.stop) / 2) / frame_count  # up to 0.5
+        merit = np.minimum(matched_tokens, _FULL_ANCHOR_TOKENS) * (0.51 - off_centre)
+        best = np.where(is_anchor, merit, -1).argmax()
+        return int(candidates[best]), int(frames[best])
+
+    label_count = frames_before_word[word_range.stop] - frames_before_word[word_range.start]
+    if frame_count * label_count > _MAX_CELLS and len(candidates):
+        middle = len(candidates) // 2
+        return int(candidates[middle]), int(earliest[middle] + latest[middle]) // 2
+    return None
+
+
+def _find_anchors(emissions: Emissions, words: TokenizedWords, alphabet: Alphabet) -> _Anchors:
+    """Find the word boundaries that lie inside stretches where greedy decoding matches the text."""
+    path = greedy_path(emissions)
+    token_frames = alphabet.token_frames(path)
+    hypothesis = path[token_frames].tolist()
+    reference = [token_id for token_ids in words for token_id in token_ids]
+    word_starts = np.cumsum([0, *map(len, words)])  # indices in `reference`
+
+    matched_tokens = np.zeros(len(word_starts), np.intp)
+    frames = np.zeros(len(word_starts), np.intp)
+    for block in Levenshtein.opcodes(reference, hypothesis):  # RapidFuzz aligns in linear memory
+        if block.tag != "equal":
+            continue
+        first_word = word_starts.searchsorted(block.src_start, "right")
+        end_word = word_starts.searchsorted(block.src_end)
+        inside = slice(first_word, end_word)
+        matched_before = word_starts[inside] - block.src_start
+        matched_after = block.src_end - word_starts[inside]
+        matched_tokens[inside] = np.minimum(matched_before, matched_after)
+        next_tokens = block.dest_start + matched_before  # indices in `hypothesis`
+        frames[inside] = (token_frames[next_tokens - 1] + token_frames[next_tokens]) // 2
+    return _Anchors(matched_tokens=matched_tokens, frames=frames)
