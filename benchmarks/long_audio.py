@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks.long_audio MODEL AUDIO
 
-Peak memory of `transcribe` and `align`, as Linux counts it, on AUDIO repeated to ten minutes and more.
+Measure the peak resident memory of `transcribe` and `align` on AUDIO, repeated to ten minutes and more.
 """
 
 import os
@@ -17,11 +17,12 @@ from klaam_pipeline import audio
 MINUTES = (10, 60, 600)
 
 
-def peak_mebibytes(*words: object) -> float:
-    process = subprocess.Popen([sys.executable, "-m", "klaam_pipeline", *map(str, words)])
+def peak_mebibytes(command: str, *arguments: object) -> float:
+    """Run a command of klaam-pipeline, and return its peak resident memory as Linux counts it."""
+    process = subprocess.Popen([sys.executable, "-m", "klaam_pipeline", command, *map(str, arguments)])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"{words[0]} failed")
+        sys.exit(f"{command} failed")
     return usage.ru_maxrss / 1024
 
 
@@ -29,13 +30,15 @@ def main(model: str, source: Path) -> None:
     samples = np.concatenate(list(audio.stream(source)))
     for minutes in MINUTES:
         with TemporaryDirectory() as scratch:
-            file, out = Path(scratch, "long.wav"), Path(scratch, "out")
-            with soundfile.SoundFile(file, "w", audio.SAMPLE_RATE, channels=1) as long:
-                while long.frames < minutes * 60 * audio.SAMPLE_RATE:
-                    long.write(samples)
-            transcribing = peak_mebibytes("transcribe", file, "--model", model, "--output_dir", out)
-            aligning = peak_mebibytes("align", file, out / "long.txt", "--model", model, "--output_dir", out)
-            words = len((out / "long.txt").read_text("utf-8").split())
+            file = Path(scratch, "long.wav")
+            with soundfile.SoundFile(file, "w", audio.SAMPLE_RATE, channels=1) as recording:
+                while recording.frames < minutes * 60 * audio.SAMPLE_RATE:
+                    recording.write(samples)
+            transcript = Path(scratch, "out/long.txt")
+            flags = ["--model", model, "--output_dir", transcript.parent]
+            transcribing = peak_mebibytes("transcribe", file, *flags)
+            aligning = peak_mebibytes("align", file, transcript, *flags)
+            words = len(transcript.read_text("utf-8").split())
         print(f"{minutes} min, {words:,} words: transcribe {transcribing:.0f}, align {aligning:.0f} MiB")
 
 

@@ -1,4 +1,4 @@
-"""Transcribing long recordings, beside the transformers pipeline with chunking.
+"""Compare the speed and WER of transcribing long recordings with those of the chunked transformers pipeline.
 
 The recordings are a corpus's clips, drawn at random and joined. Without a corpus they are noise, and no
 WER is given. The contenders take turns, one recording each. Where the hardware has bf16, both run in it, and
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import jiwer
 import numpy as np
@@ -29,11 +30,18 @@ from klaam_pipeline.text import normalize
 WINDOW_SECONDS = 20
 PAUSE = np.zeros(SAMPLE_RATE // 4, np.float32)
 
-Result = tuple[float, str]  # seconds once the model is loaded, and the transcript
+
+class Result(NamedTuple):
+    """One contender's pass over one recording."""
+
+    seconds: float  # once the model is loaded
+    hypothesis: str
 
 
-def join(clips: Dataset, file: Path, seconds: float, seed: int) -> str:
-    rng, texts = np.random.default_rng(seed), []
+def write_joined_clips(clips: Dataset, file: Path, seconds: float, seed: int) -> str:
+    """Write a recording of random clips, and return its reference."""
+    rng = np.random.default_rng(seed)
+    texts = []
     with soundfile.SoundFile(file, "w", SAMPLE_RATE, 1) as sound:
         while sound.frames < seconds * SAMPLE_RATE:
             clip = clips[int(rng.integers(len(clips)))]
@@ -43,18 +51,19 @@ def join(clips: Dataset, file: Path, seconds: float, seed: int) -> str:
 
 
 def write_noise(file: Path, seconds: float, seed: int) -> str:
+    """Write a recording of noise, and return its empty reference."""
     samples = np.random.default_rng(seed).integers(-3000, 3000, int(seconds * SAMPLE_RATE), dtype=np.int16)
     soundfile.write(file, samples, SAMPLE_RATE)
     return ""
 
 
 def timed(transcribe: Callable[[Path], str], file: Path) -> Result:
-    """On a GPU, a first pass loads the kernels."""
+    """Time one pass over `file`. On a GPU, an untimed pass first loads the kernels."""
     if torch.cuda.is_available():
         transcribe(file)
     started = time.monotonic()
     text = transcribe(file)
-    return time.monotonic() - started, text
+    return Result(seconds=time.monotonic() - started, hypothesis=text)
 
 
 def run_ours(dtype: str, model: str, file: Path) -> Result:
@@ -73,12 +82,13 @@ def run_pipeline(dtype: str, model: str, file: Path) -> Result:
     )
 
     def transcribe(file: Path) -> str:
-        return recognize(soundfile.read(file, dtype="float32")[0], chunk_length_s=WINDOW_SECONDS)["text"]
+        samples, _ = soundfile.read(file, dtype="float32")
+        return recognize(samples, chunk_length_s=WINDOW_SECONDS)["text"]
 
     return timed(transcribe, file)
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help=f"a checkpoint, or one of {', '.join(models.SHAPES)}")
     parser.add_argument("corpus", nargs="?")
@@ -86,34 +96,48 @@ def main() -> None:
     parser.add_argument("--split", default="train")
     parser.add_argument("--minutes", type=float, default=60, help="in all")
     parser.add_argument("--recordings", type=int, default=3)
-    given = parser.parse_args()
-    dtype = dtype_name(choose_dtype(given.dtype, choose_device(None)))
+    return parser.parse_args()
+
+
+def table_rows(
+    results: dict[str, list[Result]], audio_seconds: list[float], references: list[str]
+) -> list[list[str]]:
+    """Return each contender's name, speed, time against ours, and WER."""
+    our_times = [result.seconds for result in results["ours"]]
+    rows = []
+    for name, passes in results.items():
+        times = [result.seconds for result in passes]
+        speeds = [length / seconds for length, seconds in zip(audio_seconds, times, strict=True)]
+        hypotheses = [normalize(result.hypothesis) for result in passes]
+        wer = f"{jiwer.wer(references, hypotheses):.2%}" if any(references) else "-"
+        rows.append([name, spread(speeds, 1), ratios(times, our_times), wer])
+    return rows
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    dtype = dtype_name(choose_dtype(arguments.dtype, choose_device(None)))
     contenders = {"ours": partial(run_ours, dtype), "pipeline": partial(run_pipeline, dtype)}
     if dtype != "float32":
         contenders["in float32, ours"] = partial(run_ours, "float32")
+
     results: dict[str, list[Result]] = {name: [] for name in contenders}
-    references, lengths = [], []
+    references = []
+    audio_seconds = []
     with TemporaryDirectory() as scratch:
-        model, file = models.find_model(given.model, Path(scratch)), Path(scratch, "long.wav")
-        write = write_noise
-        if given.corpus:
-            write = partial(join, build_dataset(given.corpus, cache_dir=scratch)[given.split])
-        for seed in range(given.recordings):
-            references.append(write(file, 60 * given.minutes / given.recordings, seed))
-            lengths.append(soundfile.info(file).duration)
+        model = models.find_model(arguments.model, Path(scratch))
+        file = Path(scratch, "long.wav")
+        write_recording = write_noise
+        if arguments.corpus:
+            clips = build_dataset(arguments.corpus, cache_dir=scratch)[arguments.split]
+            write_recording = partial(write_joined_clips, clips)
+        for seed in range(arguments.recordings):
+            references.append(write_recording(file, 60 * arguments.minutes / arguments.recordings, seed))
+            audio_seconds.append(soundfile.info(file).duration)
             for name, run in contenders.items():
                 results[name].append(isolated(partial(run, model, file)))
-    times = {name: [seconds for seconds, _ in own] for name, own in results.items()}
-    rows = [
-        (
-            name,
-            spread((length / seconds for length, seconds in zip(lengths, times[name], strict=True)), 1),
-            ratios(times[name], times["ours"]),
-            f"{jiwer.wer(references, [normalize(text) for _, text in own]):.2%}" if given.corpus else "-",
-        )
-        for name, own in results.items()
-    ]
-    print(terminal.table([dtype, "audio s/s", "time / ours", "WER"], rows))
+    header = [dtype, "audio s/s", "time / ours", "WER"]
+    print(terminal.table(header, table_rows(results, audio_seconds, references)))
 
 
 if __name__ == "__main__":
