@@ -12,7 +12,7 @@ from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.lm.kneser_ney import estimate
 from tests.inference.speech import programme, share_inside, text_of
-from tests.making import write
+from tests.making import LETTERS, tiny_model, write
 
 pytest.importorskip("flashlight.lib.text")
 
@@ -46,8 +46,9 @@ def test_tuned_weights_are_saved_with_the_model_and_used(speller, tiny_recipe, t
     assert "tuned for another language model" in logged
 
 
-def test_tune_returns_the_error_rates_that_evaluate_gives(tiny_model, five_clips, tmp_path):
-    model = shutil.copytree(tiny_model, tmp_path / "model")  # untrained, so that there are errors to count
+def test_tune_returns_the_error_rates_that_evaluate_gives(five_clips, tmp_path):
+    # The model is untrained, so that there are errors to count.
+    model = tiny_model(tmp_path / "model", tokens=["<pad>", "<unk>", "|", *LETTERS])
     lm = tmp_path / "lm.arpa"
     arpa.write(estimate(five_clips.clips["text"][:] * 5, 2), lm)
     options = DecodingOptions(lm=str(lm), beam_size=3, dtype="float32")
