@@ -10,7 +10,6 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling import mms_adapters, pretrained
 from klaam_pipeline.modeling.encoder_parts import OMNIASR, TRAINABLE, W2V_BERT, encoder_config
 
-MODEL_FORMAT_VERSION = 1
 _ADAPTER_SIZES = ("output_hidden_size", "num_adapter_layers", "adapter_kernel_size", "adapter_stride")
 _NOT_IN_OMNIASR = ("feat_proj_dropout", "final_dropout", "adapter_attn_dim")
 # omniASR has no SpecAugment of its own. These are wav2vec2's mask lengths.
@@ -50,7 +49,10 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     if recipe.mask_time_prob or recipe.mask_feature_prob:
         encoder.apply_spec_augment = True  # w2v-BERT comes with it off
     encoder.mask_feature_min_masks = 0  # WavLM reads it, and its configuration lacks it
-    config.klaam_pipeline = {"format_version": MODEL_FORMAT_VERSION, "normalization": recipe.normalization}
+    config.klaam_pipeline = {
+        "format_version": pretrained.MODEL_FORMAT_VERSION,
+        "normalization": recipe.normalization,
+    }
     if recipe.chars_to_ignore:
         config.klaam_pipeline["chars_to_ignore"] = "".join(recipe.chars_to_ignore)
 

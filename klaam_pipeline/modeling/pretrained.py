@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     AutoFeatureExtractor,
@@ -19,18 +20,26 @@ from transformers import (
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT
+from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, require_model
+from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
 
 logger = logging.getLogger(__name__)
 
 FAMILIES = "wav2vec2, XLS-R, MMS, HuBERT, WavLM, w2v-BERT or omniASR CTC"
+MODEL_FORMAT_VERSION = 1  # of the settings under `klaam_pipeline` in a saved model's configuration
 
 
 def load_config(name: str) -> PreTrainedConfig:
+    """Return the configuration of the model in the folder `name`, or with that id on the Hub."""
+    require_model(name)
     with _loading(name):
         if OMNIASR not in transformers.CONFIG_MAPPING:
             _refuse_omniasr(name)
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(expand_home(name), trust_remote_code=False)
+    version = getattr(config, "klaam_pipeline", {}).get("format_version", MODEL_FORMAT_VERSION)
+    require_readable_version(f"{name}/{MODEL_CONFIG_NAME}", version, MODEL_FORMAT_VERSION)
     config.vocab_size = getattr(config, "vocab_size", None) or 32  # a placeholder where there is no head
     vars(config).pop("gradient_checkpointing", None)  # old checkpoints have it, and it would slow training
     return config
@@ -42,7 +51,7 @@ def load_model(
     """Return the model, and the names of the weights that the checkpoint lacks."""
     with _loading(name):
         model, report = AutoModelForCTC.from_pretrained(
-            name,
+            expand_home(name),
             config=config,
             dtype=torch.float32,  # or else a half-precision checkpoint would run in half precision
             ignore_mismatched_sizes=resizes_head,
@@ -55,14 +64,14 @@ def load_model(
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(expand_home(name), trust_remote_code=False)
     except (OSError, ValueError, TypeError):
         return None
 
 
 def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatureExtractor:
     try:
-        extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+        extractor = AutoFeatureExtractor.from_pretrained(expand_home(name), trust_remote_code=False)
     except ImportError as error:
         raise InputError(f"{name}: needs another package: {' '.join(str(error).split())[:200]}") from error
     except (OSError, ValueError):
@@ -77,7 +86,7 @@ def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatu
 
 
 def _refuse_omniasr(name: str) -> None:
-    stored, _ = PreTrainedConfig.get_config_dict(name)
+    stored, _ = PreTrainedConfig.get_config_dict(expand_home(name))
     if stored.get("model_type") == OMNIASR:
         raise InputError(
             f"{name}: is an omniASR model, and transformers {transformers.__version__} is too old for it; "
@@ -94,8 +103,10 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).splitlines()[0]
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+        if hub_error := explain_hub_error(name, error):
+            raise hub_error from error
+        cause = str(error).partition("\n")[0]
         raise InputError(
             f"{name}: cannot be loaded ({cause}); give a model's folder or its id on the Hub"
         ) from error

@@ -1,0 +1,126 @@
+"""Telling a model's folder from its id on the Hub, and explaining why neither was found."""
+
+import logging
+import os
+from collections.abc import Iterator
+from difflib import get_close_matches
+from http import HTTPStatus
+from pathlib import Path
+
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from huggingface_hub.utils import validate_repo_id
+
+from klaam_pipeline.errors import HubUnreachableError, InputError
+from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, MODEL_CONFIG_NAME
+
+logger = logging.getLogger(__name__)
+
+_HUB_LOOKUP_SECONDS = 5
+
+
+def expand_home(name: str) -> str:
+    """Return `name` with a leading ~ expanded, which transformers does not do."""
+    return os.path.expanduser(name)  # noqa: PTH111, since Path would turn ./name into a Hub id
+
+
+def require_model(name: str) -> None:
+    """Refuse a name that is not a model's folder, unless it may be a model's id on the Hub."""
+    path = Path(expand_home(name))
+    if path.is_dir():
+        _require_config_file(name, path)
+        return
+    if path.exists():
+        raise InputError(f"{name}: is a file; give the folder that holds the model's {MODEL_CONFIG_NAME}")
+    if not _is_valid_hub_id(name):
+        raise InputError(f"{name}: folder not found; {_advise_on_path(path)}")
+    if path.parent.is_dir() and not _is_cached(name):
+        # Most likely a mistyped path, but a folder here may share its name with an owner on the Hub.
+        logger.warning("%s: folder not found; looking for a model with this id on the Hub", name)
+        if not _is_on_hub(name):
+            raise InputError(
+                f"{name}: folder not found, and no Hub model with this id either; {_advise_on_path(path)}"
+            )
+
+
+def explain_hub_error(name: str, error: BaseException) -> InputError | None:
+    """Return the error to raise if the Hub is why loading `name` failed, or else None."""
+    for cause in _walk_causes(error):
+        if isinstance(cause, GatedRepoError):
+            return InputError(f"{name}: is a gated model; request access on the Hub, and run `hf auth login`")
+        if isinstance(cause, RepositoryNotFoundError):
+            return InputError(
+                f"{name}: folder not found, and no Hub model with this id either; check the path or the id, "
+                "and for a private model run `hf auth login`"
+            )
+        if _is_outage(cause):
+            reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "cannot be reached"
+            return HubUnreachableError(
+                f"{name}: folder not found, and the model is not cached and cannot be downloaded "
+                f"({constants.ENDPOINT}: {reason}); check the path, or else the connection to the Hub"
+            )
+    return None
+
+
+def _require_config_file(name: str, folder: Path) -> None:
+    if (folder / MODEL_CONFIG_NAME).is_file():
+        return
+    if any(folder.glob(f"{CHECKPOINT_PREFIX}*/{MODEL_CONFIG_NAME}")):
+        advice = f"let the training run finish, or give one of its {CHECKPOINT_PREFIX}N folders"
+    else:
+        advice = "give the folder of a saved model, or a model's id on the Hub"
+    raise InputError(f"{name}: cannot be loaded, because the folder has no {MODEL_CONFIG_NAME}; {advice}")
+
+
+def _advise_on_path(path: Path) -> str:
+    """Suggest a model folder beside `path` that has a similar name."""
+    models = [file.parent.name for file in path.parent.glob(f"*/{MODEL_CONFIG_NAME}")]
+    nearest = get_close_matches(path.name, models, n=1)
+    return f"did you mean {path.parent / nearest[0]}?" if nearest else "check the path"
+
+
+def _is_valid_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
+
+
+def _is_cached(repo_id: str) -> bool:
+    return isinstance(try_to_load_from_cache(repo_id, MODEL_CONFIG_NAME), str)
+
+
+def _is_on_hub(repo_id: str) -> bool:
+    """Ask the Hub once. Loading the model would retry for half a minute where there is no network."""
+    try:
+        get_hf_file_metadata(hf_hub_url(repo_id, MODEL_CONFIG_NAME), timeout=_HUB_LOOKUP_SECONDS)
+    except GatedRepoError:
+        return True
+    except Exception:  # the client's errors share no base class
+        return False
+    return True
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Return whether `error` means that the Hub gave no answer, or one that may be better later."""
+    if isinstance(error, HfHubHTTPError):
+        status = error.response.status_code
+        return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    if isinstance(error, LocalEntryNotFoundError):
+        return True
+    # By name, because releases of huggingface_hub differ in the package that they take it from.
+    return any(base.__name__ == "TransportError" for base in type(error).__mro__)
+
+
+def _walk_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield `error` and the errors that led to it. transformers wraps the Hub's in a plain OSError."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
