@@ -56,10 +56,14 @@ class Featurizer:
 
     def count_frames(self, samples: ArrayLike) -> NDArray[np.int64]:
         """Return the number of frames of the logits. An adapter's convolutions follow the encoder."""
-        frames, config = self.count_encoder_frames(samples), self.config
-        if not getattr(config, "add_adapter", False):
-            return frames
-        padding = config.adapter_stride // 2 if config.model_type == W2V_BERT else 1
-        kernels = [config.adapter_kernel_size] * config.num_adapter_layers
-        strides = [config.adapter_stride] * config.num_adapter_layers
-        return convolved_frames(frames, kernels, strides, padding)
+        return count_adapter_frames(self.config, self.count_encoder_frames(samples))
+
+
+def count_adapter_frames(config: PreTrainedConfig, encoder_frames: ArrayLike) -> NDArray[np.int64]:
+    """Return the frames that are left after the convolutional adapter, if the model has one."""
+    if not getattr(config, "add_adapter", False):
+        return np.asarray(encoder_frames, np.int64)
+    padding = config.adapter_stride // 2 if config.model_type == W2V_BERT else 1
+    kernels = [config.adapter_kernel_size] * config.num_adapter_layers
+    strides = [config.adapter_stride] * config.num_adapter_layers
+    return convolved_frames(encoder_frames, kernels, strides, padding)

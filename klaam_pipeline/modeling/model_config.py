@@ -5,10 +5,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.modeling import mms_adapters, pretrained
 from klaam_pipeline.modeling.encoder_parts import OMNIASR, TRAINABLE, W2V_BERT, encoder_config
+from klaam_pipeline.modeling.features import count_adapter_frames
 
 _ADAPTER_SIZES = ("output_hidden_size", "num_adapter_layers", "adapter_kernel_size", "adapter_stride")
 _NOT_IN_OMNIASR = ("feat_proj_dropout", "final_dropout", "adapter_attn_dim")
@@ -49,12 +52,38 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     if recipe.mask_time_prob or recipe.mask_feature_prob:
         encoder.apply_spec_augment = True  # w2v-BERT comes with it off
     encoder.mask_feature_min_masks = 0  # WavLM reads it, and its configuration lacks it
+    _require_feature_mask_fits(encoder, recipe)
+    if recipe.add_adapter:
+        _require_adapter_leaves_frames(encoder)
     config.klaam_pipeline = {
         "format_version": pretrained.MODEL_FORMAT_VERSION,
         "normalization": recipe.normalization,
     }
     if recipe.chars_to_ignore:
         config.klaam_pipeline["chars_to_ignore"] = "".join(recipe.chars_to_ignore)
+
+
+def _require_feature_mask_fits(encoder: PreTrainedConfig, recipe: Recipe) -> None:
+    """Refuse a SpecAugment mask of more channels than the model has."""
+    masks_features = getattr(encoder, "apply_spec_augment", False) and encoder.mask_feature_prob
+    if not (masks_features or recipe.mask_feature_length):
+        return
+    if encoder.mask_feature_length > encoder.hidden_size:
+        raise InputError(
+            f"mask_feature_length is {encoder.mask_feature_length}, and {recipe.model_name_or_path} has "
+            f"{encoder.hidden_size} channels; set mask_feature_length to that or fewer"
+        )
+
+
+def _require_adapter_leaves_frames(encoder: PreTrainedConfig) -> None:
+    """Refuse an adapter whose convolutions cannot run on a clip of one second."""
+    encoder_frames = wav2vec2_frames(SAMPLE_RATE)  # w2v-BERT has as many
+    if count_adapter_frames(encoder, encoder_frames) == 0:
+        raise InputError(
+            f"adapter_kernel_size is {encoder.adapter_kernel_size}, and with adapter_stride "
+            f"{encoder.adapter_stride} and num_adapter_layers {encoder.num_adapter_layers} the adapter "
+            f"leaves none of the {encoder_frames} frames of a 1 s clip; give a smaller kernel or fewer layers"
+        )
 
 
 def _require_possible_adapter(name: str, config: PreTrainedConfig, overrides: dict[str, Any]) -> None:

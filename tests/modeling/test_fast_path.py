@@ -108,7 +108,7 @@ def test_a_kernel_that_only_dropout_uses_is_tried(tiny_model, monkeypatch):
 
 
 def test_a_faulty_feature_encoder_leaves_transformers(tiny_model, monkeypatch):
-    monkeypatch.setattr(encoder, "FrontEnd", Mock(side_effect=RuntimeError("no kernel")))
+    monkeypatch.setattr(encoder, "FastFeatureEncoder", Mock(side_effect=RuntimeError("no kernel")))
     assert chosen_path(tiny_model) == "transformers"
 
 

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.files import atomic_write
 from klaam_pipeline.modeling.devices import inference_batch_seconds, is_out_of_memory, upload
 from klaam_pipeline.modeling.encoder import lower_layers_output
@@ -187,8 +187,9 @@ class LayerCache:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            raise InputError(
-                f"{model.device}: ran out of memory while caching; end what else uses it"
+            raise OutOfMemoryError(
+                f"{model.device}: ran out of memory while caching the frozen layers; stop other programs "
+                "that use the device, or drop cache_frozen_layers"
             ) from error
         return [output.to(STORED_DTYPE).cpu().clone() for output in outputs]
 

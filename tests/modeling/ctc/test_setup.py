@@ -101,6 +101,12 @@ def test_a_recipe_adds_and_sizes_w2v_berts_adapter(tmp_path, head, kernel, strid
         ("w2v-bert", {"add_adapter": True, "output_hidden_size": 15}, "give a multiple of 2"),
         ("w2v-bert-strided", {"adapter_stride": 1}, "trained adapter, whose adapter_stride is 2"),
         ("wav2vec2", {"add_adapter": True}, "add_adapter is for w2v-BERT"),
+        ("w2v-bert", {"add_adapter": True, "adapter_kernel_size": 60}, "none of the 49 frames of a 1 s clip"),
+        (
+            "w2v-bert",
+            {"add_adapter": True, "adapter_kernel_size": 9, "num_adapter_layers": 4},
+            "fewer layers",
+        ),
     ],
 )
 def test_an_adapter_that_cannot_be_is_refused(tmp_path, encoder, settings, message):
@@ -194,11 +200,23 @@ def test_new_adapters_change_nothing_until_they_are_trained(tmp_path):
         ({"adapters_only": True}, "has no adapters"),
         ({"adapter_attn_dim": 4}, "no place for adapters"),
         ({"freeze_layers": 3}, "has 2 layers"),
+        ({"num_hidden_layers": 3}, "has 2 layers"),
+        ({"mask_feature_length": 33}, "mask_feature_length is 33, and .* has 32 channels"),
     ],
 )
 def test_settings_that_the_checkpoint_cannot_honour(tiny_model, settings, message):
     with pytest.raises(InputError, match=message):
         load(tiny_model, **settings)
+
+
+def test_checkpoints_mask_feature_length_must_fit_once_masking_is_on(tmp_path):
+    making.tiny_model(tmp_path, mask_feature_length=64)
+    load(tmp_path)
+    with pytest.raises(InputError, match="mask_feature_length is 64"):
+        load(tmp_path, mask_feature_prob=0.1)
+    model, processor = load(tmp_path, mask_feature_prob=1.0, mask_feature_length=32)
+    batch = Collator(model, processor)([(noise(9_000), "ا")])
+    assert logits_of(model.train(), batch).isfinite().all()
 
 
 def test_base_960h_spells_arabic_before_any_training(real_data):

@@ -1,6 +1,7 @@
 import os
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
+from klaam_pipeline.errors import OutOfMemoryError
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.loader import layer_cache
 from tests.making import ENCODERS, read_rows, recording, tiny_model, tiny_omniasr, tone
@@ -192,6 +194,12 @@ def test_too_little_disk_is_refused_before_any_work(recipe, tmp_path, monkeypatc
     ):
         train(recipe, tmp_path / "run", *CACHED)
     assert not shards(tmp_path)
+
+
+def test_layer_cache_names_running_out_of_memory(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(layer_cache, "lower_layers_output", Mock(side_effect=torch.OutOfMemoryError()))
+    with pytest.raises(OutOfMemoryError, match="ran out of memory while caching"):
+        trainer_for(recipe, tmp_path / "run", *CACHED)
 
 
 @pytest.mark.parametrize(
