@@ -2,13 +2,24 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# wav2vec2's usual feature encoder, seen as one convolution: a 25 ms window every 20 ms.
+# wav2vec2's standard feature encoder, seen as one convolution: a 25 ms window every 20 ms.
 _WINDOW_SAMPLES = 400
 _HOP_SAMPLES = 320
+
+Length = TypeVar("Length", bound=Any)  # an int, a numpy array or a torch tensor
+
+
+def convolved_length(length: Length, kernel: int, stride: int, padding: int = 0) -> Length:
+    """Return the output length of one convolution. Too short an input gives 0 or less.
+
+    A tensor of lengths stays on its device.
+    """
+    return (length + 2 * padding - kernel) // stride + 1
 
 
 def convolved_frames(
@@ -17,13 +28,13 @@ def convolved_frames(
     """Return the output length of a stack of convolutions for each input length. Too short an input has 0."""
     frames = np.asarray(lengths, np.int64)
     for kernel, stride in zip(kernels, strides, strict=True):
-        convolved = (frames + 2 * padding - kernel) // stride + 1
+        convolved = convolved_length(frames, kernel, stride, padding)
         frames = np.where(frames > 0, np.maximum(convolved, 0), 0)
     return frames
 
 
 def wav2vec2_frames(samples: ArrayLike) -> NDArray[np.int64]:
-    """Return the frames of clips of so many samples, for when no model is loaded to ask."""
+    """Return the frames of a standard wav2vec2 for each number of samples, without loading a model."""
     return convolved_frames(samples, [_WINDOW_SAMPLES], [_HOP_SAMPLES])
 
 

@@ -1,1 +1,1 @@
-"""A checkpoint made ready for a new vocabulary."""
+"""Loading speech encoders, preparing them for fine-tuning, and running their forward pass."""

@@ -14,9 +14,10 @@ logger = logging.getLogger(__name__)
 
 _DEVICE_FILES = Path("/dev")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
 # Allocations that fail outside torch's allocator raise a plain RuntimeError.
-_OUT_OF_MEMORY = ("out of memory", "_ALLOC_FAILED", "can't allocate memory")
+_OUT_OF_MEMORY_PHRASES = ("out of memory", "_ALLOC_FAILED", "can't allocate memory")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -42,11 +43,12 @@ def find_accelerator(cpu_flag: str) -> torch.device | None:
 
 
 def inference_batch_seconds(device: torch.device) -> float:
-    """Return the audio that a batch without gradients holds by default. More is no faster on a CPU."""
+    """Return the default seconds of audio in a batch without gradients. More is no faster on a CPU."""
     return 20.0 if device.type == "cpu" else 240.0
 
 
 def describe_device(device: torch.device) -> str:
+    """Return the device with its GPU model or its number of threads, for logs."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     if device.type == "cpu":
@@ -61,7 +63,10 @@ def disable_cudnn_attention() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or any(part in str(error) for part in _OUT_OF_MEMORY)
+    """Return whether `error` is a failed allocation, in torch or in a CUDA library."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return any(phrase in str(error) for phrase in _OUT_OF_MEMORY_PHRASES)
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -80,7 +85,7 @@ def to_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 
 def _has_nvidia_card() -> bool:
-    """A container shows its cards as device files. A machine without a driver shows them on the bus only."""
+    """Look for a card in the device files, as in a container, and on the PCI bus, as without a driver."""
     if any(_DEVICE_FILES.glob("nvidia[0-9]*")):
         return True
     return any(

@@ -19,8 +19,10 @@ from klaam_pipeline.modeling.precision import computing_in
 
 
 class ForwardPath(StrEnum):
+    """Whose code runs the encoder."""
+
     FAST = "fast"
-    FEATURE_ENCODER = "fast feature encoder"  # ours, below transformers' layers
+    FEATURE_ENCODER = "fast feature encoder"  # our feature encoder, and the layers of transformers
     TRANSFORMERS = "transformers"
 
 
@@ -32,6 +34,7 @@ def install_forward(model: PreTrainedModel) -> None:
 
 
 def set_path(model: PreTrainedModel, path: ForwardPath) -> None:
+    """Switch a model to `path`. Its forward pass must come from `install_forward`."""
     fast.revert(model)
     if path is ForwardPath.FAST:
         fast.convert(model)
@@ -46,10 +49,10 @@ def lower_layers_output(
     def stop(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
         raise _LayerReached(first_output(output))
 
-    anatomy = parts_of(model)
-    with anatomy.layers[count - 1].register_forward_hook(stop):
+    parts = parts_of(model)
+    with parts.layers[count - 1].register_forward_hook(stop):
         try:
-            _encode(model, anatomy, features, lengths, None)
+            _encode(model, parts, features, lengths, None)
         except _LayerReached as reached:
             (hidden,) = reached.args
     if len(hidden) < len(frames):  # the clips are packed into one row
@@ -58,7 +61,7 @@ def lower_layers_output(
 
 
 class _LayerReached(Exception):
-    """Ends a forward pass early, and carries a layer's output."""
+    """An early end of a forward pass, which carries a layer's output."""
 
 
 def _logits(
@@ -80,78 +83,81 @@ def _logits(
         head_only: Compute no gradient for the encoder.
         float32: Use true float32, although accelerate has wrapped this function in autocast.
     """
-    anatomy = parts_of(model)
+    parts = parts_of(model)
     # FSDP's mixed precision converts the weights themselves.
-    exact = float32 and anatomy.head.weight.dtype == torch.float32
-    with computing_in(torch.float32, features.device) if exact else nullcontext():
+    forces_float32 = float32 and parts.head.weight.dtype == torch.float32
+    with computing_in(torch.float32, features.device) if forces_float32 else nullcontext():
         with torch.no_grad() if head_only else nullcontext():
             if first_layer:
-                encoded = _encode_cached(model, anatomy, features, lengths, time_mask, first_layer)
+                encoded = _encode_cached(model, parts, features, lengths, time_mask, first_layer)
             else:
-                encoded = _encode(model, anatomy, features, lengths, time_mask)
+                encoded = _encode(model, parts, features, lengths, time_mask)
         if hasattr(model, "dropout"):
             encoded = model.dropout(encoded)
-        return anatomy.head(encoded)
+        return parts.head(encoded)
 
 
 def _encode(
     model: PreTrainedModel,
-    anatomy: EncoderParts,
+    parts: EncoderParts,
     features: Tensor,
     lengths: Sequence[int],
     time_mask: Tensor | None,
 ) -> Tensor:
+    """Return the encoder's output for a model's input, on the model's current path."""
     if model.forward_path is not ForwardPath.FAST:
-        return _encode_with_transformers(model, anatomy, features, lengths, time_mask)
-    hidden, frames = fast.embed(anatomy, features, lengths, time_mask)
-    hidden = fast.run_layers(anatomy, hidden, frames, 0)
-    return layers.run_above_layers(anatomy, hidden, frames)
+        return _encode_with_transformers(model, parts, features, lengths, time_mask)
+    hidden, frames = fast.embed(parts, features, lengths, time_mask)
+    hidden = fast.run_layers(parts, hidden, frames, 0)
+    return layers.run_above_layers(parts, hidden, frames)
 
 
 def _encode_cached(
     model: PreTrainedModel,
-    anatomy: EncoderParts,
+    parts: EncoderParts,
     cached: Tensor,
     frames: Sequence[int],
     time_mask: Tensor | None,
     first_layer: int,
 ) -> Tensor:
+    """Return the encoder's output, given the cached output of the layers below `first_layer`."""
     # The mask embedding was learnt for the input of the first layer, and means nothing here.
-    hidden = spec_augment(anatomy.base, cached.float(), time_mask, learnt=False)
+    hidden = spec_augment(parts.base, cached.float(), time_mask, use_embedding=False)
     run_layers = fast.run_layers if model.forward_path is ForwardPath.FAST else layers.run_layers
-    hidden = run_layers(anatomy, hidden, frames, first_layer)
-    return layers.run_above_layers(anatomy, hidden, frames)
+    hidden = run_layers(parts, hidden, frames, first_layer)
+    return layers.run_above_layers(parts, hidden, frames)
 
 
 def _encode_with_transformers(
     model: PreTrainedModel,
-    anatomy: EncoderParts,
+    parts: EncoderParts,
     features: Tensor,
     lengths: Sequence[int],
     time_mask: Tensor | None,
 ) -> Tensor:
-    base, device = anatomy.base, features.device
-    places = torch.arange(features.shape[1], device=device)
-    mask = (places < upload(torch.tensor(lengths), device)[:, None]).int()
+    """Run the transformers forward pass, with our feature encoder if the model's path has it."""
+    base = parts.base
+    positions = torch.arange(features.shape[1], device=features.device)
+    mask = (positions < upload(torch.tensor(lengths), features.device)[:, None]).int()
     is_omniasr = model.config.model_type == OMNIASR
-    with ExitStack() as undo:
+    with ExitStack() as patches:
         if model.forward_path is ForwardPath.FEATURE_ENCODER:
-            encoded, _ = fast.encode_features(anatomy, features, lengths)
-            output = anatomy.project(encoded) if is_omniasr else encoded.mT
-            undo.enter_context(_answering(anatomy.feature_encoder, output))  # type: ignore[arg-type]
+            encoded, _ = fast.encode_features(parts, features, lengths)
+            output = parts.project(encoded) if is_omniasr else encoded.mT
+            patches.enter_context(_with_fixed_output(parts.feature_encoder, output))  # type: ignore[arg-type]
         if not is_omniasr:
             return base(features, attention_mask=mask, mask_time_indices=time_mask).last_hidden_state
 
         def augment(_module: nn.Module, _inputs: object, hidden: Tensor) -> Tensor:
-            return spec_augment(base, hidden, time_mask, learnt=False)
+            return spec_augment(base, hidden, time_mask, use_embedding=False)
 
-        undo.enter_context(base.subsampling.register_forward_hook(augment))  # omniASR has no SpecAugment
+        patches.enter_context(base.subsampling.register_forward_hook(augment))  # omniASR has no SpecAugment
         return base(features[:, None], padding_mask=mask).last_hidden_state
 
 
 @contextmanager
-def _answering(module: nn.Module, output: Tensor) -> Iterator[None]:
-    """Have `module` return `output` instead of computing it."""
+def _with_fixed_output(module: nn.Module, output: Tensor) -> Iterator[None]:
+    """Make `module` return `output` instead of computing it."""
     module.forward = lambda _: output
     try:
         yield

@@ -26,6 +26,7 @@ class EncoderParts:
 
     @property
     def config(self) -> PreTrainedConfig:
+        """The encoder's configuration. In omniASR it is not the whole model's."""
         return self.base.config
 
     @property
@@ -51,6 +52,7 @@ class EncoderParts:
 
 
 def parts_of(model: PreTrainedModel) -> EncoderParts:
+    """Return the modules of a CTC model of any family in TRAINABLE."""
     if model.config.model_type == OMNIASR:
         tower = model.base_model.audio_tower
         return EncoderParts(
@@ -63,7 +65,8 @@ def parts_of(model: PreTrainedModel) -> EncoderParts:
             after_layers=[tower.layer_norm, nn.Dropout(tower.hidden_dropout).train(tower.training)],
             head=model.ctc_head,
         )
-    base, encoder = model.base_model, model.base_model.encoder
+    base = model.base_model
+    encoder = base.encoder
     norms = [encoder.layer_norm] if hasattr(encoder, "layer_norm") else []
     norm_comes_last = getattr(base.config, "do_stable_layer_norm", False)
     return EncoderParts(
@@ -84,7 +87,7 @@ def encoder_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def blank_id(config: PreTrainedConfig) -> int:
-    """Return the row of the CTC blank. Most families use the padding token for it."""
+    """Return the token id of the CTC blank. Most families use the padding token for it."""
     return config.blank_token_id if config.model_type == OMNIASR else config.pad_token_id
 
 

@@ -23,11 +23,12 @@ _CHECK_SECONDS = (0.9, 0.5)
 # How far a path may be from transformers' float32 result, as a share of that result's norm. In half precision
 # it may also be three times as far as transformers itself is, since some models magnify rounding.
 _FLOAT32_TOLERANCE = 0.01
-_HALF_LOGITS_TOLERANCE, _HALF_GRADIENT_TOLERANCE = 0.1, 0.3
+_HALF_LOGITS_TOLERANCE = 0.1
+_HALF_GRADIENT_TOLERANCE = 0.3
 _ROUNDING_FACTOR = 3
 _LOGITS = "its logits"
 
-Fault = str | None
+Fault = str | None  # what is wrong with a path, worded to follow "The fast path ..."
 
 
 def candidate_paths(
@@ -56,7 +57,7 @@ def enable_fast_path(
     dtype: torch.dtype,
     agree: Callable[[Fault], Fault] = lambda fault: fault,
 ) -> None:
-    """Set the first of `candidates` that computes what transformers does, or else transformers' own path.
+    """Set the first of `candidates` that computes what transformers does, or else the transformers path.
 
     Args:
         model: On its device. The gradients of its trainable parameters are checked too.
@@ -68,7 +69,7 @@ def enable_fast_path(
     if not candidates:
         return
     was_training = model.training
-    check = _Check(model, featurizer, dtype)
+    check = _PathCheck(model, featurizer, dtype)
     for path, fallback in zip(candidates, [*candidates[1:], ForwardPath.TRANSFORMERS], strict=True):
         with torch.random.fork_rng(devices=[]):  # a new head is drawn afterwards
             fault = agree(check.find_fault(path))
@@ -82,24 +83,26 @@ def enable_fast_path(
 
 
 def describe_setup(model: PreTrainedModel, dtype: torch.dtype) -> str:
-    """Name the device, the precision and the path."""
+    """Return the device, the precision and the forward path, for logs."""
     path = getattr(model, "forward_path", ForwardPath.TRANSFORMERS)
     return f"{describe_device(model.device)}, in {dtype_name(dtype)}, with the {path} path"
 
 
 def _obstacle_to_any_path(model: PreTrainedModel, device: torch.device, sharded: bool) -> str | None:
+    """Return what rules out both the fast feature encoder and the fast layers, if anything."""
     if sharded:
         return "FSDP"
     if device.type not in ("cpu", "cuda"):
         return f"the device {device}"
     if model.config.model_type not in TRAINABLE:
         return f"a {model.config.model_type} model"
-    if any(weight.requires_grad for weight in parts_of(model).conv_layers.parameters()):
+    if _is_trained(parts_of(model).conv_layers):
         return "a feature encoder that is trained"
     return None
 
 
 def _obstacle_in_layers(model: PreTrainedModel) -> str | None:
+    """Return what rules out the fast layers, if anything."""
     config = model.config
     if config.model_type == W2V_BERT:
         positions = config.position_embeddings_type
@@ -109,24 +112,24 @@ def _obstacle_in_layers(model: PreTrainedModel) -> str | None:
     return None if padding_is_neutral(config) else "a model with strided adapters or batch norm"
 
 
-class _Check:
-    """Compares logits and gradients on one small batch of noise."""
+class _PathCheck:
+    """A comparison of a path's logits and gradients with those of transformers, on a batch of noise."""
 
     def __init__(self, model: PreTrainedModel, featurizer: Featurizer, dtype: torch.dtype) -> None:
-        self._model, self._dtype = model, dtype
+        self._model = model
+        self._dtype = dtype
         rng = np.random.default_rng(0)
-        clips = [
-            rng.normal(0, 0.1, int(length * SAMPLE_RATE)).astype(np.float32) for length in _CHECK_SECONDS
-        ]
+        samples = [int(seconds * SAMPLE_RATE) for seconds in _CHECK_SECONDS]
+        clips = [rng.normal(0, 0.1, count).astype(np.float32) for count in samples]
         features, self._lengths = featurizer(clips)
         self._features = features.to(model.device)
-        self._frames = featurizer.count_frames([len(clip) for clip in clips]).tolist()
+        self._frames = featurizer.count_frames(samples).tolist()
         self._parameters = _parameters_to_check(model)
         self._expected: dict[str, Tensor] = {}
         self._tolerances: dict[torch.dtype, dict[str, float]] = {}
 
     def find_fault(self, path: ForwardPath) -> Fault:
-        """Leave the model on `path`, and say what is wrong with that, if anything."""
+        """Switch the model to `path`, and return what is wrong with that path, if anything."""
         try:
             if not self._tolerances:
                 self._run_transformers()
@@ -135,39 +138,46 @@ class _Check:
                 self._run(self._dtype, training=True)  # dropout takes other kernels, which may raise
             for dtype, tolerances in self._tolerances.items():
                 for name, error in self._errors(self._run(dtype)).items():
-                    if not error <= tolerances[name]:
+                    if not error <= tolerances[name]:  # true for NaN too
                         return f"differs from transformers in {name}, by {error:.0%} in {dtype_name(dtype)}"
         except Exception as error:  # whatever a kernel raises, transformers' path may still work
-            return f"raised {type(error).__name__} ({' '.join(str(error).split())[:200]})"
+            cause = " ".join(str(error).split())[:200]
+            return f"raised {type(error).__name__} ({cause})"
         return None
 
     def _run_transformers(self) -> None:
-        """Find what to expect. float32 shows a small mistake, and half precision has kernels of its own."""
+        """Record the expected results and the tolerances.
+
+        Both precisions are checked: float32 shows a small mistake, and half precision runs other kernels.
+        """
         self._expected = self._run(torch.float32)
         tolerances = {torch.float32: dict.fromkeys(self._expected, _FLOAT32_TOLERANCE)}
         if self._dtype != torch.float32:
-            errors = self._errors(
-                {name: value.nan_to_num(0, 0, 0) for name, value in self._run(self._dtype).items()}
-            )
-            # Which gradient rounding hits hardest is a matter of chance, so each is allowed the worst.
-            allowed = dict.fromkeys(
-                errors, _HALF_GRADIENT_TOLERANCE + _ROUNDING_FACTOR * max(errors.values())
-            )
-            allowed[_LOGITS] = _HALF_LOGITS_TOLERANCE + _ROUNDING_FACTOR * errors[_LOGITS]
-            tolerances[self._dtype] = allowed
+            tolerances[self._dtype] = self._half_precision_tolerances()
         self._tolerances = tolerances
+
+    def _half_precision_tolerances(self) -> dict[str, float]:
+        results = self._run(self._dtype)
+        errors = self._errors({name: value.nan_to_num(0, 0, 0) for name, value in results.items()})
+        # Which gradient rounding hits hardest is a matter of chance, so each is allowed the worst.
+        gradient_tolerance = _HALF_GRADIENT_TOLERANCE + _ROUNDING_FACTOR * max(errors.values())
+        tolerances = dict.fromkeys(errors, gradient_tolerance)
+        tolerances[_LOGITS] = _HALF_LOGITS_TOLERANCE + _ROUNDING_FACTOR * errors[_LOGITS]
+        return tolerances
 
     def _errors(self, results: dict[str, Tensor]) -> dict[str, float]:
         """Return each result's distance from what is expected, as a share of the expected norm."""
         norms = {name: float(value.norm()) for name, value in self._expected.items()}
+        gradient_norms = [norm for name, norm in norms.items() if name != _LOGITS]
         # Some gradients, such as that of the keys' bias, are nothing but rounding.
-        floor = 1e-3 * max((norm for name, norm in norms.items() if name != _LOGITS), default=1e-3)
+        floor = 1e-3 * max(gradient_norms, default=1e-3)
         return {
             name: float((results[name] - value).norm()) / max(norms[name], floor)
             for name, value in self._expected.items()
         }
 
     def _run(self, dtype: torch.dtype, *, training: bool = False) -> dict[str, Tensor]:
+        """Return the logits and the gradients on the current path, keyed by their names in a message."""
         model = self._model.train(training)
         with computing_in(dtype, model.device):
             padded = model(self._features, self._lengths).float()
@@ -185,7 +195,18 @@ class _Check:
 
 
 def _parameters_to_check(model: PreTrainedModel) -> dict[str, nn.Parameter]:
-    """Leave out all trained layers but the lowest, whose gradient has passed through the others."""
-    trained = [layer for layer in parts_of(model).layers if any(p.requires_grad for p in layer.parameters())]
-    upper = {parameter for layer in trained[1:] for parameter in layer.parameters()}
-    return {name: p for name, p in model.named_parameters() if p.requires_grad and p not in upper}
+    """Return the trained parameters, but of the layers only the lowest's.
+
+    Its gradient has passed through the layers above, and so checks them too.
+    """
+    trained_layers = [layer for layer in parts_of(model).layers if _is_trained(layer)]
+    skipped = set(nn.ModuleList(trained_layers[1:]).parameters())
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and parameter not in skipped
+    }
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

@@ -1,4 +1,4 @@
-"""Audio to a model's input, and the number of frames that come out."""
+"""Turning audio into a model's input, and counting the frames that the model gives for it."""
 
 from collections.abc import Sequence
 
@@ -15,27 +15,32 @@ from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filt
 
 
 class Featurizer:
-    """Holds no weights, so loader workers can have a copy."""
+    """A model's feature extraction and frame counts. It holds no weights, so loader workers can copy it."""
 
     def __init__(self, config: PreTrainedConfig, extractor: SequenceFeatureExtractor) -> None:
-        self.config, self.extractor = encoder_config(config), extractor
+        self.config = encoder_config(config)
+        self.extractor = extractor
         self.takes_waveform = extractor.model_input_names[0] == "input_values"
         self._filterbank = None if self.takes_waveform else Filterbank(extractor)
         self._variance_epsilon = 1e-5 if config.model_type == OMNIASR else 1e-7  # as their extractors have
-        self.min_samples = int(self.count_frames(np.arange(SAMPLE_RATE)).searchsorted(1))
+        self.min_samples = int(self.count_frames(np.arange(SAMPLE_RATE)).searchsorted(1))  # for one frame
 
     def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
         """Return the padded input, and each clip's length in it. One too short for a frame gains silence."""
-        least = self.min_samples
-        clips = [clip if len(clip) >= least else np.pad(clip, (0, least - len(clip))) for clip in clips]
+        clips = [self._pad_to_one_frame(clip) for clip in clips]
         if self._filterbank:
             return self._filterbank(clips)
         padded = np.empty((len(clips), max(map(len, clips))), np.float32)
         for row, clip in zip(padded, clips, strict=True):
-            row[: len(clip)], row[len(clip) :] = clip, self.extractor.padding_value
+            row[: len(clip)] = clip
+            row[len(clip) :] = self.extractor.padding_value
             if self.extractor.do_normalize:
                 self._normalize(row[: len(clip)])
         return torch.from_numpy(padded), [len(clip) for clip in clips]
+
+    def _pad_to_one_frame(self, clip: Samples) -> Samples:
+        missing_samples = self.min_samples - len(clip)
+        return np.pad(clip, (0, missing_samples)) if missing_samples > 0 else clip
 
     def _normalize(self, clip: Samples) -> None:
         """Give a clip zero mean and unit variance in place. The extractor makes several copies to do so."""
@@ -50,6 +55,7 @@ class Featurizer:
         return features.new_zeros((clips, frames), dtype=torch.bool)
 
     def count_encoder_frames(self, samples: ArrayLike) -> NDArray[np.int64]:
+        """Return the number of frames in the encoder's layers, for each number of samples."""
         if self.takes_waveform:
             return convolved_frames(samples, self.config.conv_kernel, self.config.conv_stride)
         return convolved_frames(samples, [WINDOW_SAMPLES], [HOP_SAMPLES]) // self.extractor.stride

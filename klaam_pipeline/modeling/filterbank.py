@@ -9,7 +9,8 @@ from transformers import SeamlessM4TFeatureExtractor
 from klaam_pipeline.audio import Samples
 
 # These are fixed in SeamlessM4TFeatureExtractor.
-WINDOW_SAMPLES, HOP_SAMPLES = 400, 160
+WINDOW_SAMPLES = 400
+HOP_SAMPLES = 160
 _FFT_SIZE = 512
 _PREEMPHASIS = 0.97
 _PCM_SCALE = 2**15
@@ -17,18 +18,22 @@ _VARIANCE_EPSILON = 1e-7
 
 
 class Filterbank:
+    """The features of SeamlessM4TFeatureExtractor, computed for all of a clip's windows at once."""
+
     def __init__(self, extractor: SeamlessM4TFeatureExtractor) -> None:
         self._window = torch.tensor(extractor.window * _PCM_SCALE, dtype=torch.float64)
         self._mel_filters = torch.tensor(extractor.mel_filters, dtype=torch.float32)
-        self._stride, self._padding_value = extractor.stride, extractor.padding_value
+        self._stride = extractor.stride  # windows that are stacked into one frame
+        self._padding_value = extractor.padding_value
 
     def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
         """Return the padded (clips, frames, stride x mel bins), and each clip's number of whole frames."""
         # In single precision, a loud band's rounding would show in the empty ones.
         spectra = [self._log_mel(torch.as_tensor(clip, dtype=torch.float64)) for clip in clips]
         longest = max(map(len, spectra))
-        frames = (longest + longest % 2) // self._stride
-        padded = torch.full((len(clips), longest + 1, spectra[0].shape[1]), float(self._padding_value))
+        mel_bins = spectra[0].shape[1]
+        frames = (longest + longest % 2) // self._stride  # the extractor pads to an even number of windows
+        padded = torch.full((len(clips), longest + 1, mel_bins), float(self._padding_value))
         for row, spectrum in zip(padded, spectra, strict=True):
             row[: len(spectrum)] = spectrum
         stacked = padded[:, : frames * self._stride].reshape(len(clips), frames, -1)

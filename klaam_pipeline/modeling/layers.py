@@ -1,4 +1,4 @@
-"""Running an encoder from one of its layers on, through transformers' own modules."""
+"""Running an encoder from one of its layers on, through the modules of transformers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,43 +11,44 @@ from klaam_pipeline.modeling.encoder_parts import W2V_BERT, EncoderParts, first_
 from klaam_pipeline.modeling.masking import valid_frames
 
 
-def surviving_layers(anatomy: EncoderParts, first_layer: int) -> Iterator[nn.Module]:
-    """Yield the layers from `first_layer` on that LayerDrop spares in this pass."""
-    layerdrop = anatomy.config.layerdrop if anatomy.base.training else 0
-    for layer in anatomy.layers[first_layer:]:
+def surviving_layers(parts: EncoderParts, first_layer: int) -> Iterator[nn.Module]:
+    """Yield the layers from `first_layer` on that LayerDrop does not skip in this pass."""
+    layerdrop = parts.config.layerdrop if parts.base.training else 0
+    for layer in parts.layers[first_layer:]:
         if not (layerdrop and torch.rand([]) < layerdrop):
             yield layer
 
 
-def run_layers(anatomy: EncoderParts, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
-    """Run the layers from `first_layer` on, on a padded batch. Each family has arguments of its own."""
-    config = anatomy.config
+def run_layers(parts: EncoderParts, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+    """Run the layers from `first_layer` on, on a padded batch. Each family takes different arguments."""
+    config = parts.config
     valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
     if config.model_type == "wavlm":
         # All layers share the position bias of the lowest.
-        bias = anatomy.layers[0].attention.compute_bias(hidden.shape[1], hidden.shape[1])  # type: ignore[union-attr, operator]
+        bias = parts.layers[0].attention.compute_bias(hidden.shape[1], hidden.shape[1])  # type: ignore[union-attr, operator]
         arguments = {"attention_mask": valid, "position_bias": bias.repeat(len(hidden), 1, 1)}
     else:
         mask = create_bidirectional_mask(config=config, inputs_embeds=hidden, attention_mask=valid)
         arguments = {"attention_mask": mask}
     if config.model_type == W2V_BERT:
-        embed_positions = anatomy.base.encoder.embed_positions
+        embed_positions = parts.base.encoder.embed_positions
         arguments["relative_position_embeddings"] = embed_positions(hidden) if embed_positions else None
         arguments["conv_attention_mask"] = valid
-    for layer in surviving_layers(anatomy, first_layer):
+    for layer in surviving_layers(parts, first_layer):
         hidden = first_output(layer(hidden, **arguments))
     return hidden
 
 
-def run_above_layers(anatomy: EncoderParts, hidden: Tensor, frames: Sequence[int]) -> Tensor:
-    """Run what stands between the top layer and the head: a norm, or an adapter."""
-    base = anatomy.base
-    for module in anatomy.after_layers:
+def run_above_layers(parts: EncoderParts, hidden: Tensor, frames: Sequence[int]) -> Tensor:
+    """Run the modules between the top layer and the head: a norm, or an adapter."""
+    base = parts.base
+    for module in parts.after_layers:
         hidden = module(hidden)
     if getattr(base, "intermediate_ffn", None):
         hidden = hidden + 0.5 * base.intermediate_ffn(hidden)
     if not getattr(base, "adapter", None):
         return hidden
-    if anatomy.config.model_type != W2V_BERT:
+    if parts.config.model_type != W2V_BERT:
         return base.adapter(hidden)
-    return base.adapter(hidden, attention_mask=upload(valid_frames(frames, hidden.shape[1]), hidden.device))
+    valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
+    return base.adapter(hidden, attention_mask=valid)

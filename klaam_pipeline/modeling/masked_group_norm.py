@@ -1,4 +1,4 @@
-"""What this package needs from the insides of transformers' models, so that padding changes nothing."""
+"""A GroupNorm that ignores padding, so that a clip's output does not depend on its batch."""
 
 from typing import Any
 
@@ -6,17 +6,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from klaam_pipeline.frames import convolved_length
+
 
 def padding_is_neutral(config: PreTrainedConfig) -> bool:
-    """Whether a clip's output is the same in any batch. These two kinds of layer read past its end."""
+    """Return whether a clip's output is the same in any batch. An adapter or a batch norm reads padding."""
     return not (getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False))
 
 
 class MaskedGroupNorm(nn.GroupNorm):
-    """The first norm of wav2vec2-base, over each clip's own frames.
+    """The first norm of wav2vec2-base, computed over each clip's valid frames.
 
-    The stock one takes its statistics over time, padding included, so that a clip's transcript depends on
-    its batch. The parameters are the same, and checkpoints stay plain.
+    The one in transformers takes its statistics over time, padding included, so a clip's transcript depends
+    on its batch. The parameters are the same, so saved models load in plain transformers.
     """
 
     # (batch,). It outlives the forward pass, which activation checkpointing repeats.
@@ -35,20 +37,25 @@ class MaskedGroupNorm(nn.GroupNorm):
 
 
 def mask_group_norm(model: PreTrainedModel) -> None:
+    """Replace the feature encoder's GroupNorm, if it has one, with a MaskedGroupNorm."""
     if not hasattr(model.base_model, "feature_extractor"):
         return
     first_layer = model.base_model.feature_extractor.conv_layers[0]
-    stock = getattr(first_layer, "layer_norm", None)
-    if not isinstance(stock, nn.GroupNorm):
+    norm = getattr(first_layer, "layer_norm", None)
+    if not isinstance(norm, nn.GroupNorm):
         return
-    first_layer.layer_norm = MaskedGroupNorm(stock.num_groups, stock.num_channels, stock.eps)
-    first_layer.layer_norm.weight, first_layer.layer_norm.bias = stock.weight, stock.bias
-    model.base_model.register_forward_pre_hook(_note_valid_frames, with_kwargs=True)
+    first_layer.layer_norm = MaskedGroupNorm(norm.num_groups, norm.num_channels, norm.eps)
+    first_layer.layer_norm.weight = norm.weight
+    first_layer.layer_norm.bias = norm.bias
+    model.base_model.register_forward_pre_hook(_set_valid_frames, with_kwargs=True)
 
 
-def _note_valid_frames(encoder: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    layer, mask = encoder.feature_extractor.conv_layers[0], kwargs.get("attention_mask")
-    (kernel,), (stride,) = layer.conv.kernel_size, layer.conv.stride
-    layer.layer_norm.valid_frames = (
-        None if mask is None else ((mask.sum(-1) - kernel) // stride + 1).clamp(min=1)
-    )
+def _set_valid_frames(encoder: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Tell the norm, before each forward pass, how many of its frames each clip fills."""
+    layer = encoder.feature_extractor.conv_layers[0]
+    mask = kwargs.get("attention_mask")
+    if mask is None:
+        layer.layer_norm.valid_frames = None
+        return
+    frames = convolved_length(mask.sum(-1), layer.conv.kernel_size[0], layer.conv.stride[0])
+    layer.layer_norm.valid_frames = frames.clamp(min=1)

@@ -19,18 +19,21 @@ def valid_frames(lengths: Sequence[int], width: int) -> NDArray[np.bool_]:
 
 
 def masks_time(config: PreTrainedConfig) -> bool:
+    """Return whether SpecAugment masks frames in training."""
     config = encoder_config(config)
     return bool(getattr(config, "apply_spec_augment", False) and getattr(config, "mask_time_prob", 0))
 
 
-def spec_augment(base: PreTrainedModel, hidden: Tensor, time_mask: Tensor | None, *, learnt: bool) -> Tensor:
-    """Hide the frames of `time_mask`, and in training random channels too, as transformers does.
+def spec_augment(
+    base: PreTrainedModel, hidden: Tensor, time_mask: Tensor | None, *, use_embedding: bool
+) -> Tensor:
+    """Mask the frames of `time_mask`, and in training random channels too, as transformers does.
 
-    With `learnt`, a hidden frame becomes the model's mask embedding, if it has one. Otherwise it is zero.
+    With `use_embedding`, a masked frame becomes the model's mask embedding if it has one, and otherwise zero.
     """
     config = base.config
     if time_mask is not None:
-        if learnt and hasattr(base, "masked_spec_embed"):
+        if use_embedding and hasattr(base, "masked_spec_embed"):
             hidden = torch.where(time_mask[..., None], base.masked_spec_embed.to(hidden.dtype), hidden)
         else:
             hidden = hidden.masked_fill(time_mask[..., None], 0)

@@ -1,4 +1,4 @@
-"""MMS: a small adapter in each layer, and a head, for each language."""
+"""The weights that MMS has for each language: a small adapter in every layer, and a CTC head."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -14,15 +14,20 @@ ARABIC = "ara"
 
 
 def has_adapters(config: PreTrainedConfig) -> bool:
+    """Return whether the layers have MMS adapters. transformers builds them only in pre-norm layers."""
     return bool(getattr(config, "adapter_attn_dim", None) and config.do_stable_layer_norm)
 
 
 def is_per_language(key: str) -> bool:
+    """Return whether the weight called `key` belongs to an adapter or to the head."""
     return ".adapter_layer." in key or key.startswith("lm_head.")
 
 
-def start_new_adapters(model: PreTrainedModel, missing: Collection[str]) -> None:
-    """So that they add nothing at first. The stock init_adapter_layers can leave them as they were."""
+def initialize_new_adapters(model: PreTrainedModel, missing: Collection[str]) -> None:
+    """Initialise the adapters that the checkpoint lacks, so that they add nothing until they are trained.
+
+    `init_adapter_layers` in transformers can leave them as they were.
+    """
     for key, module in model.named_modules():
         if key.endswith(".adapter_layer") and f"{key}.linear_2.weight" in missing:
             module.norm.reset_parameters()
@@ -35,10 +40,12 @@ def select_language(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, language: str | None
 ) -> None:
     """Switch a checkpoint of many languages to `language`, or to Arabic."""
-    known = list(tokenizer.vocab) if tokenizer and getattr(tokenizer, "target_lang", None) else []
-    language = language or (ARABIC if ARABIC in known else None)
-    if not (tokenizer and known and language):
+    if tokenizer is None or not getattr(tokenizer, "target_lang", None):
         return
+    known = list(tokenizer.vocab)
+    if not language and ARABIC not in known:
+        return
+    language = language or ARABIC
     if language not in known:
         raise InputError(f"{model.name_or_path}: has no adapter {language!r}; {suggestion(language, known)}")
     try:
@@ -52,9 +59,10 @@ def select_language(
 
 
 def write_adapter(folder: Path, language: str) -> None:
-    """Beside a saved model, the file that `load_adapter` reads."""
+    """Write the file that `load_adapter` reads, beside the saved model in `folder`."""
     tensors: dict[str, Tensor] = {}
     for shard in folder.glob("model*.safetensors"):
         with safe_open(shard, "pt") as file:
-            tensors |= {key: file.get_tensor(key) for key in filter(is_per_language, file.keys())}
+            for key in filter(is_per_language, file.keys()):
+                tensors[key] = file.get_tensor(key)
     save_file(tensors, folder / f"adapter.{language}.safetensors", metadata={"format": "pt"})

@@ -1,4 +1,4 @@
-"""A checkpoint's configuration, with the settings of a recipe."""
+"""Applying a recipe's settings to a checkpoint's configuration."""
 
 from dataclasses import fields
 from typing import Any
@@ -15,7 +15,7 @@ from klaam_pipeline.modeling.features import count_adapter_frames
 
 _ADAPTER_SIZES = ("output_hidden_size", "num_adapter_layers", "adapter_kernel_size", "adapter_stride")
 _NOT_IN_OMNIASR = ("feat_proj_dropout", "final_dropout", "adapter_attn_dim")
-# omniASR has no SpecAugment of its own. These are wav2vec2's mask lengths.
+# omniASR comes without SpecAugment. These are wav2vec2's mask lengths.
 _OMNIASR_MASKING = {
     "mask_time_prob": 0.0,
     "mask_time_length": 10,
@@ -26,7 +26,8 @@ _OMNIASR_MASKING = {
 
 def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     """Apply the recipe's keys to `config`, and refuse those that the model cannot honour."""
-    name, encoder = recipe.model_name_or_path, encoder_config(config)
+    name = recipe.model_name_or_path
+    encoder = encoder_config(config)
     if config.model_type not in TRAINABLE:
         raise InputError(f"{name}: is a {config.model_type} model; give {pretrained.FAMILIES}")
     overrides = {
@@ -43,7 +44,8 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     _require_possible_adapter(name, config, overrides)
     if config.model_type == OMNIASR:
         for key in _NOT_IN_OMNIASR:
-            if overrides.pop(key, None):
+            value = overrides.pop(key, None)
+            if value:
                 raise InputError(f"{name}: is an omniASR model, which has no {key}; drop that key")
         encoder.update({key: getattr(encoder, key, default) for key, default in _OMNIASR_MASKING.items()})
 
@@ -88,9 +90,9 @@ def _require_adapter_leaves_frames(encoder: PreTrainedConfig) -> None:
 
 def _require_possible_adapter(name: str, config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
     """Check the keys of the convolutional adapter, which follows the top layer."""
-    given = [key for key in ("add_adapter", *_ADAPTER_SIZES) if key in overrides]
+    adapter_keys = [key for key in ("add_adapter", *_ADAPTER_SIZES) if key in overrides]
     if getattr(config, "add_adapter", False):
-        for key in given:
+        for key in adapter_keys:
             if overrides[key] != getattr(config, key):
                 raise InputError(
                     f"{name}: has a trained adapter, whose {key} is {getattr(config, key)}; drop {key}"

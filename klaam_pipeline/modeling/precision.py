@@ -1,4 +1,4 @@
-"""Which floating-point type a model computes in."""
+"""Choosing and applying the floating-point type that a model computes in."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    """Tell whether bfloat16 is faster than float32 on `device`. Where it is emulated, it is slower."""
+    """Return whether bfloat16 is faster than float32 on `device`. Where it is emulated, it is slower."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -46,22 +46,23 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
 def without_tf32() -> Iterator[None]:
     """Switch TF32 off, which rounds float32 to 10 bits and which cuDNN uses by default."""
     operations = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
-    before = [operation.fp32_precision for operation in operations]
+    previous = [operation.fp32_precision for operation in operations]
     for operation in operations:
         operation.fp32_precision = "ieee"
     try:
         yield
     finally:
-        for operation, precision in zip(operations, before, strict=True):
+        for operation, precision in zip(operations, previous, strict=True):
             operation.fp32_precision = precision
 
 
 @torch.no_grad()
 def zero_key_biases(model: nn.Module) -> None:
-    """Zero the bias of attention's keys, for half precision. It adds the same to all of a query's scores.
+    """Zero the bias of the attention keys, which changes no result and makes half precision accurate.
 
-    So softmax ignores it, and nothing holds it back in training. In base-960h's top layer it lifts the scores
-    to 18,000, where the rounding of bfloat16 is larger than their differences.
+    The bias adds the same to all of a query's scores, so softmax ignores it and it can grow freely in
+    training. In base-960h's top layer it lifts the scores to 18,000, where the rounding of bfloat16 is larger
+    than their differences.
     """
     for name, parameter in model.named_parameters():
         if name.endswith(".attention.k_proj.bias"):
@@ -77,11 +78,11 @@ def round_matrices(model: nn.Module, dtype: torch.dtype) -> None:
 
 @contextmanager
 def rounded_matrices(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Do as `round_matrices` for a while, and then restore the exact weights."""
-    exact = [(parameter, parameter.data) for parameter in model.parameters()]
+    """Apply `round_matrices` inside the `with` block, and restore the exact weights after it."""
+    exact_weights = [(parameter, parameter.data) for parameter in model.parameters()]
     round_matrices(model, dtype)
     try:
         yield
     finally:
-        for parameter, data in exact:
+        for parameter, data in exact_weights:
             parameter.data = data

@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 FAMILIES = "wav2vec2, XLS-R, MMS, HuBERT, WavLM, w2v-BERT or omniASR CTC"
 MODEL_FORMAT_VERSION = 1  # of the settings under `klaam_pipeline` in a saved model's configuration
+# By name, since an older transformers has no omniASR.
+_DEFAULT_EXTRACTORS = {W2V_BERT: "SeamlessM4TFeatureExtractor", OMNIASR: "OmniASRFeatureExtractor"}
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -59,10 +61,12 @@ def load_model(
             trust_remote_code=False,
             use_kernels=False,  # on a GPU, transformers would fetch code from the Hub and run it
         )
-    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    resized = {key for key, *_ in report["mismatched_keys"]}
+    return model, resized.union(report["missing_keys"])
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
+    """Return the model's tokenizer, or None if it has none, as an encoder that is only pretrained."""
     try:
         return AutoTokenizer.from_pretrained(expand_home(name), trust_remote_code=False)
     except (OSError, ValueError, TypeError):
@@ -70,14 +74,16 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
 
 
 def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatureExtractor:
+    """Return the model's feature extractor, or the default one of its family if it has none."""
     try:
         extractor = AutoFeatureExtractor.from_pretrained(expand_home(name), trust_remote_code=False)
     except ImportError as error:
-        raise InputError(f"{name}: needs another package: {' '.join(str(error).split())[:200]}") from error
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{name}: needs another package: {cause}") from error
     except (OSError, ValueError):
-        logger.warning("%s: has no preprocessor configuration; using the usual one for its kind", name)
-        kinds = {W2V_BERT: "SeamlessM4T", OMNIASR: "OmniASR"}
-        extractor = getattr(transformers, f"{kinds.get(config.model_type, 'Wav2Vec2')}FeatureExtractor")()
+        logger.warning("%s: has no preprocessor configuration; using the default for its family", name)
+        class_name = _DEFAULT_EXTRACTORS.get(config.model_type, "Wav2Vec2FeatureExtractor")
+        extractor = getattr(transformers, class_name)()
     if extractor.sampling_rate != SAMPLE_RATE:
         raise InputError(
             f"{name}: expects {extractor.sampling_rate} Hz audio; give a model for {SAMPLE_RATE} Hz"
@@ -86,6 +92,7 @@ def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatu
 
 
 def _refuse_omniasr(name: str) -> None:
+    """Explain that an omniASR model needs a newer transformers. Any other model passes."""
     stored, _ = PreTrainedConfig.get_config_dict(expand_home(name))
     if stored.get("model_type") == OMNIASR:
         raise InputError(
@@ -96,7 +103,10 @@ def _refuse_omniasr(name: str) -> None:
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Hides the table of unused and missing weights, since callers check those that matter."""
+    """Turn a failure to load into one InputError.
+
+    The table of unused and missing weights is hidden, since callers check those that matter.
+    """
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

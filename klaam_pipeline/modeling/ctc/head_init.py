@@ -1,7 +1,7 @@
-"""Starting a CTC head for new characters from the checkpoint's own.
+"""Initialising the CTC head of a new vocabulary from the checkpoint's head.
 
 A random head first teaches the model to emit only blanks, and it takes hundreds of steps to leave that
-state. A head that already spells roughly what it hears never enters it.
+state. A head that already emits roughly the right characters never enters it.
 """
 
 from collections.abc import Mapping
@@ -25,19 +25,28 @@ _SOUNDS_LIKE = {
 
 
 def nearest_token(token: str, known: Mapping[str, int]) -> str | None:
-    """The token itself where it is known, in either case, or else the one that sounds most like it."""
-    candidates = (case for near in [token, *_SOUNDS_LIKE.get(token, "")] for case in (near, near.upper()))
-    return next((candidate for candidate in candidates if candidate in known), None)
+    """Return the token itself if it is known in either case, or else the known one that sounds closest."""
+    for similar in [token, *_SOUNDS_LIKE.get(token, "")]:
+        for candidate in (similar, similar.upper()):
+            if candidate in known:
+                return candidate
+    return None
 
 
 @torch.no_grad()
-def copy_rows(
-    head: nn.Linear, vocabulary: Mapping[str, int], old: nn.Linear, old_rows: Mapping[str, int]
+def copy_nearest_weights(
+    head: nn.Linear, token_to_id: Mapping[str, int], old_head: nn.Linear, old_token_to_id: Mapping[str, int]
 ) -> None:
-    """A character like no other starts from the unknown token, which a model has learnt not to emit."""
-    for token, row in vocabulary.items():
-        if source := nearest_token(token, old_rows) or nearest_token(UNKNOWN, old_rows):
-            head.weight[row] = old.weight[old_rows[source]]
-            head.bias[row] = old.bias[old_rows[source]]
-            if source != token and source in vocabulary and has_arabic_letters(old_rows):
-                head.bias[row] -= 1  # until it is trained, the model writes what it wrote before
+    """Give each token the weights of the nearest token in the old head.
+
+    A character with no near one starts from the unknown token, which a model has learnt not to emit.
+    """
+    was_arabic = has_arabic_letters(old_token_to_id)
+    for token, token_id in token_to_id.items():
+        source = nearest_token(token, old_token_to_id) or nearest_token(UNKNOWN, old_token_to_id)
+        if source is None:
+            continue
+        head.weight[token_id] = old_head.weight[old_token_to_id[source]]
+        head.bias[token_id] = old_head.bias[old_token_to_id[source]]
+        if was_arabic and source != token and source in token_to_id:
+            head.bias[token_id] -= 1  # so that, until it is trained, the model writes what it wrote before

@@ -1,4 +1,4 @@
-"""Making a pretrained encoder ready for fine-tuning."""
+"""Loading a pretrained encoder for CTC fine-tuning, and giving it a head for a new vocabulary."""
 
 import logging
 from collections.abc import Mapping
@@ -19,8 +19,8 @@ from transformers import (
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.modeling import mms_adapters, pretrained
-from klaam_pipeline.modeling.ctc.head_init import copy_rows
-from klaam_pipeline.modeling.ctc.vocabulary import BLANK, make_tokenizer, read_token_to_id
+from klaam_pipeline.modeling.ctc.head_init import copy_nearest_weights
+from klaam_pipeline.modeling.ctc.vocabulary import BLANK, SCRIPTS, make_tokenizer, read_token_to_id
 from klaam_pipeline.modeling.encoder import install_forward
 from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, blank_id, parts_of
 from klaam_pipeline.modeling.freezing import freeze
@@ -30,17 +30,20 @@ from klaam_pipeline.text.buckwalter import has_arabic_letters
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """A pretrained model, configured and frozen as a recipe asks, that still has its old head."""
+
     model: PreTrainedModel
-    head_rows: dict[str, int]  # the row of each token in the model's head; empty where it has no trained one
+    head_rows: dict[str, int]  # the id of each token in the head; empty if no trained head is reused
     feature_extractor: SequenceFeatureExtractor
     tokenizer: PreTrainedTokenizerBase | None
 
 
 def load_checkpoint(recipe: Recipe) -> Checkpoint:
+    """Load the recipe's model, and refuse the settings that it cannot honour."""
     require_choice("init_head", recipe.init_head, ("checkpoint", "random"))
-    require_choice("checkpoint_script", recipe.checkpoint_script, ("auto", "buckwalter", "native"))
+    require_choice("checkpoint_script", recipe.checkpoint_script, SCRIPTS)
     name = recipe.model_name_or_path
     config = pretrained.load_config(name)
     adds_adapter = bool(recipe.add_adapter) and not getattr(config, "add_adapter", False)
@@ -48,56 +51,52 @@ def load_checkpoint(recipe: Recipe) -> Checkpoint:
     model, missing = pretrained.load_model(name, config, resizes_head=adds_adapter)
     if adds_adapter:
         missing = {key for key in missing if ".adapter." not in key}
-    _start_missing_weights(model, missing, recipe)
+    _initialize_missing_weights(model, missing, recipe)
 
-    anatomy = parts_of(model)
-    head_rows, tokenizer = {}, None
+    tokenizer = None
+    token_to_id = {}
     # A new adapter changes what the head receives, so the old head is of no use.
     if not (adds_adapter or "lm_head.weight" in missing):
         tokenizer = pretrained.load_tokenizer(name)
         mms_adapters.select_language(model, tokenizer, recipe.target_lang)
-        if tokenizer is not None and recipe.init_head == "checkpoint":
-            rows = read_token_to_id(tokenizer, blank_id(config), recipe.checkpoint_script)
-            size = parts_of(model).head.out_features  # MMS has a head for each language
-            head_rows = {token: row for token, row in rows.items() if row < size}
-        if config.model_type == OMNIASR and not head_rows:
-            raise InputError(
-                f"{name}: is an omniASR model, which trains with its own tokenizer and head; put its "
-                "tokenizer files beside it, and drop init_head"
-            )
-        if tokenizer is None:
-            logger.warning("%s: has a CTC head, but no tokenizer that says what its rows are", name)
+        token_to_id = _read_head_tokens(model, tokenizer, recipe)
 
-    if getattr(anatomy.base, "adapter", None):
-        anatomy.base.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
+    encoder = parts_of(model).base
+    if getattr(encoder, "adapter", None):
+        encoder.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
     freeze(model, recipe)
     install_forward(model)
     extractor = pretrained.load_feature_extractor(name, config)
     # The model is trained with a mask, so whoever loads it should pass one too.
     extractor.return_attention_mask = True
-    return Checkpoint(model, head_rows, extractor, tokenizer)
+    return Checkpoint(model=model, head_rows=token_to_id, feature_extractor=extractor, tokenizer=tokenizer)
 
 
 def fit_to_vocabulary(checkpoint: Checkpoint, vocabulary: Mapping[str, int]) -> ProcessorMixin:
     """Give the model a head for `vocabulary`, and return the processor that goes with it."""
-    model, old_rows = checkpoint.model, checkpoint.head_rows
-    added = [token for token in vocabulary if token not in old_rows]
-    if has_arabic_letters(old_rows) or model.config.model_type == OMNIASR:
-        gained = " ".join(added) or "nothing"
-        logger.info("The checkpoint's Arabic head keeps its %d tokens, and gains %s", len(old_rows), gained)
+    model = checkpoint.model
+    old_token_to_id = checkpoint.head_rows
+    new_tokens = [token for token in vocabulary if token not in old_token_to_id]
+    if has_arabic_letters(old_token_to_id) or model.config.model_type == OMNIASR:
+        logger.info(
+            "The checkpoint's Arabic head keeps its %d tokens, and gains %s",
+            len(old_token_to_id),
+            " ".join(new_tokens) or "nothing",
+        )
     else:
-        start = "the checkpoint's own" if old_rows else "random weights"
-        logger.info("The vocabulary has %d tokens; the CTC head starts from %s", len(vocabulary), start)
+        origin = "the checkpoint's own" if old_token_to_id else "random weights"
+        logger.info("The vocabulary has %d tokens; the CTC head starts from %s", len(vocabulary), origin)
     if model.config.model_type == OMNIASR:
-        return _extend_omniasr(checkpoint, added)
+        return _extend_omniasr(checkpoint, new_tokens)
 
     # Always a new layer: transformers keeps the old head whenever the sizes happen to match.
     head = _new_head(model, len(vocabulary))
-    copy_rows(head, vocabulary, model.lm_head, old_rows)
+    copy_nearest_weights(head, vocabulary, model.lm_head, old_token_to_id)
     model.lm_head = head
     model.config.update({"pad_token_id": vocabulary[BLANK], "bos_token_id": None, "eos_token_id": None})
-    kind = Wav2Vec2BertProcessor if model.config.model_type == W2V_BERT else Wav2Vec2Processor
-    return kind(feature_extractor=checkpoint.feature_extractor, tokenizer=make_tokenizer(vocabulary))
+    processor_class = Wav2Vec2BertProcessor if model.config.model_type == W2V_BERT else Wav2Vec2Processor
+    tokenizer = make_tokenizer(vocabulary)
+    return processor_class(feature_extractor=checkpoint.feature_extractor, tokenizer=tokenizer)
 
 
 def save_processor(processor: ProcessorMixin, folder: Path) -> None:
@@ -110,40 +109,66 @@ def save_processor(processor: ProcessorMixin, folder: Path) -> None:
     processor.feature_extractor.save_pretrained(folder)
 
 
-def _new_head(model: PreTrainedModel, tokens: int) -> nn.Linear:
-    old = parts_of(model).head
-    head = nn.Linear(old.in_features, tokens)
+def _read_head_tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, recipe: Recipe
+) -> dict[str, int]:
+    """Return the id of each token in the checkpoint's head, or nothing if that head is not to be reused."""
+    name = recipe.model_name_or_path
+    token_to_id = {}
+    if tokenizer is not None and recipe.init_head == "checkpoint":
+        all_tokens = read_token_to_id(tokenizer, blank_id(model.config), recipe.checkpoint_script)
+        head_size = parts_of(model).head.out_features  # MMS has a head for each language
+        token_to_id = {token: token_id for token, token_id in all_tokens.items() if token_id < head_size}
+    if model.config.model_type == OMNIASR and not token_to_id:
+        raise InputError(
+            f"{name}: is an omniASR model, which trains with its own tokenizer and head; put its "
+            "tokenizer files beside it, and drop init_head"
+        )
+    if tokenizer is None:
+        logger.warning("%s: has a CTC head but no tokenizer, so the head cannot be reused", name)
+    return token_to_id
+
+
+def _new_head(model: PreTrainedModel, vocab_size: int) -> nn.Linear:
+    """Return a random head, and record its size in the model's configuration."""
+    old_head = parts_of(model).head
+    head = nn.Linear(old_head.in_features, vocab_size)
     nn.init.normal_(head.weight, std=model.config.initializer_range)
     nn.init.zeros_(head.bias)
-    model.config.vocab_size = tokens
-    return head.to(old.weight.device)
+    model.config.vocab_size = vocab_size
+    return head.to(old_head.weight.device)
 
 
-def _extend_omniasr(checkpoint: Checkpoint, added: list[str]) -> ProcessorMixin:
-    """Keep every row of the tokenizer and the head in its place, and append the `added` characters."""
-    model, tokenizer, old = checkpoint.model, checkpoint.tokenizer, checkpoint.model.ctc_head
+def _extend_omniasr(checkpoint: Checkpoint, new_tokens: list[str]) -> ProcessorMixin:
+    """Append the new characters to omniASR's tokenizer and head. Every old token keeps its id."""
+    model = checkpoint.model
+    tokenizer = checkpoint.tokenizer
     assert tokenizer is not None, "load_checkpoint refuses omniASR without one"
-    characters = [token for token in added if len(token) == 1]
+    characters = [token for token in new_tokens if len(token) == 1]
     tokenizer.add_tokens(characters)
-    model.ctc_head = _new_head(model, max(len(tokenizer), old.out_features))
-    model.ctc_head.weight.data[: old.out_features] = old.weight.data
-    model.ctc_head.bias.data[: old.out_features] = old.bias.data
-    new_rows = {character: tokenizer.convert_tokens_to_ids(character) for character in characters}
-    copy_rows(model.ctc_head, new_rows, old, checkpoint.head_rows)
+    old_head = model.ctc_head
+    model.ctc_head = _new_head(model, max(len(tokenizer), old_head.out_features))
+    model.ctc_head.weight.data[: old_head.out_features] = old_head.weight.data
+    model.ctc_head.bias.data[: old_head.out_features] = old_head.bias.data
+    character_to_id = {character: tokenizer.convert_tokens_to_ids(character) for character in characters}
+    copy_nearest_weights(model.ctc_head, character_to_id, old_head, checkpoint.head_rows)
     return transformers.OmniASRCTCProcessor(checkpoint.feature_extractor, tokenizer)
 
 
-def _start_missing_weights(model: PreTrainedModel, missing: set[str], recipe: Recipe) -> None:
+def _initialize_missing_weights(model: PreTrainedModel, missing: set[str], recipe: Recipe) -> None:
+    """Initialise the mask embedding and new adapters. Refuse a checkpoint that lacks other weights."""
     name = recipe.model_name_or_path
-    if lost := sorted(
-        k for k in missing if not mms_adapters.is_per_language(k) and "masked_spec_embed" not in k
-    ):
+    required = sorted(
+        key for key in missing if not mms_adapters.is_per_language(key) and "masked_spec_embed" not in key
+    )
+    if required:
         raise InputError(
-            f"{name}: lacks {len(lost)} of the encoder's weights, such as {lost[0]}; download it again"
+            f"{name}: lacks {len(required)} of the encoder's weights, such as {required[0]}; "
+            "download it again"
         )
     if recipe.adapter_attn_dim and not any(".adapter_layer" in key for key, _ in model.named_modules()):
         raise InputError(f"{name}: has no place for adapters; give MMS or XLS-R, or drop adapter_attn_dim")
     if any("masked_spec_embed" in key for key in missing):
         # base-960h lacks it, and some releases of transformers leave it as uninitialised memory.
         nn.init.uniform_(model.base_model.masked_spec_embed)
-    mms_adapters.start_new_adapters(model, missing)
+    mms_adapters.initialize_new_adapters(model, missing)

@@ -1,1 +1,1 @@
-"""The same function as the stock wav2vec2 encoder, on the same weights, with less work."""
+"""The fast path: what the transformers encoder computes, on the same weights, with less work."""

@@ -20,7 +20,7 @@ class RelativeKeyAttention(Wav2Vec2BertSelfAttention):
     """Attention that embeds each distance once. transformers embeds it again for each pair of frames."""
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor, **_: Any) -> tuple[Tensor, None]:
-        """`attention_mask` is (clips, 1, 1, frames), with 0 inside a clip and -inf in its padding."""
+        """Attend under a mask of (clips, 1, 1, frames), which is 0 inside a clip and -inf in its padding."""
         query, key, value = (
             projection(hidden_states).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
             for projection in (self.linear_q, self.linear_k, self.linear_v)
@@ -31,8 +31,10 @@ class RelativeKeyAttention(Wav2Vec2BertSelfAttention):
         return self.linear_out(attended.transpose(1, 2).flatten(2)), None
 
     def _position_bias(self, query: Tensor) -> Tensor:
+        """Return what each distance adds to the scores, as (clips, heads, frames, frames)."""
         frames = query.shape[2]
-        left, right = self.left_max_position_embeddings, self.right_max_position_embeddings
+        left = self.left_max_position_embeddings
+        right = self.right_max_position_embeddings
         distances = torch.arange(1 - frames, frames + 1, device=query.device).clamp(-left, right)
         embeddings = self.distance_embedding(distances + left) * self.head_size**-0.5
         scores = query @ embeddings.T  # (clips, heads, frames, 2 x frames)

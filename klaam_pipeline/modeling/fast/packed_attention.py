@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from klaam_pipeline.modeling.fast.cpu_dropout import dropout as drop
+from klaam_pipeline.modeling.fast.cpu_dropout import dropout as apply_dropout
 
 _CACHED_SCORES = 2**21  # a CPU takes as many heads at once as keep their scores in its cache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Packing:
+    """Where each clip lies in a packed batch. The layers receive it in place of an attention mask."""
+
     frames: list[int]  # of each clip
-    edges: Tensor  # (clips + 1,), int32, on the device
+    edges: Tensor  # cumulative frames: (clips + 1,), int32, on the device
     longest: int
     in_one_kernel: bool  # whether the device has FlashAttention
 
 
 def has_flash_attention(device: torch.device, head_size: int) -> bool:
+    """Return whether torch's FlashAttention kernel runs on `device` with heads of this size."""
     return (
         device.type == "cuda"
         and torch.backends.cuda.is_flash_attention_available()
@@ -40,12 +43,13 @@ def attend_packed(
     scaling: float,
     **__: Any,
 ) -> tuple[Tensor, None]:
-    """For transformers' AttentionInterface: (1, heads, frames, size) in, (frames, heads, size) out."""
+    """Map (1, heads, frames, size) to (frames, heads, size), as an AttentionInterface of transformers."""
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     if not (packing.in_one_kernel and query.dtype in (torch.bfloat16, torch.float16)):
         return _clip_by_clip(query, key, value, packing, dropout, scaling), None
     # torch's varlen_attn calls this too, but offers no dropout.
-    edges, longest = packing.edges, packing.longest
+    edges = packing.edges
+    longest = packing.longest
     outputs = torch.ops.aten._flash_attention_forward(
         query, key, value, edges, edges, longest, longest, dropout, False, False, scale=scaling
     )
@@ -56,10 +60,13 @@ def attend_packed(
 def _clip_by_clip(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, dropout: float, scaling: float
 ) -> Tensor:
+    """Attend within one clip at a time. Inputs and output are (frames, heads, size)."""
+    frames = packing.frames
     outputs = []
-    for parts in zip(*(part.split(packing.frames) for part in (query, key, value)), strict=True):
-        q, k, v = (part.transpose(0, 1)[None] for part in parts)
-        outputs.append(attend(q, k, v, None, dropout, scaling).squeeze(0).transpose(0, 1))
+    for clip in zip(query.split(frames), key.split(frames), value.split(frames), strict=True):
+        clip_query, clip_key, clip_value = (part.transpose(0, 1)[None] for part in clip)
+        attended = attend(clip_query, clip_key, clip_value, None, dropout, scaling)
+        outputs.append(attended.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -71,13 +78,15 @@ def attend(
     if not (query.is_cpu and (dropout or query.dtype == torch.bfloat16)):
         return nn.functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scaling)
     clips, heads, frames, _ = query.shape
-    step = heads if torch.compiler.is_compiling() else max(_CACHED_SCORES // (clips * frames**2), 1)
-    groups = zip(*(part.split(step, dim=1) for part in (query * scaling, key, value)), strict=True)
-    biases = None if bias is None else bias.split(step, dim=1)
+    group_size = heads if torch.compiler.is_compiling() else max(_CACHED_SCORES // (clips * frames**2), 1)
+    queries = (query * scaling).split(group_size, dim=1)
+    keys = key.split(group_size, dim=1)
+    values = value.split(group_size, dim=1)
+    biases = None if bias is None else bias.split(group_size, dim=1)
     outputs = []
-    for number, (q, k, v) in enumerate(groups):
-        scores = q @ k.mT
+    for group in range(len(queries)):
+        scores = queries[group] @ keys[group].mT
         if biases:
-            scores += biases[number]
-        outputs.append(drop(scores.softmax(-1), dropout) @ v)
+            scores += biases[group]
+        outputs.append(apply_dropout(scores.softmax(-1), dropout) @ values[group])
     return torch.cat(outputs, dim=1)

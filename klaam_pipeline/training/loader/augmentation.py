@@ -1,4 +1,4 @@
-"""Random changes to a clip."""
+"""Data augmentation: speed, reverberation, noise, telephone speech, gain and SpecAugment masks."""
 
 import logging
 from dataclasses import dataclass
@@ -27,34 +27,39 @@ _MU_LAW_LEVELS = 256
 
 @dataclass(frozen=True)
 class Augmentation:
+    """The waveform augmentations that a recipe asks for."""
+
     recipe: Recipe
     noises: NoiseBank | None = None
-    rooms: NoiseBank | None = None
+    rooms: NoiseBank | None = None  # impulse responses
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Augmentation":
-        def sounds(folder: str | None, channel: int | None) -> NoiseBank | None:
-            root, cache = Path(recipe.data_root).expanduser(), cache_folder(recipe.cache_dir)
-            return NoiseBank(root / Path(folder).expanduser(), cache, channel) if folder else None
-
-        # Mixing the microphones of an impulse response would add a comb filter.
-        return cls(recipe, sounds(recipe.noise_dir, None), sounds(recipe.reverb_dir, 1))
+        """Return the recipe's augmentation. Noises and impulse responses are decoded unless cached."""
+        return cls(
+            recipe,
+            noises=_open_bank(recipe, recipe.noise_dir, channel=None),
+            # Mixing the microphones of an impulse response would add a comb filter.
+            rooms=_open_bank(recipe, recipe.reverb_dir, channel=1),
+        )
 
     def __call__(self, clip: Samples, speed: float, rng: Generator) -> Samples:
+        """Return the clip at `speed`, with each other augmentation applied at its probability."""
         recipe = self.recipe
         clip = change_speed(clip, speed)
         if self.rooms and rng.random() < recipe.reverb_prob:
-            clip = reverberate(clip, self.rooms.read(int(rng.integers(len(self.rooms.lengths)))))
+            room = int(rng.integers(len(self.rooms.lengths)))
+            clip = reverberate(clip, self.rooms.read(room))
         if self.noises and rng.random() < recipe.noise_prob:
-            number = int(rng.integers(len(self.noises.lengths)))
-            first = int(rng.integers(max(self.noises.lengths[number] - len(clip), 0) + 1))
-            noise = np.resize(self.noises.read(number, first, len(clip)), len(clip))  # a short one loops
-            clip = add_noise(clip, noise, rng.uniform(recipe.noise_min_snr_db, recipe.noise_max_snr_db))
+            noise = _draw_noise(self.noises, len(clip), rng)
+            snr_db = rng.uniform(recipe.noise_min_snr_db, recipe.noise_max_snr_db)
+            clip = add_noise(clip, noise, snr_db)
         if recipe.telephone_prob and rng.random() < recipe.telephone_prob:
             clip = through_telephone(clip)
         return clip
 
     def draw_gain(self, rng: Generator) -> float:
+        """Return an amplitude factor that is uniform in decibels, within `gain_db` either way."""
         return 10 ** (rng.uniform(-1, 1) * self.recipe.gain_db / 20)
 
 
@@ -62,7 +67,8 @@ def check_gain(recipe: Recipe, featurizer: Featurizer) -> None:
     """Refuse or warn of a gain_db that cannot reach the model's layers."""
     if not recipe.gain_db:
         return
-    name, config = recipe.model_name_or_path, featurizer.config
+    name = recipe.model_name_or_path
+    config = featurizer.config
     if not featurizer.takes_waveform:
         raise InputError(f"{name}: has features that no gain changes; drop gain_db")
     if getattr(config, "feat_extract_norm", None) == "group" or not config.conv_bias:
@@ -72,7 +78,7 @@ def check_gain(recipe: Recipe, featurizer: Featurizer) -> None:
 
 
 def change_speed(clip: Samples, speed: float) -> Samples:
-    """Tempo and pitch together, as in Kaldi. The length is the one that the schedule reckons with.
+    """Change tempo and pitch together, as Kaldi does. The new length is the one that the schedule assumes.
 
     torchaudio's is as fast for 0.9 and 1.1, but 13 times slower for a speed such as 0.937.
     """
@@ -82,16 +88,18 @@ def change_speed(clip: Samples, speed: float) -> Samples:
 
 
 def reverberate(clip: Samples, response: Samples) -> Samples:
-    """With the clip's own length, timing and power."""
+    """Convolve a clip with an impulse response, and keep its length, timing and power."""
     delay = int(np.abs(response).argmax())  # of the direct sound
-    size = 1 << (len(clip) + len(response)).bit_length()
-    wet = np.fft.irfft(np.fft.rfft(clip, size) * np.fft.rfft(response, size))[delay : delay + len(clip)]
+    fft_size = 1 << (len(clip) + len(response)).bit_length()
+    spectrum = np.fft.rfft(clip, fft_size) * np.fft.rfft(response, fft_size)
+    wet = np.fft.irfft(spectrum)[delay : delay + len(clip)]
     if not wet.any():
         return clip
     return (wet * np.sqrt(_power(clip) / _power(wet))).astype(np.float32)
 
 
 def add_noise(clip: Samples, noise: Samples, snr_db: float) -> Samples:
+    """Mix in noise of the same length, at a signal-to-noise ratio in decibels."""
     from torchaudio import functional
 
     if not noise.any():  # no gain makes a silent stretch loud enough
@@ -117,13 +125,32 @@ def through_telephone(clip: Samples) -> Samples:
 
 
 def draw_time_mask(frames: int, share: float, length: int, rng: Generator) -> NDArray[np.bool_]:
-    """SpecAugment that hides the same share of a clip of any length. Masks may overlap, as in fairseq."""
+    """Return a SpecAugment mask that hides the same share of a clip of any length.
+
+    Spans of `length` frames may overlap, as in fairseq. They are shorter in a very short clip.
+    """
     length = max(min(length, int(frames * MAX_MASK_SHARE)), 1)
-    places = frames - length + 1
-    starts = rng.choice(places, min(int(share * frames / length + rng.random()), places), replace=False)
+    possible_starts = frames - length + 1
+    spans = int(share * frames / length + rng.random())  # rounded at random, to be right on average
+    starts = rng.choice(possible_starts, min(spans, possible_starts), replace=False)
     mask = np.zeros(frames, bool)
     mask[starts[:, None] + np.arange(length)] = True
     return mask
+
+
+def _open_bank(recipe: Recipe, folder: str | None, channel: int | None) -> NoiseBank | None:
+    if not folder:
+        return None
+    path = Path(recipe.data_root).expanduser() / Path(folder).expanduser()
+    return NoiseBank(path, cache_folder(recipe.cache_dir), channel)
+
+
+def _draw_noise(noises: NoiseBank, samples: int, rng: Generator) -> Samples:
+    """Return a random stretch of a random recording. A recording that is too short loops."""
+    index = int(rng.integers(len(noises.lengths)))
+    latest_start = max(noises.lengths[index] - samples, 0)
+    start = int(rng.integers(latest_start + 1))
+    return np.resize(noises.read(index, start, samples), samples)
 
 
 def _power(samples: NDArray[np.floating]) -> float:

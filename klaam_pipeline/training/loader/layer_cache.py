@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STORED_DTYPE = torch.float16  # three more bits than bfloat16
-_MEAN_SHARD_CLIPS, _MAX_SHARD_CLIPS = 64, 256
+_MEAN_SHARD_CLIPS = 64
+_MAX_SHARD_CLIPS = 256
 # What decides the frozen layers' output besides their weights.
 _CONFIG_KEYS = (
     "model_type", "conv_stride", "do_stable_layer_norm", "feat_extract_activation", "hidden_act",
@@ -42,9 +44,9 @@ _CONFIG_KEYS = (
 _EXTRACTOR_KEYS = ("do_normalize", "num_mel_bins", "stride")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CachedFrames:
-    """Reads the cached frames of corpora that are laid end to end. Loader workers can have a copy."""
+    """A reader for the cached frames of corpora that are laid end to end. Loader workers can copy it."""
 
     layers: int
     files: list[Path]
@@ -52,19 +54,21 @@ class CachedFrames:
 
     def read(self, row: int) -> Tensor:
         """Return one clip's (frames, hidden size)."""
-        number = int(self.first_rows.searchsorted(row, "right")) - 1
+        index = int(self.first_rows.searchsorted(row, "right")) - 1
         try:
-            with safe_open(self.files[number], "pt") as shard:
-                return shard.get_tensor(str(row - self.first_rows[number]))
+            with safe_open(self.files[index], "pt") as shard:
+                return shard.get_tensor(str(row - self.first_rows[index]))
         except (OSError, SafetensorError) as error:
             raise InputError(
-                f"{self.files[number]}: was removed or damaged during the run; the same command computes it "
+                f"{self.files[index]}: was removed or damaged during the run; the same command computes it "
                 "again and resumes"
             ) from error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Shard:
+    """One file of the cache, which holds consecutive clips of one corpus."""
+
     file: Path
     corpus: ClipSet
     rows: range
@@ -77,74 +81,91 @@ class _Shard:
 class LayerCache:
     """A folder of shards for one model's lowest `layers`.
 
-    The folder is named after the frozen weights, and a shard after its clips' audio. So any run that has the
-    same ones finds them, and none finds stale frames.
+    The folder is named after the frozen weights, and a shard after its clips' audio. So any run with the same
+    weights and audio finds them, and no run finds stale frames.
     """
 
     def __init__(
         self, root: Path, model: PreTrainedModel, featurizer: Featurizer, layers: int, dtype: torch.dtype
     ) -> None:
-        self._model, self._featurizer, self._layers, self._dtype = model, featurizer, layers, dtype
+        self._model = model
+        self._featurizer = featurizer
+        self._layers = layers
+        self._dtype = dtype
         self.folder = root / f"layers-{self._digest_model()}"
 
     def fill(self, groups: Sequence[Sequence[ClipSet]]) -> list[CachedFrames]:
         """Compute what no earlier or concurrent run has, and return a reader for each group of corpora."""
-        grouped = [[shard for corpus in corpora for shard in self._shards(corpus)] for corpora in groups]
-        unique = {shard.file: shard for shards in grouped for shard in shards}
-        missing = [shard for shard in unique.values() if not _is_whole(shard.file)]
+        shard_groups = [self._plan_shards(corpora) for corpora in groups]
+        shard_by_file = {shard.file: shard for shard in chain.from_iterable(shard_groups)}
+        missing = [shard for shard in shard_by_file.values() if not _is_whole(shard.file)]
         if missing:
             self._require_space(missing)
             with rounded_matrices(parts_of(self._model).layers[: self._layers], self._dtype):
                 self._compute_all(missing)
         else:
             logger.info("The output of the lowest %d layers is cached in %s", self._layers, self.folder)
-        return [self._reader(shards) for shards in grouped]
+        return [self._reader(shards) for shards in shard_groups]
+
+    def _plan_shards(self, corpora: Sequence[ClipSet]) -> list[_Shard]:
+        return [shard for corpus in corpora for shard in self._split_corpus(corpus)]
 
     def _reader(self, shards: list[_Shard]) -> CachedFrames:
-        first_rows = np.cumsum([0, *(len(shard.rows) for shard in shards)])[:-1]
-        return CachedFrames(self._layers, [shard.file for shard in shards], first_rows)
+        sizes = [len(shard.rows) for shard in shards]
+        first_rows = np.cumsum([0, *sizes])[:-1]
+        files = [shard.file for shard in shards]
+        return CachedFrames(layers=self._layers, files=files, first_rows=first_rows)
 
     def _digest_model(self) -> str:
-        anatomy, extractor = parts_of(self._model), self._featurizer.extractor
+        """Return a hash of everything that decides the frozen layers' output, except the audio."""
+        parts = parts_of(self._model)
+        extractor = self._featurizer.extractor
         settings = {"format_version": FORMAT_VERSION, "computed_in": dtype_name(self._dtype)}
-        settings |= {key: getattr(anatomy.config, key, None) for key in _CONFIG_KEYS}
+        settings |= {key: getattr(parts.config, key, None) for key in _CONFIG_KEYS}
         settings |= {key: getattr(extractor, key, None) for key in _EXTRACTOR_KEYS}
         digest = hashlib.sha256(json.dumps(settings).encode())
-        for module in [*anatomy.below_layers(), *anatomy.layers[: self._layers]]:
+        for module in [*parts.below_layers(), *parts.layers[: self._layers]]:
             for tensor in module.state_dict().values():
                 digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
-    def _shards(self, corpus: ClipSet) -> Iterator[_Shard]:
-        """A clip's own digest says whether it ends a shard, so adding or dropping one changes few shards."""
+    def _split_corpus(self, corpus: ClipSet) -> Iterator[_Shard]:
+        """Yield the corpus's shards.
+
+        A clip's hash decides whether it ends a shard, so adding or dropping a clip changes few shards.
+        """
         stored = corpus.clips.select_columns("audio")
-        clips = (clip for batch in stored.iter(_MEAN_SHARD_CLIPS) for clip in batch["audio"])
-        first, name = 0, hashlib.sha256()
+        clips = chain.from_iterable(batch["audio"] for batch in stored.iter(_MEAN_SHARD_CLIPS))
+        start = 0
+        shard_hash = hashlib.sha256()
         for end, clip in enumerate(clips, start=1):
-            digest = hashlib.sha256(clip["bytes"]).digest()
-            name.update(digest)
-            if digest[0] % _MEAN_SHARD_CLIPS == 0 or end in (first + _MAX_SHARD_CLIPS, len(stored)):
-                yield _Shard(self.folder / f"{name.hexdigest()[:32]}.safetensors", corpus, range(first, end))
-                first, name = end, hashlib.sha256()
+            clip_digest = hashlib.sha256(clip["bytes"]).digest()
+            shard_hash.update(clip_digest)
+            is_boundary = clip_digest[0] % _MEAN_SHARD_CLIPS == 0
+            if is_boundary or end - start == _MAX_SHARD_CLIPS or end == len(stored):
+                file = self.folder / f"{shard_hash.hexdigest()[:32]}.safetensors"
+                yield _Shard(file=file, corpus=corpus, rows=range(start, end))
+                start = end
+                shard_hash = hashlib.sha256()
 
     def _require_space(self, shards: list[_Shard]) -> None:
+        """Refuse to start unless the disk has room for `shards`."""
         seconds = np.concatenate([shard.seconds for shard in shards])
         frames = self._featurizer.count_encoder_frames(np.rint(seconds * audio.SAMPLE_RATE))
         needed = int(frames.sum()) * self._featurizer.config.hidden_size * STORED_DTYPE.itemsize
-        work = (
-            f"the output of the lowest {self._layers} layers for {terminal.duration(seconds.sum())} of audio"
-        )
+        duration = terminal.duration(seconds.sum())
+        contents = f"the output of the lowest {self._layers} layers for {duration} of audio"
         self.folder.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise InputError(
-                f"{self.folder}: has {terminal.size(free)} free, and {work} needs {terminal.size(needed)}; "
-                "give another cache_dir, or drop cache_frozen_layers"
+                f"{self.folder}: has {terminal.size(free)} free, and {contents} needs "
+                f"{terminal.size(needed)}; give another cache_dir, or drop cache_frozen_layers"
             )
-        logger.info("Caching %s needs %s of disk in %s", work, terminal.size(needed), self.folder)
+        logger.info("Caching %s needs %s of disk in %s", contents, terminal.size(needed), self.folder)
 
     def _compute_all(self, shards: list[_Shard]) -> None:
-        """Processes share the shards out through a lock on each, and then wait for those of the others."""
+        """Compute the shards that no other process has locked, and then wait for the locked ones."""
         with terminal.progress_bar() as progress:
             task = progress.add_task("Caching frozen layers", total=sum(len(shard.rows) for shard in shards))
             pending = {shard.file: shard for shard in shards}
@@ -153,30 +174,34 @@ class LayerCache:
                     with suppress(Timeout), FileLock(shard.file.with_suffix(".lock"), blocking=wait):
                         if not _is_whole(shard.file):
                             self._compute(shard)
-                        progress.advance(task, len(pending.pop(shard.file).rows))
+                        del pending[shard.file]
+                        progress.advance(task, len(shard.rows))
 
     def _compute(self, shard: _Shard) -> None:
+        """Run the frozen layers on a shard's clips, and write its file."""
         stored = shard.corpus.clips.select_columns(["id", "audio"])[shard.rows.start : shard.rows.stop]
-        budget = inference_batch_seconds(self._model.device)
+        batch_seconds = inference_batch_seconds(self._model.device)
         outputs = {}
-        for places in BucketBatchSampler(np.minimum(shard.seconds, budget), budget):
-            clips = [audio.from_flac(stored["audio"][place]["bytes"]) for place in places]
-            for place, output in zip(places, self._run_layers(clips), strict=True):
+        for indices in BucketBatchSampler(np.minimum(shard.seconds, batch_seconds), batch_seconds):
+            clips = [audio.from_flac(stored["audio"][index]["bytes"]) for index in indices]
+            for index, output in zip(indices, self._run_layers(clips), strict=True):
                 if not output.isfinite().all():
                     raise InputError(
-                        f"{stored['id'][place]}: the output of layer {self._layers} is not finite in "
+                        f"{stored['id'][index]}: the output of layer {self._layers} is not finite in "
                         "float16; check the clip, or drop cache_frozen_layers"
                     )
-                outputs[str(place)] = output
-        with atomic_write(shard.file) as draft:
+                outputs[str(index)] = output
+        with atomic_write(shard.file) as temporary:
             try:
-                save_file(outputs, draft)
+                save_file(outputs, temporary)
             except SafetensorError as error:
                 raise OSError(f"{shard.file}: {error}") from error
 
     @torch.no_grad()
     def _run_layers(self, clips: list[audio.Samples]) -> list[Tensor]:
-        model, featurizer = self._model.eval(), self._featurizer
+        """Return each clip's output of the frozen layers, on the host and in the stored type."""
+        model = self._model.eval()
+        featurizer = self._featurizer
         features, lengths = featurizer(clips)
         samples = np.maximum([len(clip) for clip in clips], featurizer.min_samples)
         frames = featurizer.count_encoder_frames(samples).tolist()
@@ -195,6 +220,7 @@ class LayerCache:
 
 
 def _is_whole(file: Path) -> bool:
+    """Return whether a shard exists and is not truncated."""
     try:
         with safe_open(file, "pt"):
             return True
