@@ -1,4 +1,4 @@
-"""Each part of the fast path beside what it replaces in transformers, on the same weights and input.
+"""Time each part of the fast path beside what it replaces in transformers, on the same weights and input.
 
 The parts take turns. Each is timed without gradients, and forward and backward if it has any.
 """
@@ -18,6 +18,7 @@ from benchmarks.common import corpora, models
 from benchmarks.common.turns import ratios
 from klaam_pipeline import BucketBatchSampler, terminal
 from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.devices import describe_device, disable_cudnn_attention
 from klaam_pipeline.modeling.encoder_parts import parts_of
@@ -27,13 +28,13 @@ from klaam_pipeline.modeling.filterbank import Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.modeling.precision import computing_in, dtype_name
 
-FRAMES_PER_SECOND = 50
-
 Work = Callable[[], object]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Part:
+    """One computation, in our version and in the one that it replaces."""
+
     name: str
     ours: Work
     theirs: Work
@@ -47,98 +48,121 @@ def median_batch(batch_seconds: float) -> list[float]:
     return batches[len(batches) // 2].tolist()
 
 
-def wav2vec2_parts(shape: str, seconds: list[float], device: torch.device) -> Iterator[Part]:
+def wav2vec2_parts(shape: str, samples: list[int], device: torch.device) -> Iterator[Part]:
+    """Yield the parts of wav2vec2 that apply on `device`, for clips of these lengths."""
     config = transformers.Wav2Vec2Config(**models.SHAPES[shape] | {"num_hidden_layers": 1, "layerdrop": 0.0})
     model = transformers.Wav2Vec2ForCTC(config).to(device).train()
     model.freeze_feature_encoder()
-    stock, samples = parts_of(model), [int(length * SAMPLE_RATE) for length in seconds]
-    waves = torch.randn(len(samples), max(samples), device=device)
+    original = parts_of(model)
+    waveforms = torch.randn(len(samples), max(samples), device=device)
     yield Part(
-        "feature encoder",
-        lambda: encoder.encode_features(stock, waves, samples),
-        lambda: model.base_model.feature_extractor(waves),
+        name="feature encoder",
+        ours=lambda: encoder.encode_features(original, waveforms, samples),
+        theirs=lambda: model.base_model.feature_extractor(waveforms),
         has_gradient=False,
     )
 
-    frames = [int(length * FRAMES_PER_SECOND) for length in seconds]
+    frames = wav2vec2_frames(samples).tolist()
     hidden = torch.randn(len(frames), max(frames), config.hidden_size, device=device, requires_grad=True)
-    positions = stock.positional_conv
+    positions = original.positional_conv
     yield Part(
-        "positional convolution",
-        lambda: positions.activation(convolve_positions(positions.conv, hidden)),
-        lambda: positions(hidden),
+        name="positional convolution",
+        ours=lambda: positions.activation(convolve_positions(positions.conv, hidden)),
+        theirs=lambda: positions(hidden),
     )
 
     converted = copy.deepcopy(model)
     encoder.convert(converted)
     packed = parts_of(converted)
-    for module in packed.layers.modules():  # these are timed apart
-        module.__class__ = {cpu_dropout.Dropout: nn.Dropout, onednn_linear.Linear: nn.Linear}.get(
-            type(module), type(module)
-        )
+    timed_separately = {cpu_dropout.Dropout: nn.Dropout, onednn_linear.Linear: nn.Linear}
+    for module in packed.layers.modules():
+        module.__class__ = timed_separately.get(type(module), type(module))
     yield Part(
-        "a layer on packed clips",
-        lambda: encoder.run_layers(packed, hidden, frames, 0),
-        lambda: layers.run_layers(stock, hidden, frames, 0),
+        name="a layer on packed clips",
+        ours=lambda: encoder.run_layers(packed, hidden, frames, 0),
+        theirs=lambda: layers.run_layers(original, hidden, frames, 0),
     )
     if device.type == "cpu":
         yield Part(
-            "dropout", lambda: cpu_dropout.dropout(hidden, 0.1), lambda: nn.functional.dropout(hidden, 0.1)
+            name="dropout",
+            ours=lambda: cpu_dropout.dropout(hidden, 0.1),
+            theirs=lambda: nn.functional.dropout(hidden, 0.1),
         )
     if device.type == "cpu" and torch.is_autocast_enabled("cpu"):
         heads = hidden.detach().bfloat16().unflatten(2, (config.num_attention_heads, -1)).transpose(1, 2)
         heads.requires_grad_()
         yield Part(
-            "attention in groups of heads",
-            lambda: packed_attention.attend(heads, heads, heads, None, 0.0, 0.125),
-            lambda: nn.functional.scaled_dot_product_attention(heads, heads, heads, scale=0.125),
+            name="attention in groups of heads",
+            ours=lambda: packed_attention.attend(heads, heads, heads, bias=None, dropout=0.0, scaling=0.125),
+            theirs=lambda: nn.functional.scaled_dot_product_attention(heads, heads, heads, scale=0.125),
         )
     dense = model.base_model.encoder.layers[0].feed_forward.intermediate_dense
     if onednn_linear.prefers_onednn(hidden, dense.weight):
         yield Part(
-            "oneDNN", lambda: onednn_linear.linear(hidden, dense.weight, dense.bias), lambda: dense(hidden)
+            name="oneDNN",
+            ours=lambda: onednn_linear.linear(hidden, dense.weight, dense.bias),
+            theirs=lambda: dense(hidden),
         )
 
 
-def w2v_bert_parts(shape: str, seconds: list[float], device: torch.device) -> Iterator[Part]:
+def w2v_bert_parts(shape: str, samples: list[int], device: torch.device) -> Iterator[Part]:
+    """Yield the parts of w2v-BERT, for clips of these lengths."""
     sizes = {key: models.SHAPES[shape][key] for key in ("hidden_size", "num_attention_heads")}
     config = transformers.Wav2Vec2BertConfig(num_hidden_layers=1, **sizes)
     layer = transformers.Wav2Vec2BertModel(config).encoder.layers[0].to(device).train()
-    frames = [int(length * FRAMES_PER_SECOND) for length in seconds]
+    frames = wav2vec2_frames(samples).tolist()  # w2v-BERT has the same frame rate
     hidden = torch.randn(len(frames), max(frames), config.hidden_size, device=device, requires_grad=True)
     valid = torch.from_numpy(valid_frames(frames, max(frames))).to(device)
+
+    attention = copy.deepcopy(layer.self_attn)
+    attention.__class__ = conformer.RelativeKeyAttention
     key_mask = torch.zeros(valid.shape, device=device).masked_fill(~valid, -torch.inf)[:, None, None]
-    relative, convolution = copy.deepcopy(layer.self_attn), copy.deepcopy(layer.conv_module)
-    relative.__class__ = conformer.RelativeKeyAttention
-    convolution.__class__ = conformer.ChannelsLastConvolution
-    stock_mask = transformers.masking_utils.create_bidirectional_mask(config, hidden, valid)
+    full_mask = transformers.masking_utils.create_bidirectional_mask(config, hidden, valid)
     yield Part(
-        "w2v-BERT's attention",
-        lambda: relative(hidden, key_mask)[0],
-        lambda: layer.self_attn(hidden, attention_mask=stock_mask)[0],
-    )
-    yield Part(
-        "w2v-BERT's convolution", lambda: convolution(hidden, valid), lambda: layer.conv_module(hidden, valid)
+        name="w2v-BERT's attention",
+        ours=lambda: attention(hidden, key_mask)[0],
+        theirs=lambda: layer.self_attn(hidden, attention_mask=full_mask)[0],
     )
 
-    extractor, rng = transformers.SeamlessM4TFeatureExtractor(), np.random.default_rng(0)
-    filterbank = Filterbank(extractor)
-    clips = [rng.standard_normal(int(length * SAMPLE_RATE), np.float32) for length in seconds]
+    convolution = copy.deepcopy(layer.conv_module)
+    convolution.__class__ = conformer.ChannelsLastConvolution
     yield Part(
-        "w2v-BERT's features, on the host",
-        lambda: filterbank(clips),
-        lambda: extractor(clips, sampling_rate=SAMPLE_RATE, return_tensors="pt"),
+        name="w2v-BERT's convolution",
+        ours=lambda: convolution(hidden, valid),
+        theirs=lambda: layer.conv_module(hidden, valid),
+    )
+
+    extractor = transformers.SeamlessM4TFeatureExtractor()
+    filterbank = Filterbank(extractor)
+    rng = np.random.default_rng(0)
+    clips = [rng.standard_normal(count, np.float32) for count in samples]
+    yield Part(
+        name="w2v-BERT's features, on the host",
+        ours=lambda: filterbank(clips),
+        theirs=lambda: extractor(clips, sampling_rate=SAMPLE_RATE, return_tensors="pt"),
         has_gradient=False,
     )
 
 
-def milliseconds(work: Work, dtype: torch.dtype, device: torch.device) -> float:
+def time_milliseconds(work: Work, dtype: torch.dtype, device: torch.device) -> float:
+    """Time one call of `work`, with its backward pass if its output needs a gradient."""
     started = models.now()
     with computing_in(dtype, device):
         output = work()
     if isinstance(output, Tensor) and output.requires_grad:
         output.backward(torch.ones_like(output))
     return 1000 * (models.now() - started)
+
+
+def compare(part: Part, rounds: int, dtype: torch.dtype, device: torch.device) -> tuple[str, str]:
+    """Return our median time in milliseconds, and how many times faster that is."""
+    our_times = []
+    their_times = []
+    for _ in range(rounds + 1):
+        our_times.append(time_milliseconds(part.ours, dtype, device))
+        their_times.append(time_milliseconds(part.theirs, dtype, device))
+    # The first round warms up.
+    return f"{statistics.median(our_times[1:]):,.1f}", ratios(their_times[1:], our_times[1:])
 
 
 def main() -> None:
@@ -151,25 +175,21 @@ def main() -> None:
     )
     parser.add_argument("--batch_seconds", type=float, default=200 if on_gpu else 20)
     parser.add_argument("--rounds", type=int, default=21 if on_gpu else 5)
-    given = parser.parse_args()
-    dtype, seconds = getattr(torch, given.dtype), median_batch(given.batch_seconds)
+    args = parser.parse_args()
+    dtype = getattr(torch, args.dtype)
+    seconds = median_batch(args.batch_seconds)
+    samples = [int(length * SAMPLE_RATE) for length in seconds]
     disable_cudnn_attention()
 
     with computing_in(dtype, device):  # which parts apply depends on it
-        parts = [*wav2vec2_parts(given.model, seconds, device), *w2v_bert_parts(given.model, seconds, device)]
-
-    def compare(part: Part) -> tuple[str, str]:
-        """Return our time, and how much faster that is."""
-        contenders = (part.ours, part.theirs)
-        turns = [[milliseconds(work, dtype, device) for work in contenders] for _ in range(given.rounds + 1)]
-        ours, theirs = zip(*turns[1:], strict=True)  # the first turn warms up
-        return f"{statistics.median(ours):,.1f}", ratios(theirs, ours)
+        parts = [*wav2vec2_parts(args.model, samples, device), *w2v_bert_parts(args.model, samples, device)]
 
     rows = []
     for part in parts:
         with torch.no_grad():
-            forward = compare(part)
-        rows.append((part.name, *forward, *(compare(part) if part.has_gradient else ("", ""))))
+            forward = compare(part, args.rounds, dtype, device)
+        with_backward = compare(part, args.rounds, dtype, device) if part.has_gradient else ("", "")
+        rows.append((part.name, *forward, *with_backward))
     batch = f"{len(seconds)} clips of up to {max(seconds):.1f} s"
     print(f"{batch}, in {dtype_name(dtype)}, on {describe_device(device)}")
     print(terminal.table(["", "forward, ms", "faster by", "with backward, ms", "faster by"], rows))

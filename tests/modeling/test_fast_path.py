@@ -31,7 +31,7 @@ def chosen_path(folder, dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("kind", "path"),
+    ("family", "path"),
     [
         ("wav2vec2", "fast"),
         ("mms", "fast"),
@@ -41,8 +41,8 @@ def chosen_path(folder, dtype=torch.float32):
         ("w2v-bert-rotary", "transformers"),
     ],
 )
-def test_each_encoder_takes_the_fastest_path_that_applies(tmp_path, caplog, kind, path, dtype):
-    assert chosen_path(tiny_model(tmp_path, kind), dtype) == path
+def test_each_encoder_takes_the_fastest_path_that_applies(tmp_path, caplog, family, path, dtype):
+    assert chosen_path(tiny_model(tmp_path, family), dtype) == path
     assert "path" not in caplog.text
 
 
@@ -54,38 +54,38 @@ def test_the_fast_path_is_the_default_on_a_gpu_but_not_under_fsdp(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "obstacle"),
+    ("family", "settings", "obstacle"),
     [
         ("wavlm", {}, "a wavlm model"),
         ("strided", {}, "strided"),
         ("wav2vec2", {"freeze_feature_encoder": False}, "feature encoder that is trained"),
     ],
 )
-def test_where_it_does_not_apply_asking_for_it_is_refused(tmp_path, kind, settings, obstacle):
-    model, _ = load(tiny_model(tmp_path, kind), **settings)
+def test_asking_for_the_fast_path_is_refused_where_it_does_not_apply(tmp_path, family, settings, obstacle):
+    model, _ = load(tiny_model(tmp_path, family), **settings)
     with pytest.raises(InputError, match=f"does not apply to .*{obstacle}"):
         candidate_paths(model, CPU, True)
 
 
-def raises(positions):
+def raise_cuda_error(positions):
     raise RuntimeError("CUDA error: no kernel image")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("spoil", "warning"),
+    ("corrupt", "warning"),
     [
-        (raises, "raised RuntimeError (CUDA error"),
+        (raise_cuda_error, "raised RuntimeError (CUDA error"),
         (lambda positions: positions.flip(1), "differs from transformers in its logits"),
         (lambda positions: positions * torch.nan, "differs from transformers in its logits"),
         (lambda positions: positions.detach(), "differs from transformers in the gradient of"),
     ],
 )
 def test_a_faulty_fast_path_is_dropped_and_its_feature_encoder_kept(
-    tiny_model, monkeypatch, caplog, spoil, warning, dtype
+    tiny_model, monkeypatch, caplog, corrupt, warning, dtype
 ):
     convolve = encoder.convolve_positions
-    monkeypatch.setattr(encoder, "convolve_positions", lambda *inputs: spoil(convolve(*inputs)))
+    monkeypatch.setattr(encoder, "convolve_positions", lambda *inputs: corrupt(convolve(*inputs)))
     assert chosen_path(tiny_model, dtype) == "fast feature encoder"
     assert f"The fast path {warning}" in caplog.text
 
@@ -103,11 +103,11 @@ def test_a_fault_that_only_half_precision_has_is_found(tiny_model, monkeypatch, 
 
 
 def test_a_kernel_that_only_dropout_uses_is_tried(tiny_model, monkeypatch):
-    monkeypatch.setattr(packed_attention, "drop", Mock(side_effect=RuntimeError("no kernel")))
+    monkeypatch.setattr(packed_attention, "apply_dropout", Mock(side_effect=RuntimeError("no kernel")))
     assert chosen_path(tiny_model) == "fast feature encoder"
 
 
-def test_a_faulty_feature_encoder_leaves_transformers(tiny_model, monkeypatch):
+def test_a_faulty_feature_encoder_falls_back_to_transformers(tiny_model, monkeypatch):
     monkeypatch.setattr(encoder, "FastFeatureEncoder", Mock(side_effect=RuntimeError("no kernel")))
     assert chosen_path(tiny_model) == "transformers"
 

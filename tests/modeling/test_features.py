@@ -22,27 +22,28 @@ def assert_same_features(clips, extractor, tolerance):
 @given(
     st.lists(st.integers(1_500, 9_000), min_size=1, max_size=4), st.sampled_from([1e-4, 0.3]), st.floats(0, 1)
 )
-def test_the_features_and_their_padding_are_transformers(lengths, level, padding_value):
+def test_filterbank_features_and_padding_match_transformers(lengths, level, padding_value):
     rng = np.random.default_rng(0)
     clips = [rng.normal(level / 2, level, length).astype(np.float32) for length in lengths]
     assert_same_features(clips, SeamlessM4TFeatureExtractor(padding_value=padding_value), 1e-4)
 
 
-def test_the_features_of_real_speech_are_transformers(real_data):
+def test_filterbank_matches_transformers_on_real_speech(real_data):
     files = sorted((real_data / "arabic/commonlanguage/audio").iterdir())[:4]
     clips = [np.concatenate(list(audio.stream(file))) for file in files]
     assert_same_features(clips, SeamlessM4TFeatureExtractor(), 1e-4)
 
 
-def test_the_empty_bands_of_pure_tones_are_transformers_too():
+def test_filterbank_matches_transformers_in_the_empty_bands_of_pure_tones():
     clip = audio.from_flac(audio.to_flac(spoken("باب سلم", np.random.default_rng(0))))
     assert_same_features([clip], SeamlessM4TFeatureExtractor(), 1e-4)
 
 
 @settings(max_examples=25)
 @given(st.lists(st.integers(400, 9_000), min_size=1, max_size=4), st.sampled_from([1e-4, 0.3]), st.booleans())
-def test_waveforms_have_the_extractors_bits(lengths, level, do_normalize):
-    rng, extractor = np.random.default_rng(0), Wav2Vec2FeatureExtractor(do_normalize=do_normalize)
+def test_featurizer_matches_the_waveform_extractor_bit_for_bit(lengths, level, do_normalize):
+    rng = np.random.default_rng(0)
+    extractor = Wav2Vec2FeatureExtractor(do_normalize=do_normalize)
     clips = [rng.normal(level / 2, level, length).astype(np.float32) for length in lengths]
     expected = extractor(
         clips, sampling_rate=16_000, padding=True, return_attention_mask=True, return_tensors="pt"
@@ -50,6 +51,6 @@ def test_waveforms_have_the_extractors_bits(lengths, level, do_normalize):
     assert torch.equal(Featurizer(Wav2Vec2Config(), extractor)(clips)[0], expected["input_values"])
 
 
-def test_digital_silence_gives_zeros():
+def test_filterbank_of_digital_silence_gives_zeros():
     features, _ = Filterbank(SeamlessM4TFeatureExtractor())([np.zeros(8_000, np.float32)])
     assert features.abs().max() == pytest.approx(0)

@@ -26,26 +26,22 @@ def load(folder, text="اب", **settings):
 
 def test_the_vocabulary_is_sorted_and_the_tokenizer_agrees_with_it():
     vocabulary = build_vocabulary(["الله b", "a"])
-    assert (
-        list(vocabulary)
-        == list(build_vocabulary(["a", "b الله"]))
-        == ["<pad>", "<unk>", "|", "a", "b", "ا", "ل", "ه"]
-    )
+    assert list(vocabulary) == ["<pad>", "<unk>", "|", "a", "b", "ا", "ل", "ه"]
+    assert list(build_vocabulary(["a", "b الله"])) == list(vocabulary)
     tokenizer = make_tokenizer(vocabulary)
     assert len(tokenizer) == len(vocabulary)
-    assert encode("الله ax", vocabulary) == tokenizer("الله ax").input_ids == [5, 6, 6, 7, 2, 3, 1]
+    assert encode("الله ax", vocabulary) == [5, 6, 6, 7, 2, 3, 1]
+    assert tokenizer("الله ax").input_ids == [5, 6, 6, 7, 2, 3, 1]
     assert tokenizer.decode([3, 3, 0, 3, 2, 4]) == "aa b"
 
 
-def test_the_head_starts_from_the_nearest_sounding_rows(tiny_model):
-    old, old_rows = (
-        AutoModelForCTC.from_pretrained(tiny_model).lm_head,
-        AutoTokenizer.from_pretrained(tiny_model).get_vocab(),
-    )
+def test_the_head_starts_from_the_nearest_sounding_tokens(tiny_model):
+    old_head = AutoModelForCTC.from_pretrained(tiny_model).lm_head
+    old_token_to_id = AutoTokenizer.from_pretrained(tiny_model).get_vocab()
     model, processor = load(tiny_model, "ب ص k 7")
-    rows = processor.tokenizer.get_vocab()
+    token_to_id = processor.tokenizer.get_vocab()
     for token, source in {"<pad>": "<pad>", "|": "|", "ب": "B", "ص": "S", "k": "K", "7": "<unk>"}.items():
-        assert torch.equal(model.lm_head.weight[rows[token]], old.weight[old_rows[source]])
+        assert torch.equal(model.lm_head.weight[token_to_id[token]], old_head.weight[old_token_to_id[source]])
 
 
 def test_every_arabic_letter_has_a_latin_neighbour_and_prefers_an_arabic_one():
@@ -54,20 +50,21 @@ def test_every_arabic_letter_has_a_latin_neighbour_and_prefers_an_arabic_one():
 
 
 def test_a_vocabulary_of_the_old_size_does_not_keep_the_old_head(tiny_model):
-    old = AutoModelForCTC.from_pretrained(tiny_model).lm_head
+    old_head = AutoModelForCTC.from_pretrained(tiny_model).lm_head
     model, _ = load(tiny_model, ALPHABET[:29], init_head="random")
-    assert model.lm_head.weight.shape == old.weight.shape
-    assert not (model.lm_head.weight == old.weight).any()
+    assert model.lm_head.weight.shape == old_head.weight.shape
+    assert not (model.lm_head.weight == old_head.weight).any()
 
 
-def test_a_half_precision_checkpoint_without_a_head(tmp_path):
+def test_a_half_precision_checkpoint_without_a_head_loads_in_float32(tmp_path):
     from transformers import Wav2Vec2ForPreTraining
 
     folder = making.tiny_model(tmp_path, head=False, feat_extract_norm="layer", do_stable_layer_norm=True)
     Wav2Vec2ForPreTraining.from_pretrained(folder).half().save_pretrained(folder)
     model, _ = load(folder, mask_time_prob=0.1, num_hidden_layers=1)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
-    assert (model.lm_head.out_features, len(model.base_model.encoder.layers)) == (5, 1)
+    assert model.lm_head.out_features == 5
+    assert len(model.base_model.encoder.layers) == 1
     assert 0 < model.base_model.masked_spec_embed.min() < model.base_model.masked_spec_embed.max() < 1
 
 
@@ -87,7 +84,8 @@ def test_a_recipe_adds_and_sizes_w2v_berts_adapter(tmp_path, head, kernel, strid
     model, processor = load(folder, add_adapter=True, output_hidden_size=16, freeze_layers=2, **sizes)
     trained = {name.split(".")[1] for name, weight in model.named_parameters() if weight.requires_grad}
     assert trained == {"adapter", "weight", "bias"}
-    assert (model.lm_head.in_features, len(model.base_model.adapter.layers)) == (16, layers)
+    assert model.lm_head.in_features == 16
+    assert len(model.base_model.adapter.layers) == layers
     collate = Collator(model, processor)
     for samples in (100, 5_040, 5_360, 5_680, 30_000):  # each has an even number of windows
         batch = collate([(noise(samples), "ا")])
@@ -109,12 +107,12 @@ def test_a_recipe_adds_and_sizes_w2v_berts_adapter(tmp_path, head, kernel, strid
         ),
     ],
 )
-def test_an_adapter_that_cannot_be_is_refused(tmp_path, encoder, settings, message):
+def test_an_impossible_adapter_is_refused(tmp_path, encoder, settings, message):
     with pytest.raises(InputError, match=message):
         load(making.tiny_model(tmp_path, encoder), **settings)
 
 
-def test_a_folder_that_is_no_model(tmp_path):
+def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="cannot be loaded"):
         load(tmp_path)
 
@@ -129,32 +127,36 @@ def noise(samples):
 
 
 @pytest.mark.parametrize("encoder", making.ENCODERS)
-def test_frames_and_logits_are_the_stock_models_in_any_batch(tmp_path, encoder):
+def test_frames_and_logits_match_transformers_in_any_batch(tmp_path, encoder):
     model, processor = load(making.tiny_model(tmp_path, encoder))
-    stock = AutoModelForCTC.from_pretrained(tmp_path)
-    stock.lm_head = model.lm_head
+    reference = AutoModelForCTC.from_pretrained(tmp_path)
+    reference.lm_head = model.lm_head
     collate = Collator(model, processor)
     clips = [noise(samples) for samples in (100, 880, 5_000, 5_200, 5_500, 30_000)]
     batch = collate([(clip, "ا") for clip in clips])
     for clip, frames, logits in zip(clips, batch["frames"], logits_of(model, batch), strict=True):
-        own = collate([(clip, "ا")])
-        assert stock._get_feat_extract_output_lengths(torch.tensor(own["lengths"])) == frames
-        mask = None if collate.featurizer.takes_waveform else making.attention_mask(own)
-        alone = stock(own["features"], attention_mask=mask).logits[0, :frames]
-        torch.testing.assert_close(logits_of(model, own)[0, :frames], alone, atol=1e-4, rtol=0)
+        single = collate([(clip, "ا")])
+        assert reference._get_feat_extract_output_lengths(torch.tensor(single["lengths"])) == frames
+        mask = None if collate.featurizer.takes_waveform else making.attention_mask(single)
+        alone = reference(single["features"], attention_mask=mask).logits[0, :frames]
+        torch.testing.assert_close(logits_of(model, single)[0, :frames], alone, atol=1e-4, rtol=0)
         if padding_is_neutral(model.config):
             torch.testing.assert_close(logits[:frames], alone, atol=1e-4, rtol=0)
 
 
-def test_padding_changes_the_stock_group_norm(tiny_model):
-    stock, collate = AutoModelForCTC.from_pretrained(tiny_model), Collator(*load(tiny_model))
-    alone, batch = collate([(noise(5_000), "ا")]), collate([(noise(5_000), "ا"), (noise(30_000), "ب")])
-    own, padded = (stock(b["features"], making.attention_mask(b)).logits[0, :15] for b in (alone, batch))
-    assert not torch.allclose(own, padded, atol=1e-3)
+def test_padding_changes_the_group_norm_of_transformers(tiny_model):
+    reference = AutoModelForCTC.from_pretrained(tiny_model)
+    collate = Collator(*load(tiny_model))
+
+    def first_clips_logits(*lengths):
+        batch = collate([(noise(samples), "ا") for samples in lengths])
+        return reference(batch["features"], making.attention_mask(batch)).logits[0, :15]
+
+    assert not torch.allclose(first_clips_logits(5_000), first_clips_logits(5_000, 30_000), atol=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "gap", "meanings"),
+    ("tokens", "word_delimiter", "meanings"),
     [
         ("ا ب ل أ ، | [UNK] [PAD]", "|", "ا ب ل أ ، | <unk> <pad>"),
         ("A b | $ H h / [UNK] [PAD]", "/", "ا ب آ ش ح ه | <unk> <pad>"),
@@ -162,33 +164,32 @@ def test_padding_changes_the_stock_group_norm(tiny_model):
     ],
     ids=["arabic", "buckwalter", "buckwalter with latin words"],
 )
-def test_an_arabic_checkpoint_keeps_its_head_and_gains_letters(tmp_path, tokens, gap, meanings):
-    tokens, special = (
-        tokens.split(),
-        {"pad_token": "[PAD]", "unk_token": "[UNK]", "word_delimiter_token": gap},
-    )
+def test_an_arabic_checkpoint_keeps_its_head_and_gains_letters(tmp_path, tokens, word_delimiter, meanings):
+    tokens = tokens.split()
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "word_delimiter_token": word_delimiter}
     making.tiny_model(tmp_path, tokens=tokens, tokenizer=special, pad_token_id=len(tokens) - 1)
     model, processor = load(tmp_path, "باب پ ز")
     vocabulary = processor.tokenizer.get_vocab()
     assert sorted(vocabulary, key=vocabulary.get) == [*meanings.split(), "ز", "پ"]
-    assert model.config.pad_token_id == processor.tokenizer.pad_token_id == len(tokens) - 1
+    assert model.config.pad_token_id == len(tokens) - 1
+    assert processor.tokenizer.pad_token_id == len(tokens) - 1
     batch = Collator(model, processor)([(noise(30_000), "ا")])
-    before, after = (
-        AutoModelForCTC.from_pretrained(tmp_path)(batch["features"]).logits,
-        logits_of(model, batch),
-    )
+    before = AutoModelForCTC.from_pretrained(tmp_path)(batch["features"]).logits
+    after = logits_of(model, batch)
     torch.testing.assert_close(after[..., : len(tokens)], before, atol=1e-4, rtol=0)
     assert torch.equal(after.argmax(-1), before.argmax(-1))
 
 
 def test_english_is_not_taken_for_buckwalter(tmp_path):
     making.tiny_model(tmp_path, tokens=["<pad>", "<unk>", "|", *string.ascii_letters, "'", "&", "$"])
-    assert list(load(tmp_path)[1].tokenizer.get_vocab()) == ["<pad>", "<unk>", "|", "ا", "ب"]
+    _, processor = load(tmp_path)
+    assert list(processor.tokenizer.get_vocab()) == ["<pad>", "<unk>", "|", "ا", "ب"]
 
 
 def test_new_adapters_change_nothing_until_they_are_trained(tmp_path):
     making.tiny_model(tmp_path, "xls-r")
-    (plain, processor), (adapted, _) = load(tmp_path), load(tmp_path, adapter_attn_dim=4)
+    plain, processor = load(tmp_path)
+    adapted, _ = load(tmp_path, adapter_attn_dim=4)
     batch = Collator(plain, processor)([(noise(9_000), "ا")])
     assert torch.equal(logits_of(adapted, batch), logits_of(plain, batch))
     assert adapted.base_model.encoder.layers[0].adapter_layer.linear_1.weight.std() > 0.01
@@ -204,7 +205,7 @@ def test_new_adapters_change_nothing_until_they_are_trained(tmp_path):
         ({"mask_feature_length": 33}, "mask_feature_length is 33, and .* has 32 channels"),
     ],
 )
-def test_settings_that_the_checkpoint_cannot_honour(tiny_model, settings, message):
+def test_settings_that_the_checkpoint_cannot_honour_are_refused(tiny_model, settings, message):
     with pytest.raises(InputError, match=message):
         load(tiny_model, **settings)
 
@@ -219,16 +220,14 @@ def test_checkpoints_mask_feature_length_must_fit_once_masking_is_on(tmp_path):
     assert logits_of(model.train(), batch).isfinite().all()
 
 
-def test_base_960h_spells_arabic_before_any_training(real_data):
+def test_base_960h_writes_arabic_before_any_training(real_data):
     model, processor = load("facebook/wav2vec2-base-960h", ALPHABET)
     samples = np.array([399, 400, 3_280, 16_000])
-    assert (
-        Collator(model, processor).featurizer.count_frames(samples).tolist()
-        == wav2vec2_frames(samples).tolist()
-        == [0, 1, 10, 49]
-    )
+    assert Collator(model, processor).featurizer.count_frames(samples).tolist() == [0, 1, 10, 49]
+    assert wav2vec2_frames(samples).tolist() == [0, 1, 10, 49]
     assert model.base_model.masked_spec_embed.isfinite().all()
     speech = np.concatenate(list(audio.stream(real_data / "english/ljspeech/wavs/LJ001-0002.wav")))
     path = logits_of(model, Collator(model, processor)([(speech, "ا")]))[0].argmax(-1)
     last_word = processor.tokenizer.decode(path).split()[-1]  # "modern"
-    assert (last_word[0], last_word[-2:]) == ("م", "رن")
+    assert last_word.startswith("م")
+    assert last_word.endswith("رن")

@@ -1,4 +1,4 @@
-"""The fast path against transformers' own model, which gets each clip alone and so sees no padding."""
+"""The fast path against the transformers model, which gets each clip alone and so sees no padding."""
 
 import numpy as np
 import pytest
@@ -43,15 +43,21 @@ CHANGED = "transformers has rearranged wav2vec2; bring klaam_pipeline/modeling/f
 
 @pytest.fixture(params=["default", "onednn"])
 def library(request, monkeypatch):
-    """Of the matrix products, whatever the CPU and however small the model."""
+    """Force each library for matrix multiplications, whatever the CPU and however small the model."""
     if request.param == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
     monkeypatch.setattr(onednn_linear, "_MKL_IS_SLOW", request.param == "onednn")
-    monkeypatch.setattr(onednn_linear, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(onednn_linear, "_MIN_WEIGHTS", 0)
     return request.param
 
 
-def load(folder, fast, device="cpu", **config):
+def tiny_variant(folder, variant, **overrides):
+    family, config = VARIANTS[variant]
+    return making.tiny_model(folder, family, **config, **overrides)
+
+
+def load(folder, path=None, device="cpu", **config):
+    """Return the model on a forward path, or without one the plain transformers model."""
     model = AutoModelForCTC.from_pretrained(folder, ctc_loss_reduction="sum", **config).train()
     parts_of(model).conv_layers.requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
@@ -59,9 +65,9 @@ def load(folder, fast, device="cpu", **config):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a fault
                 parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
-    if fast is not None:
+    if path:
         install_forward(model)
-        set_path(model, ForwardPath.FAST if fast else ForwardPath.TRANSFORMERS)
+        set_path(model, path)
     return model.to(device)
 
 
@@ -72,11 +78,12 @@ def make_batch(lengths, seed=0):
 
 
 def error(actual, expected):
+    """Return the distance between two tensors, as a share of the expected norm."""
     return float((actual.detach().cpu().float() - expected.detach()).norm() / expected.detach().norm())
 
 
 def gradients(model):
-    return {name: own.grad.cpu() for name, own in model.named_parameters() if own.grad is not None}
+    return {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
 
 
 @pytest.mark.usefixtures("library")
@@ -85,30 +92,33 @@ def gradients(model):
     ("variant", "dtype"),
     [*((name, torch.float32) for name in VARIANTS), ("wav2vec2", torch.bfloat16), ("xls-r", torch.bfloat16)],
 )
-def test_logits_loss_and_gradients_are_the_stock_models(tmp_path, monkeypatch, variant, dtype, device):
+def test_logits_loss_and_gradients_match_transformers(tmp_path, monkeypatch, variant, dtype, device):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    kind, config = VARIANTS[variant]
-    folder = making.tiny_model(tmp_path, kind, mask_time_prob=0.1, **config)
-    stock, fast = load(folder, None), load(folder, True, device)
+    folder = tiny_variant(tmp_path, variant, mask_time_prob=0.1)
+    reference = load(folder)
+    fast = load(folder, ForwardPath.FAST, device)
     # One frame, each side of a frame's edge and of a piece's, and several blocks of the FFT.
-    waves, lengths = make_batch([760, 3_279, 3_280, 16_399, 16_400, 90_000])
-    frames = stock._get_feat_extract_output_lengths(torch.tensor(lengths))
+    waveforms, lengths = make_batch([760, 3_279, 3_280, 16_399, 16_400, 90_000])
+    frames = reference._get_feat_extract_output_lengths(torch.tensor(lengths))
     labels = torch.randint(4, 30, (len(lengths), 4)).masked_fill(2 * torch.arange(4) >= frames[:, None], -100)
     time_mask = torch.rand(len(lengths), int(frames.max())) < 0.2
 
     with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-        logits = fast(waves.to(device), lengths, time_mask.to(device))
+        logits = fast(waveforms.to(device), lengths, time_mask.to(device))
     counts = (labels >= 0).sum(-1).tolist()
     losses = clip_losses(logits, frames.tolist(), labels.to(device), counts, fast.config)
     losses.sum().backward()
     for clip, (length, count) in enumerate(zip(lengths, frames, strict=True)):
-        hidden = stock.base_model(waves[clip, None, :length], mask_time_indices=time_mask[clip, None, :count])
-        expected = stock.lm_head(hidden.last_hidden_state)
-        loss = clip_losses(expected, [int(count)], labels[clip, None], [counts[clip]], stock.config)
+        hidden = reference.base_model(
+            waveforms[clip, None, :length], mask_time_indices=time_mask[clip, None, :count]
+        )
+        expected = reference.lm_head(hidden.last_hidden_state)
+        loss = clip_losses(expected, [int(count)], labels[clip, None], [counts[clip]], reference.config)
         loss.sum().backward()
         assert error(logits[clip, :count], expected[0]) < TOLERANCE[dtype], CHANGED
         assert error(losses[clip], loss) < TOLERANCE[dtype], CHANGED
-    ours, theirs = gradients(fast), gradients(stock)
+    ours = gradients(fast)
+    theirs = gradients(reference)
     assert ours.keys() == theirs.keys(), CHANGED
     for name in theirs:
         if not name.endswith("k_proj.bias"):  # softmax ignores it, so its gradient is rounding alone
@@ -116,9 +126,9 @@ def test_logits_loss_and_gradients_are_the_stock_models(tmp_path, monkeypatch, v
 
 
 @pytest.mark.parametrize("variant", ["wav2vec2", "xls-r", "hubert-large"])
-def test_the_stock_modules_are_arranged_as_the_fast_path_expects(tmp_path, variant):
-    """A module that the fast path does not know of would be left out without a word."""
-    base = load(making.tiny_model(tmp_path, VARIANTS[variant][0], **VARIANTS[variant][1]), None).base_model
+def test_the_modules_of_transformers_are_arranged_as_the_fast_path_expects(tmp_path, variant):
+    """A module that the fast path does not know of would be skipped silently."""
+    base = load(tiny_variant(tmp_path, variant)).base_model
 
     def children(module):
         return {name for name, _ in module.named_children()}
@@ -130,7 +140,7 @@ def test_the_stock_modules_are_arranged_as_the_fast_path_expects(tmp_path, varia
     assert children(base.encoder.pos_conv_embed) == {"conv", "padding", "activation"}, CHANGED
 
 
-def test_the_real_checkpoint_on_real_speech(real_data):
+def test_base_960h_matches_transformers_on_real_speech(real_data):
     files = sorted((real_data / "english/ljspeech").rglob("*.wav"))[:2]
     clips = [torch.from_numpy(np.concatenate(list(audio.stream(file)))[:40_000]) for file in files]
     clips = [(clip - clip.mean()) / clip.std() for clip in clips]
@@ -145,30 +155,33 @@ def test_the_real_checkpoint_on_real_speech(real_data):
 
 
 @pytest.mark.parametrize("variant", ["wav2vec2", "xls-r", "odd"])
-def test_the_front_end_of_a_whole_batch_as_a_gpu_runs_it(tmp_path, monkeypatch, variant):
-    model = load(making.tiny_model(tmp_path, VARIANTS[variant][0], **VARIANTS[variant][1]), True)
-    waves, lengths = make_batch([5_000, 20_239, 20_240, 777])
-    in_pieces = model(waves, lengths)
+def test_the_feature_encoder_of_a_whole_batch_as_a_gpu_runs_it(tmp_path, monkeypatch, variant):
+    model = load(tiny_variant(tmp_path, variant), ForwardPath.FAST)
+    waveforms, lengths = make_batch([5_000, 20_239, 20_240, 777])
+    in_pieces = model(waveforms, lengths)
     monkeypatch.setattr(
-        FastFeatureEncoder, "_run_in_pieces", lambda self, waves, _, *first: self._run(waves, *first)
+        FastFeatureEncoder,
+        "_run_in_pieces",
+        lambda self, waveforms, _, *weights: self._run(waveforms, *weights),
     )
-    assert error(model(waves, lengths), in_pieces) < TOLERANCE[torch.float32]
+    assert error(model(waveforms, lengths), in_pieces) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("heads_at_once", [0.5, 2, 9])
-def test_attention_in_groups_of_heads_is_torchs(monkeypatch, heads_at_once, biased):
+def test_attention_in_groups_of_heads_matches_torch(monkeypatch, heads_at_once, biased):
     monkeypatch.setattr(packed_attention, "_CACHED_SCORES", int(heads_at_once * 2 * 7 * 7))
     set_seed(0)
     inputs = [torch.randn(2, 5, 7, size, requires_grad=True) for size in (8, 8, 8, 7)]
     query, key, value, bias = (part.bfloat16() for part in inputs)
     ours = packed_attention.attend(query, key, value, bias if biased else None, 0.0, 0.3).float()
-    torchs = torch.nn.functional.scaled_dot_product_attention(*inputs[: 3 + biased], scale=0.3)
-    results = [
-        [output, *torch.autograd.grad(output.square().sum(), inputs[: 3 + biased])]
-        for output in (ours, torchs)
-    ]
-    for found, expected in zip(*results, strict=True):
+    used_inputs = inputs if biased else inputs[:3]
+    theirs = torch.nn.functional.scaled_dot_product_attention(*used_inputs, scale=0.3)
+
+    def with_gradients(output):
+        return [output, *torch.autograd.grad(output.square().sum(), used_inputs)]
+
+    for found, expected in zip(with_gradients(ours), with_gradients(theirs), strict=True):
         assert (found - expected).norm() < 0.02 * expected.norm()
 
 
@@ -176,81 +189,96 @@ def test_the_flash_kernel_accepts_the_call_on_shapes_alone():
     query, key, value = (
         torch.empty(1, 4, 30, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)
     )
-    packing = Packing([10, 20], torch.empty(3, dtype=torch.int32, device="meta"), 20, in_one_kernel=True)
+    edges = torch.empty(3, dtype=torch.int32, device="meta")
+    packing = Packing(frames=[10, 20], edges=edges, longest=20, in_one_kernel=True)
     output, _ = attend_packed(None, query, key, value, packing, dropout=0.1, scaling=0.125)
     output.sum().backward()
-    assert (output.shape, key.grad.shape) == ((30, 4, 64), key.shape)
+    assert output.shape == (30, 4, 64)
+    assert key.grad.shape == key.shape
     assert "FlashAttention" in output.grad_fn.name()
 
 
 @pytest.mark.parametrize("trained", [(0,), (1,), (2,), (1, 2), (0, 1, 2)])
-def test_a_product_whose_parts_are_frozen_can_be_repeated_and_measured(library, trained):
+def test_onednn_linear_with_frozen_inputs_can_be_repeated_and_measured(library, trained):
     parts = [torch.randn(shape) for shape in [(2, 300, 96), (80, 96), (80,)]]
     wanted = [parts[number].requires_grad_() for number in trained]
 
-    def differentiate(product):
-        return torch.autograd.grad(product(*parts).sin().sum(), wanted)
+    def differentiate(linear):
+        return torch.autograd.grad(linear(*parts).sin().sum(), wanted)
 
-    first, second, stock = map(
-        differentiate, [onednn_linear.linear, onednn_linear.linear, torch.nn.functional.linear]
-    )
+    first = differentiate(onednn_linear.linear)
+    second = differentiate(onednn_linear.linear)
+    reference = differentiate(torch.nn.functional.linear)
     assert all(map(torch.equal, first, second))
-    assert max(map(error, first, stock)) < TOLERANCE[torch.float32]
-    assert ("Product" in onednn_linear.linear(*parts).grad_fn.name()) == (library == "onednn")
+    assert max(map(error, first, reference)) < TOLERANCE[torch.float32]
+    assert ("OneDnnLinear" in onednn_linear.linear(*parts).grad_fn.name()) == (library == "onednn")
     assert peak_bytes(lambda: differentiate(onednn_linear.linear)) > 2 * 300 * 80 * 4
 
 
 @pytest.mark.usefixtures("library")
 def test_a_clip_of_nan_spoils_no_other(tiny_model):
-    waves, lengths = make_batch([5_000, 5_120, 5_000])
-    waves[1] = torch.nan
-    assert load(tiny_model, True)(waves, lengths).isfinite().flatten(1).all(1).tolist() == [True, False, True]
+    waveforms, lengths = make_batch([5_000, 5_120, 5_000])
+    waveforms[1] = torch.nan
+    logits = load(tiny_model, ForwardPath.FAST)(waveforms, lengths)
+    assert logits.isfinite().flatten(1).all(1).tolist() == [True, False, True]
 
 
-def test_layerdrop_and_feature_masks_are_drawn_as_the_stock_ones_are(tmp_path):
+def test_layerdrop_and_feature_masks_are_drawn_as_in_transformers(tmp_path):
     folder = making.tiny_model(tmp_path, num_hidden_layers=6, layerdrop=0.5, mask_feature_prob=0.4)
-    models, (waves, lengths) = [load(folder, fast) for fast in (True, False)], make_batch([8_000, 8_000])
-    seen = []
+    fast = load(folder, ForwardPath.FAST)
+    reference = load(folder, ForwardPath.TRANSFORMERS)
+    waveforms, lengths = make_batch([8_000, 8_000])
+    outputs = []
     for seed in range(4):
-        ours, theirs = ((set_seed(seed), model(waves, lengths))[1] for model in models)
+        set_seed(seed)
+        ours = fast(waveforms, lengths)
+        set_seed(seed)
+        theirs = reference(waveforms, lengths)
         assert error(ours, theirs) < TOLERANCE[torch.float32]
-        seen.append(theirs)
-    assert error(seen[0], seen[1]) > 0.01
+        outputs.append(theirs)
+    assert error(outputs[0], outputs[1]) > 0.01
 
 
 @pytest.mark.parametrize("key", [*making.NO_DROPOUT[1:], "feat_proj_dropout"])
-def test_each_dropout_is_as_strong_as_the_stock_one_and_survives_checkpointing(tiny_model, key):
-    models = [load(tiny_model, fast, **{key: 0.3}) for fast in (True, False, True)]
-    waves, lengths = make_batch([8_000] * 32)
+def test_each_dropout_is_as_strong_as_in_transformers_and_survives_checkpointing(tiny_model, key):
+    fast = load(tiny_model, ForwardPath.FAST, **{key: 0.3})
+    reference = load(tiny_model, ForwardPath.TRANSFORMERS, **{key: 0.3})
+    checkpointed = load(tiny_model, ForwardPath.FAST, **{key: 0.3})
+    waveforms, lengths = make_batch([8_000] * 32)
+
+    def dropout_effect(model):
+        return error(model.train()(waveforms, lengths), model.eval()(waveforms, lengths))
+
     set_seed(0)
-    ours, theirs = (error(m.train()(waves, lengths), m.eval()(waves, lengths)) for m in models[:2])
+    ours = dropout_effect(fast)
+    theirs = dropout_effect(reference)
     assert ours == pytest.approx(theirs, rel=0.1)
     assert ours > 0.01
-    plain, checkpointed = models[0].train(), models[2]
     name = other_names().get("gradient_checkpointing", "gradient_checkpointing")
     getattr(checkpointed, f"{name}_enable")()
-    for model in (plain, checkpointed):
+    for model in (fast.train(), checkpointed):
         set_seed(1)
-        model(waves, lengths).square().sum().backward()
-    torch.testing.assert_close(gradients(checkpointed), gradients(plain))
+        model(waveforms, lengths).square().sum().backward()
+    torch.testing.assert_close(gradients(checkpointed), gradients(fast))
 
 
-@pytest.mark.parametrize("chance", [0, 0.001, 0.1, 0.5, 1])
-def test_dropout_drops_its_share_and_keeps_the_mean(chance):
+@pytest.mark.parametrize("probability", [0, 0.001, 0.1, 0.5, 1])
+def test_dropout_drops_its_share_and_keeps_the_mean(probability):
     set_seed(0)
-    first, second = (dropout(torch.ones(1001, 999), chance) for _ in range(2))
-    assert (first == 0).double().mean() == pytest.approx(chance, abs=0.0015)
-    assert ((first == 0) & (second == 0)).double().mean() == pytest.approx(chance**2, abs=0.0015)
-    assert first.mean() == pytest.approx(float(chance < 1), abs=0.003)
+    first, second = (dropout(torch.ones(1001, 999), probability) for _ in range(2))
+    assert (first == 0).double().mean() == pytest.approx(probability, abs=0.0015)
+    assert ((first == 0) & (second == 0)).double().mean() == pytest.approx(probability**2, abs=0.0015)
+    assert first.mean() == pytest.approx(float(probability < 1), abs=0.003)
 
 
 @pytest.mark.usefixtures("library")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_w2v_bert_has_the_stock_logits_and_gradients(tmp_path, monkeypatch, dtype, device):
+def test_w2v_bert_logits_and_gradients_match_transformers(tmp_path, monkeypatch, dtype, device):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     folder = making.tiny_model(tmp_path, "w2v-bert", apply_spec_augment=True, mask_time_prob=0.1)
-    stock, fast = load(folder, None), load(folder, True, device)
+    reference = load(folder)
+    fast = load(folder, ForwardPath.FAST, device)
     generator = torch.Generator().manual_seed(0)
     lengths = [1, 2, 9, 70, 150]  # within and beyond the 64 and 8 distances that have an embedding
     features = torch.randn(len(lengths), 150, 160, generator=generator)
@@ -262,11 +290,14 @@ def test_w2v_bert_has_the_stock_logits_and_gradients(tmp_path, monkeypatch, dtyp
     sum(logits[clip, :length].float().square().sum() for clip, length in enumerate(lengths)).backward()
     for clip, length in enumerate(lengths):
         inputs = features[clip, None, :length]
-        hidden = stock.base_model(inputs, mask_time_indices=time_mask[clip, None, :length]).last_hidden_state
-        expected = stock.lm_head(hidden)[0]
+        hidden = reference.base_model(
+            inputs, mask_time_indices=time_mask[clip, None, :length]
+        ).last_hidden_state
+        expected = reference.lm_head(hidden)[0]
         expected.square().sum().backward()
         assert error(logits[clip, :length], expected) < TOLERANCE[dtype], CHANGED
-    ours, theirs = gradients(fast), gradients(stock)
+    ours = gradients(fast)
+    theirs = gradients(reference)
     assert ours.keys() == theirs.keys(), CHANGED
     for name in theirs:
         if not name.endswith("linear_k.bias"):
@@ -277,16 +308,17 @@ def test_w2v_bert_has_the_stock_logits_and_gradients(tmp_path, monkeypatch, dtyp
 def test_the_pass_reads_no_value_back_from_the_device(tmp_path, monkeypatch, variant):
     """Meta tensors have shapes and no values. They take a GPU's branches, and a whole layer is one graph."""
     folder = making.tiny_model(tmp_path, variant, **REAL_GEOMETRY, mask_time_prob=0.1, attention_dropout=0.1)
-    model = load(folder, True).to("meta", torch.bfloat16)
+    model = load(folder, ForwardPath.FAST).to("meta", torch.bfloat16)
     monkeypatch.setattr(encoder, "has_flash_attention", lambda *_: True)
     torch.compiler.reset()
     for layer in model.base_model.encoder.layers:
         layer.compile(backend="aot_eager", dynamic=True, fullgraph=True)
     for number, lengths in enumerate([[16_000, 9_000, 7_000], [40_000, 30_000], [5_000] * 7, [60_000]]):
-        waves = make_batch(lengths)[0].to("meta")
+        waveforms = make_batch(lengths)[0].to("meta")
         time_mask = torch.empty(len(lengths), (max(lengths) - 80) // 320, dtype=torch.bool, device="meta")
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            anatomy = parts_of(model)
-            hidden = encoder.run_layers(anatomy, *encoder.embed(anatomy, waves, lengths, time_mask), 0)
+            parts = parts_of(model)
+            hidden, frames = encoder.embed(parts, waveforms, lengths, time_mask)
+            hidden = encoder.run_layers(parts, hidden, frames, first_layer=0)
         hidden.sum().backward()
         assert hidden.shape[:2] == time_mask.shape

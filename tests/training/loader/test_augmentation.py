@@ -32,18 +32,20 @@ def augmentation(folder, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_workers_change_nothing_and_no_two_draws_are_alike(tiny_recipe, tmp_path):
+def test_loader_workers_change_nothing_and_no_two_augmentations_are_alike(tiny_recipe, tmp_path):
     trainer = trainer_for(tiny_recipe, tmp_path / "run", "--max_steps=12", *every_augmentation(tmp_path))
     runs = []
-    for trainer.args.dataloader_num_workers in (0, 1, 4):
-        runs.append([{k: v for k, v in b.items() if k != "contents"} for b in trainer.get_train_dataloader()])
+    for workers in (0, 1, 4):
+        trainer.args.dataloader_num_workers = workers
+        batches = list(trainer.get_train_dataloader())
+        for batch in batches:
+            del batch["contents"]
+        runs.append(batches)
     torch.testing.assert_close(runs[1:], [runs[0]] * 2, atol=0, rtol=0)
     assert all(batch["features"].numel() <= 4 * 16_000 for batch in runs[0])
     for batch in runs[0]:
-        assert not (
-            batch["time_mask"]
-            & (torch.arange(batch["time_mask"].shape[1]) >= torch.tensor(batch["frames"])[:, None])
-        ).any()
+        is_padding = torch.arange(batch["time_mask"].shape[1]) >= torch.tensor(batch["frames"])[:, None]
+        assert not batch["time_mask"][is_padding].any()
     assert any(batch["time_mask"].any() for batch in runs[0])
 
     same_clip = [PlannedBatch(number, np.array([0, 0]), np.ones(2)) for number in range(8)]
@@ -90,15 +92,16 @@ def test_speed_changes_length_and_pitch(speed):
 def test_a_clip_is_not_sped_up_past_what_ctc_can_align(tmp_path):
     recording(tmp_path / "c/a.wav")
     rows = [
-        {"audio": "a.wav", "start": n, "end": n + 0.5, "text": "اب" * size} for n, size in enumerate([12, 2])
+        {"audio": "a.wav", "start": 0, "end": 0.5, "text": "اب" * 12},
+        {"audio": "a.wav", "start": 1, "end": 1.5, "text": "اب" * 2},
     ]
     write_rows(tmp_path / "c/train.jsonl", rows)
     flags = [f"--dataset_name={tmp_path}/c", f"--cache_dir={tmp_path}", "--speed_perturbation=1.1"]
     recipe = load_recipe(None, flags)
     corpora, _ = select_trainable(load_data(recipe)[0], recipe, wav2vec2_frames)
-    played = {
-        pair for b in make_schedule(recipe, corpora, 1, 9) for pair in zip(b.rows, b.speeds, strict=True)
-    }
+    played = set()
+    for batch in make_schedule(recipe, corpora, 1, 9):
+        played.update(zip(batch.rows, batch.speeds, strict=True))
     assert played == {(0, 1.0), (1, 1.1)}
 
 
@@ -106,7 +109,8 @@ def test_noise_comes_at_the_ratio_and_the_rate_asked_for(tmp_path):
     recording(tmp_path / "noise/deep/hum.wav", np.stack([tone(0.25, 3000, 44_100)] * 2, 1), 44_100)
     write(tmp_path / "noise/._hum.wav", b"not audio")
     augment = augmentation(tmp_path, noise_dir="noise", noise_min_snr_db=10, noise_max_snr_db=10)
-    added = [noise for seed in range(200) if (noise := augment(tone(1), 1, RNG(seed)) - tone(1)).any()]
+    differences = [augment(tone(1), 1, RNG(seed)) - tone(1) for seed in range(200)]
+    added = [difference for difference in differences if difference.any()]
     assert 80 < len(added) < 120
     assert 20 * np.log10(tone(1).std() / added[0].std()) == pytest.approx(10, abs=0.01)
     assert np.abs(np.fft.rfft(added[0])).argmax() == 3000
@@ -120,7 +124,8 @@ def test_a_silent_stretch_of_noise_changes_nothing():
 def test_a_telephone_keeps_its_band_and_the_length_at_any_level(tmp_path, level):
     clip = level * (tone(1, 50) + tone(1, 1000) + tone(1, 6000))[:15_999] / 3
     augment = augmentation(tmp_path, telephone_prob=0.25)
-    calls = [call for seed in range(80) if (call := augment(clip, 1, RNG(seed))) is not clip]
+    outputs = [augment(clip, 1, RNG(seed)) for seed in range(80)]
+    calls = [output for output in outputs if output is not clip]
     assert 10 < len(calls) < 30
     assert calls[0].shape == clip.shape
     before, after = (np.abs(np.fft.rfft(samples, 16_000)) for samples in (clip, calls[0]))
@@ -136,8 +141,10 @@ def test_a_telephone_leaves_silence_silent():
 
 
 def test_reverberation_keeps_the_timing_and_the_power(tmp_path):
-    response, click = np.zeros(3000), np.zeros(8000, np.float32)
-    response[[500, 2100]], click[4000] = [0.8, 0.6], 0.5
+    response = np.zeros(3000)
+    response[[500, 2100]] = [0.8, 0.6]
+    click = np.zeros(8000, np.float32)
+    click[4000] = 0.5
     recording(tmp_path / "rooms/echo.wav", response)
     wet = augmentation(tmp_path, reverb_dir="rooms", reverb_prob=1)(click, 1, RNG(0))
     expected = np.zeros(8000)
@@ -147,7 +154,12 @@ def test_reverberation_keeps_the_timing_and_the_power(tmp_path):
 
 @pytest.mark.parametrize(
     ("samples", "message"),
-    [(None, "is no folder"), (b"RIFF", "cannot be decoded"), ([0.0] * 99, "is silent"), ([np.nan], "NaN")],
+    [
+        (None, "folder not found"),
+        (b"RIFF", "cannot be decoded"),
+        ([0.0] * 99, "is silent"),
+        ([np.nan], "NaN"),
+    ],
 )
 def test_a_bad_noise_folder_is_named_before_training(tmp_path, samples, message):
     if isinstance(samples, bytes):

@@ -22,7 +22,7 @@ CACHED = ["--freeze_layers=1", "--cache_frozen_layers", "--use_cpu"]
 
 @pytest.fixture
 def recipe(tiny_recipe, tmp_path):
-    """With a cache of its own."""
+    """The tiny recipe, with a cache and a small corpus that no other test shares."""
     shutil.copytree(tiny_recipe.with_name("small"), tmp_path / "small")
     text = tiny_recipe.read_text().replace(f"{tiny_recipe.parent}/cache", f"{tmp_path}/cache")
     (tmp_path / "recipe.yaml").write_text(text.replace("path: small", f"path: {tmp_path}/small"))
@@ -31,14 +31,16 @@ def recipe(tiny_recipe, tmp_path):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """The clips of each shard that is computed. Shards are small here."""
-    counts, compute = [], layer_cache.LayerCache._compute
+    """The number of clips in each shard that is computed. Shards are small here."""
+    counts = []
+    compute = layer_cache.LayerCache._compute
+
+    def compute_and_count(cache, shard):
+        compute(cache, shard)
+        counts.append(len(shard.rows))
+
     monkeypatch.setattr(layer_cache, "_MEAN_SHARD_CLIPS", 4)
-    monkeypatch.setattr(
-        layer_cache.LayerCache,
-        "_compute",
-        lambda self, shard: (compute(self, shard), counts.append(len(shard.rows))),
-    )
+    monkeypatch.setattr(layer_cache.LayerCache, "_compute", compute_and_count)
     return counts
 
 
@@ -53,12 +55,14 @@ def test_cached_frames_give_the_logits_and_gradients_of_audio(tiny_recipe, tmp_p
         pytest.skip("transformers is too old")
     folder = tiny_omniasr(tmp_path / "m") if encoder == "omniasr" else tiny_model(tmp_path / "m", encoder)
     trainer = trainer_for(tiny_recipe, tmp_path / "run", f"--model_name_or_path={folder}", *CACHED, *path)
-    model, batches = trainer.model.eval(), trainer.train_dataset
+    model = trainer.model.eval()
+    batches = trainer.train_dataset
     planned = PlannedBatch.as_recorded([0, 40, 41, 53])  # both ends of both corpora
     cached = batches[planned]
     batches._cache = None
     from_audio = batches[planned]
-    assert (cached["first_layer"], cached["features"].dtype) == (1, torch.float16)
+    assert cached["first_layer"] == 1
+    assert cached["features"].dtype == torch.float16
     assert cached["frames"] == from_audio["frames"]
 
     def run(batch):
@@ -75,15 +79,14 @@ def test_cached_frames_give_the_logits_and_gradients_of_audio(tiny_recipe, tmp_p
 
 
 def test_a_cached_run_learns_and_a_plain_pipeline_gives_its_transcripts(tiny_recipe, tmp_path):
-    model, folder = tiny_model(tmp_path / "model", "w2v-bert", head=False), tmp_path / "run"
+    model = tiny_model(tmp_path / "model", "w2v-bert", head=False)
+    folder = tmp_path / "run"
     flags = [
         f"--model_name_or_path={model}",
         *CACHED,
         "--freeze_layers=2",
         "--add_adapter",
         "--max_steps=120",
-    ]
-    flags += [
         "--output_hidden_size=48",
         "--learning_rate=1e-2",
         "--mask_time_prob=0.05",
@@ -93,9 +96,8 @@ def test_a_cached_run_learns_and_a_plain_pipeline_gives_its_transcripts(tiny_rec
     assert from_audio.metrics["cer"] < 0.2
     assert from_cache.metrics["cer"] == pytest.approx(from_audio.metrics["cer"], abs=0.02)
     recognise = transformers.pipeline("automatic-speech-recognition", model=str(folder), device="cpu")
-    clips = [
-        row["audio"]["bytes"] for corpus in load_data(load_recipe(tiny_recipe))[1] for row in corpus.clips
-    ]
+    _, eval_corpora = load_data(load_recipe(tiny_recipe))
+    clips = [row["audio"]["bytes"] for corpus in eval_corpora for row in corpus.clips]
     texts = [" ".join(recognise(audio.from_flac(clip))["text"].split()) for clip in clips]
     assert texts == [row["text"] for row in read_rows(folder / "hypotheses.jsonl")]
 
@@ -110,7 +112,8 @@ def test_caching_in_bfloat16_leaves_the_frozen_weights_exact(recipe, tmp_path):
 @pytest.mark.parametrize("key", ["mask_time_prob", "mask_feature_prob"])
 def test_masks_act_on_the_cached_frames(tiny_recipe, tmp_path, key):
     trainer = trainer_for(tiny_recipe, tmp_path, *CACHED, f"--{key}=0.3", "--mask_feature_length=2")
-    batch, inputs = trainer.train_dataset[PlannedBatch.as_recorded([0])], []
+    batch = trainer.train_dataset[PlannedBatch.as_recorded([0])]
+    inputs = []
     trainer.model.base_model.encoder.layers[1].register_forward_pre_hook(
         lambda _, args: inputs.append(args[0])
     )
@@ -146,7 +149,7 @@ def test_only_what_is_missing_or_stale_is_computed(recipe, tmp_path, computed, c
         assert clips_computed(flag) == 54
 
 
-def test_an_interrupted_cache_goes_on_and_gives_the_same_bits(recipe, tmp_path, computed, monkeypatch):
+def test_an_interrupted_cache_resumes_and_gives_the_same_bits(recipe, tmp_path, computed, monkeypatch):
     train(recipe, tmp_path / "unbroken", *CACHED)
     shutil.rmtree(shards(tmp_path)[0].parent)
     computed.clear()
@@ -181,10 +184,12 @@ def test_two_ranks_share_a_cache_and_average_as_one_does(recipe, tmp_path):
     written = {file: file.stat().st_mtime_ns for file in shards(tmp_path)}
     train(recipe, tmp_path / "one", *flags, "--gradient_accumulation_steps=2")
     assert {file: file.stat().st_mtime_ns for file in shards(tmp_path)} == written
-    one, two = ([entry["loss"] for entry in logs(tmp_path / run)] for run in ("one", "two"))
-    assert two == pytest.approx(one, rel=1e-5)
-    one, two = (stored(tmp_path / run / "all_results.json") for run in ("one", "two"))
-    assert two["average_loss"] == pytest.approx(one["average_loss"], rel=1e-5)
+    one_rank_losses = [entry["loss"] for entry in logs(tmp_path / "one")]
+    two_rank_losses = [entry["loss"] for entry in logs(tmp_path / "two")]
+    assert two_rank_losses == pytest.approx(one_rank_losses, rel=1e-5)
+    one_rank_average = stored(tmp_path / "one/all_results.json")["average_loss"]
+    two_rank_average = stored(tmp_path / "two/all_results.json")["average_loss"]
+    assert two_rank_average == pytest.approx(one_rank_average, rel=1e-5)
 
 
 def test_too_little_disk_is_refused_before_any_work(recipe, tmp_path, monkeypatch):
