@@ -13,6 +13,7 @@ from huggingface_hub.errors import (
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
     RepositoryNotFoundError,
 )
 from huggingface_hub.utils import validate_repo_id
@@ -43,7 +44,8 @@ def require_model(name: str) -> None:
     if path.parent.is_dir() and not _is_cached(name):
         # Most likely a mistyped path, but a folder here may share its name with an owner on the Hub.
         logger.warning("%s: folder not found; looking for a model with this id on the Hub", name)
-        if not _is_on_hub(name):
+        lookup_error = _look_up(name)
+        if lookup_error and not isinstance(lookup_error, GatedRepoError):
             raise InputError(
                 f"{name}: folder not found, and no Hub model with this id either; {_advise_on_path(path)}"
             )
@@ -51,7 +53,9 @@ def require_model(name: str) -> None:
 
 def explain_hub_error(name: str, error: BaseException) -> InputError | None:
     """Return the error to raise if the Hub is why loading `name` failed, or else None."""
-    for cause in _walk_causes(error):
+    if Path(expand_home(name)).is_dir():
+        return None
+    for cause in _find_causes(name, error):
         if isinstance(cause, GatedRepoError):
             return InputError(f"{name}: is a gated model; request access on the Hub, and run `hf auth login`")
         if isinstance(cause, RepositoryNotFoundError):
@@ -97,15 +101,16 @@ def _is_cached(repo_id: str) -> bool:
     return isinstance(try_to_load_from_cache(repo_id, MODEL_CONFIG_NAME), str)
 
 
-def _is_on_hub(repo_id: str) -> bool:
-    """Ask the Hub once. Loading the model would retry for half a minute where there is no network."""
+def _look_up(repo_id: str) -> Exception | None:
+    """Ask the Hub for a model once, and return the error, if any.
+
+    Loading the model would retry for half a minute where there is no network.
+    """
     try:
         get_hf_file_metadata(hf_hub_url(repo_id, MODEL_CONFIG_NAME), timeout=_HUB_LOOKUP_SECONDS)
-    except GatedRepoError:
-        return True
-    except Exception:  # the client's errors share no base class
-        return False
-    return True
+    except Exception as error:  # the client's errors share no base class
+        return error
+    return None
 
 
 def _is_outage(error: BaseException) -> bool:
@@ -113,14 +118,19 @@ def _is_outage(error: BaseException) -> bool:
     if isinstance(error, HfHubHTTPError):
         status = error.response.status_code
         return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
-    if isinstance(error, LocalEntryNotFoundError):
+    if isinstance(error, (LocalEntryNotFoundError, OfflineModeIsEnabled)):
         return True
     # By name, because releases of huggingface_hub differ in the package that they take it from.
     return any(base.__name__ == "TransportError" for base in type(error).__mro__)
 
 
-def _walk_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield `error` and the errors that led to it. transformers wraps the Hub's in a plain OSError."""
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
+def _find_causes(repo_id: str, error: BaseException) -> Iterator[BaseException]:
+    """Yield `error` and the errors behind it. transformers wraps the Hub's in a plain OSError."""
+    cause: BaseException | None = error
+    while cause is not None:
+        yield cause
+        cause = cause.__cause__ or cause.__context__
+    # When the weights cannot be downloaded, transformers says only that there are none.
+    lookup_error = _look_up(repo_id) if isinstance(error, OSError) else None
+    if lookup_error:
+        yield lookup_error

@@ -19,10 +19,12 @@ from tests.making import write
 
 
 def point_client_at(url, monkeypatch):
+    """Do what HF_ENDPOINT does, which is read only on import."""
     monkeypatch.setattr(constants, "ENDPOINT", url)
     template = url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps its first address
 
 
 @pytest.fixture(autouse=True)
