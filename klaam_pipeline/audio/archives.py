@@ -1,4 +1,4 @@
-"""Tar and Parquet files, whose audio is read in place. Nothing is ever unpacked to disk."""
+"""Tar, Parquet and Arrow files, whose audio is read in place. Nothing is ever unpacked to disk."""
 
 import io
 import tarfile
@@ -7,9 +7,12 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import soundfile
 
+from klaam_pipeline.audio.decode import SAMPLE_RATE, stream_array
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Member
 
@@ -19,7 +22,7 @@ _TAR_FAULTS = (tarfile.TarError, EOFError, zlib.error, OSError)
 
 
 class ContainerError(InputError):
-    """A tar or Parquet file that cannot be read to its end."""
+    """A tar, Parquet or Arrow file that cannot be read to its end."""
 
 
 def list_tar(file: Path, text_suffixes: tuple[str, ...] = ()) -> Iterator[tuple[Member, bytes]]:
@@ -46,9 +49,40 @@ def list_tar(file: Path, text_suffixes: tuple[str, ...] = ()) -> Iterator[tuple[
 def open_members(file: Path, members: Sequence[Member]) -> Generator[BinaryIO, None, None]:
     """Members in the order given, which must be the stored one. Each is valid until the next."""
     try:
-        yield from _parquet_cells(file, members) if members[0].column else _tar_members(file, members)
+        if not members[0].column:
+            yield from _tar_members(file, members)
+        elif file.suffix == ".arrow":
+            yield from _arrow_cells(file, members)
+        else:
+            yield from _parquet_cells(file, members)
     except (*_TAR_FAULTS, pa.ArrowException) as error:
         raise ContainerError(str(error).splitlines()[0]) from error
+
+
+def map_arrow_file(file: Path, *, validate: bool = False) -> pa.Table:
+    """Return a memory-mapped Arrow stream file. `validate` checks its offsets and text, and not its audio."""
+    try:
+        with pa.memory_map(str(file)) as mapped:
+            table = pa.ipc.open_stream(mapped).read_all()
+        table.validate(full=validate)
+    except (OSError, pa.ArrowException) as error:
+        raise ContainerError(str(error).splitlines()[0]) from error
+    return table
+
+
+def holds_samples(data_type: pa.DataType) -> bool:
+    """Tell whether a column's cells are `{"array", "sampling_rate"}`, both of them numbers."""
+    if not pa.types.is_struct(data_type) or not {"array", "sampling_rate"} <= set(data_type.names):
+        return False
+    array_type = data_type.field("array").type
+    sample_type = getattr(array_type, "storage_type", array_type)  # Array2D is an extension of nested lists
+    if not hasattr(sample_type, "value_type"):
+        return False
+    while hasattr(sample_type, "value_type"):
+        sample_type = sample_type.value_type
+    rate_type = data_type.field("sampling_rate").type
+    has_samples = pa.types.is_floating(sample_type) or pa.types.is_signed_integer(sample_type)
+    return has_samples and (pa.types.is_integer(rate_type) or pa.types.is_floating(rate_type))
 
 
 def _tar_members(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
@@ -82,5 +116,35 @@ def _parquet_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
                 cells, position = enumerate(cell for batch in batches for cell in batch.column(0)), None
             while position != member.position:
                 position, cell = next(cells)
-            value = cell.as_py()
-            yield io.BytesIO((value.get("bytes") if isinstance(value, dict) else value) or b"")
+            yield io.BytesIO(_file_in(cell))
+
+
+def _arrow_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
+    column = map_arrow_file(file)[members[0].column]
+    read_cell = _samples_as_wav if holds_samples(column.type) else _file_in
+    for member in members:
+        yield io.BytesIO(read_cell(column[member.position]))
+
+
+def _file_in(cell: pa.Scalar) -> bytes:
+    value = cell.as_py()
+    content = value.get("bytes") if isinstance(value, dict) else value
+    return content or b""
+
+
+def _samples_as_wav(cell: pa.StructScalar) -> bytes:
+    """Return an array as a 16 kHz mono file. It is empty if the array has no shape that audio has."""
+    array = cell["array"]
+    if isinstance(array, pa.ExtensionScalar):
+        array = array.value
+    samples = array.values.to_numpy(zero_copy_only=False)
+    try:
+        if samples.dtype == object:  # a list for each channel, or for each frame
+            samples = np.stack(samples)
+        blocks = list(stream_array(samples, cell["sampling_rate"].as_py()))
+        mono = np.concatenate(blocks)
+    except ValueError:
+        return b""
+    buffer = io.BytesIO()
+    soundfile.write(buffer, mono, SAMPLE_RATE, format="WAV", subtype="FLOAT")
+    return buffer.getvalue()

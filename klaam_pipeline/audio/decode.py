@@ -35,6 +35,7 @@ SUFFIXES = (
 )
 
 _FULL_SCALE = 2**15
+_UNKNOWN_FRAMES = 2**62  # libsndfile reports at least this many where a header gives no length
 # Playlists are left out: they would make FFmpeg open other files and addresses.
 _CONTAINERS = "aac,aiff,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
 # Tags are often in Windows-1256. PyAV 19 dropped this argument.
@@ -121,6 +122,19 @@ def from_flac(data: bytes) -> Samples:
     return soundfile.read(io.BytesIO(data), dtype="float32")[0]
 
 
+def is_clip_flac(data: bytes) -> bool:
+    """Tell whether a file has the form that `to_flac` writes: 16-bit FLAC, 16 kHz and mono."""
+    if not data.startswith(b"fLaC"):
+        return False
+    try:
+        info = soundfile.info(io.BytesIO(data))
+    except soundfile.SoundFileError:
+        return False
+    # A length that the header leaves open would stop `from_flac`.
+    has_length = 0 < info.frames < _UNKNOWN_FRAMES
+    return has_length and info.samplerate == SAMPLE_RATE and info.channels == 1 and info.subtype == "PCM_16"
+
+
 def _mono(channels: Samples, channel: int | None) -> Samples:
     if channel is None or len(channels) == 1:
         # A matrix product is several times faster than mean() on interleaved channels.
@@ -139,7 +153,7 @@ def _decode(file: Path | BinaryIO) -> _Blocks:
             pass
         else:
             with sound:
-                if sound.format != "MP3" and 0 < sound.frames < 2**62:
+                if sound.format != "MP3" and 0 < sound.frames < _UNKNOWN_FRAMES:
                     yield from _libsndfile_blocks(sound)
                     return
     if not isinstance(file, Path):

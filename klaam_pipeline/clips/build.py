@@ -5,20 +5,21 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset, DatasetDict, concatenate_datasets
-from datasets.config import HF_CACHE_HOME
 
 from klaam_pipeline.clips import prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
+from klaam_pipeline.clips.from_dataset import as_corpus_folder
 from klaam_pipeline.clips.model_pass import ModelPass, describe_scores
+from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.sharding.jobs import make_jobs, run_jobs
 from klaam_pipeline.clips.sharding.worker import Job
 from klaam_pipeline.clips.sharding.workspace import Workspace
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.formats.prepared_rows import has_score
 from klaam_pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ PathLike = str | os.PathLike[str]
 
 
 def build_dataset(
-    source: PathLike,
+    source: PathLike | Dataset | DatasetDict,
     output_dir: PathLike | None = None,
     *,
     split: str | None = None,
@@ -35,24 +36,100 @@ def build_dataset(
     max_seconds: float | None = None,
     cache_dir: PathLike | None = None,
     num_workers: int | None = None,
-    **options: Any,
+    format: str | None = None,
+    script: str = "auto",
+    encoding: str | None = None,
+    config: str | None = None,
+    channel: int | None = None,
+    max_wmer: float = 80.0,
+    tier: str | None = None,
+    word_times: str | None = None,
+    join_seconds: float | None = None,
+    dev_share: float = 0.0,
+    test_share: float = 0.0,
+    audio_column: str | None = None,
+    text_column: str | None = None,
+    start_column: str | None = None,
+    end_column: str | None = None,
+    duration_column: str | None = None,
+    speaker_column: str | None = None,
+    id_column: str | None = None,
 ) -> DatasetDict:
-    """Cut a corpus, on disk or on the Hub, into 16 kHz clips of 0.3 to 20 s, and return them by split.
+    """Cut a corpus into 16 kHz mono clips, and return them by split.
 
-    The clips are kept in `output_dir`, or else below `cache_dir`, and are used again while the corpus
-    and the settings stay the same. Rows that became no clip are logged and listed in `rejected.jsonl` there.
-    The other `options` are the flags of `prepare`, such as `format`, `channel` and `text_column`.
+    The clips are kept on disk, and are used again while the corpus and the settings stay the same. Rows that
+    became no clip are logged, and listed in `rejected.jsonl` beside the clips.
+
+    Args:
+        source: A corpus's folder or file, a Hub id such as `owner/name`, or a `Dataset` or `DatasetDict`
+            with audio and text. A single `Dataset` becomes the train split.
+        output_dir: The folder to write. By default it is one below `cache_dir`.
+        split: The one split to prepare: train, dev or test. By default all are prepared.
+        min_seconds: The shortest clip to keep. The default is 0.3.
+        max_seconds: The longest clip to keep. The default is 20. Both defaults widen to keep clips that
+            were prepared before.
+        cache_dir: Where to cache clips, and the copy of a `Dataset`. By default it is Hugging Face's cache.
+        num_workers: The number of processes that cut audio. By default there is one for each core.
+        format: The corpus's layout, such as `kaldi` or `mgb3`. By default it is detected.
+        script: `buckwalter` or `native`. With `auto` it is detected in each file.
+        encoding: The transcripts' encoding, if it is not UTF-8 or Windows-1256 and has no byte order mark.
+        config: A Hub dataset's config, a language's folder, or MASC's `clean` or `noisy`.
+        channel: The audio channel to keep, counted from 1. By default all are mixed.
+        max_wmer: For MGB-2 and QASR, the highest word matching error rate to keep, in per cent.
+        tier: For TextGrid files, the one tier to read.
+        word_times: A CTM file in the corpus, at whose pauses long segments are split.
+        join_seconds: Join short neighbouring segments of one speaker, up to this length.
+        dev_share: The share of train to set apart as dev, by recording and speaker.
+        test_share: The share of train to set apart as test.
+        audio_column: The column of audio. Like the other columns, it is found by its name by default.
+        text_column: The column of transcripts.
+        start_column: The column of start times.
+        end_column: The column of end times.
+        duration_column: The column of durations.
+        speaker_column: The column of speakers.
+        id_column: The column of ids.
+
+    Returns:
+        A memory-mapped `Dataset` for each split. Its columns are `id`, `corpus`, `recording`, `speaker`,
+        `start`, `end`, `seconds`, `audio` (FLAC bytes, not decoded), `text` and `references`.
+
+    Raises:
+        InputError: A setting is wrong, the corpus cannot be read, no row became a clip, or `output_dir`
+            holds other files.
+        HubUnreachableError: `source` is a Hub id, and the Hub does not answer.
+
+    Example:
+        >>> clips = build_dataset("corpora/mgb3", "prepared/mgb3", max_seconds=15)
+        >>> longer = clips["train"].filter(lambda seconds: seconds > 2, input_columns="seconds")
     """
-    corpus = read_split(source, CorpusOptions(**options), split)
+    options = CorpusOptions(
+        format=format,
+        script=script,
+        encoding=encoding,
+        config=config,
+        channel=channel,
+        max_wmer=max_wmer,
+        tier=tier,
+        word_times=word_times,
+        join_seconds=join_seconds,
+        dev_share=dev_share,
+        test_share=test_share,
+        audio_column=audio_column,
+        text_column=text_column,
+        start_column=start_column,
+        end_column=end_column,
+        duration_column=duration_column,
+        speaker_column=speaker_column,
+        id_column=id_column,
+    )
+    if not isinstance(source, str | os.PathLike):
+        source = as_corpus_folder(source, cache_dir, options)
+    corpus = read_split(source, options, split)
     bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
     folder = prepare(corpus, bounds, output_dir, cache_dir, num_workers)
-    eventful = prepared_folder.read_rejections(folder) or prepared_folder.read_manifest(folder).notes
-    logger.log(logging.WARNING if eventful else logging.INFO, "%s", summary.describe(folder))
+    needs_attention = prepared_folder.read_rejections(folder) or prepared_folder.read_manifest(folder).notes
+    logger.log(logging.WARNING if needs_attention else logging.INFO, "%s", summary.describe(folder))
     return prepared_folder.load(folder)
-
-
-def cache_folder(cache_dir: PathLike | None) -> Path:
-    return Path(cache_dir or HF_CACHE_HOME, "klaam_pipeline").expanduser()
 
 
 def read_split(source: PathLike, options: CorpusOptions, split: str | None) -> Corpus:
@@ -97,6 +174,8 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
     clamped = sum(part.clamped for part in parts)
     clamp_note = f"Clips that ended just past their recording and were clamped to it: {clamped:,}"
     notes = [*corpus.notes, *[clamp_note] * bool(clamped)]
+    if not jobs[0].has_scores and any(map(has_score, corpus.segments)):
+        notes.append("Only some clips have an align_score, so the column is left out")
     if jobs[0].aligning:
         clips = concatenate_datasets([Dataset.load_from_disk(str(draft / split)) for split in splits])
         if pieces := set(clips["id"][:]) - {segment.id for segment in corpus.segments}:

@@ -1,16 +1,18 @@
 """A corpus that has been read and not yet cut."""
 
+import math
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from klaam_pipeline.clips import holdout, prepared_folder, summary
-from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.split_and_join import join_neighbours, split_at_pauses
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import hub_download
 from klaam_pipeline.corpora.formats import parquet
+from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.corpora.registry import detect_format, read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import SPLITS, canonical_split
@@ -61,6 +63,16 @@ class Corpus:
             notes.append(f"Segments joined to the one before: {before - len(segments):,}")
         return replace(self, segments=segments, notes=tuple(notes))
 
+    def widened(self, bounds: Bounds) -> Bounds:
+        """Return `bounds`, made wide enough for the segments that were prepared as clips before."""
+        prepared = (segment for segment in self.segments if isinstance(segment, PreparedSegment))
+        lengths = [segment.seconds for segment in prepared if segment.seconds is not None]
+        if not lengths:
+            return bounds
+        shortest = max(min(lengths), 0.0)
+        longest = min(float(math.ceil(max(lengths))), LONGEST_CLIP_SECONDS)
+        return Bounds(min(bounds.min_seconds, shortest), max(bounds.max_seconds, longest))
+
     def nothing_kept(self, rejections: list[Rejection]) -> InputError:
         if not rejections:
             return InputError(
@@ -99,6 +111,7 @@ def read(location: str | os.PathLike[str], options: CorpusOptions, split: str | 
     )
     if not segments:
         raise corpus.nothing_kept(rejections)
+    corpus = replace(corpus, default_bounds=corpus.widened(corpus.default_bounds))
     if shares:
         note = f"Set apart by recording and speaker: {', '.join(shares)}"
         corpus = replace(corpus, segments=holdout.hold_out(segments, shares, where), notes=(note,))

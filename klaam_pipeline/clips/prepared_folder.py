@@ -1,12 +1,14 @@
 """A prepared folder: what `datasets.load_from_disk` opens, with a manifest and the rejected rows."""
 
 import json
+import os
 import shutil
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import pyarrow as pa
 from datasets import Audio, DatasetDict, DatasetInfo, Features
+from datasets.config import HF_CACHE_HOME
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.corpora.source import MANIFEST_NAME
@@ -33,6 +35,11 @@ class Manifest:
     seconds: dict[str, float]  # by split
     notes: list[str]  # what was changed or noticed on the way
     format_version: int = FORMAT_VERSION
+
+
+def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
+    """Return the folder that holds what is cached, below `cache_dir` or Hugging Face's cache."""
+    return Path(cache_dir or HF_CACHE_HOME, "klaam_pipeline").expanduser()
 
 
 def is_prepared(folder: Path) -> bool:

@@ -58,6 +58,7 @@ class Clip:
     end: float  # seconds into the recording; the segment's own unless that was open or clamped
     samples: Samples
     align_score: float | None = None
+    flac: bytes | None = None  # the samples, where they came encoded as clips are stored
 
     @property
     def clamped(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from klaam_pipeline.corpora.formats import (
+    arrow,
     ctm,
     jsonl,
     kaldi,
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 # Where a folder fits several, the first wins: named corpora, then manifests, then files beside the audio.
 FORMATS = {
+    "arrow": arrow,
     "mgb2": mgb2,
     "mgb5": mgb5,
     "mgb3": mgb3,
@@ -61,6 +63,8 @@ def detect_format(source: Source) -> str:
     wanted = source.options.format
     if wanted is not None:
         require_choice("format", wanted, [*FORMATS, *_ALIASES])
+    elif arrow.find(source):  # its JSON files may look like manifests
+        return "arrow"
     names = [_ALIASES.get(wanted, wanted)] if wanted else list(FORMATS)
     found = {name: files for name in names if (files := FORMATS[name].find(source))}
     if not found:

@@ -70,7 +70,7 @@ def _report_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> No
     recordings = {id(clips): set(clips.clips["recording"][:]) for clips in [*train, *evaluation]}
     for trained, scored in product(train, evaluation):
         ours, theirs = recordings[id(trained)], recordings[id(scored)]
-        if trained.clips["corpus"][0] != scored.clips["corpus"][0]:
+        if _corpus_names(trained).isdisjoint(_corpus_names(scored)):
             ours, theirs = (
                 {name for path in paths if len(name := PurePosixPath(path).name) >= _TELLING_NAME_LENGTH}
                 for paths in (ours, theirs)
@@ -79,6 +79,11 @@ def _report_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> No
             logger.warning(
                 "%s", holdout.describe_leak(shared, f"train's {trained.name} and eval's {scored.name}")
             )
+
+
+def _corpus_names(clip_set: ClipSet) -> set[str]:
+    """Return the corpora that the clips were cut from. A mixed dataset has several."""
+    return set(clip_set.clips.data.column("corpus").unique().to_pylist())
 
 
 class _Loader:
@@ -135,7 +140,7 @@ class _Loader:
         bounds = (
             whole.default_bounds.overridden(recipe.min_seconds, recipe.max_seconds)
             if for_training
-            else EVAL_BOUNDS
+            else whole.widened(EVAL_BOUNDS)
         )
         one = whole.only(whole.resolve_split(split))
         folder = build.prepare(one, bounds, None, recipe.cache_dir, recipe.preprocessing_num_workers)

@@ -14,6 +14,7 @@ from klaam_pipeline.clips.model_pass import ModelPass
 from klaam_pipeline.clips.prepared_folder import FORMAT_VERSION
 from klaam_pipeline.clips.sharding.worker import Job, run_job
 from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.corpora.formats.prepared_rows import has_score
 from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.segment import AudioRef, Segment
 
@@ -33,8 +34,10 @@ def make_jobs(
     size = 2 ** math.floor(math.log2(max(len(segments) / JOBS_WANTED, 1)))
     settings = ascii((FORMAT_VERSION, corpus, float(bounds.min_seconds), float(bounds.max_seconds)))
     settings += aligning.version if aligning else ""
+    has_scores = aligning is not None or all(map(has_score, segments))
+    settings += "scores" if has_scores else ""
     return [
-        Job(Path(f"{_digest(own, settings)}.arrow"), own, corpus, bounds, aligning)
+        Job(Path(f"{_digest(own, settings)}.arrow"), own, corpus, bounds, aligning, has_scores)
         for own in _batches(ordered, size)
     ]
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
@@ -17,6 +17,7 @@ from klaam_pipeline.audio.archives import ContainerError, open_members
 from klaam_pipeline.clips.model_pass import ModelPass
 from klaam_pipeline.clips.schema import SCHEMA, SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds, Clip, cut
+from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.files import atomic_write, write_json
 from klaam_pipeline.segment import Reason, Rejection, Segment
 
@@ -42,10 +43,11 @@ class Job:
     corpus: str
     bounds: Bounds
     aligning: ModelPass | None = None
+    has_scores: bool = False  # from `aligning`, or from the earlier preparation of every segment
 
     @property
     def schema(self) -> pa.Schema:
-        return SCHEMA.append(pa.field(SCORE_COLUMN, pa.float64())) if self.aligning else SCHEMA
+        return SCHEMA.append(pa.field(SCORE_COLUMN, pa.float64())) if self.has_scores else SCHEMA
 
     @property
     def split(self) -> str:
@@ -123,7 +125,7 @@ def _cut_all(job: Job, bounds: Bounds) -> Iterator[Clip | Rejection]:
             try:
                 with closing(open_members(file, members)) as contents:
                     for content in contents:
-                        yield from cut(recordings[done], content, bounds)
+                        yield from _cut_member(recordings[done], content, bounds)
                         done += 1
             except ContainerError as error:
                 message = f"{file.name} cannot be read this far ({error}); download it again"
@@ -135,18 +137,39 @@ def _cut_all(job: Job, bounds: Bounds) -> Iterator[Clip | Rejection]:
                 yield from cut(segments, file, bounds)
 
 
+def _cut_member(segments: list[Segment], content: BinaryIO, bounds: Bounds) -> Iterator[Clip | Rejection]:
+    """Cut audio that lies inside another file. A prepared clip is decoded as a check, and keeps its bytes."""
+    if not isinstance(segments[0], PreparedSegment):
+        yield from cut(segments, content, bounds)
+        return
+    stored = content.read()
+    content.seek(0)
+    for result in cut(segments, content, bounds):
+        if isinstance(result, Clip) and result.segment.end is None and audio.is_clip_flac(stored):
+            result = replace(result, flac=stored)
+        yield result
+
+
 def _row(clip: Clip, corpus: str) -> dict[str, Any]:
     segment = clip.segment
+    end = round(segment.source_start + clip.end, 7)
+    align_score = clip.align_score
+    if isinstance(segment, PreparedSegment):
+        corpus = segment.corpus or corpus
+        if segment.end is None and segment.source_end is not None:  # it has not been split since
+            end = segment.source_end
+        if align_score is None:
+            align_score = segment.align_score
     return {
         "id": segment.id,
         "corpus": corpus,
         "recording": segment.recording,
         "speaker": segment.speaker,
         "start": segment.source_start + segment.start,
-        "end": round(segment.source_start + clip.end, 7),
+        "end": end,
         "seconds": len(clip.samples) / audio.SAMPLE_RATE,
-        "audio": {"bytes": audio.to_flac(clip.samples), "path": None},
+        "audio": {"bytes": clip.flac or audio.to_flac(clip.samples), "path": None},
         "text": segment.references[0],
         "references": list(segment.references),
-        SCORE_COLUMN: clip.align_score,
+        SCORE_COLUMN: align_score,
     }
