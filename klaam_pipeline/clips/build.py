@@ -1,6 +1,5 @@
 """Corpus files to a prepared folder, on all cores."""
 
-import hashlib
 import logging
 import os
 from dataclasses import replace
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
-from klaam_pipeline.clips import prepared_folder, summary
+from klaam_pipeline.clips import cache_key, prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
 from klaam_pipeline.clips.from_dataset import as_corpus_folder
 from klaam_pipeline.clips.model_pass import ModelPass, describe_scores
@@ -150,14 +149,15 @@ def prepare(
         raise InputError(f"the number of workers is {num_workers}; give 1 or more")
     corpus = corpus.fitted(bounds)
     jobs = make_jobs(corpus.segments, corpus.name, bounds, aligning)
-    inputs = [job.file.name for job in jobs], corpus.source, corpus.rejections, corpus.notes
-    fingerprint = hashlib.sha256(ascii(inputs).encode()).hexdigest()
+    fingerprint = cache_key.corpus_key(corpus.source, [job.file.stem for job in jobs], corpus.rejections)
     cached = cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}"
     workspace = Workspace(Path(output_dir or cached).expanduser().resolve(), fingerprint)
     if workspace.begin():
         jobs = [replace(job, file=workspace.parts / job.file) for job in jobs]
         run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
         workspace.finish(lambda draft: _assemble(draft, corpus, jobs, fingerprint))
+    else:
+        prepared_folder.update_messages(workspace.folder, corpus.rejections)
     return workspace.folder
 
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple, Protocol
 
@@ -40,13 +39,6 @@ class ModelPass:
     def __post_init__(self) -> None:
         if not 0 <= self.min_score <= 1:
             raise InputError(f"min_align_score is {self.min_score:g}; give a number from 0 to 1")
-
-    @property
-    def version(self) -> str:
-        """Changes when a model's folder does."""
-        files = sorted(Path(self.aligner.name).glob("*.safetensors"))
-        version = ascii((self.aligner.name, self.min_score, [file.stat().st_mtime_ns for file in files]))
-        return version if self.aligner.dtype == "float32" else version + self.aligner.dtype
 
     def refine(self, results: Iterable[Clip | Rejection], bounds: Bounds) -> Iterator[Clip | Rejection]:
         """Clips of any length become clips within `bounds`, each with a score."""

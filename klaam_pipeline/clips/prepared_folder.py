@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,6 +17,7 @@ from klaam_pipeline.corpora.source import MANIFEST_NAME
 from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines, write_json, write_json_lines
+from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.run_layout import REPORT_NAME
 from klaam_pipeline.segment import Rejection
 
@@ -48,20 +51,40 @@ def is_prepared(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST_NAME
+    damaged = InputError(f"{file}: is damaged; remove {folder} and prepare it again")
     try:
         stored = json.loads(file.read_bytes())
-        if stored["format_version"] <= FORMAT_VERSION:
-            return Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
+        version = int(stored["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{file}: is damaged; remove {folder} and prepare it again") from error
-    raise InputError(
-        f"{file}: has format version {stored['format_version']}; upgrade klaam-pipeline to open it"
-    )
+        raise damaged from error
+    require_readable_version(file, version, FORMAT_VERSION)
+    try:
+        return Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
+    except KeyError as error:
+        raise damaged from error
 
 
 def read_rejections(folder: Path) -> list[Rejection]:
     rows = map(json.loads, filter(None, read_lines(folder / REJECTED_NAME)))
     return list(map(Rejection.from_json, rows))
+
+
+def update_messages(folder: Path, rejections: Sequence[Rejection]) -> None:
+    """Bring the stored messages of these rows up to date.
+
+    A row may be edited and still be rejected for the same reason. The cache key then stays the same.
+    """
+    if not rejections:
+        return
+    stored = read_rejections(folder)
+    unstored = set(rejections).difference(stored)
+    if not unstored:
+        return
+    by_row = {replace(rejection, message=""): rejection for rejection in unstored}
+    updated = [by_row.get(replace(rejection, message=""), rejection) for rejection in stored]
+    with suppress(OSError):  # the folder may lie on a disk that is only for reading
+        write_json_lines(folder / REJECTED_NAME, [asdict(rejection) for rejection in updated])
+        (folder / REPORT_NAME).unlink(missing_ok=True)  # it quotes the messages
 
 
 def load(folder: Path) -> DatasetDict:

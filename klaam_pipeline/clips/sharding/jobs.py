@@ -1,6 +1,5 @@
 """Dividing a corpus into jobs, and running those that are not done."""
 
-import hashlib
 import math
 import os
 from collections import defaultdict
@@ -10,8 +9,8 @@ from pathlib import Path
 import joblib
 
 from klaam_pipeline import terminal
+from klaam_pipeline.clips import cache_key
 from klaam_pipeline.clips.model_pass import ModelPass
-from klaam_pipeline.clips.prepared_folder import FORMAT_VERSION
 from klaam_pipeline.clips.sharding.worker import Job, run_job
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.corpora.formats.prepared_rows import has_score
@@ -32,12 +31,10 @@ def make_jobs(
     ordered = sorted(recordings.values(), key=lambda own: _place(own[0]))
     # A power of two, so that mending a few rows leaves the other jobs as they were.
     size = 2 ** math.floor(math.log2(max(len(segments) / JOBS_WANTED, 1)))
-    settings = ascii((FORMAT_VERSION, corpus, float(bounds.min_seconds), float(bounds.max_seconds)))
-    settings += aligning.version if aligning else ""
     has_scores = aligning is not None or all(map(has_score, segments))
-    settings += "scores" if has_scores else ""
+    settings = cache_key.settings_key(corpus, bounds, aligning, has_scores=has_scores)
     return [
-        Job(Path(f"{_digest(own, settings)}.arrow"), own, corpus, bounds, aligning, has_scores)
+        Job(Path(f"{cache_key.job_key(own, settings)[:32]}.arrow"), own, corpus, bounds, aligning, has_scores)
         for own in _batches(ordered, size)
     ]
 
@@ -97,15 +94,3 @@ def _must_end(last: Segment, following: Segment, *, is_full: bool) -> bool:
         and before.member.group == after.member.group
     )
     return last.split != following.split or (is_full and not read_in_one_pass)
-
-
-def _digest(recordings: list[list[Segment]], settings: str) -> str:
-    digest = hashlib.sha256(settings.encode())
-    for segments in recordings:
-        file = segments[0].audio.file
-        status = file.stat() if file.exists() else None  # a link may dangle
-        # The change time also moves when a file is replaced and its date is kept.
-        digest.update(
-            ascii((segments, status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns))).encode()
-        )
-    return digest.hexdigest()[:32]

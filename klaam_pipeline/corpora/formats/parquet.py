@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from klaam_pipeline.corpora.parsing.columns import Record, read_records, require_columns
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Row, Segment
 
 PUSHED_KEY = b"klaam_pipeline"  # in the metadata of the shards that `push` writes
@@ -54,10 +54,7 @@ def pushed_bounds(source: Source) -> tuple[float, float] | None:
 def _pushed(file: Path, parquet: pq.ParquetFile) -> dict[str, float]:
     # Not in the schema's metadata, which datasets carries into files that hold other rows.
     settings = json.loads((parquet.metadata.metadata or {}).get(PUSHED_KEY, "{}"))
-    if settings.get("format_version", 0) > PUSHED_VERSION:
-        raise InputError(
-            f"{file}: has format version {settings['format_version']}; upgrade klaam-pipeline to open it"
-        )
+    require_readable_version(file, settings.get("format_version", 0), PUSHED_VERSION)
     return settings
 
 

@@ -1,0 +1,112 @@
+"""The keys that say whether clips on disk can be used again.
+
+A key hashes only the values that are named here. It changes whenever the clips or the set of rejected rows
+would, and not when a record gains a field or a message is reworded.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from klaam_pipeline.clips.model_pass import ModelPass
+from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
+from klaam_pipeline.segment import AudioRef, Rejection, Segment
+
+# Raise this when the same segments and audio give other clips or rejections than before, as after a change to
+# decoding, cutting or the stored columns. Every corpus is then cut again.
+CACHE_KEY_VERSION = 1
+
+
+def settings_key(corpus: str, bounds: Bounds, aligning: ModelPass | None, *, has_scores: bool) -> str:
+    """Return the key of what all jobs of a corpus share."""
+    return _hash(
+        {
+            "corpus": corpus,
+            "min_seconds": float(bounds.min_seconds),
+            "max_seconds": float(bounds.max_seconds),
+            "aligner": _aligner_values(aligning) if aligning else None,
+            "has_scores": has_scores,
+        }
+    )
+
+
+def job_key(recordings: Sequence[Sequence[Segment]], settings: str) -> str:
+    """Return the key of one job, from the segments of each of its recordings and from `settings_key`."""
+    segments = [segment for recording in recordings for segment in recording]
+    audio = [recording[0].audio for recording in recordings]
+    files = dict.fromkeys(reference.file for reference in audio)
+    prepared = [segment for segment in segments if isinstance(segment, PreparedSegment)]
+    # By column, which is several times faster than a dict for each segment. Word times are left out: they
+    # have already split the long segments.
+    return _hash(
+        {
+            "settings": settings,
+            "audio": [_audio_values(reference) for reference in audio],
+            "audio_files": [_file_values(file) for file in files],
+            "segments_per_recording": [len(recording) for recording in recordings],
+            "id": [segment.id for segment in segments],
+            "file": [segment.origin.file for segment in segments],
+            "line": [segment.origin.line for segment in segments],
+            "split": [segment.split for segment in segments],
+            "recording": [segment.recording for segment in segments],
+            "start": [float(segment.start) for segment in segments],
+            "end": [None if segment.end is None else float(segment.end) for segment in segments],
+            "references": [segment.references for segment in segments],
+            "speaker": [segment.speaker for segment in segments],
+            "source_start": [float(segment.source_start) for segment in segments],
+            "prepared": [_prepared_values(segment) for segment in prepared],
+        }
+    )
+
+
+def corpus_key(source: str, job_keys: Sequence[str], rejections: Iterable[Rejection]) -> str:
+    """Return the key of a prepared folder. `rejections` are the rows that were rejected before cutting."""
+    rejected = [
+        {"id": row.id, "file": row.file, "line": row.line, "reason": row.reason.value} for row in rejections
+    ]
+    return _hash({"source": source, "jobs": job_keys, "rejected": rejected})
+
+
+def _hash(values: Mapping[str, object]) -> str:
+    text = json.dumps({"version": CACHE_KEY_VERSION, **values}, ensure_ascii=False, sort_keys=True)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def _aligner_values(aligning: ModelPass) -> dict[str, object]:
+    weights = sorted(Path(aligning.aligner.name).glob("*.safetensors"))
+    return {
+        "model": aligning.aligner.name,
+        "weights_modified_ns": [file.stat().st_mtime_ns for file in weights],
+        "dtype": aligning.aligner.dtype,
+        "min_score": float(aligning.min_score),
+    }
+
+
+def _audio_values(audio: AudioRef) -> dict[str, object]:
+    values: dict[str, object] = {"file": str(audio.file), "channel": audio.channel}
+    if member := audio.member:
+        values["group"] = member.group
+        values["position"] = member.position
+        values["name"] = member.name
+        values["column"] = member.column
+        values["size"] = member.size
+    return values
+
+
+def _file_values(file: Path) -> dict[str, int] | None:
+    if not file.exists():  # a link may dangle
+        return None
+    status = file.stat()
+    # The change time also moves when a file is replaced and its date is kept.
+    return {"size": status.st_size, "modified_ns": status.st_mtime_ns, "changed_ns": status.st_ctime_ns}
+
+
+def _prepared_values(segment: PreparedSegment) -> dict[str, object]:
+    return {
+        "id": segment.id,
+        "corpus": segment.corpus,
+        "source_end": segment.source_end,
+        "align_score": segment.align_score,
+    }
