@@ -18,7 +18,7 @@ from klaam_pipeline.segment import Member
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MAX_MEMBER_TEXT_BYTES = 2**24
-_TAR_FAULTS = (tarfile.TarError, EOFError, zlib.error, OSError)
+_TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
 
 
 class ContainerError(InputError):
@@ -26,28 +26,33 @@ class ContainerError(InputError):
 
 
 def list_tar(file: Path, text_suffixes: tuple[str, ...] = ()) -> Iterator[tuple[Member, bytes]]:
-    """Each member, with its content if it has one of `text_suffixes`, up to any damage."""
+    """Yield each member, with its content if it has one of `text_suffixes`. Damage raises ContainerError."""
     try:
         with tarfile.open(file) as tar:
-            seekable = isinstance(tar.fileobj, io.BufferedReader)
+            is_compressed = _is_compressed(tar)
             for number, info in enumerate(tar):
                 name = PurePosixPath(info.name)
                 if not info.isreg() or info.issparse() or name.name.startswith("."):
                     continue
-                inside = "/".join(part for part in name.parts if part not in ("/", ".."))
-                member = Member(number if seekable else 0, info.offset_data, inside, size=info.size)
-                wanted = info.name.lower().endswith(text_suffixes) and info.size <= MAX_MEMBER_TEXT_BYTES
-                yield member, _open_tar_member(tar, member).read() if wanted else b""
-            # tarfile takes a file that stops between two members for whole.
+                member = Member(
+                    group=0 if is_compressed else number,
+                    position=info.offset_data,
+                    name="/".join(part for part in name.parts if part not in ("/", "..")),
+                    size=info.size,
+                )
+                is_text = info.name.lower().endswith(text_suffixes) and info.size <= MAX_MEMBER_TEXT_BYTES
+                content = _open_tar_member(tar, member).read() if is_text else b""
+                yield member, content
+            # tarfile does not notice a file that is truncated between two members.
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it is cut short")
-    except _TAR_FAULTS as error:
+    except _TAR_ERRORS as error:
         raise ContainerError(str(error).splitlines()[0].rstrip(":")) from error
 
 
 def open_members(file: Path, members: Sequence[Member]) -> Generator[BinaryIO, None, None]:
-    """Members in the order given, which must be the stored one. Each is valid until the next."""
+    """Open members, which must be in their stored order. Each can be read until the next is opened."""
     try:
         if not members[0].column:
             yield from _tar_members(file, members)
@@ -55,7 +60,7 @@ def open_members(file: Path, members: Sequence[Member]) -> Generator[BinaryIO, N
             yield from _arrow_cells(file, members)
         else:
             yield from _parquet_cells(file, members)
-    except (*_TAR_FAULTS, pa.ArrowException) as error:
+    except (*_TAR_ERRORS, pa.ArrowException) as error:
         raise ContainerError(str(error).splitlines()[0]) from error
 
 
@@ -90,43 +95,49 @@ def _tar_members(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
         for member in members:
             # Decoders seek back and forth, and each seek back would inflate a compressed tar from its start.
             with _open_tar_member(tar, member) as content:
-                whole = (
-                    isinstance(tar.fileobj, io.BufferedReader)
-                    and member.position + member.size <= file.stat().st_size
-                )
-                yield content if whole else io.BytesIO(content.read())
+                if _is_compressed(tar) or member.position + member.size > file.stat().st_size:
+                    yield io.BytesIO(content.read())  # reading a truncated member raises
+                else:
+                    yield content
+
+
+def _is_compressed(tar: tarfile.TarFile) -> bool:
+    return not isinstance(tar.fileobj, io.BufferedReader)
 
 
 def _open_tar_member(tar: tarfile.TarFile, member: Member) -> BinaryIO:
     info = tarfile.TarInfo(member.name)
-    info.offset_data, info.size = member.position, member.size
+    info.offset_data = member.position
+    info.size = member.size
     return cast(BinaryIO, tar.extractfile(info))
 
 
 def _parquet_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
     # Buffered, so that a row group of gigabytes is not read at once.
     with pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
-        group = position = None
+        group = None
         for member in members:
             if member.group != group:
                 group = member.group
                 batches = parquet.iter_batches(
-                    8, row_groups=[group], columns=[member.column], use_threads=False
+                    batch_size=8, row_groups=[group], columns=[member.column], use_threads=False
                 )
-                cells, position = enumerate(cell for batch in batches for cell in batch.column(0)), None
+                cells = enumerate(cell for batch in batches for cell in batch.column(0))
+                position = None
             while position != member.position:
                 position, cell = next(cells)
-            yield io.BytesIO(_file_in(cell))
+            yield io.BytesIO(_encoded_audio(cell))
 
 
 def _arrow_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
     column = map_arrow_file(file)[members[0].column]
-    read_cell = _samples_as_wav if holds_samples(column.type) else _file_in
+    read_cell = _samples_as_wav if holds_samples(column.type) else _encoded_audio
     for member in members:
         yield io.BytesIO(read_cell(column[member.position]))
 
 
-def _file_in(cell: pa.Scalar) -> bytes:
+def _encoded_audio(cell: pa.Scalar) -> bytes:
+    """Return the file that a cell of an Audio column, or of a binary column, holds."""
     value = cell.as_py()
     content = value.get("bytes") if isinstance(value, dict) else value
     return content or b""

@@ -1,4 +1,4 @@
-"""The one door for audio: any file in, 16 kHz mono out."""
+"""Decoding any audio file to 16 kHz mono, and encoding clips as FLAC."""
 
 import io
 import os
@@ -35,6 +35,7 @@ SUFFIXES = (
 )
 
 _FULL_SCALE = 2**15
+_PCM_SCALES = {1: 2.0**7, 4: 2.0**31}  # by bytes a sample
 _UNKNOWN_FRAMES = 2**62  # libsndfile reports at least this many where a header gives no length
 # Playlists are left out: they would make FFmpeg open other files and addresses.
 _CONTAINERS = "aac,aiff,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
@@ -57,12 +58,12 @@ class AudioError(InputError):
 
 
 def stream(file: Path | BinaryIO, channel: int | None = None) -> Generator[Samples, None, None]:
-    """Decode a recording once, in blocks. What precedes a fault is yielded before AudioError.
+    """Decode a recording once, in blocks. What precedes any damage is yielded before AudioError.
 
     `channel` counts from 1. Without it, and in a mono file, all channels are mixed.
     """
     resampler = None
-    fault = None
+    failure = None
     with closing(_decode(file)) as blocks:
         try:
             for channels, rate in blocks:
@@ -74,44 +75,54 @@ def stream(file: Path | BinaryIO, channel: int | None = None) -> Generator[Sampl
                     mono = resampler.resample_chunk(mono)
                 yield mono
         except AudioError as error:
-            fault = error
+            failure = error
     if resampler:
         yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
-    if fault:
-        raise fault
+    if failure:
+        raise failure
 
 
 def stream_array(array: ArrayLike, rate: int) -> Iterator[Samples]:
-    """As `stream`, for floats or PCM integers. Of two axes, the shorter one holds the channels."""
+    """Yield an array of floats or PCM integers as `stream` does. Of two axes, the shorter is the channels."""
     samples = np.asarray(array)
     if samples.ndim not in (1, 2) or samples.dtype.kind not in "fi" or not rate >= MIN_SOURCE_RATE:
         raise InputError(
             f"the array holds {samples.dtype} in shape {samples.shape} at {rate} Hz; give a file, or floats "
             "or signed integers as (samples,) or (channels, samples) with their sampling_rate"
         )
-    channels = samples[None] if samples.ndim == 1 else samples.T if len(samples) > len(samples.T) else samples
+    if not samples.size:
+        return
+    channels = np.atleast_2d(samples)
+    if samples.ndim == 2 and samples.shape[0] > samples.shape[1]:
+        channels = samples.T
     # A list of Python integers becomes 64 bits wide, and is 16-bit PCM.
-    scale = 1.0 if samples.dtype.kind == "f" else 2.0 ** {1: 7, 4: 31}.get(samples.itemsize, 15)
+    scale = 1.0 if samples.dtype.kind == "f" else _PCM_SCALES.get(samples.itemsize, _FULL_SCALE)
     resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
-    for first in range(0, channels.shape[1] if len(channels) else 0, BLOCK_FRAMES):
-        mono = _mono((channels[:, first : first + BLOCK_FRAMES] / scale).astype(np.float32), None)
-        last = first + BLOCK_FRAMES >= channels.shape[1]
-        yield mono if rate == SAMPLE_RATE else resampler.resample_chunk(mono, last=last)
+    frames = channels.shape[1]
+    for first in range(0, frames, BLOCK_FRAMES):
+        block = channels[:, first : first + BLOCK_FRAMES] / scale
+        mono = _mono(block.astype(np.float32), None)
+        is_last = first + BLOCK_FRAMES >= frames
+        yield mono if rate == SAMPLE_RATE else resampler.resample_chunk(mono, last=is_last)
 
 
 def files_in(path: Path) -> list[Path]:
-    """A file itself, or the audio below a folder by name. Hidden files, such as macOS leaves, are none."""
+    """Return a file itself, or the audio files below a folder, sorted and without hidden files."""
     if not path.is_dir():
         return [path]
-    found = (Path(root, name) for root, _, names in os.walk(path) for name in names if name[0] != ".")
-    if files := sorted(file for file in found if file.suffix.lower() in SUFFIXES):
-        return files
-    raise InputError(f"{path}: holds no audio files; give a folder of recordings, such as WAV or MP3")
+    files = []
+    for folder, _, names in os.walk(path):
+        visible = (Path(folder, name) for name in names if not name.startswith("."))
+        files += [file for file in visible if file.suffix.lower() in SUFFIXES]
+    if not files:
+        raise InputError(f"{path}: holds no audio files; give a folder of recordings, such as WAV or MP3")
+    return sorted(files)
 
 
 def to_flac(samples: Samples) -> bytes:
-    """16-bit FLAC. Audio beyond full scale is turned down, not clipped."""
-    scaled = samples * (_FULL_SCALE / max(1.0, float(np.abs(samples).max())))
+    """Encode samples as 16-bit FLAC. Audio beyond full scale is turned down, not clipped."""
+    peak = max(1.0, float(np.abs(samples).max()))
+    scaled = samples * (_FULL_SCALE / peak)
     pcm = np.minimum(np.rint(scaled), _FULL_SCALE - 1).astype(np.int16)
     buffer = io.BytesIO()
     soundfile.write(buffer, pcm, SAMPLE_RATE, format="FLAC")
@@ -119,6 +130,7 @@ def to_flac(samples: Samples) -> bytes:
 
 
 def from_flac(data: bytes) -> Samples:
+    """Decode the audio of a prepared clip."""
     return soundfile.read(io.BytesIO(data), dtype="float32")[0]
 
 
@@ -137,7 +149,7 @@ def is_clip_flac(data: bytes) -> bool:
 
 def _mono(channels: Samples, channel: int | None) -> Samples:
     if channel is None or len(channels) == 1:
-        # A matrix product is several times faster than mean() on interleaved channels.
+        # A matrix multiplication is several times faster than mean() on interleaved channels.
         return np.full(len(channels), 1 / len(channels), np.float32) @ channels
     if channel > len(channels):
         raise AudioError(f"it has {len(channels)} channels, and channel {channel} is asked for")
@@ -145,6 +157,7 @@ def _mono(channels: Samples, channel: int | None) -> Samples:
 
 
 def _decode(file: Path | BinaryIO) -> _Blocks:
+    """Decode with libsndfile where it can, and otherwise with FFmpeg."""
     # libsndfile stops at the length it expects, and for MP3 without a length header that is a guess.
     if not _may_be_mp3(file):
         try:
@@ -162,7 +175,7 @@ def _decode(file: Path | BinaryIO) -> _Blocks:
 
 
 def _may_be_mp3(file: Path | BinaryIO) -> bool:
-    """Spares libsndfile a look, since its MP3 decoder prints complaints."""
+    """Tell MP3 by its name or first bytes. libsndfile's MP3 decoder prints warnings if it is asked."""
     if isinstance(file, Path):
         return file.suffix.lower() == ".mp3"
     magic = file.read(3)
@@ -173,36 +186,50 @@ def _may_be_mp3(file: Path | BinaryIO) -> bool:
 def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[tuple[Samples, int]]:
     # numpy converts 16-bit PCM to the same floats as libsndfile does, in a third of the time.
     is_pcm = file.subtype == "PCM_16"
+    dtype = "int16" if is_pcm else "float32"
     try:
-        while len(block := file.read(BLOCK_FRAMES, dtype="int16" if is_pcm else "float32", always_2d=True)):
-            yield (block * np.float32(1 / _FULL_SCALE) if is_pcm else block).T, file.samplerate
+        while len(block := file.read(BLOCK_FRAMES, dtype=dtype, always_2d=True)):
+            if is_pcm:
+                block = block * np.float32(1 / _FULL_SCALE)
+            yield block.T, file.samplerate
     except soundfile.LibsndfileError as error:
         raise AudioError(error.error_string.rstrip(".")) from error
-    if (sizes := _SHORT_WAV.search(file.extra_info)) and int(sizes[2]) + 1 < int(
-        sizes[1]
-    ) < _PLACEHOLDER_BYTES:
+    if _is_truncated_wav(file):
         raise AudioError(_CUT_SHORT)
+
+
+def _is_truncated_wav(file: soundfile.SoundFile) -> bool:
+    sizes = _SHORT_WAV.search(file.extra_info)
+    if sizes is None:
+        return False
+    promised_bytes = int(sizes[1])
+    present_bytes = int(sizes[2])
+    return present_bytes + 1 < promised_bytes < _PLACEHOLDER_BYTES
 
 
 def _ffmpeg_blocks(file: Path | BinaryIO) -> Iterator[tuple[Samples, int]]:
     # Codec frames last about 25 ms; joining them keeps numpy and soxr out of the inner loop.
-    joiner, converter = av.AudioFifo(), av.AudioResampler(format="fltp")
-    fault = form = None
+    fifo = av.AudioFifo()
+    converter = av.AudioResampler(format="fltp")
+    first_layout = None
+    failure = None
     try:
         for frame in _ffmpeg_frames(file):
-            own = frame.rate, frame.layout.nb_channels
-            if own != (form := form or own):  # the joiner would read channels that are not there
+            layout = frame.rate, frame.layout.nb_channels
+            if first_layout is None:
+                first_layout = layout
+            if layout != first_layout:  # the FIFO would read channels that are not there
                 raise AudioError("its sample rate or number of channels changes")
-            frame.pts = None  # else it refuses gaps
-            joiner.write(frame)
-            if joiner.samples >= BLOCK_FRAMES:
-                yield from map(_planes, converter.resample(joiner.read()))
+            frame.pts = None  # or else the FIFO refuses a jump in the timestamps
+            fifo.write(frame)
+            if fifo.samples >= BLOCK_FRAMES:
+                yield from map(_to_block, converter.resample(fifo.read()))
     except (av.FFmpegError, ValueError) as error:
-        fault = getattr(error, "strerror", None) or str(error)
-    if joiner.samples:
-        yield from map(_planes, converter.resample(joiner.read()))
-    if fault:
-        raise AudioError(fault)
+        failure = getattr(error, "strerror", None) or str(error)
+    if fifo.samples:
+        yield from map(_to_block, converter.resample(fifo.read()))
+    if failure:
+        raise AudioError(failure)
 
 
 def _ffmpeg_frames(file: Path | BinaryIO) -> Iterator[av.AudioFrame]:
@@ -212,23 +239,25 @@ def _ffmpeg_frames(file: Path | BinaryIO) -> Iterator[av.AudioFrame]:
         if not container.streams.audio:
             raise AudioError("it has no audio track")
         track = container.streams.audio[0]
-        seconds, after_gap = 0.0, False
+        seconds = 0.0
+        skipped_audio = False
         for packet in container.demux(track):
             try:
                 frames = packet.decode()
             except av.InvalidDataError:
-                after_gap = seconds > 0  # bytes before or after all audio are tags
+                skipped_audio = seconds > 0  # bytes before or after all audio are tags
                 continue
-            if after_gap and frames:
+            if skipped_audio and frames:
                 raise AudioError("it is damaged")  # what follows would be cut at the wrong times
             for frame in frames:
                 seconds += frame.samples / frame.rate
                 yield frame
         # An MP3 has a start delay only where it has a length header; otherwise its duration is a guess.
         has_length = container.format.name == "mp3" and track.start_time
-        if has_length and seconds < (container.duration or 0) / av.time_base - 0.25:
+        promised_seconds = (container.duration or 0) / av.time_base
+        if has_length and seconds < promised_seconds - 0.25:
             raise AudioError(_CUT_SHORT)
 
 
-def _planes(block: av.AudioFrame) -> tuple[Samples, int]:
-    return block.to_ndarray().astype(np.float32, copy=False), block.rate
+def _to_block(frame: av.AudioFrame) -> tuple[Samples, int]:
+    return frame.to_ndarray().astype(np.float32, copy=False), frame.rate

@@ -1,1 +1,1 @@
-"""Segments to a dataset of clips."""
+"""Cutting a corpus's segments into a dataset of clips."""

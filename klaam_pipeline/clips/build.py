@@ -1,7 +1,8 @@
-"""Corpus files to a prepared folder, on all cores."""
+"""Preparing a corpus: from its files to a folder of clips, on all cores."""
 
 import logging
 import os
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from klaam_pipeline.clips.model_pass import ModelPass, describe_scores
 from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.sharding.jobs import make_jobs, run_jobs
-from klaam_pipeline.clips.sharding.worker import Job
+from klaam_pipeline.clips.sharding.worker import Job, ShardStats
 from klaam_pipeline.clips.sharding.workspace import Workspace
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.config.options import CorpusOptions
@@ -132,6 +133,7 @@ def build_dataset(
 
 
 def read_split(source: PathLike, options: CorpusOptions, split: str | None) -> Corpus:
+    """Read the transcripts of one split of a corpus, or of all if `split` is None."""
     corpus = read(source, options, split)
     return corpus.only(corpus.resolve_split(split)) if split else corpus
 
@@ -144,16 +146,16 @@ def prepare(
     num_workers: int | None = None,
     aligning: ModelPass | None = None,
 ) -> Path:
-    """The folder that holds the corpus's clips. Only what no earlier or concurrent run has cut is cut."""
+    """Return the folder of the corpus's clips. Only what no earlier or concurrent run has cut is cut."""
     if num_workers is not None and num_workers < 1:
         raise InputError(f"the number of workers is {num_workers}; give 1 or more")
-    corpus = corpus.fitted(bounds)
+    corpus = corpus.split_and_join(bounds)
     jobs = make_jobs(corpus.segments, corpus.name, bounds, aligning)
     fingerprint = cache_key.corpus_key(corpus.source, [job.file.stem for job in jobs], corpus.rejections)
-    cached = cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}"
-    workspace = Workspace(Path(output_dir or cached).expanduser().resolve(), fingerprint)
+    folder = Path(output_dir or cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}")
+    workspace = Workspace(folder.expanduser().resolve(), fingerprint)
     if workspace.begin():
-        jobs = [replace(job, file=workspace.parts / job.file) for job in jobs]
+        jobs = [replace(job, file=workspace.shards / job.file) for job in jobs]
         run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
         workspace.finish(lambda draft: _assemble(draft, corpus, jobs, fingerprint))
     else:
@@ -162,37 +164,56 @@ def prepare(
 
 
 def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) -> None:
-    parts = [job.read_part() for job in jobs]
-    rejections = [*corpus.rejections, *(rejection for part in parts for rejection in part.rejections)]
-    kept = [(job, part) for job, part in zip(jobs, parts, strict=True) if part.clips]
-    if not kept:
-        raise corpus.nothing_kept(rejections)
-    splits = list(dict.fromkeys(job.split for job, _ in kept))
-    for split in splits:
-        files = [job.file for job, _ in kept if job.split == split]
-        prepared_folder.write_split(draft / split, files, jobs[0].schema, fingerprint)
-    clamped = sum(part.clamped for part in parts)
-    clamp_note = f"Clips that ended just past their recording and were clamped to it: {clamped:,}"
-    notes = [*corpus.notes, *[clamp_note] * bool(clamped)]
-    if not jobs[0].has_scores and any(map(has_score, corpus.segments)):
+    """Fill `draft` with the finished jobs' shards, the rejected rows and the manifest."""
+    rejections = list(corpus.rejections)
+    shards: dict[str, dict[Path, ShardStats]] = defaultdict(dict)  # by split
+    for job in jobs:
+        stats = job.read_stats()
+        rejections += stats.rejections
+        if stats.clips:
+            shards[job.split][job.file] = stats
+    if not shards:
+        raise corpus.no_clips_error(rejections)
+
+    settings = jobs[0]  # all jobs have the same
+    clips = {}
+    seconds = {}
+    clamped = 0
+    for split, stats_by_file in shards.items():
+        prepared_folder.write_split(draft / split, list(stats_by_file), settings.schema, fingerprint)
+        clips[split] = sum(stats.clips for stats in stats_by_file.values())
+        seconds[split] = sum(stats.seconds for stats in stats_by_file.values())
+        clamped += sum(stats.clamped for stats in stats_by_file.values())
+
+    notes = list(corpus.notes)
+    if clamped:
+        notes.append(f"Clips that ended just past their recording and were clamped to it: {clamped:,}")
+    if not settings.has_scores and any(map(has_score, corpus.segments)):
         notes.append("Only some clips have an align_score, so the column is left out")
-    if jobs[0].aligning:
-        clips = concatenate_datasets([Dataset.load_from_disk(str(draft / split)) for split in splits])
-        if pieces := set(clips["id"][:]) - {segment.id for segment in corpus.segments}:
-            whole = {id.rpartition("_part")[0] for id in pieces}
-            notes.append(f"Long segments split by alignment: {len(whole):,}, into {len(pieces):,}")
-        notes += describe_scores(list(zip(clips["recording"][:], clips[SCORE_COLUMN][:], strict=True)))
+    if settings.aligning:
+        notes += _alignment_notes([draft / split for split in shards], corpus)
+
     manifest = prepared_folder.Manifest(
         source=corpus.source,
         name=corpus.name,
         format=corpus.format,
-        min_seconds=jobs[0].bounds.min_seconds,
-        max_seconds=jobs[0].bounds.max_seconds,
+        min_seconds=settings.bounds.min_seconds,
+        max_seconds=settings.bounds.max_seconds,
         fingerprint=fingerprint,
-        clips={split: sum(part.clips for job, part in kept if job.split == split) for split in splits},
-        seconds={split: sum(part.seconds for job, part in kept if job.split == split) for split in splits},
+        clips=clips,
+        seconds=seconds,
         notes=notes,
     )
-    prepared_folder.write_metadata(
-        draft, manifest, sorted(rejections, key=lambda rejection: (rejection.file, rejection.line))
-    )
+    rejections.sort(key=lambda rejection: (rejection.file, rejection.line))
+    prepared_folder.write_metadata(draft, manifest, rejections)
+
+
+def _alignment_notes(split_folders: list[Path], corpus: Corpus) -> list[str]:
+    """Say how many segments the aligner split, and how well the clips fit their text."""
+    clips = concatenate_datasets([Dataset.load_from_disk(str(folder)) for folder in split_folders])
+    notes = []
+    piece_ids = set(clips["id"][:]) - {segment.id for segment in corpus.segments}
+    if piece_ids:
+        segment_ids = {piece_id.rpartition("_part")[0] for piece_id in piece_ids}
+        notes.append(f"Long segments split by alignment: {len(segment_ids):,}, into {len(piece_ids):,}")
+    return notes + describe_scores(clips["recording"][:], clips[SCORE_COLUMN][:])

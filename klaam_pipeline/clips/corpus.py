@@ -20,15 +20,17 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Rejection, Segment
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Corpus:
+    """A corpus's segments, and the rows that were rejected while it was read."""
+
     source: str  # a path or a Hub id
     name: str
     format: str
     options: CorpusOptions
     segments: list[Segment]
     rejections: list[Rejection]
-    default_bounds: Bounds  # those that a pushed dataset was cut to, and otherwise the defaults
+    default_bounds: Bounds  # the defaults, unless its audio was cut into clips before
     notes: tuple[str, ...] = ()  # what was changed or noticed on the way
 
     @property
@@ -37,30 +39,37 @@ class Corpus:
         return [split for split in SPLITS if split in present]
 
     def resolve_split(self, split: str) -> str:
-        """`validation` is dev, and a Hub split with a name of another kind was read as train."""
+        """Return our name for a split. `validation` is dev, and a Hub split of another name is train."""
         return canonical_split(split) or ("train" if hub_download.is_hub_id(self.source) else split)
 
     def only(self, split: str) -> "Corpus":
-        """One split, with the rejected rows of every file but those of other splits."""
+        """Return one split, with the rejected rows of every file but those of other splits."""
         if split not in self.splits:
             raise no_such_split(self.source, split, self.splits)
         segments = [segment for segment in self.segments if segment.split == split]
-        elsewhere = {s.origin.file for s in self.segments} - {s.origin.file for s in segments}
-        rejections = [rejection for rejection in self.rejections if rejection.file not in elsewhere]
+        other_files = {segment.origin.file for segment in self.segments}
+        other_files -= {segment.origin.file for segment in segments}
+        rejections = [rejection for rejection in self.rejections if rejection.file not in other_files]
         return replace(self, segments=segments, rejections=rejections, notes=())
 
-    def fitted(self, bounds: Bounds) -> "Corpus":
-        """With long segments split between words, and short ones joined if that is asked for."""
-        pieces = [split_at_pauses(segment, bounds) for segment in self.segments]
-        segments, notes = [piece for own in pieces for piece in own], list(self.notes)
-        if long := [own for own in pieces if len(own) > 1]:
-            notes.append(f"Long segments split between words: {len(long):,}, into {sum(map(len, long)):,}")
-        if self.options.join_seconds:
-            before, segments = (
-                len(segments),
-                join_neighbours(segments, min(self.options.join_seconds, bounds.max_seconds)),
+    def split_and_join(self, bounds: Bounds) -> "Corpus":
+        """Split long segments between words, and join short ones if `join_seconds` asks for that."""
+        segments = []
+        piece_counts = []
+        for segment in self.segments:
+            pieces = split_at_pauses(segment, bounds)
+            segments += pieces
+            if len(pieces) > 1:
+                piece_counts.append(len(pieces))
+        notes = list(self.notes)
+        if piece_counts:
+            notes.append(
+                f"Long segments split between words: {len(piece_counts):,}, into {sum(piece_counts):,}"
             )
-            notes.append(f"Segments joined to the one before: {before - len(segments):,}")
+        if self.options.join_seconds:
+            joined = join_neighbours(segments, min(self.options.join_seconds, bounds.max_seconds))
+            notes.append(f"Segments joined to the one before: {len(segments) - len(joined):,}")
+            segments = joined
         return replace(self, segments=segments, notes=tuple(notes))
 
     def widened(self, bounds: Bounds) -> Bounds:
@@ -73,7 +82,8 @@ class Corpus:
         longest = min(float(math.ceil(max(lengths))), LONGEST_CLIP_SECONDS)
         return Bounds(min(bounds.min_seconds, shortest), max(bounds.max_seconds, longest))
 
-    def nothing_kept(self, rejections: list[Rejection]) -> InputError:
+    def no_clips_error(self, rejections: list[Rejection]) -> InputError:
+        """Return the error for a corpus that gives no clip, with the reasons."""
         if not rejections:
             return InputError(
                 f"{self.source}: its transcripts are empty; check that the download is complete"
@@ -82,6 +92,7 @@ class Corpus:
 
 
 def no_such_split(source: object, split: str, splits: Collection[str]) -> InputError:
+    """Return the error for a split that a corpus lacks."""
     return InputError(
         f"{source}: has no {split} split; use one of {', '.join(splits)}, or set some apart with dev_share"
     )
@@ -89,34 +100,44 @@ def no_such_split(source: object, split: str, splits: Collection[str]) -> InputE
 
 def read(location: str | os.PathLike[str], options: CorpusOptions, split: str | None = None) -> Corpus:
     """Read a corpus's transcripts. Of a Hub dataset, only `split` is downloaded where one is named."""
-    shares = {
-        name: share for name, share in (("dev", options.dev_share), ("test", options.test_share)) if share
-    }
+    shares = {"dev": options.dev_share, "test": options.test_share}
+    shares = {name: share for name, share in shares.items() if share}
     if hub_download.is_hub_id(location):
         source = hub_download.download(str(location), options, None if shares else split)
-        where, name = str(location), Path(location).name
+        source_name = str(location)
+        name = Path(location).name
     else:
         source = Source(location, options)
-        where, name = str(source.path), source.path.name if source.path.is_dir() else source.path.stem
+        source_name = str(source.path)
+        name = source.path.name if source.path.is_dir() else source.path.stem
     if prepared_folder.is_prepared(source.path):
         raise InputError(
             f"{location}: is already prepared; train on it, or open it with datasets.load_from_disk"
         )
     format = detect_format(source)
     rows = list(read_corpus(source, format))
-    segments = [row for row in rows if isinstance(row, Segment)]
-    rejections = [row for row in rows if isinstance(row, Rejection)]
+    pushed_bounds = parquet.pushed_bounds(source)
     corpus = Corpus(
-        where, name, format, options, segments, rejections, Bounds(*parquet.pushed_bounds(source) or ())
+        source=source_name,
+        name=name,
+        format=format,
+        options=options,
+        segments=[row for row in rows if isinstance(row, Segment)],
+        rejections=[row for row in rows if isinstance(row, Rejection)],
+        default_bounds=Bounds(*pushed_bounds) if pushed_bounds else Bounds(),
     )
-    if not segments:
-        raise corpus.nothing_kept(rejections)
+    if not corpus.segments:
+        raise corpus.no_clips_error(corpus.rejections)
     corpus = replace(corpus, default_bounds=corpus.widened(corpus.default_bounds))
+    return _hold_out_and_check_leaks(corpus, shares)
+
+
+def _hold_out_and_check_leaks(corpus: Corpus, shares: dict[str, float]) -> Corpus:
+    segments = corpus.segments
+    notes = []
     if shares:
-        note = f"Set apart by recording and speaker: {', '.join(shares)}"
-        corpus = replace(corpus, segments=holdout.hold_out(segments, shares, where), notes=(note,))
-    if shared := holdout.shared_recordings(corpus.segments):
-        corpus = replace(
-            corpus, notes=(*corpus.notes, holdout.describe_leak(shared, "train and dev or test"))
-        )
-    return corpus
+        segments = holdout.hold_out(segments, shares, corpus.source)
+        notes.append(f"Set apart by recording and speaker: {', '.join(shares)}")
+    if leaked := holdout.shared_recordings(segments):
+        notes.append(holdout.describe_leak(leaked, "train and dev or test"))
+    return replace(corpus, segments=segments, notes=tuple(notes))

@@ -1,4 +1,4 @@
-"""Keeping training and evaluation data apart."""
+"""Setting dev and test data apart from train, and finding recordings that are in both."""
 
 import hashlib
 from collections import defaultdict
@@ -8,68 +8,81 @@ from dataclasses import replace
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Segment
 
+_MAX_NAMED_LEAKS = 5
+
 
 def hold_out(segments: Sequence[Segment], shares: Mapping[str, float], where: str) -> list[Segment]:
     """Move a share of train into each named split, never dividing a recording or a known speaker."""
-    train = [segment for segment in segments if segment.split == "train"]
     for split in shares:
         if any(segment.split == split for segment in segments):
             raise InputError(f"{where}: already has a {split} split; leave out {split}_share")
-    timed = all(segment.end is not None for segment in train)
-    groups = _inseparable_groups(train)
+    groups = _inseparable_groups([segment for segment in segments if segment.split == "train"])
     if len(groups) <= len(shares):
         raise InputError(
             f"{where}: its recordings and speakers form only {len(groups)} separate group(s), too few to "
             "split; list other recordings for evaluation"
         )
-    sizes = {
-        name: sum((s.end or 0) - s.start if timed else 1 for s in group) for name, group in groups.items()
-    }
+    sizes = _group_sizes(groups)
     total = sum(sizes.values())
     # By a hash, so that the choice is the same on every machine and in any order of rows.
-    left = sorted(groups, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
-    moved: dict[str, str] = {}
+    remaining = sorted(groups, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
+    new_splits: dict[str, str] = {}
     for number, (split, share) in enumerate(shares.items()):
-        for name in _choose(left, sizes, share * total)[: len(left) - len(shares) + number]:
-            moved |= {segment.id: split for segment in groups[name]}
-            left.remove(name)
+        reserved = len(shares) - number  # a group for train, and one for each later split
+        chosen = _choose_groups(remaining, sizes, share * total)
+        for name in chosen[: len(remaining) - reserved]:
+            new_splits |= {segment.id: split for segment in groups[name]}
+            remaining.remove(name)
     return [
-        replace(segment, split=moved[segment.id]) if segment.id in moved else segment for segment in segments
+        replace(segment, split=new_splits[segment.id]) if segment.id in new_splits else segment
+        for segment in segments
     ]
 
 
-def _choose(names: list[str], sizes: Mapping[str, float], wanted: float) -> list[str]:
-    """Each group that still fits into `wanted`, or else the smallest."""
+def _group_sizes(groups: Mapping[str, list[Segment]]) -> dict[str, float]:
+    """Measure each group in seconds, or in segments if any segment's length is unknown."""
+    if any(segment.end is None for group in groups.values() for segment in group):
+        return {name: len(group) for name, group in groups.items()}
+    return {
+        name: sum((segment.end or 0) - segment.start for segment in group) for name, group in groups.items()
+    }
+
+
+def _choose_groups(names: list[str], sizes: Mapping[str, float], room: float) -> list[str]:
+    """Return each group that still fits into `room`, or else the smallest group."""
     chosen = []
     for name in names:
-        if sizes[name] <= wanted + 1e-6:
+        if sizes[name] <= room + 1e-6:
             chosen.append(name)
-            wanted -= sizes[name]
+            room -= sizes[name]
     return chosen or [min(names, key=sizes.__getitem__)]
 
 
 def _inseparable_groups(segments: Sequence[Segment]) -> dict[str, list[Segment]]:
-    """Segments linked by a shared recording or speaker, by the least id among them."""
-    linked = defaultdict(list)
+    """Group the segments that a recording or a speaker links. A group is named by its least id."""
+    segments_by_link = defaultdict(list)
     for segment in segments:
-        for tie in _ties(segment):
-            linked[tie].append(segment)
-    groups, reached = {}, set()
+        for link in _links(segment):
+            segments_by_link[link].append(segment)
+    groups = {}
+    visited = set()
     for first in segments:
-        if first.id in reached:
+        if first.id in visited:
             continue
-        reached.add(first.id)
+        visited.add(first.id)
         group = [first]
-        for segment in group:  # grows as it is walked
-            for other in (other for tie in _ties(segment) for other in linked.pop(tie, ())):
-                if other.id not in reached:
-                    reached.add(other.id)
-                    group.append(other)
+        for segment in group:  # a breadth-first search: the group grows as it is walked
+            for link in _links(segment):
+                for neighbour in segments_by_link.pop(link, ()):
+                    if neighbour.id not in visited:
+                        visited.add(neighbour.id)
+                        group.append(neighbour)
         groups[min(segment.id for segment in group)] = group
     return groups
 
 
-def _ties(segment: Segment) -> Iterator[Hashable]:
+def _links(segment: Segment) -> Iterator[Hashable]:
+    """Yield what a segment may share with others: its audio, its recording's name and its speaker."""
     yield segment.audio._replace(channel=None)
     yield "recording", segment.recording
     if segment.speaker:
@@ -77,15 +90,22 @@ def _ties(segment: Segment) -> Iterator[Hashable]:
 
 
 def shared_recordings(segments: Sequence[Segment]) -> set[str]:
-    """The recordings that are in train and also in dev or test."""
+    """Return the recordings that are in train and also in dev or test, by name or by audio file."""
 
-    def marks(segment: Segment) -> tuple[Hashable, Hashable]:
+    def identities(segment: Segment) -> tuple[Hashable, Hashable]:
         return segment.recording, segment.audio._replace(channel=None)
 
-    trained = {mark for segment in segments if segment.split == "train" for mark in marks(segment)}
-    return {s.recording for s in segments if s.split != "train" and not trained.isdisjoint(marks(s))}
+    in_train: set[Hashable] = set()
+    for segment in segments:
+        if segment.split == "train":
+            in_train.update(identities(segment))
+    held_out = (segment for segment in segments if segment.split != "train")
+    return {segment.recording for segment in held_out if not in_train.isdisjoint(identities(segment))}
 
 
 def describe_leak(recordings: Collection[str], between: str) -> str:
-    names = ", ".join(sorted(recordings)[:5]) + (", ..." if len(recordings) > 5 else "")
+    """Return a warning about recordings that are in two splits, which `between` names."""
+    names = ", ".join(sorted(recordings)[:_MAX_NAMED_LEAKS])
+    if len(recordings) > _MAX_NAMED_LEAKS:
+        names += ", ..."
     return f"Recordings in both {between}, which flatters the scores: {len(recordings):,} ({names})"

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from statistics import median
 from typing import NamedTuple, Protocol
 
@@ -13,16 +13,25 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Reason, Rejection
 
 _SCORED_AT_ONCE = 64
-_POOR_FIT = 0.2  # a recording's median score; see docs/alignment.md
+_POOR_MEDIAN_SCORE = 0.2  # of a recording; see docs/alignment.md
+_MAX_NAMED = 10  # recordings in a note
+
+
+class UnalignableError(InputError):
+    """A text that cannot be aligned with its audio at all."""
 
 
 class Piece(NamedTuple):
+    """A part of a long clip, with its words."""
+
     start: float  # seconds into the clip
     end: float
     text: str
 
 
 class ClipAligner(Protocol):
+    """What ModelPass needs of a forced aligner."""
+
     name: str
     dtype: str
 
@@ -33,6 +42,8 @@ class ClipAligner(Protocol):
 
 @dataclass(frozen=True)
 class ModelPass:
+    """A pass over cut clips that splits the long ones, and rejects those that score under `min_score`."""
+
     aligner: ClipAligner
     min_score: float = 0.0
 
@@ -41,20 +52,21 @@ class ModelPass:
             raise InputError(f"min_align_score is {self.min_score:g}; give a number from 0 to 1")
 
     def refine(self, results: Iterable[Clip | Rejection], bounds: Bounds) -> Iterator[Clip | Rejection]:
-        """Clips of any length become clips within `bounds`, each with a score."""
-        fitted = (piece for result in results for piece in self._fitted(result, bounds))
-        while some := list(islice(fitted, _SCORED_AT_ONCE)):
-            yield from (result for result in some if isinstance(result, Rejection))
-            clips = [result for result in some if isinstance(result, Clip)]
-            scores = self.aligner.score([c.samples for c in clips], [c.segment.references[0] for c in clips])
+        """Turn clips of any length into clips within `bounds`, each with an alignment score."""
+        pieces = chain.from_iterable(self._split_if_long(result, bounds) for result in results)
+        while batch := list(islice(pieces, _SCORED_AT_ONCE)):
+            yield from (result for result in batch if isinstance(result, Rejection))
+            clips = [result for result in batch if isinstance(result, Clip)]
+            texts = [clip.segment.references[0] for clip in clips]
+            scores = self.aligner.score([clip.samples for clip in clips], texts)
             for clip, score in zip(clips, scores, strict=True):
                 if score < self.min_score:
                     yield clip.segment.reject(Reason.MISALIGNED, describe_low_score(score, self.min_score))
                 else:
                     yield replace(clip, align_score=score)
 
-    def _fitted(self, clip: Clip | Rejection, bounds: Bounds) -> Iterator[Clip | Rejection]:
-        if isinstance(clip, Rejection) or len(clip.samples) / SAMPLE_RATE <= bounds.max_seconds:
+    def _split_if_long(self, clip: Clip | Rejection, bounds: Bounds) -> Iterator[Clip | Rejection]:
+        if isinstance(clip, Rejection) or clip.seconds <= bounds.max_seconds:
             yield clip
             return
         whole = clip.segment
@@ -64,32 +76,36 @@ class ModelPass:
             yield whole.reject(Reason.MISALIGNED, f"is over max_seconds, and cannot be split: {error}")
             return
         for number, piece in enumerate(pieces, start=1):
-            start, end = (round(whole.start + seconds, 6) for seconds in (piece.start, piece.end))
+            start = round(whole.start + piece.start, 6)
+            end = round(whole.start + piece.end, 6)
             segment = replace(
                 whole, id=f"{whole.id}_part{number}", start=start, end=end, references=(piece.text,)
             )
-            # A copy, or else each piece that waits to be scored would hold on to the whole.
+            # A copy, or else each piece that waits to be scored would keep the whole clip in memory.
             samples = clip.samples[round(piece.start * SAMPLE_RATE) : round(piece.end * SAMPLE_RATE)].copy()
             fault = bounds.fault(len(samples) / SAMPLE_RATE)
-            yield segment.reject(*fault) if fault else Clip(segment, end, samples)
+            yield segment.reject(*fault) if fault else Clip(segment=segment, end=end, samples=samples)
 
 
-class UnalignableError(InputError):
-    """A text that cannot be laid over its audio at all."""
+def describe_low_score(score: float, min_score: float) -> str:
+    return f"has an align_score of {score:g}, under min_align_score ({min_score:g}); check its text and times"
 
 
-def describe_low_score(score: float, least: float) -> str:
-    return f"has an align_score of {score:g}, under min_align_score ({least:g}); check its text and times"
-
-
-def describe_scores(scores: Sequence[tuple[str, float]]) -> list[str]:
-    """From the recording and the score of each clip that is kept."""
-    by_recording = defaultdict(list)
-    for recording, score in scores:
-        by_recording[recording].append(score)
-    ordered = sorted(score for _, score in scores)
+def describe_scores(recordings: Sequence[str], scores: Sequence[float]) -> list[str]:
+    """Return notes on the alignment scores, from the recording and the score of each clip."""
+    ordered = sorted(scores)
     notes = [f"align_score: median {median(ordered):.2f}, tenth percentile {ordered[len(ordered) // 10]:.2f}"]
-    if poor := [name for name, own in by_recording.items() if len(own) > 2 and median(own) < _POOR_FIT]:
-        named = ", ".join(poor[:10]) + f" and {len(poor) - 10:,} more" * (len(poor) > 10)
-        notes.append(f"Recordings in which most clips fit badly: {named}. If their times are off, use align")
+    by_recording = defaultdict(list)
+    for recording, score in zip(recordings, scores, strict=True):
+        by_recording[recording].append(score)
+    misaligned = [
+        recording
+        for recording, clip_scores in by_recording.items()
+        if len(clip_scores) > 2 and median(clip_scores) < _POOR_MEDIAN_SCORE
+    ]
+    if misaligned:
+        names = ", ".join(misaligned[:_MAX_NAMED])
+        if len(misaligned) > _MAX_NAMED:
+            names += f" and {len(misaligned) - _MAX_NAMED:,} more"
+        notes.append(f"Recordings in which most clips fit badly: {names}. If their times are off, use align")
     return notes

@@ -13,6 +13,7 @@ from datasets import Audio, DatasetDict, DatasetInfo, Features
 from datasets.config import HF_CACHE_HOME
 
 from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.corpora.formats.arrow import SPLITS_NAME, STATE_NAME
 from klaam_pipeline.corpora.source import MANIFEST_NAME
 from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.errors import InputError
@@ -23,17 +24,19 @@ from klaam_pipeline.segment import Rejection
 
 FORMAT_VERSION = 1
 REJECTED_NAME = "rejected.jsonl"
-FILE_NAMES = {MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, "dataset_dict.json", *SPLITS}
+FILE_NAMES = {MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, SPLITS_NAME, *SPLITS}
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """Where a prepared folder came from, and what it holds."""
+
     source: str  # a path or a Hub id
     name: str
     format: str
     min_seconds: float
     max_seconds: float
-    fingerprint: str  # of the rows, the audio files' sizes and dates, and the settings
+    fingerprint: str  # its cache key
     clips: dict[str, int]  # by split
     seconds: dict[str, float]  # by split
     notes: list[str]  # what was changed or noticed on the way
@@ -65,8 +68,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_rejections(folder: Path) -> list[Rejection]:
-    rows = map(json.loads, filter(None, read_lines(folder / REJECTED_NAME)))
-    return list(map(Rejection.from_json, rows))
+    lines = read_lines(folder / REJECTED_NAME)
+    return [Rejection.from_json(json.loads(line)) for line in lines if line]
 
 
 def update_messages(folder: Path, rejections: Sequence[Rejection]) -> None:
@@ -88,22 +91,23 @@ def update_messages(folder: Path, rejections: Sequence[Rejection]) -> None:
 
 
 def load(folder: Path) -> DatasetDict:
-    read_manifest(folder)
+    """Open a prepared folder's splits, memory-mapped."""
+    read_manifest(folder)  # refuses a newer format
     try:
         return DatasetDict.load_from_disk(str(folder))
     except (OSError, ValueError) as error:
         raise InputError(f"{folder}: is damaged ({error}); remove it and prepare it again") from error
 
 
-def write_split(folder: Path, parts: list[Path], schema: pa.Schema, fingerprint: str) -> None:
+def write_split(folder: Path, shards: list[Path], schema: pa.Schema, fingerprint: str) -> None:
     """Make Arrow files the shards of a split. Dataset.save_to_disk would copy them all once more."""
     folder.mkdir()
-    names = [f"data-{number:05d}-of-{len(parts):05d}.arrow" for number in range(len(parts))]
-    for part, name in zip(parts, names, strict=True):
+    names = [f"data-{number:05d}-of-{len(shards):05d}.arrow" for number in range(len(shards))]
+    for shard, name in zip(shards, names, strict=True):
         try:
-            (folder / name).hardlink_to(part)
+            (folder / name).hardlink_to(shard)
         except OSError:  # a file system without links
-            shutil.copyfile(part, folder / name)
+            shutil.copyfile(shard, folder / name)
     # Decoding through datasets needs torchcodec, so rows hold the FLAC bytes as they are.
     features = Features({**Features.from_arrow_schema(schema), "audio": Audio(SAMPLE_RATE, decode=False)})
     DatasetInfo(features=features).write_to_directory(str(folder))
@@ -116,10 +120,11 @@ def write_split(folder: Path, parts: list[Path], schema: pa.Schema, fingerprint:
         "_output_all_columns": False,
         "_split": folder.name,
     }
-    write_json(folder / "state.json", state)
+    write_json(folder / STATE_NAME, state)
 
 
 def write_metadata(folder: Path, manifest: Manifest, rejections: list[Rejection]) -> None:
+    """Write the files beside the splits. The manifest comes last, since it marks the folder as prepared."""
     write_json_lines(folder / REJECTED_NAME, [asdict(rejection) for rejection in rejections])
-    write_json(folder / "dataset_dict.json", {"splits": list(manifest.clips)})
+    write_json(folder / SPLITS_NAME, {"splits": list(manifest.clips)})
     write_json(folder / MANIFEST_NAME, asdict(manifest))

@@ -17,3 +17,4 @@ SCHEMA = pa.schema(
     }
 )
 SCORE_COLUMN = "align_score"
+SCORED_SCHEMA = SCHEMA.append(pa.field(SCORE_COLUMN, pa.float64()))

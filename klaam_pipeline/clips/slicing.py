@@ -22,6 +22,8 @@ OVERRUN_SECONDS = 0.25  # a segment may end this far past its recording, and is 
 
 @dataclass(frozen=True)
 class Bounds:
+    """The shortest and the longest clip to keep."""
+
     min_seconds: float = DEFAULT_MIN_SECONDS
     max_seconds: float = DEFAULT_MAX_SECONDS
 
@@ -33,12 +35,14 @@ class Bounds:
             )
 
     def overridden(self, min_seconds: float | None, max_seconds: float | None) -> "Bounds":
+        """Return these bounds, with those that are not None in their place."""
         return Bounds(
             self.min_seconds if min_seconds is None else min_seconds,
             self.max_seconds if max_seconds is None else max_seconds,
         )
 
     def fault(self, seconds: float) -> tuple[Reason, str] | None:
+        """Return the reason and the message for a length that is out of bounds."""
         if seconds < self.min_seconds or seconds <= 0:
             return (
                 Reason.TOO_SHORT,
@@ -52,84 +56,101 @@ class Bounds:
         return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Clip:
+    """A segment with its audio, at 16 kHz."""
+
     segment: Segment
-    end: float  # seconds into the recording; the segment's own unless that was open or clamped
+    end: float  # seconds into the recording; the segment's end, unless it had none or was clamped
     samples: Samples
     align_score: float | None = None
     flac: bytes | None = None  # the samples, where they came encoded as clips are stored
 
     @property
+    def seconds(self) -> float:
+        return len(self.samples) / SAMPLE_RATE
+
+    @property
     def clamped(self) -> bool:
+        """Whether the recording ended before the segment did."""
         # Manifests round durations to the centisecond.
         return self.segment.end is not None and self.segment.end - self.end > 0.01
 
 
-class _Tape:
+class _ForwardReader:
     """A window that only moves forward over a stream of samples."""
 
     def __init__(self, blocks: Iterator[Samples]) -> None:
         self._blocks = blocks
         self._window = np.empty(0, np.float32)  # ends at sample `decoded`
         self.decoded = 0
-        self.fault: AudioError | None = None
+        self.error: AudioError | None = None
 
     def read(self, first: int, last: int) -> Samples:
-        """Samples `first` to `last`, or those of them that exist. Earlier ones are forgotten."""
-        pieces = [self._window[max(0, len(self._window) - (self.decoded - first)) :]]
-        while self.decoded < last and (block := self._next()) is not None:
+        """Return samples `first` to `last`, or those of them that exist. Earlier ones are forgotten."""
+        pieces = [self._tail(self._window, first)]
+        while self.decoded < last:
+            block = self._next_block()
+            if block is None:
+                break
+            self.decoded += len(block)
             if self.decoded > first:
-                pieces.append(block[max(0, len(block) - (self.decoded - first)) :])
+                pieces.append(self._tail(block, first))
         self._window = np.concatenate(pieces)
         return self._window[: last - first]
 
-    def _next(self) -> Samples | None:
+    def _tail(self, latest: Samples, first: int) -> Samples:
+        """Return the latest samples, from the recording's sample `first` on."""
+        offset = self.decoded - len(latest)
+        return latest[max(0, first - offset) :]
+
+    def _next_block(self) -> Samples | None:
         try:
-            block = next(self._blocks, None)
+            return next(self._blocks, None)
         except AudioError as error:
-            self.fault = error
+            self.error = error
             return None
-        self.decoded += 0 if block is None else len(block)
-        return block
 
 
 def cut(segments: Sequence[Segment], file: Path | BinaryIO, bounds: Bounds) -> Iterator[Clip | Rejection]:
-    """One result for each segment of a recording, in time order. Memory is bounded by the longest clip."""
+    """Yield a result for each segment of a recording, in time order. The longest clip bounds the memory."""
     with closing(audio.stream(file, segments[0].audio.channel)) as blocks:
-        tape = _Tape(blocks)
+        reader = _ForwardReader(blocks)
         for segment in sorted(segments, key=lambda segment: (segment.start, segment.end or math.inf)):
-            yield _cut_one(segment, tape, bounds)
+            yield _cut_segment(segment, reader, bounds)
 
 
-def _cut_one(segment: Segment, tape: _Tape, bounds: Bounds) -> Clip | Rejection:
+def _cut_segment(segment: Segment, reader: _ForwardReader, bounds: Bounds) -> Clip | Rejection:
     first = round(segment.start * SAMPLE_RATE)
     if segment.end is None:
-        wanted = math.floor(bounds.max_seconds * SAMPLE_RATE) + 1
+        # One sample more than fits, to find out whether the recording is too long.
+        sample_count = math.floor(bounds.max_seconds * SAMPLE_RATE) + 1
     else:
-        wanted = round((segment.end - segment.start) * SAMPLE_RATE)
-        if fault := bounds.fault(wanted / SAMPLE_RATE):
+        sample_count = round((segment.end - segment.start) * SAMPLE_RATE)
+        if fault := bounds.fault(sample_count / SAMPLE_RATE):
             return segment.reject(*fault)
-    samples = tape.read(first, first + wanted)
-    name, length_seconds = segment.audio.path.name, tape.decoded / SAMPLE_RATE
+    samples = reader.read(first, first + sample_count)
+    is_complete = len(samples) == sample_count
+    decoded_seconds = reader.decoded / SAMPLE_RATE
+    name = segment.audio.path.name
 
-    if len(samples) == wanted and segment.end is None:
+    if is_complete and segment.end is None:
         message = (
             f"{name} lasts over max_seconds ({bounds.max_seconds:g}); raise that, give times, or use align"
         )
         return segment.reject(Reason.TOO_LONG, message)
-    if len(samples) < wanted and (tape.fault or not tape.decoded):
-        where = f" past {length_seconds:.1f} s" if tape.decoded else ""
-        message = f"{name} cannot be decoded{where} ({tape.fault or 'it is empty'}); download it again"
+    if not is_complete and (reader.error or not reader.decoded):
+        where = f" past {decoded_seconds:.1f} s" if reader.decoded else ""
+        message = f"{name} cannot be decoded{where} ({reader.error or 'it is empty'}); download it again"
         return segment.reject(Reason.CORRUPT_AUDIO, message)
-    if not len(samples) or (segment.end or 0) > length_seconds + OVERRUN_SECONDS:
+    if not len(samples) or (segment.end or 0) > decoded_seconds + OVERRUN_SECONDS:
         when = f"starts at {segment.start:g}" if segment.end is None else f"ends at {segment.end:g}"
-        message = f"{when} s, but {name} lasts {length_seconds:.2f} s; check that the download is complete"
+        message = f"{when} s, but {name} lasts {decoded_seconds:.2f} s; check that the download is complete"
         return segment.reject(Reason.PAST_END, message)
     if fault := bounds.fault(len(samples) / SAMPLE_RATE):
         return segment.reject(*fault)
     if not np.isfinite(samples).all():
-        return segment.reject(
-            Reason.CORRUPT_AUDIO, f"{name} holds NaN or infinite samples here; export it again"
-        )
-    return Clip(segment, segment.end if segment.end and len(samples) == wanted else length_seconds, samples)
+        message = f"{name} holds NaN or infinite samples here; export it again"
+        return segment.reject(Reason.CORRUPT_AUDIO, message)
+    end = segment.end if segment.end and is_complete else decoded_seconds
+    return Clip(segment=segment, end=end, samples=samples)

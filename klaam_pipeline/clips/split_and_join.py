@@ -11,12 +11,12 @@ from klaam_pipeline.pauses import split_to_length
 from klaam_pipeline.segment import Segment, Word
 
 MARGIN_SECONDS = 0.2  # of a pause, kept on each side of a cut
-MAX_JOINED_GAP_SECONDS = 0.5  # a longer gap may hold speech that nobody transcribed
+MAX_JOINED_PAUSE_SECONDS = 0.5  # a longer pause may hold speech that nobody transcribed
 _SLACK_SECONDS = 0.001  # keeps rounding to samples from taking a piece past its bound
 
 
 def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
-    """Pieces that fit, where word times allow. They keep the first reference, the only one that is timed."""
+    """Split a long segment where its word times allow. Pieces keep the first reference, which is timed."""
     words = _timed_words(segment)
     if len(words) < 2:
         return [segment]
@@ -27,17 +27,18 @@ def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
     runs = list(split_to_length(words, bounds.min_seconds, longest))
     # Each piece may reach to the middle of the pauses around it.
     middles = [(before[-1].end + after[0].start) / 2 for before, after in pairwise(runs)]
+    limits = [segment.start, *middles, end]
     pieces = []
-    for number, (run, lowest, highest) in enumerate(
-        zip(runs, [segment.start, *middles], [*middles, end], strict=True), 1
-    ):
-        margin = min(MARGIN_SECONDS, max(longest - (run[-1].end - run[0].start), 0) / 2)
-        start, stop = max(run[0].start - margin, lowest), min(run[-1].end + margin, highest)
+    for index, run in enumerate(runs):
+        spare_seconds = max(longest - (run[-1].end - run[0].start), 0)
+        margin = min(MARGIN_SECONDS, spare_seconds / 2)
+        start = max(run[0].start - margin, limits[index])
+        stop = min(run[-1].end + margin, limits[index + 1])
         text = " ".join(word.text for word in run)
         pieces.append(
             replace(
                 segment,
-                id=f"{segment.id}_part{number}",
+                id=f"{segment.id}_part{index + 1}",
                 start=round(start, 6),
                 end=round(stop, 6),
                 references=(text,),
@@ -48,15 +49,21 @@ def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
 
 
 def _timed_words(segment: Segment) -> Sequence[Word]:
-    """The transcript's own words with their times, or none where the two do not agree."""
-    words, written = segment.words, segment.references[0].split()
-    if [token for word in words for token in word.text.split()] != written:
-        if len(words) != len(written):
+    """Return the transcript's words with their times, or none if the times do not fit the transcript."""
+    words = segment.words
+    if not words:
+        return ()
+    tokens = segment.references[0].split()
+    timed_tokens = " ".join(word.text for word in words).split()
+    if timed_tokens != tokens:
+        if len(words) != len(tokens):
             return ()
         # An aligner drops punctuation and case.
-        words = tuple(replace(word, text=token) for word, token in zip(words, written, strict=True))
-    middles = [segment.start, *((word.start + word.end) / 2 for word in words), segment.end or math.inf]
-    return words if middles == sorted(middles) and all(word.start <= word.end for word in words) else ()
+        words = tuple(replace(word, text=token) for word, token in zip(words, tokens, strict=True))
+    middles = [(word.start + word.end) / 2 for word in words]
+    times = [segment.start, *middles, segment.end or math.inf]
+    is_in_order = times == sorted(times) and all(word.start <= word.end for word in words)
+    return words if is_in_order else ()
 
 
 def join_neighbours(segments: Sequence[Segment], target_seconds: float) -> list[Segment]:
@@ -72,24 +79,27 @@ def join_neighbours(segments: Sequence[Segment], target_seconds: float) -> list[
                 runs[-1].append(segment)
             else:
                 runs.append([segment])
-        joined += map(_as_one, runs)
+        joined += map(_join, runs)
     return joined
 
 
 def _continues(run: list[Segment], segment: Segment, longest: float) -> bool:
+    """Tell whether a segment can be joined to the end of a run."""
     last = run[-1]
     return (
         last.end is not None
         and segment.end is not None
-        and -_SLACK_SECONDS <= segment.start - last.end <= MAX_JOINED_GAP_SECONDS
+        and -_SLACK_SECONDS <= segment.start - last.end <= MAX_JOINED_PAUSE_SECONDS
         and segment.end - run[0].start <= longest
-        and (segment.split, segment.speaker, len(segment.references))
-        == (last.split, last.speaker, len(last.references))
+        and segment.split == last.split
+        and segment.speaker == last.speaker
+        and len(segment.references) == len(last.references)
     )
 
 
-def _as_one(run: list[Segment]) -> Segment:
+def _join(run: list[Segment]) -> Segment:
     if len(run) == 1:
         return run[0]
-    references = tuple(map(" ".join, zip(*(segment.references for segment in run), strict=True)))
+    by_annotator = zip(*(segment.references for segment in run), strict=True)
+    references = tuple(" ".join(texts) for texts in by_annotator)
     return replace(run[0], id=f"{run[0].id}..{run[-1].id}", end=run[-1].end, references=references, words=())

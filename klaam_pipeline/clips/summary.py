@@ -1,4 +1,4 @@
-"""The account of a preparation, for people to read."""
+"""The summary of a prepared folder, for people to read."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ _MAX_NAMED = 20  # recordings; the rest are in rejected.jsonl
 
 
 def describe(folder: Path) -> str:
-    manifest, rejections = prepared_folder.read_manifest(folder), prepared_folder.read_rejections(folder)
+    """Return a table of a prepared folder's splits, with its notes and its rejected rows."""
+    manifest = prepared_folder.read_manifest(folder)
+    rejections = prepared_folder.read_rejections(folder)
     rows = [
         (
             split,
@@ -38,13 +40,15 @@ def describe(folder: Path) -> str:
 
 
 def by_reason(rejections: Sequence[Rejection]) -> str:
-    """A count and an example for each reason, and every recording that is missing or corrupt."""
+    """Return a count and an example for each reason, and name the missing and corrupt recordings."""
     lines = []
     for reason, count in Counter(rejection.reason for rejection in rejections).most_common():
-        distinct = {r.message: r for r in reversed(rejections) if r.reason == reason}
-        examples = sorted(distinct.values(), key=lambda rejection: (rejection.file, rejection.line))
+        with_reason = [rejection for rejection in rejections if rejection.reason == reason]
+        first_by_message = {rejection.message: rejection for rejection in reversed(with_reason)}
+        examples = sorted(first_by_message.values(), key=lambda rejection: (rejection.file, rejection.line))
         limit = _MAX_NAMED if reason in (Reason.MISSING_AUDIO, Reason.CORRUPT_AUDIO) else 1
-        lines += [f"  {reason}: {count:,}", *(f"    {example}" for example in examples[:limit])]
+        lines.append(f"  {reason}: {count:,}")
+        lines += [f"    {example}" for example in examples[:limit]]
         if 1 < limit < len(examples):
             lines.append(f"    and {len(examples) - limit:,} more")
     return terminal.printable("\n".join(lines))

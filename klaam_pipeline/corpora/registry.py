@@ -27,7 +27,8 @@ from klaam_pipeline.segment import Reason, Rejection, Row, Segment
 
 logger = logging.getLogger(__name__)
 
-# Where a folder fits several, the first wins: named corpora, then manifests, then files beside the audio.
+# Where a folder fits several, the first wins: a saved dataset, then named corpora, then manifests, and
+# last the files beside the audio.
 FORMATS = {
     "arrow": arrow,
     "mgb2": mgb2,
@@ -60,55 +61,71 @@ _ALIASES = {
 
 
 def detect_format(source: Source) -> str:
-    wanted = source.options.format
-    if wanted is not None:
-        require_choice("format", wanted, [*FORMATS, *_ALIASES])
+    """Return the name of a corpus's format: the one that its options choose, or the first that fits."""
+    requested = source.options.format
+    if requested is not None:
+        require_choice("format", requested, [*FORMATS, *_ALIASES])
     elif arrow.find(source):  # its JSON files may look like manifests
         return "arrow"
-    names = [_ALIASES.get(wanted, wanted)] if wanted else list(FORMATS)
-    found = {name: files for name in names if (files := FORMATS[name].find(source))}
-    if not found:
-        if tables := source.with_suffix(*table.SUFFIXES):
-            raise InputError(table.why_unreadable(tables[0]))
-        kinds = f"the format {wanted}" if wanted else f"any format ({', '.join(FORMATS)})"
-        raise InputError(f"{source.path}: found no transcripts in {kinds}; give the folder that holds them")
-    (chosen, own), *others = found.items()
-    if chosen != "webdataset":  # otherwise tars are where the chosen format's audio is
-        others = [(name, files) for name, files in others if name != "webdataset"]
-    _check_others(source, chosen, own, others)
+    candidates = [_ALIASES.get(requested, requested)] if requested else list(FORMATS)
+    files_by_format = {}
+    for name in candidates:
+        if files := FORMATS[name].find(source):
+            files_by_format[name] = files
+    if not files_by_format:
+        raise _no_transcripts_error(source)
+    chosen = next(iter(files_by_format))
+    chosen_files = files_by_format.pop(chosen)
+    files_by_format.pop("webdataset", None)  # tars are where the chosen format's audio is
+    _check_other_formats(source, chosen, chosen_files, files_by_format)
     return chosen
 
 
-def _check_others(source: Source, chosen: str, own: list[Path], others: list[tuple[str, list[Path]]]) -> None:
-    """Other transcripts among a corpus's own are taken for copies; those elsewhere are another corpus."""
-    home, accounted = Path(os.path.commonpath([file.parent for file in own])), set(own)
-    for name, files in others:
-        if accounted.isdisjoint(files):
-            if not all(file.is_relative_to(home) for file in files):
-                raise InputError(
-                    f"{source.path}: holds corpora of several formats ({chosen}, {name}); "
-                    "give the folder of one, or choose with --format"
-                )
-            example = source.relative(files[0])
-            logger.warning(
-                "%s: reading it as %s; --format %s would read %s instead", source.path, chosen, name, example
+def _no_transcripts_error(source: Source) -> InputError:
+    if tables := source.with_suffix(*table.SUFFIXES):
+        return InputError(table.why_unreadable(tables[0]))
+    requested = source.options.format
+    formats = f"the format {requested}" if requested else f"any format ({', '.join(FORMATS)})"
+    return InputError(f"{source.path}: found no transcripts in {formats}; give the folder that holds them")
+
+
+def _check_other_formats(
+    source: Source, chosen: str, chosen_files: list[Path], files_by_format: dict[str, list[Path]]
+) -> None:
+    """Warn of other transcripts beside the chosen ones, and refuse those elsewhere: another corpus."""
+    chosen_folder = Path(os.path.commonpath([file.parent for file in chosen_files]))
+    files_read = set(chosen_files)
+    for name, files in files_by_format.items():
+        if not files_read.isdisjoint(files):
+            continue
+        if not all(file.is_relative_to(chosen_folder) for file in files):
+            raise InputError(
+                f"{source.path}: holds corpora of several formats ({chosen}, {name}); "
+                "give the folder of one, or choose with --format"
             )
+        example = source.relative(files[0])
+        logger.warning(
+            "%s: reading it as %s; --format %s would read %s instead", source.path, chosen, name, example
+        )
 
 
 def read_corpus(source: Source, format: str) -> Iterator[Row]:
-    """Every row of a corpus. Each Segment has a unique id, some text and times in order."""
+    """Yield every row of a corpus. Each Segment has a unique id, a transcript, and times in order."""
     rows = FORMATS[format].read(source)
     if source.options.word_times:
-        rows = ctm.with_word_times(source, [source.root / Path(source.options.word_times).expanduser()], rows)
-    seen: dict[tuple[str, str], Segment] = {}
-    split_of_id: dict[str, str] = {}
+        ctm_file = source.root / Path(source.options.word_times).expanduser()
+        rows = ctm.with_word_times(source, [ctm_file], rows)
+    accepted: dict[tuple[str, str], Segment] = {}  # by split and id
+    first_split_of_id: dict[str, str] = {}
     renamed = 0
     for row in rows:
         if isinstance(row, Segment):
-            row = _checked(row, seen, source.options.channel)
-        if isinstance(row, Segment) and split_of_id.setdefault(row.id, row.split) != row.split:
-            row = replace(row, id=f"{row.split}/{row.id}")
-            renamed += 1
+            row = _accept_or_reject(row, accepted, source.options.channel)
+        if isinstance(row, Segment):
+            first_split = first_split_of_id.setdefault(row.id, row.split)
+            if first_split != row.split:
+                row = replace(row, id=f"{row.split}/{row.id}")
+                renamed += 1
         yield row
     if renamed:
         logger.warning(
@@ -116,26 +133,26 @@ def read_corpus(source: Source, format: str) -> Iterator[Row]:
         )
 
 
-def _checked(segment: Segment, seen: dict[tuple[str, str], Segment], channel: int | None) -> Row:
-    namesake = seen.get((segment.split, segment.id))
-    if namesake and segment.audio.member and segment.audio != namesake.audio:
+def _accept_or_reject(segment: Segment, accepted: dict[tuple[str, str], Segment], channel: int | None) -> Row:
+    """Return a segment's rejection, or else the segment, which is added to `accepted`."""
+    duplicate = accepted.get((segment.split, segment.id))
+    if duplicate and segment.audio.member and segment.audio != duplicate.audio:
         # On the Hub an id often numbers the sentence, which several people read.
         segment = replace(segment, id=f"{segment.id}_{Path(segment.origin.file).stem}_{segment.origin.line}")
-        namesake = None
-    if fault := _fault(segment, namesake):
-        return fault
+        duplicate = None
+    if rejection := _find_fault(segment, duplicate):
+        return rejection
     if channel and segment.audio.channel is None:
         segment = replace(segment, audio=segment.audio._replace(channel=channel))
-    seen[segment.split, segment.id] = segment
+    accepted[segment.split, segment.id] = segment
     return segment
 
 
-def _fault(segment: Segment, namesake: Segment | None) -> Rejection | None:
-    if namesake:
-        first = f"{namesake.origin.file}:{namesake.origin.line}"
-        return segment.reject(
-            Reason.DUPLICATE, f"{segment.id} is also at {first}; remove one, or give each an id"
-        )
+def _find_fault(segment: Segment, duplicate: Segment | None) -> Rejection | None:
+    if duplicate:
+        place = f"{duplicate.origin.file}:{duplicate.origin.line}"
+        message = f"{segment.id} is also at {place}; remove one, or give each an id"
+        return segment.reject(Reason.DUPLICATE, message)
     if not any(segment.references):
         return segment.reject(Reason.NO_TEXT, "has no transcript; add one")
     if segment.start < 0:

@@ -17,10 +17,11 @@ class ClipSet:
     seconds: Lengths
     texts: list[str]
     probability: float | None = None
-    rejected: Sequence[str] = ()  # the ids, or else the places, of rows that became no clip
-    fastest: Lengths | float = 1.0  # the highest speed at which each clip can be aligned
+    rejected: Sequence[str] = ()  # the id, or else the file and line, of rows that became no clip
+    max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
 
     def select(self, rows: Sequence[int]) -> "ClipSet":
+        """Return these rows. No audio is read or copied."""
         return replace(
             self,
             clips=self.clips.select(rows, keep_in_memory=True),

@@ -1,4 +1,4 @@
-"""One dataset that holds several corpora in given shares."""
+"""Mixing several datasets into one, in set shares."""
 
 from collections.abc import Sequence
 
@@ -19,18 +19,33 @@ def interleave(
     seed: int = 0,
     epoch: int = 0,
 ) -> Dataset:
-    """One epoch of the corpora, mixed so that every stretch of rows holds their shares.
+    """Return one epoch of several datasets, mixed so that every stretch of rows holds their shares.
 
-    The shares are `probabilities`, or are proportional to size^(1/`temperature`), and count clips or
-    seconds. With neither, the corpora are pooled. The epoch lasts until each corpus has been seen whole;
-    a smaller one is shuffled anew each time it runs out, and the next `epoch` carries on from there.
-    No audio is read or copied.
+    The datasets are interleaved in a fixed pattern, not sampled at random. An epoch lasts until every dataset
+    has been seen whole. A smaller one is shuffled anew each time it runs out, so its rows repeat. No audio is
+    read or copied.
+
+    Args:
+        datasets: One split of each corpus, such as `build_dataset(...)["train"]`.
+        probabilities: Each dataset's share. They add up to 1. Without them or a `temperature`, the datasets
+            are pooled, and each row comes once.
+        mix_by: What the shares count: `clips`, or `seconds`, which needs a column of that name.
+        temperature: Makes the shares proportional to size ** (1 / temperature), in place of `probabilities`.
+        seed: The seed of each dataset's shuffling.
+        epoch: Which epoch to return, from 0. Each continues through the datasets where the last one stopped.
+
+    Returns:
+        A `Dataset` with the datasets' columns, in the mixed order.
+
+    Raises:
+        InputError: `datasets` is not a list of `Dataset`s, one is empty, or a setting is out of range.
+
+    Example:
+        >>> mix = interleave([mgb2["train"], mgb3["train"]], probabilities=[0.7, 0.3])
+        >>> batches = BucketBatchSampler(mix["seconds"], batch_seconds=200)
     """
-    if (
-        not isinstance(datasets, Sequence)
-        or not datasets
-        or not all(isinstance(d, Dataset) for d in datasets)
-    ):
+    is_list = isinstance(datasets, Sequence) and all(isinstance(dataset, Dataset) for dataset in datasets)
+    if not is_list or not datasets:
         raise InputError('datasets must be a list of splits, such as [mgb3["train"], other["train"]]')
     if epoch < 0:
         raise InputError(f"epoch is {epoch}; give 0 or more")
@@ -43,5 +58,8 @@ def interleave(
         lengths = as_lengths(dataset["seconds"]) if mix_by == "seconds" else np.ones(len(dataset))
         amounts.append(mixing.amounts_of(lengths, mix_by))
     sizes = [float(amount.sum()) for amount in amounts]
-    shares = mixing.resolve_shares(sizes, probabilities, temperature) or [size / sum(sizes) for size in sizes]
-    return concatenate_datasets(list(datasets)).select(mixing.mix_rows(amounts, shares, seed, epoch))
+    shares = mixing.resolve_shares(sizes, probabilities, temperature)
+    if shares is None:
+        shares = [size / sum(sizes) for size in sizes]
+    rows = mixing.mix_rows(amounts, shares, seed, epoch)
+    return concatenate_datasets(list(datasets)).select(rows)

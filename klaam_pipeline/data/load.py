@@ -1,4 +1,4 @@
-"""The clips that a recipe names, prepared on first use."""
+"""Loading the clips that a recipe names. A corpus is prepared on first use."""
 
 import logging
 from collections.abc import Sequence
@@ -27,58 +27,72 @@ logger = logging.getLogger(__name__)
 
 # Training's bounds would drop the longest clips from a test set, and change its score.
 EVAL_BOUNDS = Bounds(0.0, 120.0)
-_TELLING_NAME_LENGTH = 8  # two corpora may both have a recording "1", but not a YouTube id, by chance
+# Two corpora may both have a recording "1" by chance, but not a name as long as a YouTube id.
+_DISTINCTIVE_NAME_LENGTH = 8
 
 
 def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
-    """The training and the evaluation corpora."""
+    """Return a recipe's training corpora and its evaluation corpora."""
     require_choice("normalization", recipe.normalization, PROFILES)
     if recipe.protocol is not None:
         require_choice("protocol", recipe.protocol, PROTOCOLS)
     loader = _Loader(recipe)
-    train_entries, eval_entries = recipe.train, recipe.eval
-    if entry := recipe.dataset_entry():
-        train_entries = (replace(entry, split=recipe.train_split_name),)
-        scored = recipe.eval_split_name or _split_to_score(loader.splits(entry), recipe.train_split_name)
-        eval_entries = eval_entries or ((replace(entry, split=scored),) if scored else ())
-    elif recipe.train_split_name or recipe.eval_split_name:
-        train_entries = tuple(replace(e, split=recipe.train_split_name or e.split) for e in train_entries)
-        eval_entries = tuple(replace(e, split=recipe.eval_split_name or e.split) for e in eval_entries)
+    train_entries, eval_entries = _entries(recipe, loader)
     train = [loader.load(entry, for_training=True) for entry in train_entries]
     evaluation = [loader.load(entry, for_training=False) for entry in eval_entries]
-    _report_leaks(train, evaluation)
+    _warn_of_leaks(train, evaluation)
     return train, evaluation
 
 
 def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
+    """Return one corpus as evaluation uses it, with its long clips."""
     return _Loader(recipe).load(entry, for_training=False)
 
 
 def training_text(run: Path) -> list[str]:
     """Return the transcripts of a run's training corpora, without the clips that it set aside."""
-    train, _ = load_data(replace(load_recipe(run / RECIPE_NAME), eval=()))
+    recipe = load_recipe(run / RECIPE_NAME)
+    train, _ = load_data(replace(recipe, eval=()))
     return [text for clip_set in train for text in clip_set.clips["text"][:]]
 
 
-def _split_to_score(splits: list[str], trained: str | None) -> str | None:
-    if "test" in splits and "dev" in map(canonical_split, (trained or "").split("+")):
+def _entries(recipe: Recipe, loader: "_Loader") -> tuple[Sequence[CorpusEntry], Sequence[CorpusEntry]]:
+    """Return the training and the evaluation entries, with `dataset_name` and the split names applied."""
+    dataset = recipe.dataset_entry()
+    if dataset is None:
+        train_entries = _with_split(recipe.train, recipe.train_split_name)
+        return train_entries, _with_split(recipe.eval, recipe.eval_split_name)
+    train_entries = [replace(dataset, split=recipe.train_split_name)]
+    eval_split = recipe.eval_split_name or _split_to_score(loader.splits(dataset), recipe.train_split_name)
+    if recipe.eval or not eval_split:
+        return train_entries, recipe.eval
+    return train_entries, [replace(dataset, split=eval_split)]
+
+
+def _with_split(entries: Sequence[CorpusEntry], split: str | None) -> Sequence[CorpusEntry]:
+    return [replace(entry, split=split) for entry in entries] if split else entries
+
+
+def _split_to_score(splits: list[str], train_split_name: str | None) -> str | None:
+    """Choose dev, or test if dev is trained on."""
+    trained_splits = map(canonical_split, (train_split_name or "").split("+"))
+    if "test" in splits and "dev" in trained_splits:
         return "test"
     return "dev" if "dev" in splits else None
 
 
-def _report_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> None:
-    recordings = {id(clips): set(clips.clips["recording"][:]) for clips in [*train, *evaluation]}
-    for trained, scored in product(train, evaluation):
-        ours, theirs = recordings[id(trained)], recordings[id(scored)]
-        if _corpus_names(trained).isdisjoint(_corpus_names(scored)):
-            ours, theirs = (
-                {name for path in paths if len(name := PurePosixPath(path).name) >= _TELLING_NAME_LENGTH}
-                for paths in (ours, theirs)
-            )
-        if shared := ours & theirs:
-            logger.warning(
-                "%s", holdout.describe_leak(shared, f"train's {trained.name} and eval's {scored.name}")
-            )
+def _warn_of_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> None:
+    """Warn of recordings that are in a training corpus and in an evaluation corpus."""
+    recordings = {id(clip_set): set(clip_set.clips["recording"][:]) for clip_set in [*train, *evaluation]}
+    for train_set, eval_set in product(train, evaluation):
+        train_names = recordings[id(train_set)]
+        eval_names = recordings[id(eval_set)]
+        if _corpus_names(train_set).isdisjoint(_corpus_names(eval_set)):
+            train_names = _distinctive_names(train_names)
+            eval_names = _distinctive_names(eval_names)
+        if leaked := train_names & eval_names:
+            between = f"train's {train_set.name} and eval's {eval_set.name}"
+            logger.warning("%s", holdout.describe_leak(leaked, between))
 
 
 def _corpus_names(clip_set: ClipSet) -> set[str]:
@@ -86,13 +100,22 @@ def _corpus_names(clip_set: ClipSet) -> set[str]:
     return set(clip_set.clips.data.column("corpus").unique().to_pylist())
 
 
+def _distinctive_names(recordings: set[str]) -> set[str]:
+    names = (PurePosixPath(recording).name for recording in recordings)
+    return {name for name in names if len(name) >= _DISTINCTIVE_NAME_LENGTH}
+
+
 class _Loader:
+    """Loads a recipe's corpora, and reads the transcripts of each only once."""
+
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._read = cache(corpus.read)
 
     def splits(self, entry: CorpusEntry) -> list[str]:
-        location, options = self._locate(entry), _options(entry)
+        """Return the splits that a corpus has, without cutting it."""
+        location = self._locate(entry)
+        options = _corpus_options(entry)
         if isinstance(location, Path) and prepared_folder.is_prepared(location):
             return list(prepared_folder.read_manifest(location).clips)
         if isinstance(location, str) and not (options.dev_share or options.test_share):
@@ -101,62 +124,88 @@ class _Loader:
 
     def load(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
         recipe = self._recipe
-        named = entry.split or _usual_split(self.splits(entry), "train" if for_training else "dev")
-        splits = {canonical_split(name) or name: name.strip() for name in named.split("+")}.values()
-        folders, parts = zip(*(self._load_split(entry, split, for_training) for split in splits), strict=True)
-        rejections = (
-            [] if for_training else [r for own in set(folders) for r in prepared_folder.read_rejections(own)]
-        )
-        rejected = sorted({r.id or f"{r.file}:{r.line}" for r in rejections})
-        clips = concatenate_datasets(list(parts)) if len(parts) > 1 else parts[0]
-        if limit := recipe.max_train_samples if for_training else recipe.max_eval_samples:
+        folders = set()
+        datasets = []
+        for split in self._splits_to_load(entry, for_training):
+            folder, dataset = self._load_split(entry, split, for_training)
+            folders.add(folder)
+            datasets.append(dataset)
+        clips = concatenate_datasets(datasets) if len(datasets) > 1 else datasets[0]
+        limit = recipe.max_train_samples if for_training else recipe.max_eval_samples
+        if limit:
             clips = clips.select(range(min(limit, len(clips))))
         ignored = "".join(recipe.chars_to_ignore or ())
-        texts = [normalize_without(text, recipe.normalization, ignored) for text in clips["text"][:]]
-        return ClipSet(entry.name, clips, as_lengths(clips["seconds"]), texts, entry.probability, rejected)
+        return ClipSet(
+            name=entry.name,
+            clips=clips,
+            seconds=as_lengths(clips["seconds"]),
+            texts=[normalize_without(text, recipe.normalization, ignored) for text in clips["text"][:]],
+            probability=entry.probability,
+            rejected=[] if for_training else _rejected_rows(folders),
+        )
+
+    def _splits_to_load(self, entry: CorpusEntry, for_training: bool) -> list[str]:
+        """Return each split that an entry names, as in `train+validation`, or else the default one."""
+        if entry.split:
+            by_canonical_name = {
+                canonical_split(name) or name: name.strip() for name in entry.split.split("+")
+            }
+            return list(by_canonical_name.values())
+        splits = self.splits(entry)
+        if len(splits) == 1:
+            return splits
+        return ["train" if for_training else "dev"]
 
     def _load_split(self, entry: CorpusEntry, split: str, for_training: bool) -> tuple[Path, Dataset]:
+        """Return the prepared folder of one split, and its clips."""
         location = self._locate(entry)
+        options = _corpus_options(entry)
         if not (isinstance(location, Path) and prepared_folder.is_prepared(location)):
-            folder = self._prepare(location, _options(entry), split, for_training)
-            return folder, next(iter(prepared_folder.load(folder).values()))
+            folder = self._prepare(location, options, split, for_training)
+            (clips,) = prepared_folder.load(folder).values()
+            return folder, clips
         # A prepared folder holds one config, so naming it changes nothing.
-        if replace(_options(entry), config=None) != CorpusOptions():
+        if replace(options, config=None) != CorpusOptions():
             raise InputError(
                 f"{location}: is already prepared; give the options that read it to prepare instead"
             )
         splits = prepared_folder.load(location)
-        if (split := canonical_split(split) or split) not in splits:
+        split = canonical_split(split) or split
+        if split not in splits:
             raise corpus.no_such_split(location, split, splits)
         return location, splits[split]
 
     def _prepare(self, location: Path | str, options: CorpusOptions, split: str, for_training: bool) -> Path:
         recipe = self._recipe
-        whole = (
-            self._read(location, options, split)
-            if isinstance(location, str)
-            else self._read(location, options)
+        # Of a Hub dataset only this split is downloaded. A local corpus is read once for all its splits.
+        is_on_hub = isinstance(location, str)
+        whole = self._read(location, options, split) if is_on_hub else self._read(location, options)
+        if for_training:
+            bounds = whole.default_bounds.overridden(recipe.min_seconds, recipe.max_seconds)
+        else:
+            bounds = whole.widened(EVAL_BOUNDS)
+        one_split = whole.only(whole.resolve_split(split))
+        folder = build.prepare(
+            one_split, bounds, cache_dir=recipe.cache_dir, num_workers=recipe.preprocessing_num_workers
         )
-        bounds = (
-            whole.default_bounds.overridden(recipe.min_seconds, recipe.max_seconds)
-            if for_training
-            else whole.widened(EVAL_BOUNDS)
-        )
-        one = whole.only(whole.resolve_split(split))
-        folder = build.prepare(one, bounds, None, recipe.cache_dir, recipe.preprocessing_num_workers)
         logger.info("%s\n", summary.describe(folder))
         return folder
 
     def _locate(self, entry: CorpusEntry) -> Path | str:
-        """A path, or a Hub id."""
+        """Return a corpus's path, or its Hub id as a string."""
         root = Path(self._recipe.data_root).expanduser()
         path = root / Path(entry.path).expanduser()
         return entry.path if hub_download.is_hub_id(entry.path) and not path.parent.exists() else path
 
 
-def _usual_split(splits: list[str], usual: str) -> str:
-    return splits[0] if len(splits) == 1 else usual
+def _rejected_rows(folders: set[Path]) -> list[str]:
+    """Return the id, or else the file and line, of each row that became no clip."""
+    rows = set()
+    for folder in folders:
+        for rejection in prepared_folder.read_rejections(folder):
+            rows.add(rejection.id or f"{rejection.file}:{rejection.line}")
+    return sorted(rows)
 
 
-def _options(entry: CorpusEntry) -> CorpusOptions:
+def _corpus_options(entry: CorpusEntry) -> CorpusOptions:
     return CorpusOptions(**{field.name: getattr(entry, field.name) for field in fields(CorpusOptions)})

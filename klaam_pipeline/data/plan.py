@@ -1,4 +1,4 @@
-"""A recipe's schedule, and what it comes to."""
+"""Making a recipe's schedule of batches, and summarising what it will train on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +13,10 @@ from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.schedule import Batching, Schedule
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CorpusPlan:
+    """How much of a run one corpus takes up."""
+
     name: str
     clips: int
     hours: float
@@ -26,6 +28,8 @@ class CorpusPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """What a run will train on. `plan` prints it, and a run stores it."""
+
     corpora: list[CorpusPlan]
     mix_by: str
     world_size: int
@@ -34,20 +38,20 @@ class Plan:
     epochs: float
     hours: float  # of audio trained on, repeats included
     clips_per_batch: float
-    padding: float
+    padding: float  # the share of all batches' samples
     share_drift: float  # the furthest that a corpus is from its share in a quarter of the run
 
     def __str__(self) -> str:
         rows = [
             (
-                c.name,
-                f"{c.clips:,}",
-                f"{c.hours:,.2f}",
-                f"{c.clip_share:.1%}",
-                f"{c.audio_share:.1%}",
-                f"{c.repeats:.2f}",
+                corpus.name,
+                f"{corpus.clips:,}",
+                f"{corpus.hours:,.2f}",
+                f"{corpus.clip_share:.1%}",
+                f"{corpus.audio_share:.1%}",
+                f"{corpus.repeats:.2f}",
             )
-            for c in self.corpora
+            for corpus in self.corpora
         ]
         lines = [
             terminal.table(["corpus", "clips", "hours", "share of clips", "share of audio", "repeats"], rows),
@@ -66,24 +70,27 @@ class Plan:
 def make_schedule(
     recipe: Recipe, corpora: Sequence[ClipSet], world_size: int, batch_seconds: float
 ) -> Schedule:
+    """Return the schedule of every batch of a run."""
     if world_size < 1:
         raise InputError(f"world_size is {world_size}; give 1 or more")
     arguments = recipe.training_arguments
     sizes = [float(mixing.amounts_of(corpus.seconds, recipe.mix_by).sum()) for corpus in corpora]
     probabilities = [corpus.probability for corpus in corpora if corpus.probability is not None]
+    data_seed = arguments.get("data_seed")
     batching = Batching(
         batch_seconds,
-        seed=arguments["seed"] if arguments.get("data_seed") is None else arguments["data_seed"],
+        seed=arguments["seed"] if data_seed is None else data_seed,
         step_batches=world_size * arguments["gradient_accumulation_steps"],
         group_by_length=recipe.group_by_length,
         max_clips=arguments.get("per_device_train_batch_size"),
         speeds=recipe.speed_perturbation or (1.0,),
     )
+    max_speeds = [np.broadcast_to(corpus.max_speeds, corpus.seconds.shape) for corpus in corpora]
     return Schedule(
         [corpus.seconds for corpus in corpora],
         mixing.resolve_shares(sizes, probabilities or None, recipe.temperature),
         batching,
-        fastest=np.concatenate([np.broadcast_to(corpus.fastest, corpus.seconds.shape) for corpus in corpora]),
+        fastest=np.concatenate(max_speeds),
         mix_by=recipe.mix_by,
         epochs=arguments["num_train_epochs"],
         max_steps=arguments["max_steps"] if arguments["max_steps"] > 0 else None,
@@ -91,18 +98,24 @@ def make_schedule(
 
 
 def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int) -> Plan:
-    """Walk the very batches that training draws."""
-    clips, seconds = np.zeros((2, 4, len(corpora)))  # (quarter, corpus)
-    padded_seconds, batches = 0.0, 0
+    """Return the plan of a schedule, by walking the same batches that training will draw."""
+    clips = np.zeros((4, len(corpora)))  # (quarter of the run, corpus)
+    seconds = np.zeros_like(clips)
+    padded_seconds = 0.0
+    batches = 0
     for batch in schedule:
-        quarter, owners = 4 * batch.number // len(schedule), schedule.corpus_of_row[batch.rows]
+        quarter = 4 * batch.number // len(schedule)
+        corpus_numbers = schedule.corpus_of_row[batch.rows]
         lengths = schedule.lengths[batch.rows] / batch.speeds
-        clips[quarter] += np.bincount(owners, minlength=len(corpora))
-        seconds[quarter] += np.bincount(owners, lengths, minlength=len(corpora))
-        padded_seconds += lengths.max(initial=0) * len(lengths)
-        batches += bool(len(lengths))
-    drawn = (seconds if schedule.mix_by == "seconds" else clips)[clips.any(axis=1)]
-    shares = schedule.shares or drawn.sum(axis=0) / drawn.sum()
+        clips[quarter] += np.bincount(corpus_numbers, minlength=len(corpora))
+        seconds[quarter] += np.bincount(corpus_numbers, lengths, minlength=len(corpora))
+        if len(lengths):
+            padded_seconds += lengths.max() * len(lengths)
+            batches += 1
+    amounts = seconds if schedule.mix_by == "seconds" else clips
+    amounts = amounts[clips.any(axis=1)]  # a very short run has empty quarters
+    shares = schedule.shares or amounts.sum(axis=0) / amounts.sum()
+    shares_by_quarter = amounts / amounts.sum(axis=1, keepdims=True)
     return Plan(
         corpora=[
             CorpusPlan(
@@ -124,5 +137,5 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int) -
         hours=float(seconds.sum() / 3600),
         clips_per_batch=float(clips.sum() / batches),
         padding=max(0.0, float(1 - seconds.sum() / padded_seconds)),
-        share_drift=float(np.abs(drawn / drawn.sum(axis=1, keepdims=True) - shares).max()),
+        share_drift=float(np.abs(shares_by_quarter - shares).max()),
     )

@@ -18,79 +18,88 @@ from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.segment import AudioRef, Segment
 
 # Each job becomes a shard. This many keep a few hundred cores busy, and still open in a moment.
-JOBS_WANTED = 256
+TARGET_JOBS = 256
+
+Recording = list[Segment]  # those of one split that share their audio
 
 
 def make_jobs(
     segments: Sequence[Segment], corpus: str, bounds: Bounds, aligning: ModelPass | None = None
 ) -> list[Job]:
-    """The same on every machine, whatever its cores. The jobs' files are bare names."""
-    recordings: dict[tuple[str, AudioRef], list[Segment]] = defaultdict(list)
+    """Divide segments into jobs, alike on every machine. Each job's file is a bare name: its cache key."""
+    recordings: dict[tuple[str, AudioRef], Recording] = defaultdict(list)
     for segment in segments:
         recordings[segment.split, segment.audio].append(segment)
-    ordered = sorted(recordings.values(), key=lambda own: _place(own[0]))
+    ordered = sorted(recordings.values(), key=_storage_order)
     # A power of two, so that mending a few rows leaves the other jobs as they were.
-    size = 2 ** math.floor(math.log2(max(len(segments) / JOBS_WANTED, 1)))
+    segments_per_job = 2 ** math.floor(math.log2(max(len(segments) / TARGET_JOBS, 1)))
     has_scores = aligning is not None or all(map(has_score, segments))
     settings = cache_key.settings_key(corpus, bounds, aligning, has_scores=has_scores)
     return [
-        Job(Path(f"{cache_key.job_key(own, settings)[:32]}.arrow"), own, corpus, bounds, aligning, has_scores)
-        for own in _batches(ordered, size)
+        Job(
+            file=Path(f"{cache_key.job_key(batch, settings)[:32]}.arrow"),
+            recordings=batch,
+            corpus=corpus,
+            bounds=bounds,
+            aligning=aligning,
+            has_scores=has_scores,
+        )
+        for batch in _batches(ordered, segments_per_job)
     ]
 
 
 def run_jobs(jobs: Sequence[Job], num_workers: int | None) -> None:
-    """Processes that run the same jobs at once share them out, through a lock on each."""
-    workers = num_workers or max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    """Run the jobs that are not done. Processes that do so at once share them out, through a lock on each."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers = num_workers or max(joblib.cpu_count() // local_ranks, 1)
     # joblib's workers, unlike those of multiprocessing, need no __main__ guard in the user's script.
     # They leave soon when idle, so that they outlive neither the cutting nor a parent that was killed.
     with terminal.progress_bar() as progress, joblib.parallel_config("loky", idle_worker_timeout=5):
-        pending = [job for job in jobs if not job.account.exists()]
-        total = sum(job.size for job in jobs)
-        task = progress.add_task(
-            "Cutting segments", total=total, completed=total - sum(job.size for job in pending)
-        )
+        pending = [job for job in jobs if not job.stats_file.exists()]
+        total = sum(job.segment_count for job in jobs)
+        completed = total - sum(job.segment_count for job in pending)
+        task = progress.add_task("Cutting segments", total=total, completed=completed)
+        # The first round skips the jobs that other processes hold, and the second waits for them.
         for wait in (False, True):
-            parallel = joblib.Parallel(
-                workers if len(pending) > 1 else 1, return_as="generator", batch_size=1
-            )
+            processes = workers if len(pending) > 1 else 1
+            parallel = joblib.Parallel(processes, return_as="generator", batch_size=1)
             results = parallel(joblib.delayed(run_job)(job, wait) for job in pending)
             held_elsewhere = []
-            for done, job in zip(results, pending, strict=True):
-                if done:
-                    progress.advance(task, job.size)
+            for is_done, job in zip(results, pending, strict=True):
+                if is_done:
+                    progress.advance(task, job.segment_count)
                 else:
                     held_elsewhere.append(job)
             pending = held_elsewhere
 
 
-def _place(segment: Segment) -> tuple[int, Path, tuple[object, ...], int]:
-    return (
-        SPLITS.index(segment.split),
-        segment.audio.file,
-        segment.audio.member or (),
-        segment.audio.channel or 0,
-    )
+def _storage_order(recording: Recording) -> tuple[int, Path, tuple[object, ...], int]:
+    audio = recording[0].audio
+    return SPLITS.index(recording[0].split), audio.file, audio.member or (), audio.channel or 0
 
 
-def _batches(recordings: list[list[Segment]], size: int) -> Iterator[list[list[Segment]]]:
-    batch: list[list[Segment]] = []
-    count = 0
-    for segments in recordings:
-        if batch and _must_end(batch[-1][0], segments[0], is_full=count >= size):
+def _batches(recordings: list[Recording], segments_per_job: int) -> Iterator[list[Recording]]:
+    batch: list[Recording] = []
+    segment_count = 0
+    for recording in recordings:
+        is_full = segment_count >= segments_per_job
+        if batch and _starts_new_job(batch[-1][0], recording[0], is_full=is_full):
             yield batch
-            batch, count = [], 0
-        batch.append(segments)
-        count += len(segments)
+            batch = []
+            segment_count = 0
+        batch.append(recording)
+        segment_count += len(recording)
     yield batch
 
 
-def _must_end(last: Segment, following: Segment, *, is_full: bool) -> bool:
-    before, after = last.audio, following.audio
-    read_in_one_pass = (
-        before.file == after.file
-        and before.member
-        and after.member
-        and before.member.group == after.member.group
-    )
-    return last.split != following.split or (is_full and not read_in_one_pass)
+def _starts_new_job(previous: Segment, following: Segment, *, is_full: bool) -> bool:
+    if previous.split != following.split:
+        return True
+    return is_full and not _are_read_in_one_pass(previous.audio, following.audio)
+
+
+def _are_read_in_one_pass(first: AudioRef, second: AudioRef) -> bool:
+    """Tell whether both lie in one Parquet row group, or in one compressed tar."""
+    if first.member is None or second.member is None:
+        return False
+    return first.file == second.file and first.member.group == second.member.group

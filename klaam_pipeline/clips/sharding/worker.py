@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from klaam_pipeline import audio
 from klaam_pipeline.audio.archives import ContainerError, open_members
 from klaam_pipeline.clips.model_pass import ModelPass
-from klaam_pipeline.clips.schema import SCHEMA, SCORE_COLUMN
+from klaam_pipeline.clips.schema import SCHEMA, SCORE_COLUMN, SCORED_SCHEMA
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds, Clip, cut
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.files import atomic_write, write_json
@@ -24,9 +24,9 @@ from klaam_pipeline.segment import Reason, Rejection, Segment
 _BATCH_BYTES = 2**23
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ShardStats:
-    """The account of one Arrow file."""
+    """What one job kept and rejected."""
 
     clips: int = 0
     seconds: float = 0.0
@@ -34,111 +34,122 @@ class ShardStats:
     rejections: list[Rejection] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    """Recordings of one split that are cut together. Its file is named by a hash of all that goes into it."""
+    """Recordings of one split that are cut together into one shard, which is named by its cache key."""
 
     file: Path
     recordings: list[list[Segment]]
     corpus: str
     bounds: Bounds
-    aligning: ModelPass | None = None
-    has_scores: bool = False  # from `aligning`, or from the earlier preparation of every segment
+    aligning: ModelPass | None
+    has_scores: bool  # from `aligning`, or from the earlier preparation of every segment
 
     @property
     def schema(self) -> pa.Schema:
-        return SCHEMA.append(pa.field(SCORE_COLUMN, pa.float64())) if self.has_scores else SCHEMA
+        return SCORED_SCHEMA if self.has_scores else SCHEMA
 
     @property
     def split(self) -> str:
         return self.recordings[0][0].split
 
     @property
-    def size(self) -> int:
+    def segment_count(self) -> int:
         return sum(map(len, self.recordings))
 
     @property
-    def account(self) -> Path:
-        """Written last, so it marks a whole part."""
+    def stats_file(self) -> Path:
+        """The file of the job's ShardStats. It is written last, so it marks a finished job."""
         return self.file.with_suffix(".json")
 
-    def read_part(self) -> ShardStats:
-        stored = json.loads(self.account.read_bytes())
-        return ShardStats(**stored | {"rejections": list(map(Rejection.from_json, stored["rejections"]))})
+    def read_stats(self) -> ShardStats:
+        stored = json.loads(self.stats_file.read_bytes())
+        stored["rejections"] = [Rejection.from_json(row) for row in stored["rejections"]]
+        return ShardStats(**stored)
 
 
 def run_job(job: Job, wait: bool) -> bool:
-    """Whether the job is now done. Another process, on any machine, may hold it: then wait, or leave it."""
-    # The parts' folder goes when some process has finished the whole corpus. The locks lie outside it,
-    # since waiting for one would make it again.
-    parts = job.file.parent
+    """Run a job, and return whether it is now done. If another process holds it, wait or else skip it."""
+    # The shards' folder is removed once any process has finished the whole corpus. The locks lie outside it,
+    # since waiting for one would create it again.
+    shards_folder = job.file.parent
     try:
-        with FileLock(parts.with_name("locks") / job.file.stem, timeout=-1 if wait else 0):
-            if not job.account.exists() and parts.exists():
-                write_json(job.account, asdict(_write_part(job)))
+        with FileLock(shards_folder.with_name("locks") / job.file.stem, timeout=-1 if wait else 0):
+            if not job.stats_file.exists() and shards_folder.exists():
+                stats = _write_shard(job)
+                write_json(job.stats_file, asdict(stats))
     except Timeout:
         return False
     except FileNotFoundError:
-        if parts.exists():
+        if shards_folder.exists():
             raise
     return True
 
 
-def _write_part(job: Job) -> ShardStats:
-    part = ShardStats()
-    rows, held_bytes = [], 0
+def _write_shard(job: Job) -> ShardStats:
+    stats = ShardStats()
+    rows = []
+    pending_bytes = 0
     with (
         atomic_write(job.file) as draft,
         pa.OSFile(os.fspath(draft), "wb") as sink,
         pa.ipc.new_stream(sink, job.schema) as writer,
     ):
-        for result in _results(job):
+        for result in _cut_and_align(job):
             if isinstance(result, Rejection):
-                part.rejections.append(result)
+                stats.rejections.append(result)
                 continue
-            rows.append(row := _row(result, job.corpus))
-            part.clips += 1
-            part.seconds += row["seconds"]
-            part.clamped += result.clamped
-            held_bytes += len(row["audio"]["bytes"])
-            if held_bytes >= _BATCH_BYTES:
+            row = _to_row(result, job.corpus)
+            rows.append(row)
+            stats.clips += 1
+            stats.seconds += row["seconds"]
+            if result.clamped:
+                stats.clamped += 1
+            pending_bytes += len(row["audio"]["bytes"])
+            if pending_bytes >= _BATCH_BYTES:
                 writer.write_batch(pa.RecordBatch.from_pylist(rows, job.schema))
-                rows, held_bytes = [], 0
+                rows = []
+                pending_bytes = 0
         if rows:
             writer.write_batch(pa.RecordBatch.from_pylist(rows, job.schema))
-    return part
+    return stats
 
 
-def _results(job: Job) -> Iterator[Clip | Rejection]:
+def _cut_and_align(job: Job) -> Iterator[Clip | Rejection]:
     if job.aligning is None:
-        return _cut_all(job, job.bounds)
-    return job.aligning.refine(
-        _cut_all(job, replace(job.bounds, max_seconds=LONGEST_CLIP_SECONDS)), job.bounds
-    )
+        return _cut_recordings(job.recordings, job.bounds)
+    # The aligner splits the clips that are too long.
+    any_length = replace(job.bounds, max_seconds=LONGEST_CLIP_SECONDS)
+    return job.aligning.refine(_cut_recordings(job.recordings, any_length), job.bounds)
 
 
-def _cut_all(job: Job, bounds: Bounds) -> Iterator[Clip | Rejection]:
-    for file, grouped in groupby(job.recordings, key=lambda segments: segments[0].audio.file):
-        recordings = list(grouped)
-        if members := [member for segments in recordings if (member := segments[0].audio.member)]:
-            done = 0
-            try:
-                with closing(open_members(file, members)) as contents:
-                    for content in contents:
-                        yield from _cut_member(recordings[done], content, bounds)
-                        done += 1
-            except ContainerError as error:
-                message = f"{file.name} cannot be read this far ({error}); download it again"
-                yield from (
-                    s.reject(Reason.CORRUPT_AUDIO, message) for rest in recordings[done:] for s in rest
-                )
+def _cut_recordings(recordings: list[list[Segment]], bounds: Bounds) -> Iterator[Clip | Rejection]:
+    for file, group in groupby(recordings, key=lambda segments: segments[0].audio.file):
+        in_file = list(group)
+        if in_file[0][0].audio.member:
+            yield from _cut_container(file, in_file, bounds)
         else:
-            for segments in recordings:
+            for segments in in_file:
                 yield from cut(segments, file, bounds)
 
 
+def _cut_container(file: Path, recordings: list[list[Segment]], bounds: Bounds) -> Iterator[Clip | Rejection]:
+    """Cut recordings that lie in a tar, Parquet or Arrow file. Damage costs those that come after it."""
+    members = [segments[0].audio.member for segments in recordings if segments[0].audio.member]
+    done = 0
+    try:
+        with closing(open_members(file, members)) as contents:
+            for content in contents:
+                yield from _cut_member(recordings[done], content, bounds)
+                done += 1
+    except ContainerError as error:
+        message = f"{file.name} cannot be read this far ({error}); download it again"
+        for segment in chain.from_iterable(recordings[done:]):
+            yield segment.reject(Reason.CORRUPT_AUDIO, message)
+
+
 def _cut_member(segments: list[Segment], content: BinaryIO, bounds: Bounds) -> Iterator[Clip | Rejection]:
-    """Cut audio that lies inside another file. A prepared clip is decoded as a check, and keeps its bytes."""
+    """Cut one recording of a container. A prepared clip is decoded as a check, and keeps its bytes."""
     if not isinstance(segments[0], PreparedSegment):
         yield from cut(segments, content, bounds)
         return
@@ -150,7 +161,7 @@ def _cut_member(segments: list[Segment], content: BinaryIO, bounds: Bounds) -> I
         yield result
 
 
-def _row(clip: Clip, corpus: str) -> dict[str, Any]:
+def _to_row(clip: Clip, corpus: str) -> dict[str, Any]:
     segment = clip.segment
     end = round(segment.source_start + clip.end, 7)
     align_score = clip.align_score
@@ -167,7 +178,7 @@ def _row(clip: Clip, corpus: str) -> dict[str, Any]:
         "speaker": segment.speaker,
         "start": segment.source_start + segment.start,
         "end": end,
-        "seconds": len(clip.samples) / audio.SAMPLE_RATE,
+        "seconds": clip.seconds,
         "audio": {"bytes": clip.flac or audio.to_flac(clip.samples), "path": None},
         "text": segment.references[0],
         "references": list(segment.references),

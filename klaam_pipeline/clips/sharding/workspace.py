@@ -10,23 +10,23 @@ from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import is_partial_write
 
-_LITTER = {".DS_Store"}
+_IGNORED_NAMES = {".DS_Store"}
 
 
 class Workspace:
-    """Parts gather in a hidden folder beside the output, which changes only by a rename at the very end."""
+    """A hidden folder beside the output, in which shards gather. The output changes only by a rename."""
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder = folder
         self._fingerprint = fingerprint
         self._hidden = folder.with_name(f".{folder.name}.klaam")
-        self.parts, self._draft, self._earlier = (
-            self._hidden / name for name in ("parts", "draft", "earlier")
-        )
+        self.shards = self._hidden / "parts"
+        self._draft = self._hidden / "draft"
+        self._earlier = self._hidden / "earlier"  # the output that the draft replaces
         self._lock = FileLock(folder.with_name(f".{folder.name}.lock"))
 
     def begin(self) -> bool:
-        """Whether there is work to do."""
+        """Recover from an earlier kill, and return whether there is anything to cut."""
         # A finished result needs no lock, so it may lie on a disk that is only for reading.
         if self._is_current() and not self._hidden.exists():
             return False
@@ -38,7 +38,7 @@ class Workspace:
             if self._is_current():
                 self._discard()
                 return False
-            self.parts.mkdir(parents=True, exist_ok=True)
+            self.shards.mkdir(parents=True, exist_ok=True)
         return True
 
     def finish(self, assemble: Callable[[Path], None]) -> None:
@@ -56,10 +56,10 @@ class Workspace:
             self._discard()
 
     def _discard(self) -> None:
-        # Renamed first, so that a worker elsewhere finds all the parts or no folder at all.
-        if self.parts.exists():
+        # Renamed first, so that a worker elsewhere finds all the shards or no folder at all.
+        if self.shards.exists():
             shutil.rmtree(self._hidden / "used", ignore_errors=True)
-            self.parts.rename(self._hidden / "used")
+            self.shards.rename(self._hidden / "used")
         shutil.rmtree(self._hidden, ignore_errors=True)
 
     def _is_current(self) -> bool:
@@ -69,14 +69,17 @@ class Workspace:
         )
 
     def _require_replaceable(self) -> None:
+        """Refuse an output folder that holds anything but an earlier preparation."""
         if not self.folder.exists():
             return
         if not self.folder.is_dir():
             raise InputError(f"{self.folder}: is a file; give a new or empty folder")
-        entries = {entry.name for entry in self.folder.iterdir() if not is_partial_write(entry)} - _LITTER
-        if foreign := sorted(
-            entries - prepared_folder.FILE_NAMES if prepared_folder.MANIFEST_NAME in entries else entries
-        ):
+        names = {entry.name for entry in self.folder.iterdir() if not is_partial_write(entry)}
+        foreign = names - _IGNORED_NAMES
+        if prepared_folder.MANIFEST_NAME in names:
+            foreign -= prepared_folder.FILE_NAMES
+        if foreign:
             raise InputError(
-                f"{self.folder}: holds {foreign[0]}, which prepare did not write; give a new or empty folder"
+                f"{self.folder}: holds {min(foreign)}, which prepare did not write; "
+                "give a new or empty folder"
             )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,36 +25,31 @@ def read(source: Source) -> Iterator[Row]:
     for file in find(source):
         try:
             with pq.ParquetFile(file) as parquet:
-                rows = list(
-                    _read_pushed(source, file, parquet)
-                    if _pushed(file, parquet)
-                    else _read_other(source, file, parquet)
-                )
+                read_rows = _read_pushed if _pushed_settings(file, parquet) else _read_other
+                rows = list(read_rows(source, file, parquet))
         except (pa.ArrowException, OSError) as error:
-            cause = str(error).splitlines()[0]
-            rows = [
-                Origin(source.relative(file)).reject(
-                    "", Reason.MALFORMED, f"cannot be read ({cause}); download it again"
-                )
-            ]
+            message = f"cannot be read ({str(error).splitlines()[0]}); download it again"
+            rows = [Origin(source.relative(file)).reject("", Reason.MALFORMED, message)]
         yield from rows
 
 
 def pushed_bounds(source: Source) -> tuple[float, float] | None:
-    """The bounds that a pushed dataset was cut to."""
+    """Return the bounds that a pushed dataset was cut to, as its first readable file gives them."""
     for file in find(source):
         try:
             with pq.ParquetFile(file) as parquet:
-                settings = _pushed(file, parquet)
+                settings = _pushed_settings(file, parquet)
         except (pa.ArrowException, OSError):
             continue
         return (settings["min_seconds"], settings["max_seconds"]) if settings else None
     return None
 
 
-def _pushed(file: Path, parquet: pq.ParquetFile) -> dict[str, float]:
+def _pushed_settings(file: Path, parquet: pq.ParquetFile) -> dict[str, Any]:
+    """Return what `push` stored in a file. It is empty for any other file."""
     # Not in the schema's metadata, which datasets carries into files that hold other rows.
-    settings = json.loads((parquet.metadata.metadata or {}).get(PUSHED_KEY, "{}"))
+    metadata = parquet.metadata.metadata or {}
+    settings = json.loads(metadata.get(PUSHED_KEY, "{}"))
     require_readable_version(file, settings.get("format_version", 0), PUSHED_VERSION)
     return settings
 
@@ -61,65 +57,69 @@ def _pushed(file: Path, parquet: pq.ParquetFile) -> dict[str, float]:
 def _read_pushed(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:
     names = ["id", "recording", "speaker", "start", "references"]
     split = source.split_of(file)
-    for origin, member, row in _rows(source, file, parquet, names, "audio"):
-        audio, references = AudioRef(file, member._replace(name=row["id"])), tuple(row["references"])
+    for origin, member, record in _records(source, file, parquet, names, "audio"):
         yield Segment(
-            row["id"],
-            origin,
-            split,
-            row["recording"],
-            audio,
-            0.0,
-            None,
-            references,
-            row["speaker"],
-            source_start=row["start"],
+            id=record["id"],
+            origin=origin,
+            split=split,
+            recording=record["recording"],
+            audio=AudioRef(file, member._replace(name=record["id"])),
+            start=0.0,
+            end=None,
+            references=tuple(record["references"]),
+            speaker=record["speaker"],
+            source_start=record["start"],
         )
 
 
 def _read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:
+    """Read a file that `push` did not write, by the names of its columns."""
     schema = parquet.schema_arrow
     columns = require_columns(file, tuple(schema.names), source.options, "audio", "text")
-    audio, kind = columns["audio"], schema.field(columns["audio"]).type
-    names = [name for name in columns.values() if name != audio]
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind) or _holds_no_bytes(parquet, audio):
-        rows = ((origin, row) for origin, _, row in _rows(source, file, parquet, [audio, *names], audio))
-        return read_records(source, file, rows)
-    has_path = pa.types.is_struct(kind) and "path" in kind.names
-    embedded = _rows(source, file, parquet, [*names, *[f"{audio}.path"] * has_path], audio)
-    return read_records(
-        source,
-        file,
-        ((origin, _with_audio(file, member, row)) for origin, member, row in embedded),
-        ready_cut=True,
-    )
+    audio_column = columns["audio"]
+    audio_type = schema.field(audio_column).type
+    names = [name for name in columns.values() if name != audio_column]
+    if audio_type in (pa.string(), pa.large_string()) or _holds_only_paths(parquet, audio_column):
+        records = _records(source, file, parquet, [audio_column, *names], audio_column)
+        return read_records(source, file, ((origin, record) for origin, _, record in records))
+    if pa.types.is_struct(audio_type) and "path" in audio_type.names:
+        names.append(f"{audio_column}.path")
+    records = _records(source, file, parquet, names, audio_column)
+    with_audio = ((origin, _with_audio(file, member, record)) for origin, member, record in records)
+    return read_records(source, file, with_audio, ready_cut=True)
 
 
-def _holds_no_bytes(parquet: pq.ParquetFile, audio: str) -> bool:
-    """Whether an Audio column has only paths, as its statistics tell without reading it."""
+def _holds_only_paths(parquet: pq.ParquetFile, audio_column: str) -> bool:
+    """Tell whether an Audio column has no bytes, from its statistics and without reading it."""
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
-    own = [chunk for chunk in chunks if chunk.path_in_schema == f"{audio}.bytes"]
-    # A column that was typed from nothing but None is stored as integers.
-    empty = (
-        c.physical_type != "BYTE_ARRAY" or (c.statistics and c.statistics.null_count == c.num_values)
-        for c in own
-    )
-    return bool(own) and all(empty)
+    bytes_chunks = [chunk for chunk in chunks if chunk.path_in_schema == f"{audio_column}.bytes"]
+    return bool(bytes_chunks) and all(map(_is_all_null, bytes_chunks))
 
 
-def _with_audio(file: Path, member: Member, row: Record) -> Record:
-    path = ((row.get(member.column) or {}).get("path") or "").replace("\\", "/")
+def _is_all_null(chunk: pq.ColumnChunkMetaData) -> bool:
+    if chunk.physical_type != "BYTE_ARRAY":  # a column that was typed from nothing but None holds integers
+        return True
+    return chunk.statistics is not None and chunk.statistics.null_count == chunk.num_values
+
+
+def _with_audio(file: Path, member: Member, record: Record) -> Record:
+    """Return a record whose audio points at its cell, which is named after its path if it has one."""
+    cell = record.get(member.column) or {}
+    path = (cell.get("path") or "").replace("\\", "/")
     name = PurePosixPath(path).name or f"{member.name}.audio"
-    return {**row, member.column: AudioRef(file, member._replace(name=name))}
+    return {**record, member.column: AudioRef(file, member._replace(name=name))}
 
 
-def _rows(
-    source: Source, file: Path, parquet: pq.ParquetFile, names: list[str], audio: str
+def _records(
+    source: Source, file: Path, parquet: pq.ParquetFile, names: list[str], audio_column: str
 ) -> Iterator[tuple[Origin, Member, Record]]:
-    """Without reading any audio. A row's number stands for its line."""
-    name, line = source.relative(file), 0
+    """Yield the columns `names` of each row, without reading audio. A row's number stands for its line."""
+    file_name = source.relative(file)
+    line = 0
     for group in range(parquet.num_row_groups):
-        for position, row in enumerate(parquet.read_row_group(group, columns=names).to_pylist()):
+        records = parquet.read_row_group(group, columns=names).to_pylist()
+        for position, record in enumerate(records):
             line += 1
-            yield Origin(name, line), Member(group, position, f"{file.stem}_{line}", audio), row
+            member = Member(group=group, position=position, name=f"{file.stem}_{line}", column=audio_column)
+            yield Origin(file_name, line), member, record
