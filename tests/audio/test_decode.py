@@ -13,7 +13,9 @@ def decode(path):
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg", "opus", "m4a", "mp4", "webm", "sph"])
 def test_clicks_stay_at_their_times(tmp_path, suffix):
-    rate, times, path = 48_000, [0.5, 4.25, 9.0], tmp_path / f"a.{suffix}"
+    rate = 48_000
+    times = [0.5, 4.25, 9.0]
+    path = tmp_path / f"a.{suffix}"
     samples = np.zeros(10 * rate, np.float32)
     for time in times:
         samples[round(time * rate) - 12 : round(time * rate) + 13] = 0.9 * np.hanning(25)
@@ -79,7 +81,7 @@ def test_flac_keeps_16_bit_audio_exactly_and_turns_louder_audio_down():
 
 
 @pytest.mark.parametrize(("channels", "rate"), [(1, 44_100), (2, 48_000)])
-def test_an_mp3_that_changes_its_form_is_read_up_to_there(tmp_path, channels, rate):
+def test_an_mp3_that_changes_its_rate_or_channels_is_read_up_to_there(tmp_path, channels, rate):
     first = recording(tmp_path / "a.mp3", np.stack([tone(2, rate=44_100)] * 2, axis=1), 44_100)
     second = recording(tmp_path / "b.mp3", np.stack([tone(2, rate=rate)] * channels, axis=1), rate)
     first.write_bytes(first.read_bytes() + second.read_bytes())

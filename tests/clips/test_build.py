@@ -1,13 +1,17 @@
+import inspect
 import json
 import shutil
 import sys
+from dataclasses import fields
+from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
 
-from klaam_pipeline import InputError, audio, build_dataset
-from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline import InputError, audio, build_dataset, interleave
+from klaam_pipeline.clips import build, prepared_folder
+from klaam_pipeline.config.options import CorpusOptions
 from tests.making import read_rows, recording, run_process, tone, write, write_rows
 
 
@@ -17,8 +21,8 @@ def corpus(tmp_path):
     for number in range(4):
         recording(folder / f"{number}.wav", tone(10, 200 + 100 * number))
     rows = [
-        {"audio": f"{n}.wav", "start": start, "end": start + 2, "text": "نَعَمْ!"}
-        for n in range(4)
+        {"audio": f"{number}.wav", "start": start, "end": start + 2, "text": "نَعَمْ!"}
+        for number in range(4)
         for start in (1, 7)
     ]
     write_rows(folder / "rows.jsonl", rows)
@@ -55,15 +59,14 @@ def test_rows_do_not_depend_on_the_number_of_workers(corpus, tmp_path):
     assert alone[:] == together[:]
 
 
-def test_bad_recordings_are_named_and_cost_only_their_own_clips(corpus, tmp_path, cli):
+def test_bad_recordings_are_named_and_cost_only_their_clips(corpus, tmp_path, cli):
     write(corpus / "0.wav", "")
     write(corpus / "1.wav", (corpus / "1.wav").read_bytes()[:160_000])
     (corpus / "2.wav").unlink()
     code, out, _ = cli("prepare", corpus, "--output-dir", tmp_path / "out")
     assert code == 0
-    assert all(
-        text in out for text in ("0.wav", "1.wav", "2.wav", "corrupt_audio: 3", "missing_audio: 2", "hours")
-    )
+    for text in ("0.wav", "1.wav", "2.wav", "corrupt_audio: 3", "missing_audio: 2", "hours"):
+        assert text in out
     assert prepared_folder.load(tmp_path / "out")["train"]["id"][:] == [
         "1_1.000_3.000",
         "3_1.000_3.000",
@@ -76,21 +79,20 @@ def test_bad_recordings_are_named_and_cost_only_their_own_clips(corpus, tmp_path
 
 
 def test_the_cache_is_used_until_something_changes(corpus, tmp_path):
-    def file(**settings):
-        return build_dataset(corpus, cache_dir=tmp_path / "cache", **settings)["train"].cache_files[0][
-            "filename"
-        ]
+    def first_shard(**settings):
+        clips = build_dataset(corpus, cache_dir=tmp_path / "cache", num_workers=1, **settings)["train"]
+        return Path(clips.cache_files[0]["filename"])
 
-    seen = [file()]
-    written = (tmp_path / seen[0]).stat().st_mtime_ns
-    assert file(max_seconds=20) == seen[0]
-    assert (tmp_path / seen[0]).stat().st_mtime_ns == written
-    seen.append(file(max_seconds=5))
+    shards = [first_shard()]
+    written = shards[0].stat().st_mtime_ns
+    assert first_shard(max_seconds=20) == shards[0]
+    assert shards[0].stat().st_mtime_ns == written
+    shards.append(first_shard(max_seconds=5))
     recording(corpus / "0.wav", tone(10, 999))
-    seen.append(file())
+    shards.append(first_shard())
     write(corpus / "rows.jsonl", (corpus / "rows.jsonl").read_text(encoding="utf-8").replace("!", "."))
-    seen.append(file())
-    assert len(set(seen)) == 4
+    shards.append(first_shard())
+    assert len(set(shards)) == 4
 
 
 def test_a_failure_leaves_the_earlier_result(corpus, tmp_path):
@@ -123,6 +125,27 @@ def test_a_later_format_version_is_refused(corpus, tmp_path):
         prepared_folder.load(tmp_path / "out")
 
 
+def test_build_dataset_has_a_keyword_for_each_corpus_option_and_passes_it_on(corpus, monkeypatch):
+    parameters = inspect.signature(build_dataset).parameters
+    for option in fields(CorpusOptions):
+        assert parameters[option.name].default == getattr(CorpusOptions(), option.name)
+
+    def stop(**options):
+        raise LookupError(options)
+
+    keywords = {option.name: f"the {option.name}" for option in fields(CorpusOptions)}
+    monkeypatch.setattr(build, "CorpusOptions", stop)
+    with pytest.raises(LookupError) as caught:
+        build_dataset(corpus, **keywords)
+    assert caught.value.args[0] == keywords
+
+
+@pytest.mark.parametrize("function", [build_dataset, interleave])
+def test_the_docstring_describes_every_argument(function):
+    for name in inspect.signature(function).parameters:
+        assert f" {name}: " in function.__doc__
+
+
 def test_a_script_needs_no_main_guard_and_loads_no_torch(corpus, tmp_path):
     script = f"""
 import sys
@@ -136,6 +159,6 @@ print(len(build_dataset({str(corpus)!r}, "out", num_workers=2)["train"]), "torch
 @pytest.mark.parametrize(
     ("name", "clips"), [("mgb3", {"train": 332, "dev": 57}), ("subtitled", {"train": 160})]
 )
-def test_real_corpora(real_data, tmp_path, name, clips):
+def test_real_corpora_are_cut_without_rejections(real_data, tmp_path, name, clips):
     assert build_dataset(real_data / "commands" / name, tmp_path / "out").num_rows == clips
     assert read_rows(tmp_path / "out/rejected.jsonl") == []

@@ -47,7 +47,8 @@ def build(tmp_path):
 
 
 def rejections(tmp_path):
-    return [(row.line, row.reason) for row in prepared_folder.read_rejections(tmp_path / "out")]
+    """Return the reason for each rejected row, by its number."""
+    return {row.line: row.reason for row in prepared_folder.read_rejections(tmp_path / "out")}
 
 
 def saved(dataset, folder):
@@ -91,7 +92,7 @@ def test_prepared_audio_keeps_its_bytes_and_replaced_audio_is_converted(clips, b
     assert kept["audio"]["bytes"] == flac
     assert converted["seconds"] == 2
     assert_tone(converted, 2)
-    assert rejections(tmp_path) == [(3, "corrupt_audio")]
+    assert rejections(tmp_path) == {3: "corrupt_audio"}
 
 
 def test_a_changed_text_wins_over_stale_references(clips, build, tmp_path):
@@ -100,7 +101,7 @@ def test_a_changed_text_wins_over_stale_references(clips, build, tmp_path):
     rebuilt = build(edited)["train"]
     assert rebuilt["text"][:] == [text for text in texts if text]
     assert rebuilt["references"][:] == [[text] for text in texts if text]
-    assert rejections(tmp_path) == [(2, "no_text")]
+    assert rejections(tmp_path) == {2: "no_text"}
 
 
 def test_prepared_rows_take_their_text_from_text_column(clips, build):
@@ -142,7 +143,7 @@ def test_an_audio_feature_with_bytes_or_paths(build, tmp_path, decode):
     rows = {row["text"]: row for row in build(dataset.cast_column("audio", Audio(decode=decode)))["train"]}
     assert_tone(rows["أ"], 1)
     assert_tone(rows["ب"], 2)
-    assert rejections(tmp_path) == [(3, "missing_audio"), (4, "malformed_row")]
+    assert rejections(tmp_path) == {3: "missing_audio", 4: "malformed_row"}
 
 
 @pytest.mark.parametrize("form", ["strings", "feature", "saved feature"])
@@ -185,7 +186,7 @@ def test_arrays_with_sampling_rates_in_named_columns(build, tmp_path):
     (row,) = build(dataset, audio_column="sound", text_column="line", speaker_column="who")["train"]
     assert_tone(row, 1)
     assert row["speaker"] == "7"
-    assert rejections(tmp_path) == [(2, "malformed_row"), (3, "corrupt_audio"), (4, "corrupt_audio")]
+    assert rejections(tmp_path) == {2: "malformed_row", 3: "corrupt_audio", 4: "corrupt_audio"}
 
 
 def test_stereo_arrays_of_integers(build, tmp_path):
@@ -193,7 +194,7 @@ def test_stereo_arrays_of_integers(build, tmp_path):
     cells = [{"array": array, "sampling_rate": 16_000} for array in ([pcm, pcm], [pcm, pcm[:-1]])]
     (row,) = build(Dataset.from_dict({"audio": cells, "text": ["أ", "ب"]}))["train"]
     assert_tone(row, 1)
-    assert rejections(tmp_path) == [(2, "corrupt_audio")]
+    assert rejections(tmp_path) == {2: "corrupt_audio"}
 
 
 def test_unnamed_audio_of_two_datasets_is_not_taken_for_a_leak(tmp_path, caplog):
@@ -273,7 +274,8 @@ print(as_corpus_folder(Dataset.from_dict({columns}), {str(tmp_path)!r}))
 
 
 def test_callers_at_once_write_the_folder_once(clips, tmp_path, monkeypatch):
-    write_rows_to, files = from_dataset._write_rows, []
+    write_rows_to = from_dataset._write_rows
+    files = []
     monkeypatch.setattr(
         from_dataset, "_write_rows", lambda file, rows: files.append(file) or write_rows_to(file, rows)
     )
@@ -347,7 +349,7 @@ def test_a_damaged_shard_costs_only_its_rows(clips, build, tmp_path):
     shard = tmp_path / "saved/data-00001-of-00002.arrow"
     write(shard, shard.read_bytes()[:20_000])
     assert build(tmp_path / "saved")["train"]["id"][:] == clips["id"][:3]
-    assert rejections(tmp_path) == [(0, "malformed_row")]
+    assert rejections(tmp_path) == {0: "malformed_row"}
 
 
 def test_an_interrupted_save_is_refused(clips, build, tmp_path):

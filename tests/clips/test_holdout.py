@@ -15,10 +15,20 @@ from tests.making import recording, write, write_rows
 SHARES = {"dev": 0.1, "test": 0.2}
 
 
-def segments(rows):
+def segments(recordings_and_speakers):
     return [
-        Segment(str(n), Origin("f"), "train", str(r), AudioRef(Path(str(r))), 0, 2, ("x",), s)
-        for n, (r, s) in enumerate(rows)
+        Segment(
+            id=str(number),
+            origin=Origin("rows.jsonl"),
+            split="train",
+            recording=str(name),
+            audio=AudioRef(Path(str(name))),
+            start=0,
+            end=2,
+            references=("x",),
+            speaker=speaker,
+        )
+        for number, (name, speaker) in enumerate(recordings_and_speakers)
     ]
 
 
@@ -31,20 +41,20 @@ def test_no_recording_or_speaker_is_divided(rows):
     except InputError:
         reject()
     assert {segment.split for segment in divided} == {"train", "dev", "test"}
-    for tie in ("recording", "speaker"):
-        pairs = {(getattr(segment, tie), segment.split) for segment in divided if getattr(segment, tie)}
+    for link in ("recording", "speaker"):
+        pairs = {(getattr(segment, link), segment.split) for segment in divided if getattr(segment, link)}
         assert len(pairs) == len({name for name, _ in pairs})
     assert hold_out(segments(rows)[::-1], SHARES, "c") == divided[::-1]
 
 
-def test_the_shares_are_met():
-    divided = hold_out(segments((n // 5, "") for n in range(1000)), SHARES, "c")
+def test_held_out_shares_are_met():
+    divided = hold_out(segments((number // 5, "") for number in range(1000)), SHARES, "c")
     assert Counter(segment.split for segment in divided) == {"train": 700, "dev": 100, "test": 200}
 
 
 def test_one_speaker_cannot_be_split():
     with pytest.raises(InputError, match="only 1 separate group"):
-        hold_out(segments((n, "sara") for n in range(9)), {"dev": 0.1}, "c")
+        hold_out(segments((number, "sara") for number in range(9)), {"dev": 0.1}, "c")
 
 
 def test_a_recipe_sets_the_same_clips_apart_for_training_and_evaluation(tmp_path, caplog):
@@ -56,7 +66,8 @@ def test_a_recipe_sets_the_same_clips_apart_for_training_and_evaluation(tmp_path
         write(tmp_path / "r.yaml", text), [f"--data_root={tmp_path}", f"--cache_dir={tmp_path}"]
     )
     (train,), (dev,) = load_data(recipe)
-    assert (len(train.texts), sorted([*train.clips["id"][:], *dev.clips["id"][:]])) == (4, list("01234"))
+    assert len(train.texts) == 4
+    assert sorted(train.clips["id"][:] + dev.clips["id"][:]) == list("01234")
     assert "in both" not in caplog.text
 
 

@@ -13,8 +13,17 @@ from tests.making import recording, tone
 
 def cut_spans(path, spans, bounds=None):
     segments = [
-        Segment(str(n), Origin("f", n), "train", "r", AudioRef(path), *span, ("x",))
-        for n, span in enumerate(spans)
+        Segment(
+            id=str(number),
+            origin=Origin("f", number),
+            split="train",
+            recording="r",
+            audio=AudioRef(path),
+            start=start,
+            end=end,
+            references=("x",),
+        )
+        for number, (start, end) in enumerate(spans)
     ]
     results = cut(segments, path, bounds or Bounds())
     return sorted(
@@ -61,12 +70,15 @@ def test_the_edges_of_a_recording_and_of_the_bounds(tmp_path):
         (0, None),
     ]
     clamped, open_ended, shortest, *rejected = cut_spans(recording(tmp_path / "a.wav"), spans, Bounds(0.3, 5))
-    assert (clamped.end, len(clamped.samples), clamped.clamped) == (10, 16_000, True)
-    assert (open_ended.end, len(open_ended.samples), open_ended.clamped) == (10, 80_000, False)
+    assert clamped.end == 10
+    assert len(clamped.samples) == 16_000
+    assert clamped.clamped
+    assert open_ended.end == 10
+    assert len(open_ended.samples) == 80_000
+    assert not open_ended.clamped
     assert len(shortest.samples) == 4_800
-    assert [rejection.reason for rejection in rejected] == ["past_end"] * 3 + ["too_short"] * 2 + [
-        "too_long"
-    ] * 2
+    reasons = [rejection.reason for rejection in rejected]
+    assert reasons == ["past_end"] * 3 + ["too_short"] * 2 + ["too_long"] * 2
     assert (
         str(rejected[0]) == "f:3: ends at 14 s, but a.wav lasts 10.00 s; check that the download is complete"
     )

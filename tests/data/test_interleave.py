@@ -8,12 +8,12 @@ from klaam_pipeline import BucketBatchSampler, InputError, interleave
 
 
 def corpus(name, size, seconds):
-    return Dataset.from_dict(
-        {"id": [f"{name}{n}" for n in range(size)], "corpus": [name] * size, "seconds": [seconds] * size}
-    )
+    ids = [f"{name}{number}" for number in range(size)]
+    return Dataset.from_dict({"id": ids, "corpus": [name] * size, "seconds": [seconds] * size})
 
 
-LARGE, SMALL = corpus("large", 9000, 2.0), corpus("small", 700, 18.0)
+LARGE = corpus("large", 9000, 2.0)
+SMALL = corpus("small", 700, 18.0)
 
 
 def test_shares_hold_along_the_rows_and_after_bucketing():
@@ -22,15 +22,16 @@ def test_shares_hold_along_the_rows_and_after_bucketing():
     assert [part.mean() for part in np.array_split(is_small, 40)] == pytest.approx([0.3] * 40, abs=0.005)
     batches = list(BucketBatchSampler(mix["seconds"], batch_seconds=200, seed=0, world_size=8))
     for quarter in np.array_split(np.arange(len(batches)), 4):
-        assert is_small[[row for n in quarter for row in batches[n]]].mean() == pytest.approx(0.3, abs=0.02)
+        rows = np.concatenate([batches[number] for number in quarter])
+        assert is_small[rows].mean() == pytest.approx(0.3, abs=0.02)
 
 
 def test_each_corpus_is_walked_on_across_epochs():
     ids = [id for epoch in range(3) for id in interleave([LARGE, SMALL], [0.7, 0.3], epoch=epoch)["id"][:]]
     for name, size in (("large", 9000), ("small", 700)):
-        own = [id for id in ids if id.startswith(name)]
-        passes = [tuple(own[first : first + size]) for first in range(0, len(own), size)]
-        assert all(len(set(one)) == len(one) for one in passes)
+        corpus_ids = [id for id in ids if id.startswith(name)]
+        passes = [tuple(corpus_ids[first : first + size]) for first in range(0, len(corpus_ids), size)]
+        assert all(len(set(one_pass)) == len(one_pass) for one_pass in passes)
         assert len(set(passes)) == len(passes) >= 3
 
 
@@ -59,6 +60,6 @@ def test_pooling_and_temperature(temperature, small):
         ({"mix_by": "hours"}, "clips, seconds"),
     ],
 )
-def test_bad_settings(settings, message):
+def test_interleave_refuses_bad_settings(settings, message):
     with pytest.raises(InputError, match=message):
         interleave([LARGE, SMALL], **settings)

@@ -16,8 +16,8 @@ def corpus(folder, rows, split="train"):
     write_rows(
         folder / f"{split}.jsonl",
         [
-            {"id": f"{split}{n}", "audio": "a.wav", "start": 0, "end": end, "text": text}
-            for n, (end, text) in enumerate(rows)
+            {"id": f"{split}{number}", "audio": "a.wav", "start": 0, "end": end, "text": text}
+            for number, (end, text) in enumerate(rows)
         ],
     )
     return folder
@@ -38,7 +38,10 @@ def recipe(tmp_path_factory):
 def test_shares_of_clips_and_of_audio(recipe, cli, mix_by, clips, audio):
     code, out, _ = cli("plan", "--recipe", recipe, "--world_size", 2, "--json", "--mix_by", mix_by)
     plan = json.loads(out)
-    assert (code, plan["steps"], plan["padding"], plan["hours"]) == (0, 500, 0, 10)
+    assert code == 0
+    assert plan["steps"] == 500
+    assert plan["padding"] == 0
+    assert plan["hours"] == 10
     assert plan["share_drift"] < 0.02
     assert plan["corpora"][0] == {
         "name": "short",
@@ -55,9 +58,8 @@ def test_plan_prints_per_cent_without_loading_torch(recipe):
     result = run_process(
         sys.executable, "-X", "importtime", "-m", "klaam_pipeline", "plan", "--recipe", recipe
     )
-    assert all(
-        text in result.stdout for text in ("50.0%", "10.0%", "90.0%", "repeats", "500 steps", "padding")
-    )
+    for text in ("50.0%", "10.0%", "90.0%", "repeats", "500 steps", "padding"):
+        assert text in result.stdout
     assert " datasets\n" in result.stderr
     assert " torch\n" not in result.stderr
 
@@ -68,7 +70,8 @@ def test_clips_that_cannot_be_learnt_are_left_out_by_name(tmp_path, caplog):
     recipe = load_recipe(None, [f"--dataset_name={tmp_path}/c", f"--cache_dir={tmp_path}"])
     (kept,), left_out = select_trainable(load_data(recipe)[0], recipe, wav2vec2_frames)
     assert kept.clips["id"][:] == ["train0"]
-    assert [(clip.id, clip.reason) for clip in left_out] == [("train1", "unalignable"), ("train2", "no_text")]
+    assert [clip.id for clip in left_out] == ["train1", "train2"]
+    assert [clip.reason for clip in left_out] == ["unalignable", "no_text"]
     assert "train1 has 24 frames, and CTC needs 25" in caplog.text
 
 
@@ -78,7 +81,8 @@ def test_long_clips_are_kept_for_evaluation(tmp_path):
     (train,), (dev,) = load_data(
         load_recipe(None, [f"--dataset_name={tmp_path}/c", f"--cache_dir={tmp_path}"])
     )
-    assert (train.seconds.tolist(), dev.seconds.tolist()) == ([2], [2, 35])
+    assert train.seconds.tolist() == [2]
+    assert dev.seconds.tolist() == [2, 35]
 
 
 @pytest.mark.parametrize(("flags", "seconds"), [([], [2, 35]), (["--max_seconds=10"], [2])])

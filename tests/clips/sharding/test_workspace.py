@@ -1,4 +1,4 @@
-"""Preparation that is killed, runs out of disk, or has company. All with real processes."""
+"""Preparation that is killed, runs out of disk, or runs in several processes. All of them are real."""
 
 import os
 import sys
@@ -16,7 +16,9 @@ SCRIPT = """
 import os, pathlib, resource, signal, sys, time
 from klaam_pipeline import audio, cli
 
-stream, rename, rank = audio.stream, pathlib.Path.rename, os.environ.get("RANK", "0")
+stream = audio.stream
+rename = pathlib.Path.rename
+rank = os.environ.get("RANK", "0")
 before_decoding = before_renaming = lambda path: None
 kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
 
@@ -51,13 +53,14 @@ def prepare(tmp_path):
     return run
 
 
-def clips(tmp_path):
+def clip_count(tmp_path):
     return len(prepared_folder.load(tmp_path / "out")["train"])
 
 
 def test_after_a_kill_only_the_missing_recordings_are_cut(prepare, tmp_path):
     result, _ = prepare("before_decoding = lambda file: file.name == '5.wav' and kill()")
-    assert (result.returncode, (tmp_path / "out").exists()) == (-9, False)
+    assert result.returncode == -9
+    assert not (tmp_path / "out").exists()
     write(tmp_path / "c/1.txt", "لا")
     _, decoded = prepare()
     assert [name for name, _ in decoded] == ["1.wav", "5.wav", "6.wav", "7.wav"]
@@ -73,18 +76,23 @@ def test_a_kill_while_replacing_loses_neither_result(prepare, tmp_path, moving, 
     build_dataset(tmp_path / "c", tmp_path / "out", max_seconds=2)
     result, _ = prepare(f"before_renaming = lambda path: path.name == {moving!r} and kill()")
     assert result.returncode == -9
-    assert (clips(tmp_path) if (tmp_path / "out").exists() else None) == left
+    assert (clip_count(tmp_path) if (tmp_path / "out").exists() else None) == left
     result, decoded = prepare()
-    assert (result.returncode, decoded, clips(tmp_path)) == (0, [], RECORDINGS)
+    assert result.returncode == 0
+    assert decoded == []
+    assert clip_count(tmp_path) == RECORDINGS
 
 
 def test_a_failed_write_is_explained_and_spares_the_earlier_result(prepare, tmp_path):
     build_dataset(tmp_path / "c", tmp_path / "out", max_seconds=2)
     result, _ = prepare("resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))")
-    assert (result.returncode, clips(tmp_path)) == (2, 2)
+    assert result.returncode == 2
+    assert clip_count(tmp_path) == 2
     assert "free space" in result.stderr
     assert "Traceback" not in result.stderr
-    assert (len(prepare()[1]), clips(tmp_path)) == (4, RECORDINGS)
+    _, decoded = prepare()
+    assert len(decoded) == 4
+    assert clip_count(tmp_path) == RECORDINGS
 
 
 def test_a_replaced_recording_is_noticed_even_with_its_size_and_date_kept(prepare, tmp_path):
@@ -115,4 +123,4 @@ def before_decoding(file):
     assert result.returncode == 0, result.stderr
     assert sorted(name for name, _ in decoded) == [f"{number}.wav" for number in range(RECORDINGS)]
     assert {rank for _, rank in decoded} == {"0", "1", "2"}
-    assert clips(tmp_path) == RECORDINGS
+    assert clip_count(tmp_path) == RECORDINGS
