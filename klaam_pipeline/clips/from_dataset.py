@@ -25,6 +25,7 @@ from klaam_pipeline.files import atomic_write, write_json
 logger = logging.getLogger(__name__)
 
 _DATA_NAME = "data.arrow"
+_TOP_FOLDER = "."  # where a single Dataset lies, so that no split's name gets into its ids
 _ROWS_AT_ONCE = 1000  # views of the dataset's memory, and no copies
 _BATCH_BYTES = 2**24
 
@@ -65,32 +66,35 @@ def as_corpus_folder(
     return folder
 
 
-def _splits_of(dataset: object) -> dict[str, Dataset]:
+def _splits_of(dataset: Dataset | DatasetDict) -> dict[str, Dataset]:
     """Return the splits that have rows, by the names of their folders."""
     if isinstance(dataset, IterableDataset | IterableDatasetDict):
         raise InputError(
             "the dataset is an IterableDataset, whose rows cannot be counted or indexed; load it without "
             "streaming=True, or copy it with Dataset.from_generator"
         )
-    by_key = dataset if isinstance(dataset, DatasetDict) else {"train": dataset}
-    by_name = {str(key): rows for key, rows in by_key.items()}
-    for rows in by_name.values():
+    splits = _by_folder_name(dataset) if isinstance(dataset, DatasetDict) else {_TOP_FOLDER: dataset}
+    for rows in splits.values():
         if not isinstance(rows, Dataset):
             raise InputError(
                 f"the corpus is a {type(rows).__name__}; give a path, a Hub id, a Dataset or a DatasetDict"
             )
-    if not any(map(len, by_name.values())):
-        raise InputError("the dataset has no rows; check the filters that made it")
-    splits: dict[str, Dataset] = {}
-    for name in arrow.splits_to_read(sorted(by_name), "the dataset"):
-        rows = by_name[name]
         if rows.format["type"] == "custom":
             logger.warning("the dataset's transform is not applied; use map instead of set_transform")
-        folder_name = canonical_split(name) or "train"
-        if folder_name in splits:  # as with test.clean and test.other
-            folder_name = f"{folder_name}-{len(splits)}"
-        if len(rows):
-            splits[folder_name] = rows
+    splits = {name: rows for name, rows in splits.items() if len(rows)}
+    if not splits:
+        raise InputError("the dataset has no rows; check the filters that made it")
+    return splits
+
+
+def _by_folder_name(dataset: DatasetDict) -> dict[str, Dataset]:
+    by_key = {str(key): rows for key, rows in dataset.items()}
+    splits: dict[str, Dataset] = {}
+    for key in arrow.splits_to_read(sorted(by_key), "the dataset"):
+        name = canonical_split(key) or "train"
+        if name in splits:  # as with test.clean and test.other
+            name = f"{name}-{len(splits)}"
+        splits[name] = by_key[key]
     return splits
 
 
@@ -155,7 +159,7 @@ def _write_folder(
     shutil.rmtree(draft, ignore_errors=True)  # what a killed process left
     try:
         for name, rows in splits.items():
-            (draft / name).mkdir(parents=True)
+            (draft / name).mkdir(parents=True, exist_ok=True)
             _write_rows(draft / name / _DATA_NAME, rows)
             state = {
                 "_data_files": [{"filename": _DATA_NAME}],
@@ -163,7 +167,8 @@ def _write_folder(
                 arrow.WORKING_DIR_KEY: working_dir,
             }
             write_json(draft / name / arrow.STATE_NAME, state)
-        write_json(draft / arrow.SPLITS_NAME, {"splits": list(splits)})
+        if _TOP_FOLDER not in splits:
+            write_json(draft / arrow.SPLITS_NAME, {"splits": list(splits)})
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -141,6 +141,7 @@ def test_an_audio_feature_with_bytes_or_paths(build, tmp_path, decode):
     ]
     dataset = Dataset.from_dict({"audio": cells, "sentence": list("أبجد"), "split": ["other"] * 4})
     rows = {row["text"]: row for row in build(dataset.cast_column("audio", Audio(decode=decode)))["train"]}
+    assert rows["أ"]["id"] == "inside"
     assert_tone(rows["أ"], 1)
     assert_tone(rows["ب"], 2)
     assert rejections(tmp_path) == {3: "missing_audio", 4: "malformed_row"}
@@ -226,6 +227,8 @@ def test_a_dataset_dict_keeps_its_splits(clips, build, tmp_path, caplog, from_di
         (Dataset.from_dict({"text": ["a"]}), "the dataset: has no audio column among text"),
         (Dataset.from_dict({"audio": [[0.0]], "text": ["a"]}), "its audio column holds list"),
         (Dataset.from_dict({"audio": [], "text": []}), "has no rows"),
+        (DatasetDict(train=Dataset.from_dict({}), other=Dataset.from_dict({"text": ["a"]})), "has no rows"),
+        (DatasetDict(), "has no rows"),
         ([{"audio": "a.wav", "text": "a"}], "the corpus is a list"),
     ],
 )
@@ -238,14 +241,14 @@ def test_an_unusable_dataset_is_refused_before_it_is_copied(build, tmp_path, dat
 def test_the_folder_is_named_by_the_values_alone(clips, tmp_path):
     rows = clips.select([4, 1, 2])
     folder = as_corpus_folder(rows, tmp_path)
-    written = (folder / "train/data.arrow").stat().st_mtime_ns
+    written = (folder / "data.arrow").stat().st_mtime_ns
     copies = [
         Dataset.from_dict(rows[:]),
         datasets.concatenate_datasets([clips.select([4]), clips.select(range(1, 3))]),
         rows.cast_column("audio", Audio(decode=True)),
     ]
     assert {as_corpus_folder(copy, tmp_path) for copy in copies} == {folder}
-    assert (folder / "train/data.arrow").stat().st_mtime_ns == written
+    assert (folder / "data.arrow").stat().st_mtime_ns == written
 
     columns = rows[:]
     same_length = columns["audio"][0]["bytes"][:-1] + b"?"
@@ -309,7 +312,7 @@ def test_the_audio_is_not_held_in_memory(clips, tmp_path, monkeypatch):
     _, python_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     arrow_bytes = max(allocated) - allocated[0]
-    assert python_bytes + arrow_bytes < (folder / "train/data.arrow").stat().st_size / 4
+    assert python_bytes + arrow_bytes < (folder / "data.arrow").stat().st_size / 4
 
 
 def test_commands_detect_a_saved_dataset(clips, cli, tiny_model, tmp_path):

@@ -95,7 +95,7 @@ def read(source: Source) -> Iterator[Row]:
 
 def splits_to_read(names: Sequence[str], where: object) -> list[str]:
     """Return the keys of a DatasetDict that stand for train, dev or test, or else its only key."""
-    if len(names) == 1:
+    if len(names) <= 1:
         return list(names)
     known = [name for name in names if canonical_split(name)]
     unknown = ", ".join(name for name in names if name not in known)
