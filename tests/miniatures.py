@@ -13,14 +13,17 @@ def audio(path, seconds=5):
 
 
 def recordings(prefix):
+    """Return the split and name of each of the four recordings."""
     return [(split, f"{prefix}-{split[0]}{number}") for split in ("train", "dev") for number in range(2)]
 
 
 def append(path, line):
-    write(path, (path.read_text(encoding="utf-8") if path.exists() else "") + line + "\n")
+    existing = path.read_text(encoding="utf-8") if path.exists() else ""
+    write(path, f"{existing}{line}\n")
 
 
 def xml(name, buckwalter=False, wmer=12.5):
+    """Return one programme's transcript in MGB-2's schema."""
     segments = []
     for number, (start, end, text) in enumerate(LINES):
         words = escape(escape(to_buckwalter(text))) if buckwalter else text
@@ -58,8 +61,9 @@ def qasr(root):
         audio(root / f"wav/{name}.wav")
         if split == "train":
             write(root / f"release/train_20210109/xml/{name}.xml", xml(name))
-        for start, end, text in LINES if split == "dev" else ():
-            append(root / "release/dev/text.verbatim.nonoverlap", f"{mgb2_id(name, start, end)} {text}")
+        else:
+            for start, end, text in LINES:
+                append(root / "release/dev/text.verbatim.nonoverlap", f"{mgb2_id(name, start, end)} {text}")
 
 
 def mgb3(root):
@@ -105,10 +109,8 @@ def masc(root):
         cues = "".join(f"\n00:00:{start:06.3f} --> 00:00:{end:06.3f}\n{text}\n" for start, end, text in LINES)
         write(root / f"subtitles/{name}.ar.vtt", f"WEBVTT\n{cues}")
         subset = "clean" if name.endswith("0") else "noisy"
-        write(
-            root / f"subsets/{subset}_{split}{'_meta' * (split == 'dev')}.csv",
-            f"video_id,category\n{name},News\n",
-        )
+        ending = "_meta" if split == "dev" else ""
+        write(root / f"subsets/{subset}_{split}{ending}.csv", f"video_id,category\n{name},News\n")
 
 
 def sada(root):

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from klaam_pipeline.text import to_arabic, to_buckwalter
-from klaam_pipeline.text.buckwalter import is_buckwalter
+from klaam_pipeline.text.buckwalter import is_buckwalter, is_buckwalter_file
 
 ARABIC = "ءآأؤإئابةتثجحخدذرزسشصضطظعغـفقكلمنهوىي\u064b\u064c\u064d\u064e\u064f\u0650\u0651\u0652\u0670ٱپچڤگ"
 BUCKWALTER = "'|>&<}AbptvjHxd*rzs$SDTZEg_fqklmnhwYyFNKaui~o`{PJVG"
@@ -12,7 +14,7 @@ BUCKWALTER = "'|>&<}AbptvjHxd*rzs$SDTZEg_fqklmnhwYyFNKaui~o`{PJVG"
 @pytest.mark.parametrize(
     ("buckwalter", "arabic"), [("Hb hb $ms Al|n", "حب هب شمس الآن"), (BUCKWALTER, ARABIC)]
 )
-def test_both_directions(buckwalter, arabic):
+def test_buckwalter_in_both_directions(buckwalter, arabic):
     assert to_arabic(buckwalter) == arabic
     assert to_buckwalter(arabic) == buckwalter
 
@@ -53,6 +55,24 @@ def test_other_text_is_not_taken_for_buckwalter(text):
 )
 def test_buckwalter_is_recognised(text):
     assert is_buckwalter([text])
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "expected", "is_converted"),
+    [
+        ("text", "auto", None, False),
+        ("text.bw", "auto", None, True),
+        ("BW/a.xml", "auto", None, True),
+        ("text", "auto", True, True),
+        ("text.bw", "auto", False, False),
+        ("text", "buckwalter", None, True),
+        ("text.bw", "native", True, False),
+    ],
+)
+def test_an_ambiguous_file_is_buckwalter_by_its_name_or_the_script_option(
+    name, script, expected, is_converted
+):
+    assert is_buckwalter_file(Path(name), ["fy"], script, expected=expected) == is_converted
 
 
 def test_real_transcripts(real_data):

@@ -11,6 +11,8 @@ from tests.making import write
 
 
 def textgrid(tiers, long=True):
+    """Return a TextGrid with these interval tiers, after a point tier that must be skipped."""
+
     def line(label, value):
         value = '"{}"'.format(value.replace('"', '""')) if isinstance(value, str) else value
         return f"{label} = {value}" if long else str(value)
@@ -41,16 +43,14 @@ def textgrid(tiers, long=True):
             line("intervals: size", len(intervals)),
         ]
         for number, (start, end, text) in enumerate(intervals, start=1):
-            lines += [f"intervals [{number}]:"] * long + [
-                line("xmin", start),
-                line("xmax", end),
-                line("text", text),
-            ]
+            if long:
+                lines.append(f"intervals [{number}]:")
+            lines += [line("xmin", start), line("xmax", end), line("text", text)]
     return "\n".join(lines)
 
 
 def spans(segments):
-    return [(s.start, s.end, s.speaker, *s.references) for s in segments]
+    return [(segment.start, segment.end, segment.speaker, *segment.references) for segment in segments]
 
 
 @given(
@@ -63,7 +63,7 @@ def test_both_forms_of_textgrid_come_back_as_written(intervals, long):
     assert [(interval.start, interval.end, interval.text) for interval in tier.intervals] == intervals
 
 
-def test_speaker_tiers(tmp_path):
+def test_textgrid_tiers_name_their_speakers(tmp_path):
     write(tmp_path / "a.wav", "")
     tiers = {"sara": [(0, 1, ""), (1, 2, "أهلا\nبكم")], "omar": [(1, 2, "نعم")], "phones": [(1, 2, "a")]}
     write(tmp_path / "a.TextGrid", textgrid(tiers).encode("utf-16"))
@@ -71,7 +71,7 @@ def test_speaker_tiers(tmp_path):
     assert spans(read(tmp_path, tier="Omar")[0]) == [(1, 2, "omar", "نعم")]
 
 
-def test_word_tiers_are_grouped_at_pauses_and_a_cut_file_is_named(tmp_path):
+def test_textgrid_word_tiers_are_grouped_at_pauses_and_a_cut_file_is_named(tmp_path):
     words = [(0, 1, "sil"), (1, 2, ">hlA"), (2, 2.1, "sp"), (2.1, 3, "bkm"), (4, 5, "nEm")]
     content = textgrid({"sara - words": words, "": [(0, 9, "a remark")]}, long=False)
     for name, text in (("a", content), ("b", content[:-30])):
@@ -124,7 +124,7 @@ def test_ctm_utterances_and_one_that_lost_a_word(tmp_path):
     assert [row[1:] for row in rejected] == [(3, "malformed_row"), (4, "malformed_row"), (6, "missing_audio")]
 
 
-def test_text_beside_each_clip(tmp_path):
+def test_sidecar_text_beside_each_clip(tmp_path):
     for name in ("train/a.wav", "train/blood test.MP3", "dev/a.wav", "dev/lonely.wav"):
         write(tmp_path / name, "")
     texts = {
@@ -137,7 +137,7 @@ def test_text_beside_each_clip(tmp_path):
     for name, text in texts.items():
         write(tmp_path / name, text)
     segments, rejected = read(tmp_path)
-    assert [(s.id, s.split, *s.references) for s in segments] == [
+    assert [(segment.id, segment.split, *segment.references) for segment in segments] == [
         ("dev/a", "dev", "نعم"),
         ("train/a", "train", "من"),
         ("train/blood_test", "train", "أهلا بكم"),

@@ -10,7 +10,7 @@ from tests.corpora.reading import read
 from tests.making import write, write_rows
 
 
-def test_usual_keys_and_splits(tmp_path):
+def test_jsonl_common_keys_and_splits(tmp_path):
     write(tmp_path / "wav/a.wav", "")
     write(tmp_path / "about.json", '{"audio": "16 kHz"}')
     rows = [
@@ -21,7 +21,10 @@ def test_usual_keys_and_splits(tmp_path):
     write_rows(tmp_path / "validation.jsonl", rows)
     segments, rejected = read(tmp_path)
     assert not rejected
-    assert [(s.id, s.split, s.start, s.end, s.references, s.speaker) for s in segments] == [
+    assert [
+        (segment.id, segment.split, segment.start, segment.end, segment.references, segment.speaker)
+        for segment in segments
+    ] == [
         ("7", "dev", 1.5, 3, ("أ",), "sara"),
         ("wav/a_4.000_5.100", "dev", 4, 5.1, ("ب",), ""),
         ("wav/a", "test", 0, None, ("ج",), ""),
@@ -63,12 +66,16 @@ def test_clock_times(hours, minutes, milliseconds):
 def test_a_lost_start_is_not_taken_for_zero(tmp_path):
     write(tmp_path / "a.wav", "")
     write_rows(tmp_path / "a.jsonl", [{"audio": "a.wav", "text": "أ", "start": None, "end": 9}])
-    assert read(tmp_path) == ([], [("a.jsonl", 1, "malformed_row")])
+    segments, rejected = read(tmp_path)
+    assert segments == []
+    assert rejected == [("a.jsonl", 1, "malformed_row")]
 
 
-def test_a_split_with_other_keys_is_not_passed_over(tmp_path):
+def test_a_split_with_other_keys_is_not_skipped(tmp_path):
     write_rows(tmp_path / "dev.jsonl", [{"recording_file": "a.wav", "words": "أ"}])
-    assert read(tmp_path) == ([], [("dev.jsonl", 1, "malformed_row")])
+    segments, rejected = read(tmp_path)
+    assert segments == []
+    assert rejected == [("dev.jsonl", 1, "malformed_row")]
 
 
 def test_a_mistyped_column_flag_is_refused(tmp_path):

@@ -2,7 +2,7 @@ from tests.corpora.reading import read
 from tests.making import write
 
 
-def test_segments_speakers_and_splits(tmp_path):
+def test_kaldi_segments_speakers_and_splits(tmp_path):
     audio = write(tmp_path / "wav/حلقة one.wav", "")
     for split in ("train", "dev"):
         write(tmp_path / f"data/{split}/wav.scp", "r wav/حلقة one.wav\n")
@@ -11,7 +11,18 @@ def test_segments_speakers_and_splits(tmp_path):
         write(tmp_path / f"data/{split}/utt2spk", "u1 sara\n")
     segments, rejected = read(tmp_path)
     assert not rejected
-    assert [(s.id, s.split, s.audio.file, s.start, s.end, s.references, s.speaker) for s in segments] == [
+    assert [
+        (
+            segment.id,
+            segment.split,
+            segment.audio.file,
+            segment.start,
+            segment.end,
+            segment.references,
+            segment.speaker,
+        )
+        for segment in segments
+    ] == [
         ("u1", "dev", audio, 1.5, 3, ("أهلا بكم",), "sara"),
         ("u2", "dev", audio, 4, None, ("مرحبا",), ""),
         ("train/u1", "train", audio, 1.5, 3, ("أهلا بكم",), "sara"),
@@ -24,19 +35,19 @@ def test_a_moved_corpus_without_segments(tmp_path):
     write(tmp_path / "wav.scp", "a C:\\old\\wav\\a.wav\n")
     write(tmp_path / "text", "a stop now\n")
     (segment,), _ = read(tmp_path)
-    assert (segment.audio.file, segment.start, segment.end, segment.references) == (
-        audio,
-        0,
-        None,
-        ("stop now",),
-    )
+    assert segment.audio.file == audio
+    assert segment.start == 0
+    assert segment.end is None
+    assert segment.references == ("stop now",)
 
 
-def test_another_speakers_namesake_does_not_stand_in_for_a_missing_file(tmp_path):
+def test_another_speakers_file_of_the_same_name_does_not_stand_in_for_a_missing_file(tmp_path):
     write(tmp_path / "sara/1.wav", "")
     write(tmp_path / "wav.scp", "a omar/1.wav\n")
     write(tmp_path / "text", "a نعم\n")
-    assert read(tmp_path) == ([], [("wav.scp", 1, "missing_audio")])
+    segments, rejected = read(tmp_path)
+    assert segments == []
+    assert rejected == [("wav.scp", 1, "missing_audio")]
 
 
 def test_every_bad_row_is_accounted_for_and_no_command_runs(tmp_path):

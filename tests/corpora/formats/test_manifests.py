@@ -29,7 +29,18 @@ SUPERVISION = {
 
 
 def summary(segments):
-    return [(s.id, s.split, s.start, s.end, s.audio.channel, s.speaker, *s.references) for s in segments]
+    return [
+        (
+            segment.id,
+            segment.split,
+            segment.start,
+            segment.end,
+            segment.audio.channel,
+            segment.speaker,
+            *segment.references,
+        )
+        for segment in segments
+    ]
 
 
 def test_lhotse_recordings_and_supervisions(tmp_path):
@@ -74,7 +85,8 @@ def tar(path, members):
 
 
 def build(tmp_path, **options):
-    splits = build_dataset(tmp_path / "c", tmp_path / "out", num_workers=1, **options)
+    """Prepare the corpus, and return each clip's split, seconds and text, and the reasons for rejections."""
+    splits = build_dataset(tmp_path / "corpus", tmp_path / "out", num_workers=1, **options)
     rows = [(split, row["seconds"], row["text"]) for split, clips in splits.items() for row in clips]
     return rows, [rejection.reason for rejection in prepared_folder.read_rejections(tmp_path / "out")]
 
@@ -93,42 +105,44 @@ def test_webdataset_shards_are_read_in_place(tmp_path, encoded, suffix):
         "3.txt": b"d",
         "._0.flac": b"",
     }
-    tar(tmp_path / f"c/train-000.{suffix}", first)
-    tar(tmp_path / f"c/validation/000.{suffix}", {"0.wav": encoded(3, "wav"), "0.txt": b"e"})
-    assert build(tmp_path) == (
-        [("train", 1, "أ"), ("train", 2, "b"), ("dev", 3, "e")],
-        ["corrupt_audio", "missing_audio"],
-    )
-    assert len(list((tmp_path / "c").rglob("*.*"))) == 2
+    tar(tmp_path / f"corpus/train-000.{suffix}", first)
+    tar(tmp_path / f"corpus/validation/000.{suffix}", {"0.wav": encoded(3, "wav"), "0.txt": b"e"})
+    clips, reasons = build(tmp_path)
+    assert clips == [("train", 1, "أ"), ("train", 2, "b"), ("dev", 3, "e")]
+    assert reasons == ["corrupt_audio", "missing_audio"]
+    assert len(list((tmp_path / "corpus").rglob("*.*"))) == 2
 
 
 @pytest.mark.parametrize("kept_bytes", [34_000, 50_000])
 def test_a_truncated_shard_keeps_its_whole_samples_and_is_named(tmp_path, encoded, kept_bytes):
     members = {
-        f"{n}.{suffix}": content
-        for n in range(3)
+        f"{number}.{suffix}": content
+        for number in range(3)
         for suffix, content in (("txt", b"a"), ("wav", encoded(1, "wav")))
     }
-    shard = tar(tmp_path / "c/0.tar", members)
+    shard = tar(tmp_path / "corpus/0.tar", members)
     write(shard, shard.read_bytes()[:kept_bytes])
-    rows, reasons = build(tmp_path)
-    assert (rows, set(reasons)) == ([("train", 1, "a")], {"corrupt_audio"})
+    clips, reasons = build(tmp_path)
+    assert clips == [("train", 1, "a")]
+    assert set(reasons) == {"corrupt_audio"}
 
 
 def test_nemo_tar_shards(tmp_path, encoded):
-    tar(tmp_path / "c/audio_0.tar", {"_d_a.flac": encoded(5), "_d_b.flac": encoded(1)})
+    tar(tmp_path / "corpus/audio_0.tar", {"_d_a.flac": encoded(5), "_d_b.flac": encoded(1)})
     rows = [
         {"audio_filepath": "_d_b.flac", "duration": 1, "text": "أ", "shard_id": 0},
         {"audio_filepath": "_d_a.flac", "offset": 0, "duration": 2, "text": "ب", "shard_id": 0},
         {"audio_filepath": "_d_a-sub1.flac", "offset": 2, "duration": 3, "text": "ج", "shard_id": 0},
     ]
-    write_rows(tmp_path / "c/tarred_audio_manifest.json", rows)
-    write_rows(tmp_path / "c/sharded_manifests/manifest_0.json", rows)
-    assert build(tmp_path) == ([("train", 2, "ب"), ("train", 3, "ج"), ("train", 1, "أ")], [])
+    write_rows(tmp_path / "corpus/tarred_audio_manifest.json", rows)
+    write_rows(tmp_path / "corpus/sharded_manifests/manifest_0.json", rows)
+    clips, reasons = build(tmp_path)
+    assert clips == [("train", 2, "ب"), ("train", 3, "ج"), ("train", 1, "أ")]
+    assert reasons == []
 
 
 def test_parquet_with_the_audio_inside(tmp_path, encoded):
-    cells = [{"bytes": encoded(n), "path": None} for n in (1, 2, 3, 4)] + [None]
+    cells = [{"bytes": encoded(seconds), "path": None} for seconds in (1, 2, 3, 4)] + [None]
     columns = {
         "id": [7] * 5,
         "audio": cells,
@@ -136,13 +150,12 @@ def test_parquet_with_the_audio_inside(tmp_path, encoded):
         "start": [60.0] * 5,
         "end": [61.0] * 5,
     }
-    (tmp_path / "c").mkdir()
-    pq.write_table(pa.table(columns), tmp_path / "c/test-00000-of-00002.parquet", row_group_size=3)
-    write(tmp_path / "c/test-00001-of-00002.parquet", "junk")
-    assert build(tmp_path) == (
-        [("test", 1, "أ"), ("test", 3, "ج"), ("test", 4, "د")],
-        ["no_text", "corrupt_audio", "malformed_row"],
-    )
+    (tmp_path / "corpus").mkdir()
+    pq.write_table(pa.table(columns), tmp_path / "corpus/test-00000-of-00002.parquet", row_group_size=3)
+    write(tmp_path / "corpus/test-00001-of-00002.parquet", "junk")
+    rows, reasons = build(tmp_path)
+    assert rows == [("test", 1, "أ"), ("test", 3, "ج"), ("test", 4, "د")]
+    assert reasons == ["no_text", "corrupt_audio", "malformed_row"]
     clips = prepared_folder.load(tmp_path / "out")["test"]
     assert len(set(clips["id"][:])) == 3
     assert np.allclose(audio.from_flac(clips[2]["audio"]["bytes"]), tone(4), atol=1e-4)
@@ -150,8 +163,11 @@ def test_parquet_with_the_audio_inside(tmp_path, encoded):
 
 @pytest.mark.parametrize("cell", ["a.wav", {"bytes": None, "path": "a.wav"}])
 def test_parquet_with_paths(tmp_path, cell):
-    recording(tmp_path / "c/a.wav")
+    recording(tmp_path / "corpus/a.wav")
     pq.write_table(
-        pa.table({"audio": [cell], "said": ["أ"], "start": [1.0], "end": [3.0]}), tmp_path / "c/a.parquet"
+        pa.table({"audio": [cell], "said": ["أ"], "start": [1.0], "end": [3.0]}),
+        tmp_path / "corpus/a.parquet",
     )
-    assert build(tmp_path, text_column="said") == ([("train", 2, "أ")], [])
+    clips, reasons = build(tmp_path, text_column="said")
+    assert clips == [("train", 2, "أ")]
+    assert reasons == []

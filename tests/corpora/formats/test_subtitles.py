@@ -8,8 +8,10 @@ from tests.making import write
 
 
 def srt(*texts):
+    """Return an SRT file that shows each text for one second."""
     return "".join(
-        f"{n + 1}\n00:00:0{n},000 --> 00:00:0{n + 1},000\n{text}\n\n" for n, text in enumerate(texts)
+        f"{start + 1}\n00:00:0{start},000 --> 00:00:0{start + 1},000\n{text}\n\n"
+        for start, text in enumerate(texts)
     )
 
 
@@ -26,11 +28,15 @@ def read_subtitles(tmp_path):
 
 def test_markup_goes_and_words_stay(read_subtitles):
     content = srt('{\\an8}<i>أهلا</i>\n<font color="red">بكم</font>', "2024", "<UNK> &amp; نعم")
-    assert read_subtitles(content) == (["أهلا بكم", "2024", "<UNK> & نعم"], [])
+    texts, rejected = read_subtitles(content)
+    assert texts == ["أهلا بكم", "2024", "<UNK> & نعم"]
+    assert rejected == []
 
 
 def test_buckwalter_is_not_taken_for_markup(read_subtitles):
-    assert read_subtitles(srt("m&ltq <lY >hlh")) == (["مؤلتق إلى أهله"], [])
+    texts, rejected = read_subtitles(srt("m&ltq <lY >hlh"))
+    assert texts == ["مؤلتق إلى أهله"]
+    assert rejected == []
 
 
 def test_webvtt_notes_names_and_voices(tmp_path):
@@ -43,26 +49,32 @@ def test_webvtt_notes_names_and_voices(tmp_path):
     write(tmp_path / "test/my show.ar.vtt", content)
     segments, rejected = read(tmp_path)
     assert not rejected
-    assert [(s.id, s.split, s.origin.line, s.references, s.speaker) for s in segments] == [
+    assert [
+        (segment.id, segment.split, segment.origin.line, segment.references, segment.speaker)
+        for segment in segments
+    ] == [
         ("test/My_Show_1.000_62.500", "test", 8, ("أهلا بكم",), "Sara"),
         ("test/My_Show_3600.000_3601.000", "test", 15, ("نعم",), ""),
     ]
 
 
 def test_rolling_captions_give_each_line_once(read_subtitles):
-    assert read_subtitles(srt("أ", "<c>أ</c>\nب", "ب\nج")) == (["أ", "ب", "ج"], [])
+    texts, rejected = read_subtitles(srt("أ", "<c>أ</c>\nب", "ب\nج"))
+    assert texts == ["أ", "ب", "ج"]
+    assert rejected == []
 
 
-def test_youtubes_in_between_cues_are_accounted_for(read_subtitles):
+def test_youtubes_in_between_cues_are_rejected_as_repeated_captions(read_subtitles):
     content = "WEBVTT\n\n" + srt(" \nأ", "أ\n ", "أ\nب", "ب\n ", "ب\nب").replace(",", ".")
-    assert read_subtitles(content, "a.vtt") == (
-        ["أ", "ب", "ب"],
-        [(9, "repeated_caption"), (19, "repeated_caption")],
-    )
+    texts, rejected = read_subtitles(content, "a.vtt")
+    assert texts == ["أ", "ب", "ب"]
+    assert rejected == [(9, "repeated_caption"), (19, "repeated_caption")]
 
 
 def test_a_real_repetition_survives(read_subtitles):
-    assert read_subtitles(srt("لا", "لا", "أ\nب", "ج\nد")) == (["لا", "لا", "أ ب", "ج د"], [])
+    texts, rejected = read_subtitles(srt("لا", "لا", "أ\nب", "ج\nد"))
+    assert texts == ["لا", "لا", "أ ب", "ج د"]
+    assert rejected == []
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ def read_table(tmp_path):
         write(tmp_path / "صوت/._حلقة 1.wav", "")
         write(tmp_path / name, content)
         segments, rejected = read(tmp_path, **options)
-        return [(s.recording, s.start, s.end, *s.references) for s in segments], [row[1:] for row in rejected]
+        return [
+            (segment.recording, segment.start, segment.end, *segment.references) for segment in segments
+        ], [row[1:] for row in rejected]
 
     return run
 
@@ -44,8 +46,10 @@ def read_table(tmp_path):
         CLEAN + CLEAN.partition("\n")[0],
     ],
 )
-def test_as_people_save_it(read_table, content):
-    assert read_table(content, "LIST.CSV") == ([("صوت/حلقة 1", 1.5, 62.25, "أهلا بكم")], [])
+def test_a_table_as_people_save_it(read_table, content):
+    segments, rejected = read_table(content, "LIST.CSV")
+    assert segments == [("صوت/حلقة 1", 1.5, 62.25, "أهلا بكم")]
+    assert rejected == []
 
 
 def test_flags_name_other_columns(read_table):
@@ -67,7 +71,7 @@ def test_a_bad_row_costs_only_itself(read_table):
     assert rejected == [(line, "malformed_row") for line in (3, 4, 5)]
 
 
-def test_a_split_with_another_header_is_not_passed_over(read_table, tmp_path):
+def test_a_split_with_another_header_is_not_skipped(read_table, tmp_path):
     write(tmp_path / "dev.csv", "clip,said\nx,y\n")
     with pytest.raises(InputError, match=r"dev\.csv: begins with"):
         read_table(CLEAN, "train.csv")
@@ -81,21 +85,24 @@ def test_what_csv_writes_comes_back(tmp_path_factory, texts, delimiter):
     folder = tmp_path_factory.getbasetemp() / "written"
     write(folder / "a.wav", "")
     content = io.StringIO()
-    csv.writer(content, delimiter=delimiter).writerows(
-        [("id", "audio", "start", "text"), *((n, "a.wav", n, text) for n, text in enumerate(texts))]
-    )
+    writer = csv.writer(content, delimiter=delimiter)
+    writer.writerow(("id", "audio", "start", "text"))
+    writer.writerows((number, "a.wav", number, text) for number, text in enumerate(texts))
     segments, rejected = read(write(folder / "a.csv", content.getvalue()))
-    assert ([segment.references[0] for segment in segments], rejected) == (texts, [])
+    assert [segment.references[0] for segment in segments] == texts
+    assert rejected == []
 
 
 @pytest.mark.parametrize("times", ["from,to", "from,duration"])
 def test_unrecognised_times_do_not_pair_text_with_the_wrong_audio(read_table, times):
     content = f"id,audio,{times},text\na,حلقة 1,1,2,نعم\nb,حلقة 1,5,3,لا"
-    assert read_table(content) == ([], [(2, "bad_times"), (3, "bad_times")])
+    segments, rejected = read_table(content)
+    assert segments == []
+    assert rejected == [(2, "bad_times"), (3, "bad_times")]
 
 
 @pytest.mark.parametrize("name", ["1.wav", "wav/1.wav"])
-def test_another_splits_namesake_does_not_stand_in_for_a_missing_file(tmp_path, name):
+def test_another_splits_file_of_the_same_name_does_not_stand_in_for_a_missing_file(tmp_path, name):
     write(tmp_path / "dev" / name, "")
     for split in ("train", "dev"):
         write(tmp_path / split / "metadata.csv", f"file_name,text\n{name},نعم")

@@ -5,7 +5,8 @@ import pytest
 from tests.corpora.reading import read
 from tests.making import write
 
-FIRST, SECOND = "comedy_75_first_12min_0.000_8.190", "comedy_75_first_12min_9.000_12.500"
+FIRST = "comedy_75_first_12min_0.000_8.190"
+SECOND = "comedy_75_first_12min_9.000_12.500"
 
 
 @pytest.fixture
@@ -20,7 +21,10 @@ def corpus(tmp_path):
 def test_annotators_are_merged_in_either_script_with_times_from_the_ids(corpus):
     segments, rejected = read(corpus)
     assert not rejected
-    assert [(s.id, s.split, s.recording, s.start, s.end, s.references) for s in segments] == [
+    assert [
+        (segment.id, segment.split, segment.recording, segment.start, segment.end, segment.references)
+        for segment in segments
+    ] == [
         (FIRST, "train", "comedy_75_first_12min", 0, 8.19, ("أهلا مدر#", "أهلا <UNK>")),
         (SECOND, "train", "comedy_75_first_12min", 9, 12.5, ("إيه @@LATpowder",)),
     ]
@@ -48,9 +52,8 @@ def test_the_script_can_be_named(corpus):
 def test_real_annotators(real_data, tmp_path):
     for file in (real_data / "mgb3-dev").glob("text_noverlap.*"):
         write(tmp_path / "dev" / file.name, file.read_bytes())
-        for name in {
-            line.split()[0].rsplit("_", 2)[0] for line in file.read_text(encoding="utf-8").splitlines()
-        }:
+        ids = [line.split()[0] for line in file.read_text(encoding="utf-8").splitlines()]
+        for name in {id.rsplit("_", 2)[0] for id in ids}:
             write(tmp_path / f"wav/{name}.wav", "")
     segments, rejected = read(tmp_path)
     assert not rejected
@@ -64,8 +67,14 @@ def test_both_scripts_of_a_real_corpus_agree(real_data, tmp_path):
     (tmp_path / "wav").symlink_to(source / "wav")
     for split in ("adapt", "dev"):
         write(tmp_path / split / "A/text_noverlap", (source / split / "Prompt/text_noverlap.bw").read_bytes())
-    ours, theirs = (
-        [(s.id, s.split, s.start, s.end, s.references) for s in read(path)[0]] for path in (tmp_path, source)
-    )
-    assert len(ours) == 389
-    assert ours == theirs
+
+    def summary(path):
+        segments, _ = read(path)
+        return [
+            (segment.id, segment.split, segment.start, segment.end, segment.references)
+            for segment in segments
+        ]
+
+    from_buckwalter = summary(tmp_path)
+    assert len(from_buckwalter) == 389
+    assert from_buckwalter == summary(source)

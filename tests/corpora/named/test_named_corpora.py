@@ -20,10 +20,8 @@ LAYOUTS = miniatures.CORPORA | {
 def test_each_layout_is_detected_and_cut(name, tmp_path, caplog):
     LAYOUTS[name](tmp_path / "المدونة 1")
     splits = build_dataset(tmp_path / "المدونة 1", tmp_path / "out", num_workers=1)
-    assert (
-        prepared_folder.read_manifest(tmp_path / "out").format
-        == name.replace("qasr", "mgb2").partition("-")[0]
-    )
+    expected_format = name.replace("qasr", "mgb2").partition("-")[0]
+    assert prepared_folder.read_manifest(tmp_path / "out").format == expected_format
     assert list(splits) == ["train", "dev"]
     for clips in splits.values():
         assert [(row["seconds"], row["text"]) for row in clips] == [
@@ -39,7 +37,9 @@ def test_mgb2_buckwalter_xml_wmer_and_speakers(tmp_path):
         tmp_path / "train/xml/bw/0A1B-2C3D-t1.xml", miniatures.xml("0A1B-2C3D-t1", buckwalter=True, wmer=80.5)
     )
     segments, rejected = read(tmp_path)
-    assert [s.references[0] for s in segments if s.split == "train"] == [text for *_, text in LINES]
+    assert [segment.references[0] for segment in segments if segment.split == "train"] == [
+        text for *_, text in LINES
+    ]
     assert rejected == [("train/xml/bw/0A1B-2C3D-t1.xml", line, "filtered") for line in (5, 6)]
     assert len({segment.speaker for segment in segments}) == 3
     assert read(tmp_path, max_wmer=90)[1] == []
@@ -53,7 +53,8 @@ def test_broken_xml_costs_only_its_programme(tmp_path, content):
     miniatures.qasr(tmp_path)
     write(tmp_path / "release/train_20210109/xml/0A1B-2C3D-t0.xml", content)
     segments, rejected = read(tmp_path)
-    assert (len(segments), [reason for *_, reason in rejected]) == (6, ["malformed_row"])
+    assert len(segments) == 6
+    assert [reason for *_, reason in rejected] == ["malformed_row"]
 
 
 def test_common_voice_quotes_are_text_and_arabic_is_chosen(tmp_path):
@@ -94,12 +95,12 @@ def test_common_voice_without_train_keeps_dev_speakers_out_of_it(tmp_path):
     assert [reason for *_, reason in rejected] == ["filtered"] * 4
 
 
-def test_masc_subsets_segment_lists_and_strays(tmp_path):
+def test_masc_subsets_segment_lists_and_unlisted_videos(tmp_path):
     miniatures.masc(tmp_path)
     write(tmp_path / "subsets/clean_train.csv", "video_id,start,end,text\n-y_T-t0,1,2,نعم\n")
     write(tmp_path / "subsets/noisy_train.csv", "video_id\ngone\n")
     segments, rejected = read(tmp_path)
-    assert [(s.id, s.references) for s in segments if s.split == "train"] == [
+    assert [(segment.id, segment.references) for segment in segments if segment.split == "train"] == [
         ("-y_T-t0_1.000_2.000", ("نعم",))
     ]
     assert rejected == [
@@ -122,8 +123,6 @@ def test_masc_subsets_segment_lists_and_strays(tmp_path):
 )
 def test_real_corpora(real_data, tmp_path, path, format, clips, reasons):
     splits = build_dataset(real_data / path, tmp_path / "out")
-    assert (prepared_folder.read_manifest(tmp_path / "out").format, splits.num_rows) == (
-        format,
-        {"train": clips},
-    )
+    assert prepared_folder.read_manifest(tmp_path / "out").format == format
+    assert splits.num_rows == {"train": clips}
     assert [rejection.reason for rejection in prepared_folder.read_rejections(tmp_path / "out")] == reasons

@@ -16,7 +16,7 @@ from klaam_pipeline.segment import RowError
         ("tools/sph2pipe -f wav -p -c 2 a.sph |", ("a.sph", 2)),
     ],
 )
-def test_the_file_and_channel_that_a_command_names(command, expected):
+def test_wav_scp_gives_the_file_and_channel_that_a_command_names(command, expected):
     assert read_pipe(command) == expected
 
 
