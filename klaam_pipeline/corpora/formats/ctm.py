@@ -11,6 +11,7 @@ from klaam_pipeline.corpora.parsing import stm_ctm
 from klaam_pipeline.corpora.parsing.word_grouping import SILENCES, group_words
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Origin, Reason, Rejection, Row, RowError, Segment, Word
+from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic
 
 _Track = list[tuple[Origin, Word]]  # the words of one channel of one recording
 _WordsByChannel = dict[int | None, list[Word]]
@@ -71,19 +72,19 @@ def _parse_tracks(
     source: Source, file: Path, lines: stm_ctm.Lines
 ) -> tuple[dict[tuple[str, str], _Track], list[Rejection]]:
     """Return the words by recording and channel label, and a rejection for each bad line."""
-    parsed = []
+    tracks: dict[tuple[str, str], _Track] = defaultdict(list)
     rejections = []
+    words = (fields[4] for _, fields in lines if len(fields) > 4)
+    is_buckwalter = is_buckwalter_file(file, words, source.options.script)
     for origin, fields in lines:
         try:
             line = stm_ctm.parse_ctm_line(fields)
             if line.start < 0 or line.duration < 0:
                 raise RowError("has a negative time; give a start and a duration", Reason.BAD_TIMES)
-            parsed.append((origin, line))
         except RowError as error:
             rejections.append(error.at(origin))
-    texts = source.in_native_script(file, [line.word for _, line in parsed])
-    tracks: dict[tuple[str, str], _Track] = defaultdict(list)
-    for (origin, line), text in zip(parsed, texts, strict=True):
+            continue
+        text = to_arabic(line.word) if is_buckwalter else line.word
         end = round(line.start + line.duration, 6)
         tracks[line.recording, line.channel].append((origin, Word(text, line.start, end)))
     return tracks, rejections

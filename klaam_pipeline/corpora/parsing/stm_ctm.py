@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.parsing.word_grouping import SILENCES
@@ -20,8 +20,7 @@ _CHANNEL_LETTERS = {"A": 1, "B": 2}
 Lines = list[tuple[Origin, list[str]]]  # each line's fields
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class StmLine:
+class StmLine(NamedTuple):
     """A transcribed span. Times are in seconds."""
 
     recording: str
@@ -36,8 +35,7 @@ class StmLine:
         return self.text.lower() == "ignore_time_segment_in_scoring"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class CtmLine:
+class CtmLine(NamedTuple):
     """A timed word. Times are in seconds."""
 
     recording: str
