@@ -32,7 +32,8 @@ from klaam_pipeline.training.arguments import (
     prepare_model,
 )
 from klaam_pipeline.training.checkpoints.resume import find_resume_point, require_run_folder
-from klaam_pipeline.training.checkpoints.run_record import RunRecord, collect_settings
+from klaam_pipeline.training.checkpoints.run_record import RunRecord
+from klaam_pipeline.training.checkpoints.run_settings import collect_settings
 from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.loader.batches import Batches, Collator
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
@@ -89,17 +90,26 @@ def build_trainer(
     prepare_model(model, args, recipe)
     model.config.klaam_pipeline["longest_clip_seconds"] = float(max(corpus.seconds.max() for corpus in train))
 
-    step_batches = args.world_size * args.gradient_accumulation_steps
-    corpora = {"train": train, "eval": evaluation}
-    identity = collect_settings(recipe, corpora, vocabulary, augmentation, step_batches, is_sharded(args))
-    start = find_resume_point(folder, recipe, identity)
+    settings = collect_settings(
+        recipe,
+        args,
+        train=train,
+        evaluation=evaluation,
+        vocabulary=vocabulary,
+        augmentation=augmentation,
+        sharded=is_sharded(args),
+    )
+    start = find_resume_point(folder, recipe, settings)
     if start.finished:
         return None
     if start.record:
         logger.info("Going on from %s", start.checkpoint)
         recipe = replace(recipe, batch_seconds=start.record.batch_seconds)
     batch_seconds = _fit_to_memory(recipe, args, model, Collator(model, processor), train, evaluation)
-    record = replace(start.record, identity=identity) if start.record else RunRecord(identity, batch_seconds)
+    if start.record:
+        record = replace(start.record, settings=settings)
+    else:
+        record = RunRecord(settings=settings, batch_seconds=batch_seconds)
 
     schedule = make_schedule(recipe, train, args.world_size, batch_seconds)
     apply_schedule(args, recipe, schedule, parts_of(model).config.layerdrop, start)

@@ -66,7 +66,7 @@ def begin(
     kept_until = record.step if resumed and resumed.parent.samefile(folder) else -1
     found = folders.find_checkpoints(folder)
     folders.remove(path for path in found if folders.step_of(path) > kept_until)
-    RunRecord(record.identity, record.batch_seconds).write(folder)
+    RunRecord(settings=record.settings, batch_seconds=record.batch_seconds).write(folder)
     write_json(folder / PLAN_NAME, asdict(plan))
     save_recipe(replace(recipe, batch_seconds=record.batch_seconds), folder / RECIPE_NAME)
     write_json_lines(folder / LEFT_OUT_NAME, [asdict(clip) for clip in left_out])

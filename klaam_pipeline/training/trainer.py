@@ -80,7 +80,7 @@ class CTCTrainer(Trainer):
         self.processor = processor
         self._folder = Path(args.output_dir)
         self._averager = Averager(recipe.average_checkpoints, args) if recipe.average_checkpoints else None
-        self._meter = TrainingMetrics(schedule, batches.names, batches.ids, record.tally)
+        self._meter = TrainingMetrics(schedule, batches.names, batches.ids, record.sums)
         self._guard = NanGuard(args, batches.ids)
         self._outcomes: list[Outcome] = []  # of the step under way
         self.stop_request = StopRequest()
@@ -258,7 +258,7 @@ class CTCTrainer(Trainer):
         tally = self._meter.gather()
         if self.args.should_save:
             self.state.save_to_json(str(draft / TRAINER_STATE_NAME))
-            replace(self._record, step=step, tally=tally, evaluation_due=evaluation_due).write(draft)
+            replace(self._record, step=step, sums=tally, evaluation_due=evaluation_due).write(draft)
             folders.publish(draft, folders.checkpoint_at(self._folder, step))
             limit = self._recipe.training_arguments["save_total_limit"]
             folders.remove_surplus(self._folder, limit, self.state.best_model_checkpoint)

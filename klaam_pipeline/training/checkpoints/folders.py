@@ -30,7 +30,7 @@ def find_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=step_of)
 
 
-def require_whole(checkpoint: Path) -> None:
+def require_complete(checkpoint: Path) -> None:
     """A copy may be cut short, and Trainer would go on with a new optimiser without a word."""
     needed = (RECORD_NAME, TRAINER_STATE_NAME, "scheduler.pt", "optimizer*", "model*.safetensors")
     faults = [f"lacks {pattern}" for pattern in needed if not any(checkpoint.glob(pattern))]

@@ -1,0 +1,166 @@
+"""Compare a command with the run that it would resume, and describe what has changed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.training.checkpoints.run_record import RunRecord
+from klaam_pipeline.training.checkpoints.run_settings import CorpusRecord, RunSettings, written_values
+
+# A key that is in neither set may change, if resume_from_checkpoint confirms it.
+# fmt: off
+IGNORED_ON_RESUME = frozenset({
+    # These count only through the clips, sounds and batches that they select, which are compared instead.
+    *(field.name for field in fields(Recipe) if field.name.startswith("dataset_")),
+    "train_split_name", "eval_split_name", "data_root", "noise_dir", "reverb_dir",
+    "batch_seconds", "gradient_accumulation_steps",
+    # Folders.
+    "output_dir", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
+    # The machine, and how its memory and cores are used.
+    "use_cpu", "local_rank", "mixed_precision", "preprocessing_num_workers", "torch_empty_cache_steps",
+    "activation_checkpointing", "activation_checkpointing_kwargs",
+    "gradient_checkpointing", "gradient_checkpointing_kwargs",
+    "dataloader_drop_last", "dataloader_in_order", "dataloader_multiprocessing_context",
+    "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_pin_memory",
+    "dataloader_prefetch_factor",
+    "ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters",
+    "ddp_static_graph", "ddp_timeout",
+    # Logging.
+    "logging_first_step", "logging_nan_inf_filter", "logging_steps", "logging_strategy",
+    "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "debug",
+    "include_num_input_tokens_seen", "skip_memory_metrics", "report_to", "run_name", "project",
+    "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id",
+    # Evaluating.
+    "do_eval", "eval_accumulation_steps", "eval_delay", "eval_do_concat_batches", "eval_on_start",
+    "eval_steps", "eval_strategy", "eval_use_gather_object", "per_device_eval_batch_size",
+    # Saving and pushing.
+    "save_on_each_node", "save_only_model", "save_steps", "save_strategy", "save_total_limit",
+    "average_checkpoints", "restore_callback_states_from_checkpoint",
+    "push_to_hub", "hub_always_push", "hub_model_id", "hub_private_repo", "hub_revision", "hub_strategy",
+    # Only the parts of Trainer that we replace read these.
+    "batch_eval_metrics", "include_for_metrics", "label_names", "length_column_name",
+    "prediction_loss_only", "remove_unused_columns", "train_sampling_strategy", "use_cache",
+})
+MUST_MATCH = frozenset({
+    # The order of the data.
+    "seed", "data_seed", "mix_by", "temperature", "group_by_length", "per_device_train_batch_size",
+    "speed_perturbation",
+    # The model's shape, and which of its weights are trained.
+    "model_name_or_path", "target_lang", "num_hidden_layers", "freeze_feature_encoder", "freeze_layers",
+    "adapters_only", "adapter_attn_dim", "add_adapter", "output_hidden_size", "num_adapter_layers",
+    "adapter_kernel_size", "adapter_stride",
+    # The stored optimiser and scheduler.
+    "optim", "optim_args", "optim_target_modules", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay",
+    "lr_scheduler_type", "lr_scheduler_kwargs",
+    # What the stored scores mean.
+    "normalization", "protocol", "metric_for_best_model", "greater_is_better",
+})
+# fmt: on
+_PRECISION_KEYS = frozenset({"dtype", "bf16", "fp16"})
+_SCHEDULERS_THAT_STORE_THE_RATE = ("reduce_lr_on_plateau", "greedy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """What differs from an earlier run, as phrases for a message."""
+
+    forbidden: list[str]  # the run cannot resume with these
+    adjustable: list[str]  # it can, if the user confirms them
+
+
+def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Changes:
+    """Compare the stored `record` with the `current` settings, which are those of `recipe`."""
+    earlier = record.settings
+    must_match = MUST_MATCH
+    if current.values["lr_scheduler_type"] in _SCHEDULERS_THAT_STORE_THE_RATE:
+        must_match |= {"learning_rate"}
+    changed = _changed_values(earlier.values, current.values, recipe)
+
+    forbidden = [phrase for key, phrase in changed.items() if key in must_match]
+    forbidden += _vocabulary_changes(earlier.vocabulary, current.vocabulary)
+    forbidden += _change(
+        "ranks x gradient_accumulation_steps", earlier.batches_per_step, current.batches_per_step
+    )
+    forbidden += _change("FSDP", earlier.sharded, current.sharded)
+    forbidden += _corpus_changes("train", earlier.train_corpora, current.train_corpora)
+    forbidden += _corpus_changes("eval", earlier.eval_corpora, current.eval_corpora)
+    if recipe.batch_seconds != "auto":
+        forbidden += _change("batch_seconds", record.batch_seconds, recipe.batch_seconds)
+
+    adjustable = [phrase for key, phrase in changed.items() if key not in must_match]
+    adjustable += _sound_changes("noise_dir", earlier.noise_files, current.noise_files)
+    adjustable += _sound_changes("reverb_dir", earlier.reverb_files, current.reverb_files)
+    return Changes(forbidden=forbidden, adjustable=adjustable)
+
+
+def _changed_values(earlier: dict[str, Any], current: dict[str, Any], recipe: Recipe) -> dict[str, str]:
+    """Return a phrase for each key whose value has changed."""
+    ignored = IGNORED_ON_RESUME
+    if earlier.get("mixed_precision") == current["mixed_precision"]:
+        ignored |= _PRECISION_KEYS  # they ask for the same precision in other words
+    defaults = written_values(Recipe())
+    written = written_values(recipe)
+    changed = {}
+    for key in sorted(current.keys() - ignored):
+        if key in earlier:
+            before, now = earlier[key], current[key]
+        else:  # a later release added the key
+            before, now = defaults[key], written[key]
+        if before != now:
+            changed[key] = _describe(key, before, now)
+    return changed
+
+
+def _vocabulary_changes(earlier: list[str], current: list[str]) -> Iterator[str]:
+    if earlier != current:
+        gained = "".join(token for token in current if token not in earlier)
+        lost = "".join(token for token in earlier if token not in current)
+        yield f"the vocabulary gains {gained or 'nothing'} and loses {lost or 'nothing'}"
+
+
+def _corpus_changes(role: str, earlier: list[CorpusRecord], current: list[CorpusRecord]) -> Iterator[str]:
+    earlier_by_name = {corpus.name: corpus for corpus in earlier}
+    yield from _change(
+        f"the list of {role} corpora", list(earlier_by_name), [corpus.name for corpus in current]
+    )
+    for corpus in current:
+        before = earlier_by_name.get(corpus.name)
+        if before is None:
+            continue
+        subject = f"{role} corpus {corpus.name}"
+        yield from _change(f"the probability of {subject}", before.probability, corpus.probability)
+        parts = ("clips", "transcripts", "audio")
+        changed_parts = [part for part in parts if getattr(before, part) != getattr(corpus, part)]
+        if changed_parts:
+            yield f"{subject} has other {' and '.join(changed_parts)}"
+
+
+def _sound_changes(key: str, earlier_hash: str | None, current_hash: str | None) -> Iterator[str]:
+    if earlier_hash and current_hash:
+        if earlier_hash != current_hash:
+            yield f"{key} has other files"
+    elif earlier_hash:
+        yield f"{key} was set and is not set"
+    elif current_hash:
+        yield f"{key} was not set and is set"
+
+
+def _change(subject: str, before: Any, now: Any) -> Iterator[str]:
+    """Yield one phrase if the value has changed, and otherwise none."""
+    if before != now:
+        yield _describe(subject, before, now)
+
+
+def _describe(subject: str, before: Any, now: Any) -> str:
+    return f"{subject} was {_format_value(before)} and is {_format_value(now)}"
+
+
+def _format_value(value: Any) -> str:
+    if value is None:
+        return "not set"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value)

@@ -1,0 +1,134 @@
+"""The settings and data that a run was started with, as klaam_run.json stores them."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from transformers import TrainingArguments
+
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.training.loader.augmentation import Augmentation
+
+# For these keys, TrainingArguments does not hold the recipe's value: we apply it ourselves, or it is replaced
+# by what suits the machine. They are stored as the recipe has them, with these defaults.
+_STORED_AS_WRITTEN: dict[str, Any] = {
+    "per_device_train_batch_size": None,  # no limit on the clips in a batch
+    "per_device_eval_batch_size": None,
+    "bf16": None,  # chosen for the machine; the choice is stored as mixed_precision
+    "fp16": None,
+    "torch_compile": False,
+    "torch_compile_backend": None,
+    "torch_compile_mode": None,
+    "push_to_hub": False,
+    "save_total_limit": None,
+    "accelerator_config": None,
+    "fsdp": None,
+    "fsdp_config": None,
+}
+# What a run ranks its evaluations by. TrainingArguments has None until a best model is asked for.
+_BEST_MODEL_DEFAULTS: dict[str, Any] = {"metric_for_best_model": "wer", "greater_is_better": False}
+_NOT_SETTINGS = ("train", "eval", "training_arguments")  # fields of Recipe that are stored in another form
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusRecord:
+    """One corpus of a run. It is known by hashes of its content, so that its folder may move."""
+
+    name: str
+    probability: float | None
+    clips: str
+    transcripts: str
+    audio: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """All that decides whether a command asks for the same run as an earlier one."""
+
+    values: dict[str, Any]  # every recipe key and training argument, defaults included
+    batches_per_step: int  # ranks x gradient_accumulation_steps
+    sharded: bool  # under FSDP
+    vocabulary: list[str]
+    train_corpora: list[CorpusRecord]
+    eval_corpora: list[CorpusRecord]
+    noise_files: str | None  # a hash of the files in noise_dir
+    reverb_files: str | None
+
+
+def collect_settings(
+    recipe: Recipe,
+    args: TrainingArguments,
+    *,
+    train: Sequence[ClipSet],
+    evaluation: Sequence[ClipSet],
+    vocabulary: Mapping[str, int],
+    augmentation: Augmentation,
+    sharded: bool,
+) -> RunSettings:
+    """Return the settings in effect. Call this before the schedule is applied to `args`."""
+    return RunSettings(
+        values=_as_stored(_arguments_in_effect(recipe, args) | _recipe_keys(recipe)),
+        batches_per_step=args.world_size * args.gradient_accumulation_steps,
+        sharded=sharded,
+        vocabulary=list(vocabulary),
+        train_corpora=[_record_corpus(corpus) for corpus in train],
+        eval_corpora=[_record_corpus(corpus) for corpus in evaluation],
+        noise_files=augmentation.noises.fingerprint if augmentation.noises else None,
+        reverb_files=augmentation.rooms.fingerprint if augmentation.rooms else None,
+    )
+
+
+def written_values(recipe: Recipe) -> dict[str, Any]:
+    """Return each key's value in the recipe, or else its default, before transformers derives anything."""
+    defaults = {}
+    for field in fields(TrainingArguments):
+        if field.default_factory is not MISSING:
+            defaults[field.name] = field.default_factory()
+        elif field.default is not MISSING:
+            defaults[field.name] = field.default
+    defaults |= _STORED_AS_WRITTEN | _BEST_MODEL_DEFAULTS
+    return _as_stored(defaults | recipe.training_arguments | _recipe_keys(recipe))
+
+
+def _arguments_in_effect(recipe: Recipe, args: TrainingArguments) -> dict[str, Any]:
+    values = {field.name: getattr(args, field.name) for field in fields(args) if field.init}
+    values["mixed_precision"] = args.mixed_precision
+    for key, default in _STORED_AS_WRITTEN.items():
+        values[key] = recipe.training_arguments.get(key, default)
+    for key, default in _BEST_MODEL_DEFAULTS.items():
+        if values[key] is None:
+            values[key] = default
+    return values
+
+
+def _recipe_keys(recipe: Recipe) -> dict[str, Any]:
+    names = [field.name for field in fields(recipe) if field.name not in _NOT_SETTINGS]
+    return {name: getattr(recipe, name) for name in names}
+
+
+def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values as they will be read back from JSON, without access tokens."""
+    shareable = {key: value for key, value in values.items() if not key.endswith("_token")}
+    return json.loads(json.dumps(shareable, default=str, sort_keys=True))
+
+
+def _record_corpus(corpus: ClipSet) -> CorpusRecord:
+    # The size of a FLAC file follows its sound, and is known without reading it.
+    audio = corpus.clips.data.column("audio")
+    flac_sizes = [pc.binary_length(chunk.field("bytes")).to_numpy() for chunk in audio.chunks]
+    return CorpusRecord(
+        name=corpus.name,
+        probability=corpus.probability,
+        clips=_hash(json.dumps(corpus.clips["id"][:]).encode()),
+        transcripts=_hash(json.dumps(corpus.texts).encode()),
+        audio=_hash(np.concatenate([corpus.seconds, *flac_sizes]).astype("<f8").tobytes()),
+    )
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
