@@ -12,7 +12,7 @@ from transformers.training_args import ParallelMode
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.training_arguments import other_names
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling import fast_path
 from klaam_pipeline.modeling.devices import disable_cudnn_attention, find_accelerator, is_out_of_memory
 from klaam_pipeline.modeling.encoder_parts import parts_of
@@ -22,6 +22,7 @@ from klaam_pipeline.training.checkpoints.resume import ResumePoint
 from klaam_pipeline.training.precision import precision_arguments, training_dtype
 from klaam_pipeline.training.runtime import launch_checks
 from klaam_pipeline.training.runtime.fsdp import make_shardable
+from klaam_pipeline.training.trainer_internals import require_trainer_internals, use_one_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _MAX_LOADER_WORKERS = 8  # each loads over 1,000 s of audio a second
 
 def make_arguments(recipe: Recipe) -> TrainingArguments:
     """Also joins the other ranks, where a launcher started several."""
+    require_trainer_internals()
     given = recipe.training_arguments
     if not given.get("output_dir"):
         raise InputError("there is no folder to save the model in; give --output_dir")
@@ -64,7 +66,7 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
         logger.warning(
             "Training on one of %d GPUs; start with `accelerate launch` to use them all", args.n_gpu
         )
-        args._n_gpu = 1  # DataParallel would cut up batches that were planned for one device
+        use_one_gpu(args)  # DataParallel would cut up batches that were planned for one device
     _require_averageable(recipe, args)
     return args
 
@@ -96,7 +98,7 @@ def place_model(
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise InputError(
+        raise OutOfMemoryError(
             f"{args.device}: has too little memory for the model; end what else uses it, or choose another"
         ) from error
     candidates = fast_path.candidate_paths(model, args.device, recipe.fast_path, sharded=is_sharded(args))

@@ -1,10 +1,10 @@
-"""What the steps held and what came of them, summed over ranks."""
+"""Training loss, throughput, padding and each corpus's share, summed over steps and ranks."""
 
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from accelerate.utils import gather_object
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from klaam_pipeline import terminal
 from klaam_pipeline.sampling.bucketing import Rows
@@ -23,120 +24,175 @@ from klaam_pipeline.training.validation_results import BLANKS_ADVICE
 logger = logging.getLogger(__name__)
 
 BLANK_STEPS_PER_WARNING = 500
+_MOSTLY_BLANK_SHARE = 0.9  # of the clips since the last log
+_SAME_ON_ALL_RANKS = ("steps", "skipped_steps", "wall_seconds")  # so only the first rank's count
 
 
-@dataclass(frozen=True)
-class Outcome:
+@dataclass(frozen=True, kw_only=True)
+class BatchOutcome:
+    """What one training batch held, and what the model made of it."""
+
     contents: Contents
     losses: Tensor  # (clips,)
     empty: Tensor  # (clips,), whether the model emitted only blanks
 
 
-def read_back(scalars: Sequence[Tensor], outcomes: Sequence[Outcome]) -> tuple[list[float], list[Outcome]]:
+def copy_to_host(
+    scalars: Sequence[Tensor], outcomes: Sequence[BatchOutcome]
+) -> tuple[list[float], list[BatchOutcome]]:
     """Copy all that the host needs of a step in one transfer, since each transfer waits for the device."""
     parts = [scalar.reshape(1) for scalar in scalars]
     for outcome in outcomes:
         parts += [outcome.losses, outcome.empty]
     joined = torch.cat([part.float() for part in parts]).cpu()
     copies = iter(joined.split([len(part) for part in parts]))
-    values = [float(next(copies)) for _ in scalars]
-    return values, [Outcome(outcome.contents, next(copies), next(copies).bool()) for outcome in outcomes]
+
+    numbers = [float(next(copies)) for _ in scalars]
+    host_outcomes = []
+    for outcome in outcomes:
+        losses = next(copies)
+        empty = next(copies).bool()
+        host_outcomes.append(BatchOutcome(contents=outcome.contents, losses=losses, empty=empty))
+    return numbers, host_outcomes
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunningSums:
-    """Sums by name, such as `labels` and `labels/<corpus>`. A checkpoint stores them."""
+    """Sums over all ranks by name, such as `labels` and `labels/<corpus>`. A checkpoint stores them."""
 
     run: dict[str, float] = field(default_factory=dict)
     since_log: dict[str, float] = field(default_factory=dict)
-    blank_steps: int = 0  # in a row
+    blank_steps: int = 0  # steps in a row in which the model emitted mostly blanks
 
 
-class TrainingMetrics:
+class TrainingMetrics(TrainerCallback):
+    """Adds up each step on its rank, and combines the ranks only for a log or a checkpoint."""
+
     def __init__(
-        self, schedule: Schedule, names: Sequence[str], ids: Callable[[Rows], list[str]], tally: RunningSums
+        self,
+        schedule: Schedule,
+        corpus_names: Sequence[str],
+        clip_ids: Callable[[Rows], list[str]],
+        sums: RunningSums,
     ) -> None:
-        self._schedule, self._names, self._ids, self._tally = schedule, names, ids, tally
-        self._own: Counter[str] = Counter()  # this rank's, since the ranks last met
-        self._zeroed: list[str] = []
-        self._clock = time.monotonic()
+        self._schedule = schedule
+        self._corpus_names = corpus_names
+        self._clip_ids = clip_ids
+        self._sums = sums
+        self._rank_sums: Counter[str] = Counter()  # since the ranks were last combined
+        self._zeroed_ids: list[str] = []
+        self._step_started = time.monotonic()
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self.restart_clock()
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        state.epoch = state.global_step / self._schedule.steps_per_epoch  # Trainer's is a share of the run
+        if state.global_step == state.max_steps:
+            control.should_log = True
 
     def restart_clock(self) -> None:
-        """Throughput counts loading and training, and not evaluating or saving."""
-        self._clock = time.monotonic()
+        """Leave the time since the last step, such as that of evaluating or saving, out of the throughput."""
+        self._step_started = time.monotonic()
 
-    def count_step(self, outcomes: Sequence[Outcome], skipped: bool) -> None:
-        sums: list[dict[str, float]] = [{"steps": 1, "skipped_steps": skipped}]
+    def count_step(self, outcomes: Sequence[BatchOutcome], skipped: bool) -> None:
+        """Add a step's batches, which must be on the host."""
         for outcome in outcomes:
-            contents = outcome.contents
-            columns: dict[str, NDArray[Any]] = {
-                "clips": np.ones(len(contents.rows)),
-                "seconds": contents.seconds,
-            }
-            if not skipped:
-                columns["loss"], columns["labels"] = outcome.losses.numpy(), contents.labels
-                columns["empty"], columns["zeroed_clips"] = outcome.empty.numpy(), contents.unalignable
-                if contents.unalignable.any():
-                    self._zeroed += self._ids(contents.rows[contents.unalignable])
-            owners = self._schedule.corpus_of_row[contents.rows]
-            for key, values in columns.items():
-                totals = np.bincount(owners, values, minlength=len(self._names)).tolist()
-                sums.append({f"{key}/{name}": total for name, total in zip(self._names, totals, strict=True)})
-                sums.append({key: sum(totals)})
-            sums.append({"padded_seconds": float(contents.seconds.max(initial=0)) * len(contents.rows)})
-        sums.append({"wall_seconds": time.monotonic() - self._clock})
-        for part in sums:
-            self._own.update(part)
+            self._count_batch(outcome, skipped)
+        wall_seconds = time.monotonic() - self._step_started
+        self._add({"steps": 1, "skipped_steps": int(skipped), "wall_seconds": wall_seconds})
         self.restart_clock()
 
     def gather(self) -> RunningSums:
-        """Every rank calls this."""
-        ranks = gather_object([(self._own, self._zeroed)])
-        self._own, self._zeroed = Counter(), []
-        for rank, (sums, zeroed) in enumerate(ranks):
-            for key, value in sums.items():
-                if rank == 0 or key not in ("steps", "skipped_steps", "wall_seconds"):
-                    for totals in (self._tally.run, self._tally.since_log):
-                        totals[key] = totals.get(key, 0) + value
-            if zeroed:
+        """Add every rank's recent steps to the running sums, and return those. Every rank calls this."""
+        ranks = gather_object([(self._rank_sums, self._zeroed_ids)])
+        self._rank_sums = Counter()
+        self._zeroed_ids = []
+        for rank, (rank_sums, zeroed_ids) in enumerate(ranks):
+            for key, value in rank_sums.items():
+                if rank == 0 or key not in _SAME_ON_ALL_RANKS:
+                    self._sums.run[key] = self._sums.run.get(key, 0) + value
+                    self._sums.since_log[key] = self._sums.since_log.get(key, 0) + value
+            if zeroed_ids:
                 logger.warning(
                     "ctc_zero_infinity zeroed %s: too few frames for the text; check the times",
-                    ", ".join(zeroed),
+                    ", ".join(zeroed_ids),
                 )
-        return self._tally
+        return self._sums
 
-    def log_figures(self) -> dict[str, float]:
-        """Of the steps since the last call. Shares and counts are of the run so far."""
-        tally = self.gather()
-        recent, tally.since_log = tally.since_log, {}
-        figures = self._figures(recent)
-        before = tally.blank_steps
-        tally.blank_steps = before + int(recent["steps"]) if figures["empty"] > 0.9 else 0
-        if tally.blank_steps // BLANK_STEPS_PER_WARNING > before // BLANK_STEPS_PER_WARNING:
-            logger.warning("The output has been empty for %d steps. %s", tally.blank_steps, BLANKS_ADVICE)
-        return figures
+    def take_log_metrics(self) -> dict[str, float]:
+        """Return the metrics of the steps since the last call. Shares and counts are of the run so far."""
+        sums = self.gather()
+        recent = sums.since_log
+        sums.since_log = {}
+        metrics = self._compute_metrics(recent)
+        self._warn_of_blanks(metrics["empty"], int(recent["steps"]))
+        return metrics
 
-    def run_figures(self) -> dict[str, float]:
+    def run_metrics(self) -> dict[str, float]:
+        """Return the metrics of the whole run, including the steps before it was resumed."""
         run = self.gather().run
-        return self._figures(run) | {"audio_hours": run["seconds"] / 3600, "steps": int(run["steps"])}
+        return self._compute_metrics(run) | {"audio_hours": run["seconds"] / 3600, "steps": int(run["steps"])}
 
-    def _figures(self, sums: dict[str, float]) -> dict[str, float]:
-        run, unit = self._tally.run, self._schedule.mix_by
+    def estimate_from_this_rank(self, world_size: int) -> dict[str, float]:
+        """Return the recent loss and throughput without waiting for the other ranks."""
+        return {
+            "loss": _ratio(self._rank_sums, "loss", "labels"),
+            "audio_seconds_per_second": _ratio(self._rank_sums, "seconds", "wall_seconds") * world_size,
+        }
 
-        def ratio(numerator: str, denominator: str) -> float:
-            return sums.get(numerator, 0) / sums[denominator] if sums.get(denominator) else math.nan
+    def _count_batch(self, outcome: BatchOutcome, skipped: bool) -> None:
+        contents = outcome.contents
+        per_clip: dict[str, NDArray[Any]] = {
+            "clips": np.ones(len(contents.rows)),
+            "seconds": contents.seconds,
+        }
+        if not skipped:
+            per_clip["loss"] = outcome.losses.numpy()
+            per_clip["labels"] = contents.labels
+            per_clip["empty"] = outcome.empty.numpy()
+            per_clip["zeroed_clips"] = contents.unalignable
+            if contents.unalignable.any():
+                self._zeroed_ids += self._clip_ids(contents.rows[contents.unalignable])
+        corpus_of_clip = self._schedule.corpus_of_row[contents.rows]
+        for key, values in per_clip.items():
+            totals = np.bincount(corpus_of_clip, values, minlength=len(self._corpus_names)).tolist()
+            self._add(
+                {f"{key}/{name}": total for name, total in zip(self._corpus_names, totals, strict=True)}
+            )
+            self._add({key: sum(totals)})
+        self._add({"padded_seconds": float(contents.seconds.max(initial=0)) * len(contents.rows)})
 
-        figures = {
-            "loss": ratio("loss", "labels"),
-            "audio_seconds_per_second": ratio("seconds", "wall_seconds"),
-            "padding": max(1 - ratio("seconds", "padded_seconds"), 0),
-            "empty": ratio("empty", "clips"),
+    def _add(self, amounts: dict[str, float]) -> None:
+        self._rank_sums.update(amounts)
+
+    def _compute_metrics(self, sums: dict[str, float]) -> dict[str, float]:
+        run = self._sums.run
+        metrics = {
+            "loss": _ratio(sums, "loss", "labels"),
+            "audio_seconds_per_second": _ratio(sums, "seconds", "wall_seconds"),
+            "padding": max(1 - _ratio(sums, "seconds", "padded_seconds"), 0),
+            "empty": _ratio(sums, "empty", "clips"),
             "skipped_steps": int(run["skipped_steps"]),
             "zeroed_clips": int(run.get("zeroed_clips", 0)),
         }
-        for name in self._names:
+        unit = self._schedule.mix_by
+        for name in self._corpus_names:
             label = terminal.printable(name)
-            figures[f"share_{label}"] = run[f"{unit}/{name}"] / run[unit]
+            metrics[f"share_{label}"] = run[f"{unit}/{name}"] / run[unit]
             if sums.get(f"labels/{name}"):
-                figures[f"loss_{label}"] = ratio(f"loss/{name}", f"labels/{name}")
-        return figures
+                metrics[f"loss_{label}"] = _ratio(sums, f"loss/{name}", f"labels/{name}")
+        return metrics
+
+    def _warn_of_blanks(self, empty_share: float, steps: int) -> None:
+        before = self._sums.blank_steps
+        now = before + steps if empty_share > _MOSTLY_BLANK_SHARE else 0
+        self._sums.blank_steps = now
+        if now // BLANK_STEPS_PER_WARNING > before // BLANK_STEPS_PER_WARNING:
+            logger.warning("The output has been empty for %d steps. %s", now, BLANKS_ADVICE)
+
+
+def _ratio(sums: Mapping[str, float], numerator: str, denominator: str) -> float:
+    return sums.get(numerator, 0) / sums[denominator] if sums.get(denominator) else math.nan

@@ -1,60 +1,92 @@
-"""Steps whose gradient is not finite: which clips they held, and when to give up."""
+"""Record the steps whose gradient is not finite, and stop a run that has diverged."""
 
 import json
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from accelerate.utils import gather_object
-from transformers import TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import DivergenceError
 from klaam_pipeline.files import write_text
 from klaam_pipeline.run_layout import SKIPPED_STEPS_NAME
 from klaam_pipeline.sampling.bucketing import Rows
-from klaam_pipeline.training.metrics import Outcome
+from klaam_pipeline.training.metrics import BatchOutcome
 
 logger = logging.getLogger(__name__)
 
 # fp16 overflows for a few steps in a row while its loss scale comes down from 2^16.
 MAX_SKIPPED_IN_A_ROW = 25
-_NAMED = 5  # clips in a warning
+_MAX_CLIPS_IN_WARNING = 5
 
 
-class NanGuard:
-    def __init__(self, args: TrainingArguments, ids: Callable[[Rows], list[str]]) -> None:
-        self.in_a_row = 0
-        self._args, self._ids = args, ids
+class NanGuard(TrainerCallback):
+    """Lists skipped steps in skipped_steps.jsonl, and postpones checkpoints until a step succeeds."""
+
+    def __init__(self, args: TrainingArguments, clip_ids: Callable[[Rows], list[str]]) -> None:
+        self._args = args
+        self._clip_ids = clip_ids
         self._file = Path(args.output_dir, SKIPPED_STEPS_NAME)
+        self._skipped_in_a_row = 0
+        self._save_postponed = False
 
-    def forget_after(self, step: int) -> None:
-        """A resumed run takes those steps again. A kill may have left the last line unfinished."""
-        if self._args.should_save and self._file.exists():
-            *lines, _ = self._file.read_text(encoding="ascii").split("\n")
-            write_text(self._file, "".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= step))
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        """Forget the steps after the checkpoint, since a resumed run takes them again."""
+        if args.should_save and self._file.exists():
+            lines = self._file.read_text(encoding="ascii").split("\n")[:-1]  # a kill may have cut the last
+            kept = [line for line in lines if json.loads(line)["step"] <= state.global_step]
+            write_text(self._file, "".join(f"{line}\n" for line in kept))
 
-    def trace(self, step: int, outcomes: Sequence[Outcome]) -> None:
-        """Ranks share one gradient, so they all call this for the same steps."""
-        own = [
-            pair
-            for outcome in outcomes
-            for pair in zip(self._ids(outcome.contents.rows), outcome.losses.isfinite().tolist(), strict=True)
-        ]
-        clips = gather_object(own)
-        at_fault = [id for id, finite in clips if not finite]
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """Postpone saving while steps are skipped: a new checkpoint could replace the last good one."""
+        save_is_due = control.should_save or self._save_postponed
+        self._save_postponed = save_is_due and self._skipped_in_a_row > 0
+        control.should_save = save_is_due and not self._save_postponed
+
+    def record_finite_step(self) -> None:
+        self._skipped_in_a_row = 0
+
+    def record_skipped_step(self, step: int, outcomes: Sequence[BatchOutcome]) -> None:
+        """Name the step's clips, and raise DivergenceError after too many such steps in a row.
+
+        Ranks share one gradient, so they all call this for the same steps.
+        """
+        clips = self._gather_clips(outcomes)
+        at_fault = [clip_id for clip_id, is_finite in clips if not is_finite]
         if self._args.should_save:
-            row = {"step": step, "non_finite_loss": at_fault, "clips": [id for id, _ in clips]}
+            row = {"step": step, "non_finite_loss": at_fault, "clips": [clip_id for clip_id, _ in clips]}
             with self._file.open("a", encoding="ascii") as file:
                 file.write(json.dumps(row) + "\n")
-        named = ", ".join(at_fault[:_NAMED]) + " and more" * (len(at_fault) > _NAMED)
-        cause = f"the loss of {named}" if at_fault else "the gradient"
+        cause = _describe_cause(at_fault)
         logger.warning(
             "step %d: %s is not finite; the step is skipped, and is in %s", step, cause, self._file
         )
-        self.in_a_row += 1
-        if self.in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._args.max_steps):
-            raise InputError(
-                f"{self._file}: the gradient was not finite in the {self.in_a_row} steps up to {step}; check "
-                "those clips, or add a lower --learning_rate or --no_bf16, and --resume_from_checkpoint last "
-                "if there is a checkpoint"
+
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._args.max_steps):
+            raise DivergenceError(
+                f"{self._file}: the gradient was not finite in the {self._skipped_in_a_row} steps up to "
+                f"{step}; check those clips, or add a lower --learning_rate or --no_bf16, and "
+                "--resume_from_checkpoint last if there is a checkpoint"
             )
+
+    def _gather_clips(self, outcomes: Sequence[BatchOutcome]) -> list[tuple[str, bool]]:
+        """Return the id of each clip on all ranks, and whether its loss was finite."""
+        clips: list[tuple[str, bool]] = []
+        for outcome in outcomes:
+            is_finite = outcome.losses.isfinite().tolist()
+            clips += zip(self._clip_ids(outcome.contents.rows), is_finite, strict=True)
+        return gather_object(clips)
+
+
+def _describe_cause(clips_at_fault: list[str]) -> str:
+    if not clips_at_fault:
+        return "the gradient"
+    named = ", ".join(clips_at_fault[:_MAX_CLIPS_IN_WARNING])
+    if len(clips_at_fault) > _MAX_CLIPS_IN_WARNING:
+        named += " and more"
+    return f"the loss of {named}"

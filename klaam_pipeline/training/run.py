@@ -15,7 +15,7 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.plan import make_schedule, summarize
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint
@@ -38,9 +38,10 @@ from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.loader.batches import Batches, Collator
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
 from klaam_pipeline.training.precision import training_dtype
+from klaam_pipeline.training.progress import hide_weight_bars
 from klaam_pipeline.training.result import TrainingRun
 from klaam_pipeline.training.runtime.batch_size_finder import Load, Probe, find_batch_seconds
-from klaam_pipeline.training.runtime.signals import Interrupted
+from klaam_pipeline.training.runtime.stopping import Interrupted
 from klaam_pipeline.training.trainer import CTCTrainer
 from klaam_pipeline.training.validation import Validator
 
@@ -55,7 +56,8 @@ def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRu
     require_run_folder(folder, recipe)
     # A missing token shows now, and not after days of training.
     destination = _destination(recipe, folder) if is_first_rank else None
-    with run_folder.locked(folder) if is_first_rank else nullcontext():
+    lock = run_folder.locked(folder) if is_first_rank else nullcontext()
+    with lock, hide_weight_bars():
         trainer = build_trainer(recipe, args, callbacks)
         if trainer is None:
             logger.info("%s: holds this run, which has finished; --overwrite_output_dir repeats it", folder)
@@ -119,10 +121,20 @@ def build_trainer(
         logger.info("\n%s\n", plan)
         run_folder.begin(folder, recipe, record, start.checkpoint, plan, left_out)
     batches = Batches(train, model, processor, augmentation, args.seed, train_cache)
-    evaluator = None
+    validator = None
     if evaluation:
-        evaluator = Validator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
-    return CTCTrainer(model, args, processor, recipe, schedule, batches, evaluator, record, callbacks)
+        validator = Validator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
+    return CTCTrainer(
+        model=model,
+        args=args,
+        processor=processor,
+        recipe=recipe,
+        schedule=schedule,
+        batches=batches,
+        validator=validator,
+        record=record,
+        callbacks=callbacks,
+    )
 
 
 def _run_until_stopped(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> TrainingRun:
@@ -153,12 +165,12 @@ def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
     if args.do_train:
         results |= trainer.fit()
         if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
-            raise InputError(
+            raise DivergenceError(
                 f"{folder}: training diverged, and the weights are not finite; lower learning_rate"
             )
         if args.load_best_model_at_end and trainer.state.best_global_step:
             results["best_step"] = trainer.state.best_global_step
-        results |= trainer.average()
+        results |= trainer.apply_averaging()
         run_folder.save_model(folder, trainer, recipe)
     if args.do_eval:
         results |= trainer.final_metrics()

@@ -91,8 +91,8 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
 
 def finish(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:
     last = trainer.latest_validation
-    if trainer.evaluator and last:
-        write_evaluation(folder, Scores(last.utterances, last.rules), trainer.evaluator.corpora, {"lm": None})
+    if trainer.validator and last:
+        write_evaluation(folder, Scores(last.utterances, last.rules), trainer.validator.corpora, {"lm": None})
     write_report(folder)
     write_json(folder / RESULTS_NAME, results)
 

@@ -1,4 +1,4 @@
-"""Greedy transcripts of the evaluation corpora, and their scores."""
+"""Greedy transcripts of the evaluation corpora, their scores, and the table that shows them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,58 +16,82 @@ BLANKS_ADVICE = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ValidationResult:
+    """One evaluation during or after training. Printing it gives the table that training shows.
+
+    Attributes:
+        step: The step whose weights were scored.
+        utterances: Each clip's references and greedy transcript, before normalisation.
+        rules: The normalisation that was applied for scoring.
+        metrics: `loss`, `wer`, `cer` and `empty` (the share of empty transcripts) of all corpora together,
+            and each corpus's rates as `<corpus>_wer` and so on.
+    """
+
     step: int
-    utterances: list[Utterance]  # not normalised
+    utterances: list[Utterance]
     rules: ScoringRules
-    metrics: dict[str, float]  # wer, cer and empty, pooled and as <corpus>_wer and so on
+    metrics: dict[str, float]
 
     @classmethod
     def score(
-        cls, step: int, utterances: list[Utterance], rules: ScoringRules, figures: dict[str, float]
+        cls, step: int, utterances: list[Utterance], rules: ScoringRules, other_metrics: dict[str, float]
     ) -> "ValidationResult":
-        pooled, corpora = _rates(utterances, rules), _by_corpus(utterances)
-        metrics = figures | pooled
-        for corpus, own in corpora.items():
-            rates = _rates(own, rules) if len(corpora) > 1 else pooled
+        """Compute the error rates of `utterances`, and add them to `other_metrics`."""
+        pooled_rates = _compute_rates(utterances, rules)
+        metrics = other_metrics | pooled_rates
+        corpora = _group_by_corpus(utterances)
+        for corpus, corpus_utterances in corpora.items():
+            rates = _compute_rates(corpus_utterances, rules) if len(corpora) > 1 else pooled_rates
             metrics |= {f"{corpus}_{name}": rate for name, rate in rates.items()}
-        return cls(step, utterances, rules, metrics)
+        return cls(step=step, utterances=utterances, rules=rules, metrics=metrics)
 
     def __str__(self) -> str:
-        lines = []
-        for corpus, own in _by_corpus(self.utterances).items():
-            keys = {f"{corpus}_{key}": name for key, name in RATE_NAMES.items()}
-            rates = ", ".join(
-                f"{name} {self.metrics[key]:.1%}" for key, name in keys.items() if key in self.metrics
-            )
-            clips = f"{len(own):,} clips, {self.metrics[f'{corpus}_empty']:.0%} empty"
-            lines.append(
-                f"{corpus} at step {self.step}: {rates} on {clips}; normalisation: {self.rules.name}"
-            )
-            for sample in samples(own):
-                lines += [f"  reference: {self.rules(sample.references[0])}", f"  model:     {sample.text}"]
+        corpora = _group_by_corpus(self.utterances)
+        lines = [f"Evaluation at step {self.step} (normalisation: {self.rules.name})", self._table(corpora)]
+        for corpus, utterances in corpora.items():
+            lines += ["", f"Samples from {corpus}:"]
+            for utterance in samples(utterances):
+                lines.append(f"  reference:  {self.rules(utterance.references[0])}")
+                lines.append(f"  hypothesis: {utterance.text}")
         if self.step and self.metrics["empty"] > 0.5:
-            lines.append(f"The model emits mostly blanks. {BLANKS_ADVICE}")
+            lines += ["", f"The model emits mostly blanks. {BLANKS_ADVICE}"]
         return terminal.printable("\n".join(lines))
+
+    def _table(self, corpora: dict[str, list[Utterance]]) -> str:
+        # AV-WER and MR-WER exist only for a corpus with several references.
+        rates = [rate for rate in RATE_NAMES if any(f"{corpus}_{rate}" in self.metrics for corpus in corpora)]
+
+        def make_row(label: str, prefix: str, clip_count: int) -> list[str]:
+            values = [self.metrics.get(f"{prefix}{rate}") for rate in rates]
+            cells = ["-" if value is None else f"{value:.1%}" for value in values]
+            return [label, *cells, f"{clip_count:,}", f"{self.metrics[f'{prefix}empty']:.0%}"]
+
+        rows = [make_row(corpus, f"{corpus}_", len(utterances)) for corpus, utterances in corpora.items()]
+        if len(corpora) > 1:
+            rows.append(make_row("all", "", len(self.utterances)))
+        return terminal.table(["corpus", *(RATE_NAMES[rate] for rate in rates), "clips", "empty"], rows)
 
 
 def samples(utterances: Sequence[Utterance], count: int = SAMPLES_SHOWN) -> Sequence[Utterance]:
-    """Evenly spaced, and the same clips at every evaluation."""
-    return utterances[:: max(len(utterances) // count, 1)][:count]
+    """Return `count` evenly spaced utterances, which are the same clips at every evaluation."""
+    stride = max(len(utterances) // count, 1)
+    return utterances[::stride][:count]
 
 
-def _by_corpus(utterances: list[Utterance]) -> dict[str, list[Utterance]]:
-    names = dict.fromkeys(utterance.corpus for utterance in utterances)
-    return {name: [utterance for utterance in utterances if utterance.corpus == name] for name in names}
+def _group_by_corpus(utterances: list[Utterance]) -> dict[str, list[Utterance]]:
+    groups: dict[str, list[Utterance]] = {}
+    for utterance in utterances:
+        groups.setdefault(utterance.corpus, []).append(utterance)
+    return groups
 
 
-def _rates(utterances: list[Utterance], rules: ScoringRules) -> dict[str, float]:
-    texts = [utterance.text for utterance in utterances]
+def _compute_rates(utterances: list[Utterance], rules: ScoringRules) -> dict[str, float]:
+    hypotheses = [utterance.text for utterance in utterances]
     rates = ErrorRates().compute(
-        predictions=texts,
+        predictions=hypotheses,
         references=[list(utterance.references) for utterance in utterances],
         rules=rules,
         corpora=[utterance.corpus for utterance in utterances],
     )
-    return {**rates, "empty": texts.count("") / len(texts)}
+    return {**rates, "empty": hypotheses.count("") / len(hypotheses)}

@@ -1,9 +1,10 @@
-"""Keeping the weights of a run's best evaluations, and ending with their mean."""
+"""Keep the weights of a run's best evaluations, and end the run with their mean."""
 
 import json
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import atomic_write, write_json
+from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.training.validation_results import ValidationResult
 
 logger = logging.getLogger(__name__)
@@ -25,83 +27,103 @@ _WORKING_NAME = ".averaging"  # in the run's folder
 _INDEX_NAME = "steps.json"
 
 Weights = dict[str, Tensor]
+Costs = dict[int, float | None]  # by step; lower is better, and None is not evaluated
 
 
-class Averager:
+class Averager(TrainerCallback):
     """Holds the trained weights of up to `count` steps on disk. Every rank calls every method.
 
     Each checkpoint links to the files that were held when it was saved, so a resumed run has the same ones.
     """
 
     def __init__(self, count: int, args: TrainingArguments) -> None:
-        self._count, self._args = count, args
+        self._count = count
+        self._args = args
         self._folder = Path(args.output_dir, _WORKING_NAME)
         self._metric = (args.metric_for_best_model or "wer").removeprefix("eval_")
-        self._costs: dict[int, float | None] = {}  # by step; lower is better, and None is not evaluated
+        self._costs: Costs = {}
 
-    def begin(self) -> None:
-        """Take up the steps of the checkpoint that the run resumes from, if any."""
-        source = Path(self._args.resume_from_checkpoint or self._args.output_dir, FOLDER_NAME)
-        if self._args.resume_from_checkpoint and source.exists():
-            self._costs = self._best_of(_read_index(source))
-        if self._args.should_save:
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        """Start with the steps that the resumed checkpoint holds, if any."""
+        source = Path(args.resume_from_checkpoint or args.output_dir, FOLDER_NAME)
+        if args.resume_from_checkpoint and source.exists():
+            self._costs = self._select_best(_read_index(source))
+        if args.should_save:
             shutil.rmtree(self._folder, ignore_errors=True)
-            self._link_all(source, self._folder)
+            self._link_files(source, self._folder)
 
-    def offer(self, model: nn.Module, step: int, evaluation: ValidationResult | None) -> None:
-        """Keep the model's present weights if they are among the best, or without scores among the last."""
-        before = self._costs
-        self._costs = self._best_of(before | {step: self._cost(evaluation) if evaluation else None})
+    def on_step_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: nn.Module,
+        **_: Any,
+    ) -> None:
+        """In a run without evaluations, keep the weights of each checkpoint."""
+        if control.should_save and args.eval_strategy == "no":
+            self.keep_if_among_best(model, state.global_step, None)
+
+    def keep_if_among_best(self, model: nn.Module, step: int, evaluation: ValidationResult | None) -> None:
+        """Keep the model's current weights if they are among the best, or without scores among the last."""
+        previous = self._costs
+        cost = self._cost(evaluation) if evaluation else None
+        self._costs = self._select_best(previous | {step: cost})
         if step not in self._costs:
             return
-        weights = _trained_weights(model)
+        weights = _copy_trained_weights(model)
         if self._args.should_save:
-            with atomic_write(_file(self._folder, step)) as draft:
-                save_file(weights, draft)
-            for dropped in before.keys() - self._costs.keys():
-                _file(self._folder, dropped).unlink()
+            with atomic_write(_weights_file(self._folder, step)) as partial:
+                save_file(weights, partial)
+            for dropped_step in previous.keys() - self._costs.keys():
+                _weights_file(self._folder, dropped_step).unlink()
 
     def save_into(self, checkpoint: Path) -> None:
         if self._args.should_save:
-            self._link_all(self._folder, checkpoint / FOLDER_NAME)
+            self._link_files(self._folder, checkpoint / FOLDER_NAME)
             index = {"format_version": FORMAT_VERSION, "costs": self._costs}
             write_json(checkpoint / FOLDER_NAME / _INDEX_NAME, index)
 
     def apply(self, model: nn.Module, evaluate: Callable[[], ValidationResult] | None) -> dict[str, Any]:
-        """Give the model the mean of the kept weights, unless that scores worse. Return what was found."""
+        """Give the model the mean of the kept weights, unless that scores worse.
+
+        Return the entries for all_results.json.
+        """
         steps = sorted(self._costs)
         if len(steps) < 2:
             logger.warning("Only %d step(s) were kept, so none are averaged; evaluate more often", len(steps))
             return {"average_steps": steps, "average_used": False}
-        listed = ", ".join(map(str, steps))
+        listed_steps = ", ".join(map(str, steps))
         if evaluate is None:
-            _set_weights(model, self._mean(steps))
-            logger.info("The model is the mean of steps %s", listed)
+            _set_weights(model, self._mean_weights(steps))
+            logger.info("The model is the mean of steps %s", listed_steps)
             return {"average_steps": steps, "average_used": True}
 
-        single_weights, single = _trained_weights(model), evaluate()
-        _set_weights(model, self._mean(steps))
-        mean = evaluate()
-        used = self._cost(mean) <= self._cost(single)
-        if not used:
-            _set_weights(model, single_weights)
+        unaveraged_weights = _copy_trained_weights(model)
+        unaveraged = evaluate()
+        _set_weights(model, self._mean_weights(steps))
+        averaged = evaluate()
+        keeps_mean = self._cost(averaged) <= self._cost(unaveraged)
+        if not keeps_mean:
+            _set_weights(model, unaveraged_weights)
         logger.info(
             "The mean of steps %s has %s %.4f, and step %d alone %.4f; keeping %s",
-            listed,
+            listed_steps,
             self._metric,
-            mean.metrics[self._metric],
-            single.step,
-            single.metrics[self._metric],
-            "the mean" if used else f"step {single.step}",
+            averaged.metrics[self._metric],
+            unaveraged.step,
+            unaveraged.metrics[self._metric],
+            "the mean" if keeps_mean else f"step {unaveraged.step}",
         )
-        results: dict[str, Any] = {"average_steps": steps, "average_used": used}
-        for name in dict.fromkeys(["wer", "cer", self._metric]):
-            results[f"average_{name}"] = mean.metrics[name]
-            results[f"unaveraged_{name}"] = single.metrics[name]
+        results: dict[str, Any] = {"average_steps": steps, "average_used": keeps_mean}
+        for name in ("wer", "cer", self._metric):
+            results[f"average_{name}"] = averaged.metrics[name]
+            results[f"unaveraged_{name}"] = unaveraged.metrics[name]
         return results
 
-    def end(self) -> None:
-        """Remove the working copies. Call this once no rank reads them."""
+    def remove_working_files(self) -> None:
+        """Remove the copies outside the checkpoints. Call this once no rank reads them."""
         if self._args.should_save:
             shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -113,49 +135,56 @@ class Averager:
         score = evaluation.metrics[self._metric]
         return -score if self._args.greater_is_better else score
 
-    def _best_of(self, costs: dict[int, float | None]) -> dict[int, float | None]:
-        """Of equally good steps, the later ones are kept."""
+    def _select_best(self, costs: Costs) -> Costs:
+        """Return the `count` best steps. Evaluated steps come first, and of equally good ones the later."""
         ranked = sorted(costs, key=lambda step: (costs[step] is None, costs[step] or 0, -step))
         return {step: costs[step] for step in sorted(ranked[: self._count])}
 
-    def _link_all(self, source: Path, target: Path) -> None:
+    def _link_files(self, source: Path, target: Path) -> None:
         target.mkdir(parents=True, exist_ok=True)
         for step in self._costs:
             try:
-                _file(target, step).hardlink_to(_file(source, step))
+                _weights_file(target, step).hardlink_to(_weights_file(source, step))
             except OSError:  # the disk has no hard links, or the folders are on two disks
-                shutil.copyfile(_file(source, step), _file(target, step))
+                shutil.copyfile(_weights_file(source, step), _weights_file(target, step))
 
-    def _mean(self, steps: list[int]) -> Weights:
+    def _mean_weights(self, steps: list[int]) -> Weights:
         sums: Weights = {}
         for step in steps:
-            for name, weight in load_file(_file(self._folder, step)).items():
+            for name, weight in load_file(_weights_file(self._folder, step)).items():
                 sums[name] = sums[name] + weight if name in sums else weight
         return {name: total / len(steps) for name, total in sums.items()}
 
 
-def _file(folder: Path, step: int) -> Path:
+def _weights_file(folder: Path, step: int) -> Path:
     return folder / f"step-{step}.safetensors"
 
 
-def _read_index(folder: Path) -> dict[int, float | None]:
-    try:
+def _read_index(folder: Path) -> Costs:
+    """Return the steps that a checkpoint holds, after checking that each one's file opens."""
+    with _reporting_damage(folder):
         index = json.loads((folder / _INDEX_NAME).read_bytes())
-        version = index["format_version"]
-        if version <= FORMAT_VERSION:
-            costs = {int(step): cost for step, cost in index["costs"].items()}
-            for step in costs:
-                with safe_open(_file(folder, step), "pt"):
-                    pass
-            return costs
+        version = int(index["format_version"])
+    require_readable_version(folder, version, FORMAT_VERSION)
+    with _reporting_damage(folder):
+        costs = {int(step): cost for step, cost in index["costs"].items()}
+        for step in costs:
+            with safe_open(_weights_file(folder, step), "pt"):
+                pass
+    return costs
+
+
+@contextmanager
+def _reporting_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
         raise InputError(
             f"{folder}: is damaged ({error}); copy it again, or remove it to average later steps only"
         ) from error
-    raise InputError(f"{folder}: has format version {version}; upgrade klaam-pipeline to resume from it")
 
 
-def _trained_weights(model: nn.Module) -> Weights:
+def _copy_trained_weights(model: nn.Module) -> Weights:
     """Return whole copies in main memory. Under FSDP, a rank holds only a part of each parameter."""
     weights = {}
     for name, parameter in _trained_parameters(model).items():

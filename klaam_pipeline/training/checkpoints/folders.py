@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, RECORD_NAME, TRAINER_STATE_NAME
 
-DRAFT_NAME = ".checkpoint.partial"
+PARTIAL_NAME = ".checkpoint.partial"
 _BIN_NAME = ".checkpoint.removed"
 
 
@@ -65,7 +65,7 @@ def remove_surplus(folder: Path, limit: int | None, best: str | None) -> None:
 
 
 def remove_unfinished(folder: Path) -> None:
-    for name in (DRAFT_NAME, _BIN_NAME):
+    for name in (PARTIAL_NAME, _BIN_NAME):
         shutil.rmtree(folder / name, ignore_errors=True)
 
 

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import OutOfMemoryError
 from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device
 from klaam_pipeline.modeling.encoder_parts import parts_of
@@ -82,7 +82,7 @@ def find_batch_seconds(wanted: float | Literal["auto"], probe: "Probe", longest:
     ranks_fit, budgets = zip(*gather_object([(fits, with_margin)]), strict=True)
     fitting = min(budgets)
     if not fitting:
-        raise InputError(
+        raise OutOfMemoryError(
             f"{probe.place}: has too little memory for the model and the longest clip; lower max_seconds, "
             "or use --gradient_checkpointing, freeze_layers or a smaller model"
         )
@@ -101,7 +101,7 @@ def find_batch_seconds(wanted: float | Literal["auto"], probe: "Probe", longest:
     else:
         fitting = math.ceil(fitting)
         accumulation = math.ceil(wanted / fitting)
-        raise InputError(
+        raise OutOfMemoryError(
             f"{probe.place}: has too little memory for batch_seconds {wanted:g}; give --batch_seconds "
             f"{fitting:g}, with {accumulation} times the gradient_accumulation_steps to keep a step as "
             "large, or use --gradient_checkpointing"

@@ -27,7 +27,7 @@ def make_shardable(model: PreTrainedModel) -> None:
         anatomy.set_layerdrop(0.0)
 
 
-def complete_state(optimizer: torch.optim.Optimizer) -> None:
+def fill_missing_state(optimizer: torch.optim.Optimizer) -> None:
     """FSDP cannot load a checkpoint in which a weight has no state, as one that is still frozen has not."""
     example: dict[str, torch.Tensor] = next(iter(optimizer.state.values()), {})
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):

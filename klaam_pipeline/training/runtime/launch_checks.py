@@ -38,7 +38,7 @@ def refuse_deepspeed(config: object) -> None:
         raise InputError("DeepSpeed is not supported; shard the model with configs/fsdp.yaml")
 
 
-def require_supported(accelerator: Accelerator) -> None:
+def require_supported_fsdp(accelerator: Accelerator) -> None:
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if plugin and (plugin.fsdp_version != 2 or "FULL_STATE_DICT" not in str(plugin.state_dict_type)):
         raise InputError(

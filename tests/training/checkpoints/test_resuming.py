@@ -10,7 +10,7 @@ import torch
 
 from klaam_pipeline import InputError
 from klaam_pipeline.training import run_folder, validation
-from klaam_pipeline.training.checkpoints.folders import DRAFT_NAME, find_checkpoints, step_of
+from klaam_pipeline.training.checkpoints.folders import PARTIAL_NAME, find_checkpoints, step_of
 from klaam_pipeline.training.trainer import CTCTrainer
 from tests.making import read_rows, recording, tone, write_rows
 from tests.training.running import Job, every_augmentation, launcher, logs, stored, train, weights
@@ -58,10 +58,10 @@ def unbroken(flags, tmp_path_factory):
 
 def kill_while_saving(job, folder):
     def caught_saving():
-        if not (steps_saved(folder) and (folder / DRAFT_NAME / "config.json").exists()):
+        if not (steps_saved(folder) and (folder / PARTIAL_NAME / "config.json").exists()):
             return False
         job.signal_all(signal.SIGSTOP)
-        if not (caught := (folder / DRAFT_NAME).exists()):
+        if not (caught := (folder / PARTIAL_NAME).exists()):
             job.signal_all(signal.SIGCONT)
         return caught
 
