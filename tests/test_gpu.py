@@ -4,13 +4,14 @@ import shutil
 import pytest
 import torch
 
-from klaam_pipeline import InputError, Recognizer
+from klaam_pipeline import Recognizer
 from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.errors import OutOfMemoryError
 from klaam_pipeline.training.arguments import make_arguments
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from tests.inference.speech import programme, text_of
 from tests.making import tiny_model
-from tests.training.running import LEARNING, Job, launcher, logs, stored, train, weights
+from tests.training.running import LEARNING, Job, launcher, logged_losses, run_recipe, stored, train, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_compiler = pytest.mark.skipif(
@@ -25,7 +26,7 @@ def test_the_model_learns_in_half_precision(tiny_recipe, tmp_path, flags):
     assert args.device.type == "cuda"
     has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
     assert args.mixed_precision == ("bf16" if has_bf16 and "--fp16" not in flags else "fp16")
-    assert train(tiny_recipe, tmp_path, *LEARNING, *flags)[-1].metrics["cer"] < 0.1
+    assert run_recipe(tiny_recipe, tmp_path, *LEARNING, *flags).metrics["eval_cer"] < 0.1
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
 
 
@@ -43,8 +44,8 @@ def test_the_fast_path_passes_its_check_on_a_gpu(tiny_recipe, tmp_path, encoder,
     [[], ["--fp16"], ["--gradient_checkpointing"], pytest.param(["--torch_compile"], marks=needs_compiler)],
 )
 def test_the_fast_path_has_the_losses_of_the_stock_one(tiny_recipe, tmp_path, flags):
-    """On the CPU where there is no GPU."""
-    usual = [
+    """This runs on the CPU where there is no GPU."""
+    flags = [
         "--max_steps=24",
         "--logging_steps=24",
         "--mask_time_prob=0.1",
@@ -52,8 +53,9 @@ def test_the_fast_path_has_the_losses_of_the_stock_one(tiny_recipe, tmp_path, fl
         *flags,
     ]
     for path in ("fast_path", "no_fast_path"):
-        train(tiny_recipe, tmp_path / path, *usual, f"--{path}")
-    fast, stock = (logs(tmp_path / path)[-1]["loss"] for path in ("fast_path", "no_fast_path"))
+        train(tiny_recipe, tmp_path / path, *flags, f"--{path}")
+    fast = logged_losses(tmp_path / "fast_path")[-1]
+    stock = logged_losses(tmp_path / "no_fast_path")[-1]
     assert fast == pytest.approx(stock, rel=0.03)
 
 
@@ -64,11 +66,11 @@ def test_the_batch_seconds_that_a_refusal_names_fits(tiny_recipe, tmp_path):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1.6e9 / torch.cuda.get_device_properties().total_memory)
     try:
-        with pytest.raises(InputError, match="too little memory for batch_seconds 100") as refusal:
+        with pytest.raises(OutOfMemoryError, match="too little memory for batch_seconds 100") as refusal:
             train(tiny_recipe, tmp_path / "run", *flags, "--batch_seconds=100")
         fitting = re.search(r"--batch_seconds (\d+)", str(refusal.value))[1]
         del refusal
-        assert train(tiny_recipe, tmp_path / "run", *flags, f"--batch_seconds={fitting}")[-1].step == 30
+        assert run_recipe(tiny_recipe, tmp_path / "run", *flags, f"--batch_seconds={fitting}").step == 30
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -83,16 +85,14 @@ def test_two_ranks_resume_and_match_one(tiny_recipe, tmp_path, config):
     backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"
     folder = tmp_path / "two"
     command = [*launcher(2, config), f"--recipe={tiny_recipe}", f"--output_dir={folder}", *flags]
+    command += ["--gradient_accumulation_steps=2", f"--ddp_backend={backend}"]
     for _ in range(2):
-        with Job(
-            [*command, "--gradient_accumulation_steps=2", f"--ddp_backend={backend}"], tmp_path / "log", {}
-        ) as job:
+        with Job(command, tmp_path / "log", environment={}) as job:
             job.finish()
-        expected = [entry["loss"] for entry in logs(tmp_path / "one")]
-        assert [entry["loss"] for entry in logs(folder)] == pytest.approx(expected, rel=1e-3)
+        assert logged_losses(folder) == pytest.approx(logged_losses(tmp_path / "one"), rel=1e-3)
         assert weights(folder).keys() == weights(tmp_path / "one").keys()
-        results, alone = (stored(run / "all_results.json") for run in (folder, tmp_path / "one"))
-        assert results["eval_loss"] == pytest.approx(alone["eval_loss"], rel=1e-3)
+        one_ranks_loss = stored(tmp_path / "one/all_results.json")["eval_loss"]
+        assert stored(folder / "all_results.json")["eval_loss"] == pytest.approx(one_ranks_loss, rel=1e-3)
         (folder / "all_results.json").unlink()
         shutil.rmtree(find_checkpoints(folder)[-1])
     assert "Going on from" in job.printed
@@ -104,4 +104,5 @@ def test_transcribing_uses_the_gpu_and_agrees_with_the_cpu(speller):
     before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
     on_gpu = Recognizer(speller).transcribe(samples)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] > before
-    assert on_gpu.text == Recognizer(speller, device="cpu").transcribe(samples).text == text_of(spans)
+    assert on_gpu.text == text_of(spans)
+    assert on_gpu.text == Recognizer(speller, device="cpu").transcribe(samples).text

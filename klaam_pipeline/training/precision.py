@@ -1,4 +1,4 @@
-"""The precision that a run trains in."""
+"""Choose the precision that a run trains in."""
 
 import logging
 import os
@@ -17,16 +17,20 @@ _LAUNCHER_VARIABLE = "ACCELERATE_MIXED_PRECISION"
 _MIXED_PRECISION = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}  # as accelerate names them
 
 
-def precision_arguments(dtype: str | None, given: dict[str, Any], device: torch.device) -> dict[str, bool]:
+def precision_arguments(
+    dtype: str | None, training_arguments: dict[str, Any], device: torch.device
+) -> dict[str, bool]:
     """Return the bf16 and fp16 of TrainingArguments, and override accelerate's config with them.
 
     Args:
         dtype: The recipe's key.
-        given: The recipe's training arguments, which may hold bf16 and fp16.
+        training_arguments: The recipe's, which may hold bf16 and fp16.
+        device: The device that will train.
     """
-    if given.get("bf16") and given.get("fp16"):
+    flags = {key: training_arguments[key] for key in ("bf16", "fp16") if key in training_arguments}
+    if flags.get("bf16") and flags.get("fp16"):
         raise InputError("bf16 and fp16 are both set; remove one")
-    chosen = _choose(dtype, given, device)
+    chosen = _choose_mixed_precision(dtype, flags, device)
     if chosen == "fp16" and device.type == "cpu":
         logger.warning("fp16 needs a GPU; training in full precision")
         chosen = "no"
@@ -38,21 +42,24 @@ def precision_arguments(dtype: str | None, given: dict[str, Any], device: torch.
 
 
 def training_dtype(args: TrainingArguments) -> torch.dtype:
+    """Return the type that the forward pass computes in. The weights stay in float32."""
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, torch.float32)
 
 
-def _choose(dtype: str | None, given: dict[str, Any], device: torch.device) -> str:
-    flags = {key: given[key] for key in ("bf16", "fp16") if key in given}
+def _choose_mixed_precision(dtype: str | None, flags: dict[str, bool], device: torch.device) -> str:
+    """Return no, bf16 or fp16. dtype decides first, then the flags, the launcher's config and the device."""
     if dtype is not None:
         require_choice("dtype", dtype, DTYPES)
     if dtype in _MIXED_PRECISION:
-        for key, value in flags.items():
-            if value != (key == _MIXED_PRECISION[dtype]):
-                raise InputError(f"dtype is {dtype}, but {key} is {str(value).lower()}; remove one")
-        return _MIXED_PRECISION[dtype]
-    for key, value in flags.items():
-        if value:
-            return key
+        chosen = _MIXED_PRECISION[dtype]
+        for flag, is_on in flags.items():
+            should_be_on = flag == chosen
+            if is_on != should_be_on:
+                raise InputError(f"dtype is {dtype}, but {flag} is {str(is_on).lower()}; remove one")
+        return chosen
+    for flag, is_on in flags.items():
+        if is_on:
+            return flag
     launched_with = os.environ.get(_LAUNCHER_VARIABLE, "no")
     if launched_with != "no" and launched_with not in flags:
         return launched_with

@@ -1,4 +1,4 @@
-"""A training run, from top to bottom."""
+"""A training run from top to bottom: load the model and the data, train, save and evaluate."""
 
 import logging
 from collections.abc import Sequence
@@ -24,23 +24,19 @@ from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.bucketing import require_room
 from klaam_pipeline.training import run_folder
-from klaam_pipeline.training.arguments import (
-    apply_schedule,
-    is_sharded,
-    make_arguments,
-    place_model,
-    prepare_model,
-)
+from klaam_pipeline.training.arguments import apply_schedule, make_arguments
 from klaam_pipeline.training.checkpoints.resume import find_resume_point, require_run_folder
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import collect_settings
 from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.loader.batches import Batches, Collator
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
+from klaam_pipeline.training.model_setup import place_model, prepare_model
 from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.progress import hide_weight_bars
 from klaam_pipeline.training.result import TrainingRun
-from klaam_pipeline.training.runtime.batch_size_finder import Load, Probe, find_batch_seconds
+from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
+from klaam_pipeline.training.runtime.memory_probe import MemoryProbe, Workload
 from klaam_pipeline.training.runtime.stopping import Interrupted
 from klaam_pipeline.training.trainer import CTCTrainer
 from klaam_pipeline.training.validation import Validator
@@ -55,7 +51,7 @@ def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRu
     is_first_rank = args.process_index == 0
     require_run_folder(folder, recipe)
     # A missing token shows now, and not after days of training.
-    destination = _destination(recipe, folder) if is_first_rank else None
+    repository = _hub_repository(recipe, folder) if is_first_rank else None
     lock = run_folder.locked(folder) if is_first_rank else nullcontext()
     with lock, hide_weight_bars():
         trainer = build_trainer(recipe, args, callbacks)
@@ -66,15 +62,15 @@ def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRu
             result = TrainingRun(output_dir=folder, metrics=metrics, finished=True, step=step)
         else:
             result = _run_until_stopped(trainer, recipe, folder)
-    if destination and result.finished:
-        logger.info("%s", send(folder, destination))
+    if repository and result.finished:
+        logger.info("%s", send(folder, repository))
     return result
 
 
 def build_trainer(
     recipe: Recipe, args: TrainingArguments, callbacks: Sequence[TrainerCallback] = ()
 ) -> CTCTrainer | None:
-    """None where output_dir holds this very run, finished."""
+    """Return a trainer that is ready for its next step, or None if output_dir holds this run, finished."""
     folder = Path(args.output_dir)
     set_seed(args.seed)
     checkpoint = load_checkpoint(recipe)
@@ -90,7 +86,7 @@ def build_trainer(
     vocabulary = build_vocabulary((text for corpus in train for text in corpus.texts), checkpoint.head_rows)
     processor = fit_to_vocabulary(checkpoint, vocabulary)
     prepare_model(model, args, recipe)
-    model.config.klaam_pipeline["longest_clip_seconds"] = float(max(corpus.seconds.max() for corpus in train))
+    model.config.klaam_pipeline["longest_clip_seconds"] = _longest_seconds(train)
 
     settings = collect_settings(
         recipe,
@@ -99,7 +95,6 @@ def build_trainer(
         evaluation=evaluation,
         vocabulary=vocabulary,
         augmentation=augmentation,
-        sharded=is_sharded(args),
     )
     start = find_resume_point(folder, recipe, settings)
     if start.finished:
@@ -119,8 +114,8 @@ def build_trainer(
     if args.should_save:
         plan = summarize(schedule, train, args.world_size)
         logger.info("\n%s\n", plan)
-        run_folder.begin(folder, recipe, record, start.checkpoint, plan, left_out)
-    batches = Batches(train, model, processor, augmentation, args.seed, train_cache)
+        run_folder.remove_stale_files(folder, start)
+        run_folder.write_start_files(folder, recipe, record, plan, left_out)
     validator = None
     if evaluation:
         validator = Validator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
@@ -130,7 +125,7 @@ def build_trainer(
         processor=processor,
         recipe=recipe,
         schedule=schedule,
-        batches=batches,
+        batches=Batches(train, model, processor, augmentation, args.seed, train_cache),
         validator=validator,
         record=record,
         callbacks=callbacks,
@@ -175,7 +170,7 @@ def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
     if args.do_eval:
         results |= trainer.final_metrics()
     if args.should_save:
-        run_folder.finish(folder, trainer, results)
+        run_folder.write_results(folder, trainer, results)
     logger.info("Finished; the model and its report.html are in %s", folder)
 
 
@@ -187,18 +182,30 @@ def _fit_to_memory(
     train: Sequence[ClipSet],
     evaluation: Sequence[ClipSet],
 ) -> float:
-    given, slowest = recipe.training_arguments, min(recipe.speed_perturbation or [1.0])
+    """Return the recipe's batch_seconds if its worst batches fit, or for auto the most that fits."""
     if recipe.batch_seconds != "auto":
-        require_room(recipe.batch_seconds, max(corpus.seconds.max() for corpus in train))
-    max_clips = given.get("per_device_train_batch_size")
-    trained = Load.of(train, max_clips, trains=True, slowest=slowest, cached_layers=recipe.cached_layers)
-    loads = [trained] if args.do_train or not evaluation else []
+        require_room(recipe.batch_seconds, _longest_seconds(train))
+    training = Workload.of(
+        train,
+        max_clips=recipe.training_arguments.get("per_device_train_batch_size"),
+        is_training=True,
+        slowest_speed=min(recipe.speed_perturbation or [1.0]),
+        cached_layers=recipe.cached_layers,
+    )
+    workloads = []
+    if args.do_train or not evaluation:
+        workloads.append(training)
     if evaluation:
-        loads.append(Load.of(evaluation, given.get("per_device_eval_batch_size"), trains=False))
-    probe = Probe(model, collate, loads, args, is_sharded(args))
+        max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
+        workloads.append(Workload.of(evaluation, max_clips=max_clips, is_training=False))
     # More than an epoch in one step would only repeat clips.
-    most = trained.lengths.sum() / (args.world_size * args.gradient_accumulation_steps)
-    return find_batch_seconds(recipe.batch_seconds, probe, float(trained.lengths[-1]), float(most))
+    batches_per_step = args.world_size * args.gradient_accumulation_steps
+    return find_batch_seconds(
+        recipe.batch_seconds,
+        MemoryProbe(model, collate, workloads, args),
+        longest_clip=float(training.lengths[-1]),
+        max_useful=float(training.lengths.sum() / batches_per_step),
+    )
 
 
 def _cache_layers(
@@ -216,17 +223,22 @@ def _cache_layers(
     cache = LayerCache(root, model, featurizer, recipe.cached_layers, training_dtype(args))
     if args.eval_strategy != "no" or recipe.average_checkpoints:
         return cache.fill([train, evaluation])
-    return *cache.fill([train]), None
+    (train_cache,) = cache.fill([train])
+    return train_cache, None
 
 
-def _destination(recipe: Recipe, folder: Path) -> Repository | None:
-    given = recipe.training_arguments
-    if not given.get("push_to_hub"):
+def _hub_repository(recipe: Recipe, folder: Path) -> Repository | None:
+    """Return the repository that push_to_hub asks for, if it is set."""
+    arguments = recipe.training_arguments
+    if not arguments.get("push_to_hub"):
         return None
-    repo_id = given.get("hub_model_id") or folder.resolve().name
-    return Repository(
-        repo_id, "model", public=given["hub_private_repo"] is False, token=given.get("hub_token")
-    )
+    repo_id = arguments.get("hub_model_id") or folder.resolve().name
+    is_public = arguments["hub_private_repo"] is False
+    return Repository(repo_id, "model", public=is_public, token=arguments.get("hub_token"))
+
+
+def _longest_seconds(corpora: Sequence[ClipSet]) -> float:
+    return float(max(corpus.seconds.max() for corpus in corpora))
 
 
 def _require_scorable(evaluation: Sequence[ClipSet], args: TrainingArguments) -> None:

@@ -1,4 +1,4 @@
-"""The folder of a run."""
+"""Write the files of a run's folder: at its start, with its final model, and with its results."""
 
 import json
 import shutil
@@ -32,17 +32,21 @@ from klaam_pipeline.run_layout import (
 )
 from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.training.checkpoints import folders
+from klaam_pipeline.training.checkpoints.resume import ResumePoint
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.trainer import CTCTrainer
 
 # The loader workers of a killed run hold its lock until they notice, which takes up to 5 s.
 LOCK_WAIT_SECONDS = 12
+_LOCK_NAME = ".lock"
+_PARTIAL_MODEL_NAME = ".model.partial"
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Create the folder, and keep other processes from training in it."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / _LOCK_NAME)
     try:
         lock.acquire(LOCK_WAIT_SECONDS)
     except Timeout:
@@ -56,16 +60,24 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def begin(
-    folder: Path, recipe: Recipe, record: RunRecord, resumed: Path | None, plan: Plan, left_out: list[LeftOut]
-) -> None:
+def remove_stale_files(folder: Path, start: ResumePoint) -> None:
+    """Remove earlier results, and the checkpoints that do not lead up to `start`."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in FINAL_RESULT_NAMES:
         (folder / name).unlink(missing_ok=True)
     folders.remove_unfinished(folder)
-    kept_until = record.step if resumed and resumed.parent.samefile(folder) else -1
-    found = folders.find_checkpoints(folder)
-    folders.remove(path for path in found if folders.step_of(path) > kept_until)
+    last_kept_step = -1
+    if start.checkpoint and start.record and start.checkpoint.parent.samefile(folder):
+        last_kept_step = start.record.step
+    for checkpoint in folders.find_checkpoints(folder):
+        if folders.step_of(checkpoint) > last_kept_step:
+            folders.remove(checkpoint)
+
+
+def write_start_files(
+    folder: Path, recipe: Recipe, record: RunRecord, plan: Plan, left_out: list[LeftOut]
+) -> None:
+    """Write the run's settings, its plan, and the clips that it leaves out."""
     RunRecord(settings=record.settings, batch_seconds=record.batch_seconds).write(folder)
     write_json(folder / PLAN_NAME, asdict(plan))
     save_recipe(replace(recipe, batch_seconds=record.batch_seconds), folder / RECIPE_NAME)
@@ -73,26 +85,29 @@ def begin(
 
 
 def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
-    """Each file appears whole. Every rank calls this."""
-    draft = folder / ".model.partial"
+    """Save the final model so that each file appears complete. Every rank calls this."""
+    partial = folder / _PARTIAL_MODEL_NAME
     if trainer.args.should_save:
-        shutil.rmtree(draft, ignore_errors=True)
-    trainer.save_model(str(draft))
-    if trainer.args.should_save:
-        trainer.state.save_to_json(str(draft / TRAINER_STATE_NAME))
-        if mms_adapters.has_adapters(trainer.model.config):
-            mms_adapters.write_adapter(draft, recipe.target_lang or mms_adapters.ARABIC)
-        for file in draft.iterdir():
-            file.replace(folder / file.name)
-        draft.rmdir()
-        # transformers 5 would prefer this file of an earlier model, and transformers 4 fails on it.
-        (folder / NESTED_PROCESSOR_NAME).unlink(missing_ok=True)
+        shutil.rmtree(partial, ignore_errors=True)
+    trainer.save_model(str(partial))
+    if not trainer.args.should_save:
+        return
+    trainer.state.save_to_json(str(partial / TRAINER_STATE_NAME))
+    if mms_adapters.has_adapters(trainer.model.config):
+        mms_adapters.write_adapter(partial, recipe.target_lang or mms_adapters.ARABIC)
+    for file in partial.iterdir():
+        file.replace(folder / file.name)
+    partial.rmdir()
+    # transformers 5 would prefer this file of an earlier model, and transformers 4 fails on it.
+    (folder / NESTED_PROCESSOR_NAME).unlink(missing_ok=True)
 
 
-def finish(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:
-    last = trainer.latest_validation
-    if trainer.validator and last:
-        write_evaluation(folder, Scores(last.utterances, last.rules), trainer.validator.corpora, {"lm": None})
+def write_results(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:
+    """Write the last evaluation and the report, and then all_results.json, which marks the run finished."""
+    validation = trainer.latest_validation
+    if trainer.validator and validation:
+        scores = Scores(validation.utterances, validation.rules)
+        write_evaluation(folder, scores, trainer.validator.corpora, {"lm": None})
     write_report(folder)
     write_json(folder / RESULTS_NAME, results)
 
@@ -101,7 +116,8 @@ def read_results(folder: Path, args: TrainingArguments) -> dict[str, Any]:
     """Return what all_results.json holds. Every rank calls this, and only the first needs to see the file."""
     file = folder / RESULTS_NAME
     content = file.read_bytes() if args.process_index == 0 else b""
+    first_ranks_content = gather_object([content])[0]
     try:
-        return json.loads(gather_object([content])[0])
+        return json.loads(first_ranks_content)
     except ValueError as error:
         raise InputError(f"{file}: is damaged; remove it, and the same command finishes the run") from error

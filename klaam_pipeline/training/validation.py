@@ -1,6 +1,7 @@
-"""Decoding the evaluation corpora on all ranks. Trainer's own loop needs equal batches, and repeats clips."""
+"""Evaluate during training, on all ranks. Trainer's loop would need equal batches, and repeats clips."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,12 +18,24 @@ from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.training.loader.batches import Batches, make_loader
+from klaam_pipeline.training.loader.batches import Batch, Batches, make_loader
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
 from klaam_pipeline.training.validation_results import ValidationResult
 
 
+@dataclass(frozen=True, kw_only=True)
+class _DecodedClip:
+    """All that is kept of a clip once its batch is decoded."""
+
+    row: int
+    hypothesis: str
+    loss: float
+    is_unalignable: bool
+
+
 class Validator:
+    """Transcribes the evaluation corpora greedily, each clip once on any number of ranks, and scores them."""
+
     def __init__(
         self,
         corpora: Sequence[ClipSet],
@@ -34,20 +47,18 @@ class Validator:
     ) -> None:
         self.corpora = corpora
         self.batches = Batches(corpora, model, processor)
-        self._quick_batches = Batches(corpora, model, processor, cache=cache) if cache else self.batches
+        self._cached_batches = Batches(corpora, model, processor, cache=cache) if cache else None
         self._alphabet = Alphabet(self.batches.collate.vocabulary, model.config.vocab_size, frame_seconds=0)
-        self._rules = ScoringRules(
-            recipe.protocol, recipe.normalization, "".join(recipe.chars_to_ignore or ())
-        )
+        ignored_characters = "".join(recipe.chars_to_ignore or ())
+        self._rules = ScoringRules(recipe.protocol, recipe.normalization, ignored_characters)
+
+        max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
+        if not padding_is_neutral(model.config):
+            max_clips = 1  # or a clip's transcript would depend on its batch
         seconds = np.concatenate([corpus.seconds for corpus in corpora])
-        max_clips = (
-            recipe.training_arguments.get("per_device_eval_batch_size")
-            if padding_is_neutral(model.config)
-            else 1
-        )
-        # A clip over the budget makes a batch by itself.
+        # A clip that is longer than batch_seconds makes a batch by itself.
         sampler = BucketBatchSampler(np.minimum(seconds, batch_seconds), batch_seconds, max_clips=max_clips)
-        self._plan = list(map(PlannedBatch.as_recorded, sampler))
+        self._plan = [PlannedBatch.as_recorded(rows) for rows in sampler]
 
     @torch.no_grad()
     def __call__(
@@ -55,35 +66,46 @@ class Validator:
         model: PreTrainedModel,
         args: TrainingArguments,
         step: int,
-        between_batches: Callable[[], None],
+        before_batch: Callable[[], None],
         *,
         exact: bool,
     ) -> ValidationResult:
         """Score the model in the training precision and from any cache, or if `exact` in float32 from audio.
 
-        Only text is kept of a batch, so memory does not follow the size of the test set.
+        Only text is kept of a batch, so memory does not grow with the size of the test set.
         """
-        # FSDP needs every rank in every forward pass.
-        plan = self._plan + [PlannedBatch.as_recorded([])] * (-len(self._plan) % args.world_size)
-        batches = self.batches if exact else self._quick_batches
+        # FSDP needs every rank in every forward pass, so empty batches even out the ranks.
+        empty_batches = [PlannedBatch.as_recorded([])] * (-len(self._plan) % args.world_size)
+        rank_plan = (self._plan + empty_batches)[args.process_index :: args.world_size]
+        batches = self.batches if exact or self._cached_batches is None else self._cached_batches
         model.eval()
-        decoded = []
-        for on_host in make_loader(batches, plan[args.process_index :: args.world_size], args):
-            between_batches()
-            batch = to_device(on_host, args.device)
-            contents, frames = batch["contents"], batch["frames"]
-            logits = model(
-                batch["features"], batch["lengths"], first_layer=batch["first_layer"], float32=exact
-            )
-            losses = clip_losses(
-                logits, frames, batch["labels"], batch["label_counts"], model.config
-            ).tolist()
-            paths = logits.argmax(-1).cpu().numpy()
-            for place, row in enumerate(contents.rows.tolist()):
-                text = self._alphabet.text(paths[place, : frames[place]])
-                decoded.append((row, text, losses[place], bool(contents.unalignable[place])))
-        _, texts, all_losses, unalignable = zip(*sorted(gather_object(decoded)), strict=True)
+        rank_clips: list[_DecodedClip] = []
+        for batch in make_loader(batches, rank_plan, args):
+            before_batch()
+            rank_clips += self._decode(model, to_device(batch, args.device), exact)
+        clips = sorted(gather_object(rank_clips), key=lambda clip: clip.row)
 
-        labels = sum(len(text) for corpus in self.corpora for text in corpus.texts)
-        figures = {"loss": sum(all_losses) / labels, "zeroed_clips": sum(unalignable), "samples": len(texts)}
-        return ValidationResult.score(step, utterances_of(self.corpora, texts), self._rules, figures)
+        label_count = sum(len(text) for corpus in self.corpora for text in corpus.texts)
+        metrics = {
+            "loss": sum(clip.loss for clip in clips) / label_count,
+            "zeroed_clips": sum(clip.is_unalignable for clip in clips),
+            "samples": len(clips),
+        }
+        utterances = utterances_of(self.corpora, [clip.hypothesis for clip in clips])
+        return ValidationResult.score(step, utterances, self._rules, metrics)
+
+    def _decode(self, model: PreTrainedModel, batch: Batch, exact: bool) -> list[_DecodedClip]:
+        contents = batch["contents"]
+        frames = batch["frames"]
+        logits = model(batch["features"], batch["lengths"], first_layer=batch["first_layer"], float32=exact)
+        losses = clip_losses(logits, frames, batch["labels"], batch["label_counts"], model.config).tolist()
+        best_tokens = logits.argmax(-1).cpu().numpy()
+        return [
+            _DecodedClip(
+                row=row,
+                hypothesis=self._alphabet.text(best_tokens[index, : frames[index]]),
+                loss=losses[index],
+                is_unalignable=bool(contents.unalignable[index]),
+            )
+            for index, row in enumerate(contents.rows.tolist())
+        ]

@@ -19,7 +19,8 @@ class FakeGpu(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.waits, self.operations = [], set()
+        self.waits = []
+        self.operations = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -29,7 +30,8 @@ class FakeGpu(TorchDispatchMode):
             with unset_fake_temporarily():
                 return func(*args, **kwargs)
         self.operations.add(func.overloadpacket.__name__)
-        if wait := _wait_in(func, args, kwargs, from_gpu, target):
+        wait = _describe_wait(func, args, kwargs, from_gpu, target)
+        if wait:
             self.waits.append(wait)
         if func is aten._local_scalar_dense.default:
             return 1.0 if args[0].is_floating_point() else 1
@@ -39,7 +41,8 @@ class FakeGpu(TorchDispatchMode):
         return _FAKE_KERNELS.get(func.overloadpacket.__name__, func)(*args, **kwargs)
 
 
-def _wait_in(func, args, kwargs, from_gpu, target):
+def _describe_wait(func, args, kwargs, from_gpu, target):
+    """Return why the host would wait for this operation, or None if it would not."""
     if func is aten._local_scalar_dense.default:
         return "a number is read"
     if func is aten._to_copy.default and target == "cpu":
@@ -92,20 +95,22 @@ def backward(loss):
 
 def train_on_fake_gpu(recipe, folder, flags):
     """Return the waits from the end of step 1 to the end of step 2, and the operations of the whole run."""
-    trainer, counts = trainer_for(recipe, folder, "--use_cpu", "--save_strategy=no", *flags), []
+    trainer = trainer_for(recipe, folder, "--use_cpu", "--save_strategy=no", *flags)
+    waits_by_step = []
 
-    class Counter(TrainerCallback):
+    class WaitCounter(TrainerCallback):
         def on_step_end(self, *_, **__):
-            counts.append(len(gpu.waits))
+            waits_by_step.append(len(gpu.waits))
 
     def ctc_loss(*arguments, **options):
-        """torch's own waits in it are not counted, since no caller can avoid them."""
-        before, losses = len(gpu.waits), torch_ctc_loss(*arguments, **options)
-        del gpu.waits[before:]
+        """Leave out the waits inside torch's CTC loss, since no caller can avoid them."""
+        earlier_waits = len(gpu.waits)
+        losses = torch_ctc_loss(*arguments, **options)
+        del gpu.waits[earlier_waits:]
         return losses
 
     torch_ctc_loss = torch.nn.functional.ctc_loss
-    trainer.add_callback(Counter)
+    trainer.add_callback(WaitCounter)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(trainer.args), "device", CUDA)
         patch.setattr(type(trainer.accelerator), "device", CUDA)
@@ -120,7 +125,7 @@ def train_on_fake_gpu(recipe, folder, flags):
             _move_parameters(trainer.model)
             trainer.model.forward = torch.autocast("cuda", torch.bfloat16)(trainer.model.forward)
             trainer.fit()
-    return gpu.waits[counts[0] : counts[1]], gpu.operations
+    return gpu.waits[waits_by_step[0] : waits_by_step[1]], gpu.operations
 
 
 def _move_parameters(model):

@@ -6,20 +6,21 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from klaam_pipeline.cli import main
-from klaam_pipeline.training import arguments
+from klaam_pipeline.training.runtime import fsdp
 
-stock_init = AcceleratorState.__init__
+original_init = AcceleratorState.__init__
 
 
 def init_with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
-    stock_init(state, *args, **kwargs)
+    original_init(state, *args, **kwargs)
     if fsdp_plugin:
         if state.mixed_precision != "no":
             fsdp_plugin.set_mixed_precision(state.mixed_precision)
         state.fsdp_plugin = fsdp_plugin
-        state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+        state.distributed_type = DistributedType.FSDP
+        PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
 
 AcceleratorState.__init__ = init_with_fsdp
-arguments.is_sharded = lambda _: True
+fsdp.is_sharded = lambda _: True
 sys.exit(main(["train", *sys.argv[1:]]))

@@ -1,7 +1,8 @@
-"""Runs in this process, and under a real launcher."""
+"""Start training runs, in this process or under a real launcher, and read what they leave."""
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,8 +12,11 @@ from contextlib import suppress
 import numpy as np
 import psutil
 from safetensors.torch import load_file
+from transformers import TrainerCallback
 
+from klaam_pipeline import audio
 from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.data.load import load_data
 from klaam_pipeline.training.arguments import make_arguments
 from klaam_pipeline.training.run import build_trainer, run
 from tests.making import ROOT, recording
@@ -32,9 +36,31 @@ def train(recipe, folder, *flags):
     return result.first_validation, result.latest_validation
 
 
+class SendSigterm(TrainerCallback):
+    """Signals this process during each of these steps."""
+
+    def __init__(self, *steps):
+        self._steps = steps
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step + 1 in self._steps:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def logged_steps(printed):
+    """Return the step of each plain log line."""
+    return [int(step) for step in re.findall(r"^step (\d+)/\d+ .* loss ", printed, re.MULTILINE)]
+
+
 def trainer_for(recipe, folder, *flags):
     recipe = load_recipe(recipe, [f"--output_dir={folder}", *flags])
     return build_trainer(recipe, make_arguments(recipe))
+
+
+def dev_clips(recipe):
+    """Return the samples of each clip in a recipe's evaluation corpora."""
+    _, corpora = load_data(load_recipe(recipe))
+    return [audio.from_flac(row["audio"]["bytes"]) for corpus in corpora for row in corpus.clips]
 
 
 def weights(folder):
@@ -49,7 +75,12 @@ def logs(folder, key="loss"):
     return [entry for entry in stored(folder / "trainer_state.json")["log_history"] if key in entry]
 
 
+def logged_losses(folder):
+    return [entry["loss"] for entry in logs(folder)]
+
+
 def every_augmentation(folder):
+    """Write noises and a room, and return the flags that turn on all augmentation."""
     rng = np.random.default_rng(0)
     for name, samples in {"short": 3_000, "long": 80_000}.items():
         recording(folder / f"noise/{name}.wav", rng.normal(0, 0.1, samples))
@@ -68,13 +99,14 @@ def every_augmentation(folder):
 
 
 def launcher(ranks, config=None):
+    """Return the command that starts run_recognition.py on so many ranks."""
     config = config or ("multi_gpu" if ranks > 1 else "one_gpu")
     flags = [f"--config_file=configs/{config}.yaml", f"--num_processes={ranks}"]
     return [sys.executable, "-m", "accelerate.commands.launch", *flags, "run_recognition.py"]
 
 
 class Job:
-    """A launcher and all that it starts."""
+    """A launcher and all the processes that it starts, with their output in `log`."""
 
     def __init__(self, command, log, environment=ON_LOOPBACK):
         self._log = log
@@ -102,10 +134,10 @@ class Job:
             assert time.monotonic() < deadline, self.printed
             time.sleep(0.001)
 
-    def signal_all(self, number):
+    def signal_all(self, signal_number):
         for process in [*self.process.children(recursive=True), self.process]:
             with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+                process.send_signal(signal_number)
 
     def finish(self):
         assert self.process.wait(300) == 0, self.printed

@@ -13,19 +13,25 @@ from tests.making import ENCODERS, LETTERS, read_rows, tiny_model
 from tests.training.running import train, weights
 
 
+def without_prefix(state):
+    """Remove the prefix that only the weights of a model with a head have."""
+    return {
+        re.sub(r"^(wav2vec2|wav2vec2_bert|hubert|wavlm)\.", "", key): value for key, value in state.items()
+    }
+
+
 def changed(before, after):
-    """The encoder's weights that differ, without the prefix that only a model with a head has."""
-    before, after = (
-        {re.sub(r"^(wav2vec2|wav2vec2_bert|hubert|wavlm)\.", "", key): value for key, value in own.items()}
-        for own in (before, after)
-    )
+    """Return the names of the encoder's weights that differ."""
+    before = without_prefix(before)
+    after = without_prefix(after)
     shared = [key for key in after if key in before and not key.startswith("lm_head")]
     return {key for key in shared if not torch.equal(before[key], after[key])}
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
 def test_an_encoder_trains_and_loads_with_plain_transformers(tiny_recipe, tmp_path, encoder):
-    model, folder = tiny_model(tmp_path / "model", encoder, head=False), tmp_path / "run"
+    model = tiny_model(tmp_path / "model", encoder, head=False)
+    folder = tmp_path / "run"
     flags = [f"--model_name_or_path={model}", "--max_steps=6", "--eval_on_start", "--gradient_checkpointing"]
     flags += ["--mask_time_prob=0.1", "--mask_feature_prob=0.1", "--mask_feature_length=2", "--layerdrop=0.2"]
     before, after = train(tiny_recipe, folder, *flags, "--use_cpu")
@@ -48,10 +54,8 @@ def test_an_encoder_trains_and_loads_with_plain_transformers(tiny_recipe, tmp_pa
 
 def test_mms_starts_from_its_arabic_adapter_and_trains_only_that(tiny_recipe, tmp_path):
     model = tiny_model(tmp_path / "model", "mms")
-    english, arabic = (
-        json.loads((model / "vocab.json").read_text()),
-        ["<pad>", "<s>", "</s>", "<unk>", "|", *LETTERS],
-    )
+    english = json.loads((model / "vocab.json").read_text())
+    arabic = ["<pad>", "<s>", "</s>", "<unk>", "|", *LETTERS]
     languages = {"eng": english, "ara": {token: row for row, token in enumerate(arabic)}}
     (model / "vocab.json").write_text(json.dumps(languages))
     transformers.Wav2Vec2CTCTokenizer(str(model / "vocab.json"), target_lang="eng").save_pretrained(model)
@@ -64,9 +68,8 @@ def test_mms_starts_from_its_arabic_adapter_and_trains_only_that(tiny_recipe, tm
 
     train(tiny_recipe, tmp_path / "run", f"--model_name_or_path={model}")
     trained = weights(tmp_path / "run")
-    assert changed(weights(model) | adapter, trained) == {
-        k.partition(".")[2] for k in adapter if "adapter" in k
-    }
+    adapter_names = {name for name in without_prefix(adapter) if "adapter" in name}
+    assert changed(weights(model) | adapter, trained) == adapter_names
     reloaded = transformers.AutoModelForCTC.from_pretrained(tmp_path / "run", target_lang="ara")
     torch.testing.assert_close(reloaded.state_dict(), trained, atol=0, rtol=0)
 
@@ -74,7 +77,7 @@ def test_mms_starts_from_its_arabic_adapter_and_trains_only_that(tiny_recipe, tm
         train(tiny_recipe, tmp_path / "other", f"--model_name_or_path={model}", "--target_lang=arz")
 
 
-def test_the_encoder_stays_as_it_is_for_the_first_steps(tiny_recipe, tiny_model, tmp_path):
+def test_freeze_encoder_steps_trains_only_the_head_at_first(tiny_recipe, tiny_model, tmp_path):
     flags = ["--freeze_encoder_steps=3", "--save_steps=1", "--save_total_limit=3", "--weight_decay=0.1"]
     train(tiny_recipe, tmp_path, *flags)
     second, third, fourth = (weights(tmp_path / f"checkpoint-{step}") for step in (2, 3, 4))
@@ -84,7 +87,7 @@ def test_the_encoder_stays_as_it_is_for_the_first_steps(tiny_recipe, tiny_model,
 
 
 @pytest.mark.parametrize("encoder", ["wav2vec2", "w2v-bert"])
-def test_the_lower_layers_stay_as_they_are_for_good(tiny_recipe, tmp_path, encoder):
+def test_freeze_layers_leaves_the_lower_layers_unchanged(tiny_recipe, tmp_path, encoder):
     model = tiny_model(tmp_path / "model", encoder)
     flags = ["--freeze_layers=1", "--gradient_checkpointing", "--no_freeze_feature_encoder"]
     train(tiny_recipe, tmp_path / "run", f"--model_name_or_path={model}", *flags)

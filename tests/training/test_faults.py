@@ -8,12 +8,23 @@ import numpy as np
 import pytest
 import torch
 
-from klaam_pipeline import InputError, audio
+from klaam_pipeline import audio
+from klaam_pipeline.errors import DivergenceError, OutOfMemoryError
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from klaam_pipeline.training.runtime import host_memory
-from klaam_pipeline.training.runtime.batch_size_finder import Load, find_batch_seconds
+from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
+from klaam_pipeline.training.runtime.memory_probe import Workload
 from tests.making import read_rows, write
-from tests.training.running import PLAIN_SGD, Job, launcher, logs, stored, train, trainer_for, weights
+from tests.training.running import (
+    PLAIN_SGD,
+    Job,
+    launcher,
+    logged_losses,
+    stored,
+    train,
+    trainer_for,
+    weights,
+)
 
 # FLAC cannot hold NaN, so a clip is spoilt as it is decoded.
 SPOILING = """
@@ -36,12 +47,14 @@ def test_a_nan_clip_on_one_rank_skips_the_step_on_both_and_is_named(tiny_recipe,
     with Job(command, tmp_path / "log") as job:
         job.finish()
     (skipped,) = read_rows(folder / "skipped_steps.jsonl")
-    assert (skipped["step"], skipped["non_finite_loss"]) == (3, [clip["id"]])
+    assert skipped["step"] == 3
+    assert skipped["non_finite_loss"] == [clip["id"]]
     assert sorted(skipped["clips"]) == sorted(loader.dataset.ids(np.array(step_3)))
     assert f"step 3: the loss of {clip['id']} is not finite" in job.printed
-    assert [math.isnan(entry["loss"]) for entry in logs(folder)] == [False, False, True, False]
+    assert [math.isnan(loss) for loss in logged_losses(folder)] == [False, False, True, False]
     results = stored(folder / "all_results.json")
-    assert (results["train_skipped_steps"], math.isfinite(results["train_loss"])) == (1, True)
+    assert results["train_skipped_steps"] == 1
+    assert math.isfinite(results["train_loss"])
     assert all(tensor.isfinite().all() for tensor in weights(folder).values())
     assert [path.name[-1] for path in find_checkpoints(folder)] == ["1", "2", "4"]
 
@@ -51,26 +64,28 @@ def test_a_nan_gradient_leaves_the_weights_as_they_were(tiny_recipe, tmp_path, c
     trainer = trainer_for(tiny_recipe, tmp_path, "--max_steps=5", "--use_cpu")
     if scaled:  # as fp16 does on a GPU
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
-    head, seen = trainer.model.lm_head.weight, []
+    head = trainer.model.lm_head.weight
+    head_by_step = []
 
     def spoil_step_3(gradient):
-        seen.append(head.detach().clone())
-        return gradient * math.nan if len(seen) == 3 else gradient
+        head_by_step.append(head.detach().clone())
+        return gradient * math.nan if len(head_by_step) == 3 else gradient
 
     head.register_hook(spoil_step_3)
     assert trainer.fit()["train_skipped_steps"] == 1
-    assert [torch.equal(before, after) for before, after in pairwise(seen[1:])] == [False, True, False]
+    is_unchanged = [torch.equal(before, after) for before, after in pairwise(head_by_step[1:])]
+    assert is_unchanged == [False, True, False]
     assert "step 3: the gradient is not finite" in caplog.text
 
 
-def test_a_run_that_diverges_stops_and_keeps_the_last_good_checkpoint(tiny_recipe, tmp_path, cli):
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tiny_recipe, tmp_path):
     flags = [*PLAIN_SGD, "--learning_rate=4e9", "--max_steps=500", "--save_steps=1", "--save_total_limit=1"]
-    code, _, err = cli("train", "--recipe", tiny_recipe, "--output_dir", tmp_path, *flags)
-    assert code == 2
-    assert "not finite in the 25 steps" in err
+    with pytest.raises(DivergenceError, match="not finite in the 25 steps"):
+        train(tiny_recipe, tmp_path, *flags)
     assert not (tmp_path / "model.safetensors").exists()
     (checkpoint,) = find_checkpoints(tmp_path)
-    assert checkpoint.name == f"checkpoint-{read_rows(tmp_path / 'skipped_steps.jsonl')[-25]['step'] - 1}"
+    first_skipped_step = read_rows(tmp_path / "skipped_steps.jsonl")[-25]["step"]
+    assert checkpoint.name == f"checkpoint-{first_skipped_step - 1}"
 
 
 def test_clips_that_ctc_zeroes_are_counted_and_named(tiny_recipe, tmp_path, monkeypatch, caplog):
@@ -79,31 +94,42 @@ def test_clips_that_ctc_zeroes_are_counted_and_named(tiny_recipe, tmp_path, monk
     ids = loader.dataset.ids(next(iter(loader.sampler)).rows)
     monkeypatch.setattr(audio, "from_flac", lambda _: np.ones(400, np.float32))  # one frame each
     results = trainer.fit()
-    assert (results["train_loss"], results["train_zeroed_clips"]) == (0, len(ids))
+    assert results["train_loss"] == 0
+    assert results["train_zeroed_clips"] == len(ids)
     assert f"ctc_zero_infinity zeroed {', '.join(ids)}" in caplog.text
     assert trainer.evaluate()["eval_zeroed_clips"] == 27
 
 
-def test_the_worst_shapes_follow_the_clips_and_the_caps():
+@pytest.mark.parametrize(
+    ("batch_seconds", "max_clips", "is_training", "shapes"),
+    [
+        (30, None, True, [(2, 15), (12, 1)]),
+        (22, None, True, [(1, 20), (12, 1)]),
+        (200, 2, True, [(2, 20)]),
+        (10, None, False, [(1, 20), (10, 1)]),
+    ],
+)
+def test_the_worst_batch_shapes_follow_the_clips_and_the_limits(
+    batch_seconds, max_clips, is_training, shapes
+):
     lengths = np.array([1.0] * 12 + [15.0] * 3 + [20.0])
-    assert Load(lengths, 9, None, True).worst_shapes(30) == [(2, 15), (12, 1)]
-    assert Load(lengths, 9, None, True).worst_shapes(22) == [(1, 20), (12, 1)]
-    assert Load(lengths, 9, 2, True).worst_shapes(200) == [(2, 20)]
-    assert Load(lengths, 9, None, False).worst_shapes(10) == [(1, 20), (10, 1)]
+    workload = Workload(lengths=lengths, max_labels=9, max_clips=max_clips, is_training=is_training)
+    assert workload.worst_shapes(batch_seconds) == shapes
 
 
-def test_a_batch_too_large_is_refused_with_one_that_fits_and_auto_records_it(
+def test_batch_seconds_that_is_too_large_is_refused_with_one_that_fits_and_auto_records_it(
     tiny_recipe, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 6e6)
-    with pytest.raises(InputError, match="too little memory for batch_seconds 50") as refusal:
+    with pytest.raises(OutOfMemoryError, match="too little memory for batch_seconds 50") as refusal:
         train(tiny_recipe, tmp_path, "--batch_seconds=50", "--use_cpu")
     fitting = int(re.search(r"--batch_seconds (\d+)", str(refusal.value))[1])
     assert not (tmp_path / "plan.json").exists()
     train(tiny_recipe, tmp_path, "--batch_seconds=auto", "--use_cpu")
-    assert 4 < stored(tmp_path / "plan.json")["batch_seconds"] == pytest.approx(fitting, abs=1)
-
     found = stored(tmp_path / "plan.json")["batch_seconds"]
+    assert found > 4
+    assert found == pytest.approx(fitting, abs=1)
+
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 1e12)
     train(
         tiny_recipe,
@@ -116,28 +142,29 @@ def test_a_batch_too_large_is_refused_with_one_that_fits_and_auto_records_it(
     assert f"batch_seconds: {found}" in (tmp_path / "recipe.yaml").read_text()
 
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 1e5)
-    with pytest.raises(InputError, match="the model and the longest clip; lower max_seconds"):
+    with pytest.raises(OutOfMemoryError, match="the model and the longest clip; lower max_seconds"):
         train(tiny_recipe, tmp_path / "small", "--use_cpu")
 
 
-class _Probe:
-    """Fits up to 100 s."""
+class FakeProbe:
+    """A device that fits up to 100 s."""
 
-    place = "cuda:0"
-    ready = staticmethod(nullcontext)
+    device = "cuda:0"
+    worst_case_model = staticmethod(nullcontext)
 
-    def fits(self, budget):
-        return budget <= 100
-
-
-@pytest.mark.parametrize(("most", "budget"), [(80, 80), (99, 89), (500, 89)])
-def test_auto_keeps_a_margin_whether_or_not_its_first_trial_fits(most, budget):
-    assert find_batch_seconds("auto", _Probe(), longest=20, most=most) == pytest.approx(budget, abs=1)
+    def fits(self, batch_seconds):
+        return batch_seconds <= 100
 
 
-@pytest.mark.parametrize(("wanted", "warns"), [(80, False), (99, True)])
-def test_a_batch_that_only_just_fits_gets_a_warning(caplog, wanted, warns):
-    assert find_batch_seconds(wanted, _Probe(), longest=20, most=500) == wanted
+@pytest.mark.parametrize(("max_useful", "expected"), [(80, 80), (99, 89), (500, 89)])
+def test_auto_batch_seconds_keeps_a_margin_whether_or_not_its_first_try_fits(max_useful, expected):
+    found = find_batch_seconds("auto", FakeProbe(), longest_clip=20, max_useful=max_useful)
+    assert found == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize(("requested", "warns"), [(80, False), (99, True)])
+def test_batch_seconds_that_only_just_fits_gets_a_warning(caplog, requested, warns):
+    assert find_batch_seconds(requested, FakeProbe(), longest_clip=20, max_useful=500) == requested
     assert ("only just fits, and may run out of memory later; 89 leaves" in caplog.text) == warns
 
 
@@ -153,7 +180,7 @@ def test_a_batch_that_only_just_fits_gets_a_warning(caplog, wanted, warns):
 def test_each_of_cudas_ways_to_run_out_of_memory_is_explained(tiny_recipe, tmp_path, monkeypatch, message):
     trainer = trainer_for(tiny_recipe, tmp_path, "--use_cpu")
     monkeypatch.setattr(trainer, "compute_loss", Mock(side_effect=RuntimeError(message)))
-    with pytest.raises(InputError, match="ran out of memory in step 1"):
+    with pytest.raises(OutOfMemoryError, match="ran out of memory in step 1"):
         trainer.fit()
 
 

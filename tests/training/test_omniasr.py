@@ -10,21 +10,17 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from tests.making import LETTERS, read_rows, tiny_omniasr, write
-from tests.training.running import LEARNING, stored, train, trainer_for
+from tests.training.running import LEARNING, dev_clips, stored, train, trainer_for
 
 needs_omniasr = pytest.mark.skipif(
     not hasattr(transformers, "OmniASRForCTC"), reason="transformers is too old"
 )
 
 
-def dev_clips(recipe):
-    corpora = load_data(load_recipe(recipe))[1]
-    return [audio.from_flac(row["audio"]["bytes"]) for corpus in corpora for row in corpus.clips]
-
-
 @needs_omniasr
 def test_omniasr_learns_a_new_letter_and_loads_with_plain_transformers(tiny_recipe, tmp_path):
-    start, folder = tiny_omniasr(tmp_path / "model", letters=LETTERS[:-1]), tmp_path / "run"
+    start = tiny_omniasr(tmp_path / "model", letters=LETTERS[:-1])
+    folder = tmp_path / "run"
     flags = [f"--model_name_or_path={start}", *LEARNING, "--mask_time_prob=0.02", "--gradient_checkpointing"]
     _, evaluation = train(tiny_recipe, folder, *flags, "--use_cpu")
     assert evaluation.metrics["cer"] < 0.2
@@ -45,7 +41,7 @@ def test_omniasr_learns_a_new_letter_and_loads_with_plain_transformers(tiny_reci
 @needs_omniasr
 @pytest.mark.parametrize(("flag", "path"), [("--fast_path", "fast"), ("--no_fast_path", "transformers")])
 @pytest.mark.parametrize("space", ["▁", " "])
-def test_omniasr_starts_with_its_own_labels_logits_and_loss(tiny_recipe, tmp_path, space, flag, path):
+def test_omniasr_starts_with_the_labels_and_loss_of_transformers(tiny_recipe, tmp_path, space, flag, path):
     start = tiny_omniasr(tmp_path / "model", space)
     trainer = trainer_for(tiny_recipe, tmp_path / "run", f"--model_name_or_path={start}", flag, "--use_cpu")
     stock = transformers.AutoModelForCTC.from_pretrained(start, ctc_loss_reduction="sum")
@@ -73,7 +69,8 @@ def test_omniasr_takes_the_encoders_keys(tiny_recipe, tmp_path):
         "--final_dropout=0",
     )
     config = stored(tmp_path / "run/config.json")
-    assert (config["audio_config"]["num_hidden_layers"], config["audio_config"]["layerdrop"]) == (1, 0.25)
+    assert config["audio_config"]["num_hidden_layers"] == 1
+    assert config["audio_config"]["layerdrop"] == 0.25
     assert config["ctc_zero_infinity"] is True
     for flag, message in [("--final_dropout=0.1", "has no final_dropout"), ("--init_head=random", "its own")]:
         with pytest.raises(InputError, match=message):

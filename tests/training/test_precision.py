@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from transformers import AutoModelForCTC
@@ -10,9 +8,10 @@ from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.precision import precision_arguments
 from tests.inference.speech import programme, text_of
 from tests.making import recording, tiny_model, write
-from tests.training.running import trainer_for
+from tests.training.running import stored, trainer_for
 
-CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+CPU = torch.device("cpu")
+CUDA = torch.device("cuda")
 
 
 @pytest.fixture
@@ -26,8 +25,8 @@ def hardware(monkeypatch):
 
 @pytest.fixture
 def computed_in():
-    """For each pass through a head: the logits' type, and whether TF32 was off."""
-    seen = []
+    """List the type of the logits, and whether TF32 was off, for each pass through a CTC head."""
+    passes = []
 
     def note(module, _inputs):
         if hasattr(module, "lm_head"):
@@ -35,14 +34,14 @@ def computed_in():
 
     def note_head(_head, _inputs, logits):
         settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
-        seen.append((logits.dtype, all(setting.fp32_precision == "ieee" for setting in settings)))
+        passes.append((logits.dtype, all(setting.fp32_precision == "ieee" for setting in settings)))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        yield seen
+        yield passes
 
 
 @pytest.mark.parametrize(
-    ("dtype", "given", "launched_with", "device", "machine", "expected"),
+    ("dtype", "flags", "launched_with", "device", "machine", "expected"),
     [
         (None, {}, "no", CUDA, {"capability": (7, 5)}, "fp16"),
         (None, {}, "no", CUDA, {"capability": (8, 0)}, "bf16"),
@@ -60,23 +59,23 @@ def computed_in():
     ],
 )
 def test_the_training_precision(
-    hardware, monkeypatch, dtype, given, launched_with, device, machine, expected
+    hardware, monkeypatch, dtype, flags, launched_with, device, machine, expected
 ):
     hardware(**machine)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched_with)
-    assert precision_arguments(dtype, given, device) == {
+    assert precision_arguments(dtype, flags, device) == {
         "bf16": expected == "bf16",
         "fp16": expected == "fp16",
     }
 
 
 @pytest.mark.parametrize(
-    ("dtype", "given", "message"),
+    ("dtype", "flags", "message"),
     [("float32", {"bf16": True}, "dtype is float32, but bf16 is true"), ("half", {}, "use one of auto")],
 )
-def test_a_contradictory_precision_is_refused(dtype, given, message):
+def test_a_contradictory_precision_is_refused(dtype, flags, message):
     with pytest.raises(InputError, match=message):
-        precision_arguments(dtype, given, CPU)
+        precision_arguments(dtype, flags, CPU)
 
 
 def test_no_bf16_wins_over_an_accelerate_config(tiny_recipe, tmp_path, monkeypatch):
@@ -117,7 +116,8 @@ def test_each_commands_dtype(
 ):
     hardware(cpu_has_bf16=cpu_has_bf16)
     samples, spans = programme(10)
-    file, corpus = recording(tmp_path / "a.wav", samples), tiny_recipe.with_name("small")
+    file = recording(tmp_path / "a.wav", samples)
+    corpus = tiny_recipe.with_name("small")
     words = {
         "transcribe": [file, "--model", speller],
         "align": [file, write(tmp_path / "a.txt", text_of(spans)), "--model", speller],
@@ -126,13 +126,13 @@ def test_each_commands_dtype(
     }
     code, out, err = cli(command, *words[command], *flags)
     assert code == 0, err
-    assert computed_in[-1] == (expected, expected == torch.float32)
+    dtype, tf32_was_off = computed_in[-1]
+    assert dtype == expected
+    assert tf32_was_off == (expected == torch.float32)
     if command == "transcribe":
         assert " ".join(out.split()) == text_of(spans)
     if command == "evaluate":
-        assert json.loads((tmp_path / "out/metrics.json").read_text())["dtype"] == precision.dtype_name(
-            expected
-        )
+        assert stored(tmp_path / "out/metrics.json")["dtype"] == precision.dtype_name(expected)
 
 
 def test_a_large_key_bias_does_not_spoil_bfloat16(tiny_recipe, tmp_path):

@@ -6,32 +6,27 @@ import pytest
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from klaam_pipeline import audio
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.data.load import load_data
 from klaam_pipeline.training import metrics
 from tests.making import read_rows, tiny_model, write
-from tests.training.running import LEARNING, logs, stored, train
+from tests.training.running import LEARNING, dev_clips, logs, stored, train
 
 
 def test_the_model_learns_and_each_corpus_is_scored(finished):
     results = stored(finished / "all_results.json")
     assert max(results[f"eval_{name}cer"] for name in ("", "large_", "small_")) < 0.1
-    assert min(results["eval_large_wer"], results["eval_small_wer"]) <= results["eval_wer"] < 0.3
-    assert (
-        len({row["id"] for row in read_rows(finished / "hypotheses.jsonl")}) == results["eval_samples"] == 27
-    )
+    assert results["eval_wer"] >= min(results["eval_large_wer"], results["eval_small_wer"])
+    assert results["eval_wer"] < 0.3
+    assert results["eval_samples"] == 27
+    assert len({row["id"] for row in read_rows(finished / "hypotheses.jsonl")}) == 27
 
 
 def test_a_plain_pipeline_gives_the_transcripts_that_were_scored(finished, tiny_recipe):
     recognise = transformers.pipeline("automatic-speech-recognition", model=str(finished), device="cpu")
-    clips = [row for corpus in load_data(load_recipe(tiny_recipe))[1] for row in corpus.clips]
-    texts = [" ".join(recognise(audio.from_flac(clip["audio"]["bytes"]))["text"].split()) for clip in clips]
+    texts = [" ".join(recognise(clip)["text"].split()) for clip in dev_clips(tiny_recipe)]
     assert texts == [row["text"] for row in read_rows(finished / "hypotheses.jsonl")]
-    assert (
-        len(transformers.AutoProcessor.from_pretrained(finished).tokenizer)
-        == recognise.model.config.vocab_size
-    )
+    tokenizer = transformers.AutoProcessor.from_pretrained(finished).tokenizer
+    assert len(tokenizer) == recognise.model.config.vocab_size
 
 
 def test_the_processor_is_saved_as_transformers_4_reads_it(finished):
@@ -65,7 +60,8 @@ def test_the_run_records_its_settings(finished):
 
 
 def test_epochs_are_those_of_the_data(finished):
-    state, plan = stored(finished / "trainer_state.json"), stored(finished / "plan.json")
+    state = stored(finished / "trainer_state.json")
+    plan = stored(finished / "plan.json")
     assert state["epoch"] == pytest.approx(plan["epochs"])
     first, second, *_ = (entry["step"] for entry in state["log_history"] if "eval_wer" in entry)
     assert second - first == round(plan["steps"] / plan["epochs"])
@@ -79,17 +75,19 @@ def test_an_earlier_run_is_not_overwritten(finished, tiny_recipe, cli):
     assert (finished / "model.safetensors").read_bytes() == before
 
 
-def test_the_users_own_recipe_is_not_overwritten(tiny_recipe, cli):
+def test_the_users_recipe_file_is_not_overwritten(tiny_recipe, cli):
     before = tiny_recipe.read_bytes()
     code, _, _ = cli("train", "--recipe", tiny_recipe, "--output_dir", tiny_recipe.parent)
-    assert (code, tiny_recipe.read_bytes()) == (2, before)
+    assert code == 2
+    assert tiny_recipe.read_bytes() == before
 
 
 def test_logs_show_throughput_padding_shares_and_losses(tiny_recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / "board"))
     flags = ["--max_steps=20", "--logging_steps=20", "--report_to=tensorboard"]
     train(tiny_recipe, tmp_path / "run", *flags, "--speed_perturbation", "0.8", "1.2")
-    (entry,), plan = logs(tmp_path / "run"), stored(tmp_path / "run/plan.json")
+    (entry,) = logs(tmp_path / "run")
+    plan = stored(tmp_path / "run/plan.json")
     results = stored(tmp_path / "run/all_results.json")
     assert entry["padding"] == pytest.approx(plan["padding"], abs=1e-4)
     assert entry["share_small"] == pytest.approx(plan["corpora"][1]["clip_share"])
@@ -135,7 +133,8 @@ def test_a_command_line_of_klaam(tiny_recipe, tiny_model, tmp_path, cli, as_json
     code, _, err = cli("train", *words)
     assert code == 0, err
     assert "in both" in err  # there is no test split, so dev is scored although it is trained on
-    plan, config = stored(tmp_path / "run/plan.json"), stored(tmp_path / "run/config.json")
+    plan = stored(tmp_path / "run/plan.json")
+    config = stored(tmp_path / "run/config.json")
     kept = plan["corpora"][0]["clips"]
     assert kept + len(read_rows(tmp_path / "run/left_out.jsonl")) == 60
     assert plan["steps"] == math.ceil(kept / 3)
@@ -144,7 +143,7 @@ def test_a_command_line_of_klaam(tiny_recipe, tiny_model, tmp_path, cli, as_json
     assert all(config[key] == 0.125 for key, value in settings.items() if value == 0.125)
 
 
-def test_a_model_that_emits_only_blanks_is_called_out(tiny_recipe, tmp_path, caplog, monkeypatch):
+def test_a_model_that_emits_only_blanks_gets_a_warning(tiny_recipe, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(metrics, "BLANK_STEPS_PER_WARNING", 20)
     model = tiny_model(tmp_path / "model", initializer_range=0.02)
     flags = ["--max_steps=60", "--logging_steps=10", f"--model_name_or_path={model}", "--use_cpu"]

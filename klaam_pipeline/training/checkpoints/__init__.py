@@ -1,1 +1,1 @@
-"""Saving checkpoints, and resuming from them."""
+"""Save checkpoints, resume from them, and choose or average the final weights."""

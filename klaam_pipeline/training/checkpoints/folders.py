@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -12,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, RECORD_NAME, TRAINER_STATE_NAME
 
-PARTIAL_NAME = ".checkpoint.partial"
-_BIN_NAME = ".checkpoint.removed"
+PARTIAL_NAME = ".checkpoint.partial"  # a checkpoint that is being written
+_REMOVED_NAME = ".checkpoint.removed"  # one that is being deleted
+_REQUIRED_FILES = (RECORD_NAME, TRAINER_STATE_NAME, "scheduler.pt", "optimizer*", "model*.safetensors")
 
 
 def checkpoint_at(folder: Path, step: int) -> Path:
@@ -25,51 +25,58 @@ def step_of(checkpoint: Path) -> int:
 
 
 def find_checkpoints(folder: Path) -> list[Path]:
-    """From first to last."""
+    """Return a run's checkpoints, oldest first."""
     found = [path for path in folder.glob("*") if re.fullmatch(rf"{CHECKPOINT_PREFIX}\d+", path.name)]
     return sorted(found, key=step_of)
 
 
 def require_complete(checkpoint: Path) -> None:
-    """A copy may be cut short, and Trainer would go on with a new optimiser without a word."""
-    needed = (RECORD_NAME, TRAINER_STATE_NAME, "scheduler.pt", "optimizer*", "model*.safetensors")
-    faults = [f"lacks {pattern}" for pattern in needed if not any(checkpoint.glob(pattern))]
-    faults += [f"has a damaged {file.name}" for file in sorted(checkpoint.glob("*")) if _is_cut_short(file)]
+    """Refuse a checkpoint that was copied in part. Trainer would silently resume with a new optimiser."""
+    faults = [f"lacks {pattern}" for pattern in _REQUIRED_FILES if not any(checkpoint.glob(pattern))]
+    faults += [f"has a damaged {file.name}" for file in sorted(checkpoint.glob("*")) if _is_truncated(file)]
     if faults:
         raise InputError(
-            f"{checkpoint}: {faults[0]}, so it is no whole checkpoint; copy it again, or remove it to go on "
-            "from the one before"
+            f"{checkpoint}: {faults[0]}, so the checkpoint is incomplete; copy it again, or remove it to "
+            "resume from the one before"
         )
 
 
-def publish(draft: Path, checkpoint: Path) -> None:
-    for file in draft.rglob("*"):
+def publish(partial: Path, checkpoint: Path) -> None:
+    """Flush the files in `partial` to the disk, and rename it to `checkpoint`."""
+    for file in partial.rglob("*"):
         if file.is_file():
             with file.open("rb+") as opened:
                 os.fsync(opened.fileno())
-    remove([checkpoint] if checkpoint.exists() else [])
-    draft.rename(checkpoint)
+    if checkpoint.exists():
+        remove(checkpoint)
+    partial.rename(checkpoint)
 
 
-def remove(checkpoints: Iterable[Path]) -> None:
-    for checkpoint in checkpoints:
-        bin = checkpoint.with_name(_BIN_NAME)
-        shutil.rmtree(bin, ignore_errors=True)
-        shutil.rmtree(checkpoint.rename(bin))
+def remove(checkpoint: Path) -> None:
+    """Delete a checkpoint under another name, so that half of it is never taken for a checkpoint."""
+    renamed = checkpoint.with_name(_REMOVED_NAME)
+    shutil.rmtree(renamed, ignore_errors=True)
+    checkpoint.rename(renamed)
+    shutil.rmtree(renamed)
 
 
-def remove_surplus(folder: Path, limit: int | None, best: str | None) -> None:
-    """The newest `limit` stay, and so does the best."""
-    if limit and limit > 0:
-        remove(path for path in find_checkpoints(folder)[:-limit] if not (best and path == Path(best)))
+def remove_surplus(folder: Path, limit: int | None, best_checkpoint: str | None) -> None:
+    """Delete all checkpoints but the newest `limit` and the best."""
+    if limit is None or limit <= 0:
+        return
+    best = Path(best_checkpoint) if best_checkpoint else None
+    for checkpoint in find_checkpoints(folder)[:-limit]:
+        if checkpoint != best:
+            remove(checkpoint)
 
 
 def remove_unfinished(folder: Path) -> None:
-    for name in (PARTIAL_NAME, _BIN_NAME):
+    """Delete what a kill left of a checkpoint that was being written or deleted."""
+    for name in (PARTIAL_NAME, _REMOVED_NAME):
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def _is_cut_short(file: Path) -> bool:
+def _is_truncated(file: Path) -> bool:
     if file.suffix == ".safetensors":
         try:
             with safe_open(file, "pt"):

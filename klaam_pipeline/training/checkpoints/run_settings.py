@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.training.loader.augmentation import Augmentation
+from klaam_pipeline.training.runtime import fsdp
 
 # For these keys, TrainingArguments does not hold the recipe's value: we apply it ourselves, or it is replaced
 # by what suits the machine. They are stored as the recipe has them, with these defaults.
@@ -68,13 +69,12 @@ def collect_settings(
     evaluation: Sequence[ClipSet],
     vocabulary: Mapping[str, int],
     augmentation: Augmentation,
-    sharded: bool,
 ) -> RunSettings:
     """Return the settings in effect. Call this before the schedule is applied to `args`."""
     return RunSettings(
         values=_as_stored(_arguments_in_effect(recipe, args) | _recipe_keys(recipe)),
         batches_per_step=args.world_size * args.gradient_accumulation_steps,
-        sharded=sharded,
+        sharded=fsdp.is_sharded(args),
         vocabulary=list(vocabulary),
         train_corpora=[_record_corpus(corpus) for corpus in train],
         eval_corpora=[_record_corpus(corpus) for corpus in evaluation],

@@ -1,4 +1,4 @@
-"""Launches that would run, and not do what they seem to."""
+"""Reject misconfigured distributed launches."""
 
 import logging
 import os
@@ -15,13 +15,14 @@ _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE",
 
 
 def require_joined(world_size: int, environment: Mapping[str, str] = os.environ) -> None:
-    """Processes that each believe themselves the first train the same batches into the same folder."""
+    """Refuse a launch of more processes than have joined. Each would train alone into the same folder."""
 
-    def number(name: str) -> int:
-        return int(value) if (value := environment.get(name, "")).isdigit() else 1
+    def read_count(name: str) -> int:
+        value = environment.get(name, "")
+        return int(value) if value.isdigit() else 1
 
-    started = {name: number(name) for name in _SIZE_VARIABLES}
-    started["SLURM_STEP_NUM_NODES"] = number("SLURM_STEP_NUM_NODES") * number("LOCAL_WORLD_SIZE")
+    started = {name: read_count(name) for name in _SIZE_VARIABLES}
+    started["SLURM_STEP_NUM_NODES"] = read_count("SLURM_STEP_NUM_NODES") * read_count("LOCAL_WORLD_SIZE")
     for name, count in started.items():
         if count > world_size:
             raise InputError(
@@ -39,6 +40,7 @@ def refuse_deepspeed(config: object) -> None:
 
 
 def require_supported_fsdp(accelerator: Accelerator) -> None:
+    """Refuse the FSDP settings with which Trainer would save no model."""
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if plugin and (plugin.fsdp_version != 2 or "FULL_STATE_DICT" not in str(plugin.state_dict_type)):
         raise InputError(

@@ -14,7 +14,17 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.training.runtime.launch_checks import require_joined
 from tests.making import read_rows, run_process, tiny_model, write
-from tests.training.running import ON_LOOPBACK, PLAIN_SGD, Job, launcher, logs, stored, train, weights
+from tests.training.running import (
+    ON_LOOPBACK,
+    PLAIN_SGD,
+    Job,
+    launcher,
+    logged_losses,
+    logged_steps,
+    stored,
+    train,
+    weights,
+)
 
 STEP_BATCHES = 24  # more than an epoch has, so that some ranks run out
 
@@ -34,10 +44,11 @@ def flags(tiny_recipe, tiny_model):
 
 @pytest.fixture(scope="module")
 def one_large_batch(tiny_recipe, flags, tmp_path_factory):
-    """The loss and the weights from the stock model, fed every clip once and without padding."""
+    """Return the loss and the weights of the transformers model, fed every clip once and without padding."""
     folder = tmp_path_factory.mktemp("untrained")
     train(tiny_recipe, folder, *flags[1:], "--learning_rate=0")
-    model, processor = AutoModelForCTC.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    model = AutoModelForCTC.from_pretrained(folder)
+    processor = AutoProcessor.from_pretrained(folder)
     model.freeze_feature_encoder()
     (corpus,), _ = load_data(load_recipe(tiny_recipe, flags[1:]))
     loss = 0
@@ -46,20 +57,30 @@ def one_large_batch(tiny_recipe, flags, tmp_path_factory):
         labels = processor.tokenizer([text], return_tensors="pt").input_ids
         loss += model(torch.tensor(samples[0])[None], labels=labels).loss / sum(map(len, corpus.texts))
     loss.backward()
-    return loss.item(), {
-        key: p.detach() - p.grad for key, p in model.named_parameters() if p.grad is not None
+    stepped_weights = {
+        name: weight.detach() - weight.grad
+        for name, weight in model.named_parameters()
+        if weight.grad is not None
     }
+    return loss.item(), stepped_weights
 
 
-def on_two_machines(tmp_path, *flags):
-    for name, script in {"srun": SRUN, "scontrol": "#!/bin/sh\necho 127.0.0.1\necho other\n"}.items():
-        write(tmp_path / "bin" / name, script).chmod(0o755)
+def write_slurm_commands(folder, srun, hosts):
+    write(folder / "srun", srun).chmod(0o755)
+    write(folder / "scontrol", "#!/bin/sh\n" + "".join(f"echo {host}\n" for host in hosts)).chmod(0o755)
+
+
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+        return str(server.getsockname()[1])
+
+
+def train_on_two_machines(tmp_path, *flags):
+    write_slurm_commands(tmp_path / "bin", SRUN, ["127.0.0.1", "other"])
     slurm = {"JOB_NODELIST": "n[1-2]", "JOB_NUM_NODES": 2, "GPUS_ON_NODE": 1, "STEP_NUM_NODES": 2}
     environment = {f"SLURM_{name}": str(value) for name, value in slurm.items()} | ON_LOOPBACK
     script = f'PATH="{tmp_path}/bin:$PATH" exec configs/slurm.sh "$@"'
-    result = run_process("bash", "-c", script, "job", *flags, MAIN_PROCESS_PORT=str(port), **environment)
+    result = run_process("bash", "-c", script, "job", *flags, MAIN_PROCESS_PORT=free_port(), **environment)
     assert result.returncode == 0, result.stderr
 
 
@@ -70,13 +91,13 @@ def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     folder = tmp_path / "run"
     flags = [*flags, f"--output_dir={folder}", f"--gradient_accumulation_steps={STEP_BATCHES // ranks}"]
     if ranks == 2:
-        on_two_machines(tmp_path, *flags)
+        train_on_two_machines(tmp_path, *flags)
     else:
         with Job([*launcher(ranks), *flags], tmp_path / "log") as job:
             job.finish()
     loss, expected = one_large_batch
     assert stored(folder / "plan.json")["world_size"] == ranks
-    assert [entry["loss"] for entry in logs(folder)] == [pytest.approx(loss, rel=1e-5)]
+    assert logged_losses(folder) == [pytest.approx(loss, rel=1e-5)]
     trained = weights(folder)
     torch.testing.assert_close({key: trained[key] for key in expected}, expected, atol=1e-5, rtol=1e-5)
 
@@ -84,7 +105,8 @@ def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     _, evaluation = train(tiny_recipe, tmp_path / "singly", flags[1], "--use_cpu", *singly)
     results = stored(folder / "all_results.json")
     assert read_rows(folder / "hypotheses.jsonl") == read_rows(tmp_path / "singly/hypotheses.jsonl")
-    assert (results["eval_samples"], results["eval_cer"]) == (22, evaluation.metrics["cer"])
+    assert results["eval_samples"] == 22
+    assert results["eval_cer"] == evaluation.metrics["cer"]
     assert results["eval_loss"] == pytest.approx(evaluation.metrics["loss"], rel=1e-5)
 
 
@@ -93,17 +115,18 @@ def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     reason="gloo can crash while it gathers the sharded optimiser; set KLAAM_TEST_FSDP to run this",
 )
 def test_fsdp_matches_one_rank_and_resumes_from_a_frozen_start(tiny_recipe, tmp_path):
-    model, folder = tiny_model(tmp_path / "model", "xls-r"), tmp_path / "two"
+    model = tiny_model(tmp_path / "model", "xls-r")
+    folder = tmp_path / "two"
     flags = [f"--model_name_or_path={model}", "--max_steps=6", "--logging_steps=1", "--save_steps=2"]
     flags += ["--freeze_encoder_steps=3", "--mask_time_prob=0.1", "--save_total_limit=3", "--use_cpu"]
     train(tiny_recipe, tmp_path / "one", *flags, "--gradient_accumulation_steps=4")
-    expected = [entry["loss"] for entry in logs(tmp_path / "one")]
+    expected = logged_losses(tmp_path / "one")
     command = [*launcher(2, "fsdp")[:-1], "--module", "tests.training.fsdp_on_cpu", f"--recipe={tiny_recipe}"]
     command += [*flags, f"--output_dir={folder}", "--gradient_accumulation_steps=2"]
     for _ in range(2):
         with Job(command, tmp_path / "log") as job:
             job.finish()
-        assert [entry["loss"] for entry in logs(folder)] == pytest.approx(expected, rel=1e-5)
+        assert logged_losses(folder) == pytest.approx(expected, rel=1e-5)
         assert read_rows(folder / "hypotheses.jsonl") == read_rows(tmp_path / "one/hypotheses.jsonl")
         assert AutoModelForCTC.from_pretrained(folder).config.architectures == ["Wav2Vec2ForCTC"]
         assert weights(folder).keys() == weights(tmp_path / "one").keys()
@@ -117,14 +140,11 @@ def test_fsdp_matches_one_rank_and_resumes_from_a_frozen_start(tiny_recipe, tmp_
 def test_slurms_warning_stops_the_ranks_and_spares_their_launcher(tiny_recipe, tmp_path):
     """The stand-in for srun notes its cores, and is then the task that Slurm would signal."""
     srun = f'#!/usr/bin/env bash\necho "$SRUN_CPUS_PER_TASK" > {tmp_path}/cores\nSLURM_NODEID=0 exec "$@"\n'
-    for name, script in {"srun": srun, "scontrol": "#!/bin/sh\necho 127.0.0.1\n"}.items():
-        write(tmp_path / "bin" / name, script).chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    write_slurm_commands(tmp_path / "bin", srun, ["127.0.0.1"])
     slurm = {"JOB_NODELIST": "n1", "JOB_NUM_NODES": "1", "GPUS_ON_NODE": "2", "CPUS_PER_TASK": "32"}
     environment = {f"SLURM_{name}": value for name, value in slurm.items()} | ON_LOOPBACK
     environment["PATH"] = f"{tmp_path}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    environment["MAIN_PROCESS_PORT"] = str(port)
+    environment["MAIN_PROCESS_PORT"] = free_port()
     flags = [
         f"--recipe={tiny_recipe}",
         f"--output_dir={tmp_path}/run",
@@ -132,7 +152,7 @@ def test_slurms_warning_stops_the_ranks_and_spares_their_launcher(tiny_recipe, t
         "--logging_steps=1",
     ]
     with Job(["configs/slurm.sh", *flags], tmp_path / "log", environment) as job:
-        job.wait_until(lambda: "'loss'" in job.printed)
+        job.wait_until(lambda: logged_steps(job.printed))
         for process in job.process.children(recursive=True):
             process.send_signal(signal.SIGUSR1)
         job.finish()
@@ -158,4 +178,6 @@ def test_processes_that_do_not_know_of_each_other_are_refused(world_size, enviro
 def test_a_task_of_a_bare_srun_trains_nothing(tiny_recipe, tmp_path, cli, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     code, _, err = cli("train", "--recipe", tiny_recipe, "--output_dir", tmp_path / "run")
-    assert (code, "2 processes were started" in err, (tmp_path / "run").exists()) == (2, True, False)
+    assert code == 2
+    assert "2 processes were started" in err
+    assert not (tmp_path / "run").exists()
