@@ -106,6 +106,7 @@ def test_two_ranks_resume_after_sigkill_and_sigterm_to_the_same_weights(
     (stopped_at,) = steps_saved(folder)
     assert f"Going on from {folder}/checkpoint-{killed_at}" in job.printed
     assert f"Stopped after step {stopped_at}" in job.printed
+    assert logged_steps(job.printed) == sorted(set(logged_steps(job.printed)))  # only one rank prints
     assert not (folder / "all_results.json").exists()
     moved = shutil.copytree(folder, tmp_path / "moved")
 
