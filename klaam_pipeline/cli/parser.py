@@ -1,211 +1,423 @@
 """The commands and their flags."""
 
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Callable, Collection
+from argparse import SUPPRESS, ArgumentParser
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import TYPE_CHECKING, TypeAlias
 
 from klaam_pipeline.cli import commands
-from klaam_pipeline.config.options import DTYPES, CorpusOptions, DecodingOptions
-from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.cli.help import PROGRAM, Parser, PrintVersion, add_setting_flags
+from klaam_pipeline.config.options import DTYPES, ENCODING_HELP, SCRIPTS, CorpusOptions, DecodingOptions
+from klaam_pipeline.config.recipe import NORMALIZATIONS, PROTOCOLS
 
-_DEFAULT = "default: %(default)s"
-_TRAIN_FLAGS = "It also takes the flags of train."
-_CORPUS = "a corpus's folder, one transcript file, a prepared folder, or a Hub id"
-_WEIGHTS = ("lm_weight", "word_bonus", "unknown_penalty")
+if TYPE_CHECKING:
+    from argparse import _ArgumentGroup, _SubParsersAction
 
+Subparsers: TypeAlias = "_SubParsersAction[Parser]"
+Group: TypeAlias = "_ArgumentGroup"
 
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}; see {self.prog} --help")
+_DEFAULT = "(default: %(default)s)"
+_TRAIN_FLAGS = f"It also takes every flag of train; see {PROGRAM} train --help."
+_CORPUS = "a corpus folder, one transcript file, a prepared folder, or a Hub dataset id"
+_INPUT_AND_OUTPUT = "input and output"
+_LM_WEIGHTS = ("lm_weight", "word_bonus", "unknown_penalty")
+_NORMALIZATIONS = (*NORMALIZATIONS, "none")
 
 
 def make_parser() -> ArgumentParser:
-    parser = _Parser(
-        prog="klaam-pipeline", description="Fine-tune wav2vec2 on long, timestamped Arabic recordings."
+    """Return the parser of all commands. It leaves the recipe keys of train, plan and demo unparsed."""
+    parser = Parser(
+        prog=PROGRAM,
+        description="Fine-tune wav2vec2 on long, timestamped Arabic recordings.",
+        epilog=f"{PROGRAM} COMMAND --help describes a command and its flags.",
+        examples=[
+            "demo",
+            "train --dataset_name corpora/mgb3 --output_dir runs/mgb3",
+            "transcribe episode.mp3 --model runs/mgb3 --format srt",
+        ],
     )
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def add(command: Callable[[Namespace], None], summary: str, epilog: str | None = None) -> ArgumentParser:
-        own = subparsers.add_parser(
-            command.__name__,
-            help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
-            epilog=epilog,
-            allow_abbrev=False,
-            formatter_class=RawDescriptionHelpFormatter,
-        )
-        own.set_defaults(command=command, parser=own)
-        return own
-
-    _demo(add(commands.demo, "run the whole job on a small synthetic corpus", _TRAIN_FLAGS))
-    _prepare(add(commands.prepare, "cut a corpus into 16 kHz clips"))
-    _plan(add(commands.plan, "show what training would see", _TRAIN_FLAGS))
-    _recipe(add(commands.train, "fine-tune a model", _describe_keys()))
-    _evaluate(add(commands.evaluate, "score a model on a corpus"))
-    _score(add(commands.score, "score a file of hypotheses against references"))
-    _transcribe(add(commands.transcribe, "turn audio of any length into text or subtitles"))
-    _align(add(commands.align, "find the times of a known transcript's words"))
-    _lm(add(commands.lm, "build an n-gram language model"))
-    _tune(add(commands.tune, "find a language model's weights, and save them with the model"))
-    _push(add(commands.push, "upload a prepared dataset or a trained model to the Hub"))
-    report = add(commands.report, "write a folder's report.html again")
-    report.add_argument("folder", type=Path, help="what prepare, train or evaluate wrote")
+    parser.add_argument(
+        "--version", action=PrintVersion, nargs=0, default=SUPPRESS, help="show the version and exit"
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, prog=PROGRAM)
+    _add_demo(subparsers)
+    _add_prepare(subparsers)
+    _add_plan(subparsers)
+    _add_train(subparsers)
+    _add_evaluate(subparsers)
+    _add_score(subparsers)
+    _add_transcribe(subparsers)
+    _add_align(subparsers)
+    _add_lm(subparsers)
+    _add_tune(subparsers)
+    _add_push(subparsers)
+    _add_report(subparsers)
     return parser
 
 
-def _demo(parser: ArgumentParser) -> None:
-    parser.add_argument("--output_dir", type=Path, default=Path("runs/demo"), help=_DEFAULT)
+def _add_command(
+    subparsers: Subparsers,
+    name: str,
+    summary: str,
+    *,
+    usage: str,
+    examples: Sequence[str],
+    epilog: str | None = None,
+) -> ArgumentParser:
+    """Add a command that runs the function of the same name in `commands`, and return its parser."""
+    parser = subparsers.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        usage=f"%(prog)s {usage}",
+        examples=[f"{name} {example}" for example in examples],
+        lists_recipe_keys=name == "train",
+        epilog=epilog,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(command=getattr(commands, name), parser=parser)
+    return parser
+
+
+def _add_demo(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "demo",
+        "fine-tune a model on a small synthetic corpus, and show it before and after",
+        usage="[options]",
+        examples=["--output_dir runs/demo"],
+        epilog=_TRAIN_FLAGS,
+    )
+    parser.add_argument_group("output").add_argument(
+        "--output_dir",
+        type=Path,
+        default=Path("runs/demo"),
+        metavar="DIR",
+        help=f"the folder for the model and its report {_DEFAULT}",
+    )
     parser.set_defaults(recipe=None)
 
 
-def _prepare(parser: ArgumentParser) -> None:
-    parser.add_argument("source", help="a corpus's folder, one transcript file, or a Hub id")
-    parser.add_argument("--output_dir", required=True, help="a new or empty folder, or one prepared before")
-    parser.add_argument("--split", help="the one split to prepare; by default all")
-    parser.add_argument("--min_seconds", type=float, help="default: 0.3")
-    parser.add_argument("--max_seconds", type=float, help="default: 20")
-    parser.add_argument("--num_workers", type=int, help="default: one a core")
-    parser.add_argument("--strict", action="store_true", help="exit with 2 if any row is rejected")
-    parser.add_argument("--align_model", help="a CTC model that splits long segments, and scores every clip")
-    parser.add_argument("--min_align_score", type=float, default=0.0, help="reject clips that score less")
-    parser.add_argument("--dtype", choices=DTYPES, help="the precision of --align_model; default: float32")
-    _add_options(parser, CorpusOptions, "reading the corpus")
+def _add_prepare(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "prepare",
+        "cut a corpus into a dataset of 16 kHz clips",
+        usage="source --output_dir DIR [options]",
+        examples=[
+            "corpora/mgb3 --output_dir prepared/mgb3",
+            "clips.csv --text_column sentence --dev_share 0.1 --output_dir prepared/clips",
+        ],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument("source", help="a corpus folder, one transcript file, or a Hub dataset id")
+    files.add_argument(
+        "--output_dir", required=True, metavar="DIR", help="a new or empty folder, or one prepared before"
+    )
+    files.add_argument("--split", metavar="NAME", help="prepare only this split; by default all")
+
+    cutting = parser.add_argument_group("cutting clips")
+    cutting.add_argument(
+        "--min_seconds", type=float, metavar="NUMBER", help="the minimum duration of a clip (default: 0.3)"
+    )
+    cutting.add_argument(
+        "--max_seconds", type=float, metavar="NUMBER", help="the maximum duration of a clip (default: 20)"
+    )
+    cutting.add_argument(
+        "--num_workers",
+        type=int,
+        metavar="N",
+        help="the number of processes; by default one for each CPU core",
+    )
+    cutting.add_argument("--strict", action="store_true", help="exit with code 2 if any row is rejected")
+
+    alignment = parser.add_argument_group("forced alignment")
+    alignment.add_argument(
+        "--align_model",
+        metavar="MODEL",
+        help="a CTC model that splits long segments between words, and gives every clip an alignment score",
+    )
+    alignment.add_argument(
+        "--min_align_score",
+        type=float,
+        default=0.0,
+        metavar="NUMBER",
+        help="reject clips with a lower alignment score, from 0 to 1",
+    )
+    alignment.add_argument(
+        "--dtype", choices=DTYPES, help="the precision of --align_model (default: float32)"
+    )
+    add_setting_flags(parser, fields(CorpusOptions))
 
 
-def _recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("--recipe", help="a YAML or JSON file of settings, which flags override")
+def _add_plan(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "plan",
+        "show the corpus shares, batches and steps of a run, without training",
+        usage="(--recipe FILE | --dataset_name PATH) [options]",
+        examples=["--recipe recipe.yaml --world_size 8"],
+        epilog=_TRAIN_FLAGS,
+    )
+    _add_recipe_flag(parser)
+    planning = parser.add_argument_group("planning")
+    planning.add_argument(
+        "--world_size", type=int, default=1, metavar="N", help=f"the number of GPUs to plan for {_DEFAULT}"
+    )
+    planning.add_argument("--json", action="store_true", help="print JSON, with shares as fractions")
 
 
-def _plan(parser: ArgumentParser) -> None:
-    _recipe(parser)
-    parser.add_argument("--world_size", type=int, default=1, help=f"the number of GPUs; {_DEFAULT}")
-    parser.add_argument("--json", action="store_true", help="print JSON, with shares as fractions")
+def _add_train(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "train",
+        "fine-tune a speech recognition model",
+        usage="(--recipe FILE | --dataset_name PATH) --output_dir DIR [options]",
+        examples=[
+            "--dataset_name corpora/mgb3 --output_dir runs/mgb3 --max_steps 5000",
+            "--dataset_name clips.csv --dev_share 0.1 --model facebook/mms-1b-all --output_dir runs/clips",
+            "--recipe recipe.yaml --learning_rate 1e-4",
+        ],
+    )
+    _add_recipe_flag(parser)
 
 
-def _evaluate(parser: ArgumentParser) -> None:
-    parser.add_argument("--output_dir", type=Path, required=True, help="for the metrics and the report")
-    _model_and_corpus(parser, without=())
+def _add_evaluate(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "evaluate",
+        "measure a model's word and character error rates (WER, CER) on a corpus",
+        usage="source --model MODEL --output_dir DIR [options]",
+        examples=["corpora/mgb3 --model runs/mgb3 --split dev --output_dir scores"],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument(
+        "--output_dir",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the metrics, hypotheses and report",
+    )
+    _add_evaluation_flags(parser, files, without=())
 
 
-def _tune(parser: ArgumentParser) -> None:
-    parser.add_argument("--lm", required=True, help="an ARPA file")
-    _model_and_corpus(parser, without=("lm", *_WEIGHTS))
-    parser.set_defaults(beam_size=25)
-
-
-def _model_and_corpus(parser: ArgumentParser, without: Collection[str]) -> None:
-    parser.add_argument("source", help=_CORPUS)
-    parser.add_argument("--split", help="default: dev, or the only one")
-    parser.add_argument("--cache_dir", help="where corpus files are prepared; by default below HF_HOME")
-    _rules(parser, "the model's own")
-    _model(parser, without=("window_seconds", *without))
-    parser.set_defaults(dtype="float32")  # so that a score depends neither on the hardware nor on batching
-    _add_options(parser, CorpusOptions, "reading the corpus")
-
-
-def _score(parser: ArgumentParser) -> None:
-    parser.add_argument("--hypothesis", type=Path, required=True, help="Kaldi text, JSON lines, CTM or STM")
-    parser.add_argument(
+def _add_score(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "score",
+        "compute WER and CER from a file of hypotheses and files of references",
+        usage="--hypothesis FILE --reference FILE [FILE ...] [options]",
+        examples=[
+            "--hypothesis system.txt --reference dev.txt",
+            "--hypothesis old.ctm --compare new.ctm --reference dev.stm",
+        ],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument(
+        "--hypothesis",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the system's transcripts: Kaldi text, JSON lines, CTM or STM",
+    )
+    files.add_argument(
         "--reference",
         type=Path,
         required=True,
         nargs="+",
         action="extend",
-        help="one file for each annotator",
+        metavar="FILE",
+        help="the correct transcripts, in one file for each annotator",
     )
-    parser.add_argument("--compare", type=Path, help="another system's hypotheses, for a paired test")
-    _rules(parser, "default")
-    _script(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, with rates as fractions")
-
-
-def _transcribe(parser: ArgumentParser) -> None:
-    parser.add_argument("audio", type=Path, nargs="+", help="files, and folders of them")
-    _output(parser, ["txt", "srt", "vtt", "ctm", "json"])
-    _model(parser, without=())
-
-
-def _align(parser: ArgumentParser) -> None:
-    parser.add_argument("audio", type=Path, help="one recording")
-    parser.add_argument("text", type=Path, help="its transcript: plain text, or subtitles with any times")
-    _output(parser, ["jsonl", "ctm", "srt", "vtt"])
-    parser.add_argument("--max_seconds", type=float, default=20.0, help=f"of one utterance; {_DEFAULT}")
-    _script(parser)
-    _model(parser, without=("lm", "beam_size", *_WEIGHTS))
-
-
-def _lm(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "sources", nargs="+", help=f"each a text file with a sentence a line, a run, {_CORPUS}"
+    files.add_argument(
+        "--compare",
+        type=Path,
+        metavar="FILE",
+        help="a second system's hypotheses, for a paired significance test",
     )
-    parser.add_argument("--output", type=Path, required=True, help="an .arpa or .arpa.gz file")
-    parser.add_argument("--order", type=int, default=4, help=f"2 to 6; {_DEFAULT}")
-    parser.add_argument("--split", default="train", help=f"of each corpus; {_DEFAULT}")
-    parser.add_argument("--normalization", default="default", help=f"the model's text profile; {_DEFAULT}")
-    _add_options(parser, CorpusOptions, "reading a corpus")
+    files.add_argument("--json", action="store_true", help="print JSON, with rates as fractions")
+    _add_scoring_flags(parser, default_normalization="default")
+    _add_text_flags(parser)
 
 
-def _push(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, help="what prepare or train wrote")
-    parser.add_argument("repo_id", help="owner/name")
-    parser.add_argument(
-        "--public", action="store_true", help="private by default: most corpora may not be shared"
+def _add_transcribe(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "transcribe",
+        "turn audio of any length into text or subtitles",
+        usage="audio [audio ...] --model MODEL [options]",
+        examples=[
+            "episode.mp3 --model runs/mgb3",
+            "archive/ --model runs/mgb3 --format srt --output_dir subtitles",
+        ],
     )
-    parser.add_argument("--license", help="the Hub's name for it, such as cc-by-4.0")
-    parser.add_argument("--dry_run", action="store_true", help="show what would be sent, and send nothing")
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument("audio", type=Path, nargs="+", help="audio files, or folders of them")
+    _add_model_flag(files)
+    _add_output_flags(files, formats=["txt", "srt", "vtt", "ctm", "json"])
+    _add_decoding_flags(parser, without=())
 
 
-def _model(parser: ArgumentParser, without: Collection[str]) -> None:
-    parser.add_argument("--model", required=True, help="a CTC model's folder or Hub id")
-    _add_options(parser, DecodingOptions, "decoding", without)
+def _add_align(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "align",
+        "find word timestamps for a known transcript (forced alignment)",
+        usage="audio text --model MODEL [options]",
+        examples=["lecture.mp3 lecture.txt --model runs/mgb3 --output_dir corpora/lectures"],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument("audio", type=Path, help="one recording")
+    files.add_argument(
+        "text", type=Path, help="its transcript: plain text, or subtitles whose times are ignored"
+    )
+    _add_model_flag(files)
+    _add_output_flags(files, formats=["jsonl", "ctm", "srt", "vtt"])
+    files.add_argument(
+        "--max_seconds",
+        type=float,
+        default=20.0,
+        metavar="NUMBER",
+        help=f"the maximum duration of one utterance in the output {_DEFAULT}",
+    )
+    _add_text_flags(parser)
+    _add_decoding_flags(parser, without=("lm", "beam_size", *_LM_WEIGHTS))
 
 
-def _output(parser: ArgumentParser, formats: list[str]) -> None:
-    parser.add_argument("--format", choices=formats, default=formats[0], help=_DEFAULT)
-    parser.add_argument("--output_dir", type=Path, help="for a file a recording; by default standard output")
+def _add_lm(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "lm",
+        "build an n-gram language model in ARPA format",
+        usage="sources [sources ...] --output FILE [options]",
+        examples=["corpora/mgb3 news.txt --output arabic.arpa.gz"],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument(
+        "sources", nargs="+", help=f"each is a text file with one sentence on each line, a run, {_CORPUS}"
+    )
+    files.add_argument(
+        "--output", type=Path, required=True, metavar="FILE", help="the .arpa or .arpa.gz file to write"
+    )
+    files.add_argument(
+        "--split", default="train", metavar="NAME", help=f"the split of each corpus {_DEFAULT}"
+    )
+
+    model = parser.add_argument_group("language model")
+    model.add_argument(
+        "--order", type=int, default=4, metavar="N", help=f"the n-gram order, 2 to 6 {_DEFAULT}"
+    )
+    model.add_argument(
+        "--normalization",
+        choices=_NORMALIZATIONS,
+        default="default",
+        help=f"the text normalisation; use the one that the speech model was trained with {_DEFAULT}",
+    )
+    add_setting_flags(parser, fields(CorpusOptions))
 
 
-def _rules(parser: ArgumentParser, usual: str) -> None:
-    either = parser.add_mutually_exclusive_group()
-    either.add_argument("--protocol", choices=["mgb2", "mgb3"], help="a challenge's official rules")
+def _add_tune(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "tune",
+        "find the best language model weights on a dev split, and save them with the model",
+        usage="source --model MODEL --lm FILE [options]",
+        examples=["corpora/mgb3 --model runs/mgb3 --lm arabic.arpa.gz"],
+    )
+    files = parser.add_argument_group("input")
+    files.add_argument("--lm", required=True, metavar="FILE", help="an n-gram language model in ARPA format")
+    _add_evaluation_flags(parser, files, without=("lm", *_LM_WEIGHTS))
+    parser.set_defaults(beam_size=25)
+
+
+def _add_push(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "push",
+        "upload a prepared dataset or a trained model to the Hugging Face Hub",
+        usage="folder repo_id [options]",
+        examples=[
+            "runs/mgb3 me/xls-r-egyptian --license apache-2.0",
+            "prepared/mgb3 me/mgb3-clips --dry_run",
+        ],
+    )
+    upload = parser.add_argument_group("upload")
+    upload.add_argument("folder", type=Path, help="the output folder of prepare or train")
+    upload.add_argument("repo_id", help="the repository, as owner/name")
+    upload.add_argument(
+        "--public",
+        action="store_true",
+        help="make the repository public; it is private by default, as most corpora may not be shared",
+    )
+    upload.add_argument("--license", metavar="NAME", help="the Hub's name for the licence, such as cc-by-4.0")
+    upload.add_argument(
+        "--dry_run", action="store_true", help="show what would be uploaded, and upload nothing"
+    )
+
+
+def _add_report(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers, "report", "rebuild a folder's report.html", usage="folder", examples=["runs/mgb3"]
+    )
+    files = parser.add_argument_group("input")
+    files.add_argument("folder", type=Path, help="the output folder of prepare, train or evaluate")
+
+
+def _add_recipe_flag(parser: ArgumentParser) -> None:
+    parser.add_argument_group("recipe").add_argument(
+        "--recipe", metavar="FILE", help="a YAML or JSON file of settings; flags override it"
+    )
+
+
+def _add_evaluation_flags(parser: ArgumentParser, files: Group, without: Collection[str]) -> None:
+    """Add the flags for running a model over a corpus and scoring it."""
+    files.add_argument("source", help=_CORPUS)
+    _add_model_flag(files)
+    files.add_argument("--split", metavar="NAME", help="the split to score; by default dev, or the only one")
+    files.add_argument(
+        "--cache_dir", metavar="DIR", help="the folder for prepared clips; by default under HF_HOME"
+    )
+    _add_scoring_flags(parser, default_normalization="the one that the model was trained with")
+    _add_decoding_flags(parser, without=("window_seconds", *without))
+    parser.set_defaults(dtype="float32")  # so that a score depends neither on the hardware nor on batching
+    add_setting_flags(parser, fields(CorpusOptions))
+
+
+def _add_model_flag(group: Group) -> None:
+    group.add_argument("--model", required=True, help="a fine-tuned CTC model: a folder or a Hub id")
+
+
+def _add_decoding_flags(parser: ArgumentParser, without: Collection[str]) -> None:
+    add_setting_flags(parser, [field for field in fields(DecodingOptions) if field.name not in without])
+
+
+def _add_output_flags(group: Group, formats: list[str]) -> None:
+    group.add_argument("--format", choices=formats, default=formats[0], help=f"the output format {_DEFAULT}")
+    group.add_argument(
+        "--output_dir",
+        type=Path,
+        metavar="DIR",
+        help="write one file for each recording here; by default print to standard output",
+    )
+
+
+def _add_scoring_flags(parser: ArgumentParser, default_normalization: str) -> None:
+    either = parser.add_argument_group("scoring rules (give at most one)").add_mutually_exclusive_group()
+    either.add_argument("--protocol", choices=PROTOCOLS, help="score by a challenge's official rules")
     either.add_argument(
-        "--normalization", choices=["default", "diacritized", "folded", "none"], help=f"default: {usual}"
+        "--normalization",
+        choices=_NORMALIZATIONS,
+        help=f"the text normalisation applied before scoring (default: {default_normalization})",
     )
 
 
-def _script(parser: ArgumentParser) -> None:
-    parser.add_argument("--script", choices=["auto", "buckwalter", "native"], default="auto", help=_DEFAULT)
-
-
-def _add_options(parser: ArgumentParser, options: Any, title: str, without: Collection[str] = ()) -> None:
-    group = parser.add_argument_group(title)
-    for field in fields(options):
-        if field.name in without:
-            continue
-        flag, kind, help = (
-            f"--{field.name}",
-            (get_args(field.type) or [field.type])[0],
-            field.metadata["help"],
-        )
-        if kind is bool:
-            group.add_argument(flag, action="store_true", default=field.default, help=help)
-            group.add_argument(
-                f"--no_{field.name}", action="store_false", default=field.default, dest=field.name
-            )
-        else:
-            group.add_argument(flag, type=kind, default=field.default, metavar="X", help=help)
-
-
-def _describe_keys() -> str:
-    lines = ["recipe keys:"]
-    for field in fields(Recipe):
-        if field.metadata:
-            default = "" if field.default is None else f" (default: {field.default})"
-            lines.append(f"  --{field.name:27}{field.metadata['help']}{default}")
-    lines.append(
-        "\nEvery field of transformers.TrainingArguments is a key too: --output_dir, --max_steps, ..."
+def _add_text_flags(parser: ArgumentParser) -> None:
+    text = parser.add_argument_group("reading transcripts")
+    text.add_argument(
+        "--script",
+        choices=SCRIPTS,
+        default="auto",
+        help=f"whether transcripts are Buckwalter transliteration; auto decides for each file {_DEFAULT}",
     )
-    return "\n".join(lines)
+    text.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)

@@ -1,1 +1,1 @@
-"""The settings of a run: defaults, then one YAML file, then flags."""
+"""Typed settings, and how they are loaded: defaults, then one recipe file, then flags or keywords."""

@@ -1,203 +1,209 @@
-"""Merging a recipe file with flags, and saving the result."""
+"""Merge a recipe file with flags or keywords into a Recipe, and save a Recipe as YAML."""
 
-import math
+import logging
 import os
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import Field, asdict, fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from klaam_pipeline.config.parse import RawValue, read_flags, read_mapping, read_yaml
-from klaam_pipeline.config.recipe import TRAINING_DEFAULTS, CorpusEntry, Recipe, default_name
-from klaam_pipeline.config.training_arguments import UNSUPPORTED, other_names, trainer_keys
-from klaam_pipeline.config.values import typed
-from klaam_pipeline.errors import InputError, suggestion
+from klaam_pipeline.config.constraints import BelowOne, accepted_types
+from klaam_pipeline.config.corpus_lists import build_corpus_list
+from klaam_pipeline.config.interpret import interpret, is_null
+from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.config.parse import NO_VALUE, RawSettings, RawValue, read_flags, read_mapping, read_yaml
+from klaam_pipeline.config.recipe import CORPUS_LISTS, RECIPE_TYPES, Recipe
+from klaam_pipeline.config.suggestions import nearest_setting
+from klaam_pipeline.config.training_arguments import (
+    DECLARED_TYPES,
+    NO_EFFECT,
+    TRAINING_DEFAULTS,
+    argument_type,
+    installed_types,
+    other_names,
+)
+from klaam_pipeline.config.validation import SettingError, validate
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_text
 
-_LISTS = ("train", "eval")
-_WAVEFORM_AUGMENTATION = ("speed_perturbation", "gain_db", "noise_dir", "reverb_dir", "telephone_prob")
-# Keys by the ending of their name, with the lowest and highest value of each.
-_RANGES = {
-    r"dropout|layerdrop|_prob|probability|align_score": (0, 1),
-    r"warmup_ratio": (0, 0.999),  # 1 would be read as one step
-    r"speed_perturbation": (0.5, 2),
-    r"gain_db": (0, 40),
-    r"snr_db": (-40, 100),
-    r"seed|learning_rate|warmup_steps|dataloader_num_workers|freeze_layers|encoder_steps": (0, 2**32 - 1),
-    r"accumulation_steps|batch_size|num_hidden_layers|mask_\w+_length|_samples|patience|_dim": (1, math.inf),
-    r"output_hidden_size|adapter_(layers|kernel_size|stride)|average_checkpoints": (1, math.inf),
-    r"num_train_epochs|batch_seconds": (1e-6, math.inf),
-}
+logger = logging.getLogger(__name__)
+
+_CORPUS_OPTION_TYPES: dict[str, Any] = {field.name: field.type for field in fields(CorpusOptions)}
+_DATASET_KEYS = ("dataset_name", "dataset_config_name", *_CORPUS_OPTION_TYPES)
 
 
 def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) -> Recipe:
     """Return the recipe in `file`, overridden by command-line flags."""
     if not file and flags and flags[0].lower().endswith((".json", ".yaml", ".yml")):
         file, *flags = flags  # as Hugging Face scripts take a file of arguments
-    return _build(read_yaml(Path(file)) if file else {}, read_flags(flags))
+    base = read_yaml(Path(file)) if file else {}
+    return _merge(base, read_flags(flags))
 
 
 def make_recipe(
     source: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Mapping[str, Any]
 ) -> Recipe:
-    """Return the recipe in a file or a dict, overridden by Python values."""
-    if isinstance(source, Mapping):
-        base = read_mapping(source, "the recipe")
+    """Return the recipe in a file or a dict, overridden by Python values.
+
+    Args:
+        source: A recipe file, a dict of the same keys, or None.
+        overrides: Values that win over the source's. They have the aliases and checks of flags. An item of
+            `train` or `eval` is a dict or a path. A `train` list replaces the source's `dataset_name`, and a
+            `dataset_name` replaces its lists.
+
+    Raises:
+        InputError: A key is unknown, a value is not valid, or the training data is not named exactly once.
+    """
+    if source is None:
+        base = {}
+    elif isinstance(source, Mapping):
+        base = read_mapping(source, "recipe")
+    elif isinstance(source, str | os.PathLike):
+        base = read_yaml(Path(source))
     else:
-        base = read_yaml(Path(source)) if source else {}
-    return _build(base, read_mapping(overrides, "keyword argument"))
-
-
-def _build(base: dict[str, RawValue], overrides: dict[str, RawValue]) -> Recipe:
-    own = {field.name: _annotation(field) for field in fields(Recipe) if field.metadata}
-    known = trainer_keys() | own
-    in_file = _by_own_names(base, known)
-    in_flags = _by_own_names(overrides, known)
-    if "dataset_name" in in_flags:
-        in_file = {key: value for key, value in in_file.items() if key not in _LISTS}
-    if "train" in in_flags:
-        in_file.pop("dataset_name", None)
-    written = in_file | in_flags
-    corpora = {key: _corpora(key, written.pop(key)) for key in _LISTS if key in written}
-    values = _typed_values(written, known, also_known=_LISTS)
-    for key, (refused, instead) in UNSUPPORTED.items():
-        if values.get(key) == refused:
-            raise InputError(f"{written[key].where}: {key} cannot be {str(refused).lower()} here; {instead}")
-
-    recipe = Recipe(
-        train=corpora.get("train", ()),
-        eval=corpora.get("eval", ()),
-        training_arguments=TRAINING_DEFAULTS
-        | {key: value for key, value in values.items() if key not in own},
-        **{key: value for key, value in values.items() if key in own},
-    )
-    _require_consistent(recipe, written)
-    return recipe
+        raise InputError(f"the recipe is a {type(source).__name__}; give a file's path or a dict of settings")
+    return _merge(base, read_mapping(overrides, "keyword argument"))
 
 
 def save_recipe(recipe: Recipe, file: Path) -> None:
     """Write a recipe that gives the same run from any folder."""
     data_root = str(Path(recipe.data_root).expanduser().resolve())
-    arguments = {k: v for k, v in recipe.training_arguments.items() if k != "resume_from_checkpoint"}
+    arguments = dict(recipe.training_arguments)
+    arguments.pop("resume_from_checkpoint", None)
     recipe = replace(recipe, data_root=data_root, overwrite_output_dir=False, training_arguments=arguments)
     write_text(file, to_yaml(recipe))
 
 
 def to_yaml(recipe: Recipe) -> str:
-    settings = asdict(recipe)
-    arguments = settings.pop("training_arguments")
-    arguments.pop("hub_token", None)  # a secret, and runs get shared
-    usual = asdict(CorpusEntry(""))
-    for key in _LISTS:
-        settings[key] = [{k: v for k, v in entry.items() if v != usual[k]} for entry in settings[key]]
+    """Return the text of a recipe file that loads as `recipe`, but without its Hub token."""
+    settings: dict[str, Any] = {}
+    for list_name in CORPUS_LISTS:
+        settings[list_name] = [_changed_fields(entry) for entry in getattr(recipe, list_name)]
+    for key in RECIPE_TYPES:
+        settings[key] = getattr(recipe, key)
+        if key == "dataset_config_name" and recipe.dataset_name:
+            settings |= _changed_fields(recipe.dataset_options)
     settings = {key: value for key, value in settings.items() if value not in (None, [])}
-    return yaml.safe_dump(settings | arguments, allow_unicode=True, sort_keys=False)
+    settings |= recipe.training_arguments
+    settings.pop("hub_token", None)  # a secret, and runs get shared
+    return yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
 
 
-def _by_own_names(written: dict[str, RawValue], known: dict[str, str]) -> dict[str, RawValue]:
-    """With `--no_key` as false, and keys that have two names under one."""
-    renamed: dict[str, RawValue] = {}
-    for name, item in written.items():
-        negated = other_names().get(name[3:], name[3:])
-        if name.startswith("no_") and item.value is None and "bool" in known.get(negated, ""):
-            renamed[negated] = RawValue("false", item.where)
-            continue
-        if name == "warmup_ratio":
-            _typed_values({name: item}, {name: "float"})
-        key = other_names().get(name, name)
-        if key != name and key in written:
-            raise InputError(f"{item.where}: {name} is also set as {key} at {written[key].where}; remove one")
-        renamed[key] = item
-    return renamed
+def _changed_fields(options: CorpusOptions) -> dict[str, Any]:
+    values = asdict(options)
+    return {
+        field.name: values[field.name] for field in fields(options) if values[field.name] != field.default
+    }
 
 
-def _require_consistent(recipe: Recipe, written: dict[str, RawValue]) -> None:
+def _merge(base: RawSettings, overrides: RawSettings) -> Recipe:
+    """Return the recipe in which `overrides` win over `base`."""
+    base = _without_replaced_data(base, overrides)
+    settings = _resolve_aliases(base) | _resolve_aliases(overrides)
+    try:
+        recipe = _build(settings)
+    except SettingError as error:
+        if error.key not in settings:
+            raise
+        raise InputError(f"{settings[error.key].where}: {error}") from None
     if bool(recipe.train) == bool(recipe.dataset_name):
         raise InputError(
-            "name the training data once: with --dataset_name PATH, or with a recipe's train list"
+            "name the training data once: with --dataset_name PATH, or with the train list of a --recipe FILE"
         )
-    if recipe.training_arguments["max_steps"] == 0:
-        raise InputError(
-            f"{written['max_steps'].where}: max_steps is 0; give 1 or more, or -1 to count epochs"
-        )
-    if recipe.cache_frozen_layers:
-        _require_cacheable(recipe, written)
-    if recipe.noise_min_snr_db > recipe.noise_max_snr_db:
-        raise InputError(
-            f"noise_min_snr_db is {recipe.noise_min_snr_db:g}, and noise_max_snr_db only "
-            f"{recipe.noise_max_snr_db:g}; raise the one or lower the other"
-        )
+    if not recipe.dataset_name:
+        _refuse_corpus_options(base | overrides)
+    for key, raw in settings.items():
+        if key in NO_EFFECT:
+            logger.warning("%s: %s has no effect here: %s", raw.where, key, NO_EFFECT[key])
+    return recipe
 
 
-def _require_cacheable(recipe: Recipe, written: dict[str, RawValue]) -> None:
-    if not recipe.freeze_layers:
-        raise InputError(
-            f"{written['cache_frozen_layers'].where}: cache_frozen_layers is set, but no layer is frozen; "
-            "set freeze_layers too"
-        )
-    for key in _WAVEFORM_AUGMENTATION:
-        value = getattr(recipe, key)
-        if value and value != [1.0]:
+def _without_replaced_data(base: RawSettings, overrides: RawSettings) -> RawSettings:
+    """Return `base` without its training data, if `overrides` name the data in the other way."""
+    replaced: list[str] = []
+    if "dataset_name" in overrides and not is_null(overrides["dataset_name"]):
+        replaced += CORPUS_LISTS
+    if "train" in overrides and not is_null(overrides["train"]):
+        replaced += _DATASET_KEYS
+    return {key: raw for key, raw in base.items() if key not in replaced}
+
+
+def _resolve_aliases(settings: RawSettings) -> RawSettings:
+    """Return the settings under their main names, with `--no_key` as a `key` that is false."""
+    aliases = other_names()
+    resolved: RawSettings = {}
+    for name, raw in settings.items():
+        if name.startswith("no_") and raw.value is NO_VALUE:
+            negated = name.removeprefix("no_")
+            negated = aliases.get(negated, negated)
+            if bool in accepted_types(_type_of(negated)):
+                resolved[negated] = RawValue(False, raw.where)
+                continue
+        key = aliases.get(name, name)
+        if key != name and key in settings:
+            raise InputError(f"{raw.where}: {name} is also set as {key} at {settings[key].where}; remove one")
+        if name == "warmup_ratio":
+            _require_ratio(name, raw)
+        if key == "resume_from_checkpoint" and isinstance(raw.value, bool):  # as Trainer.train takes it
+            raw = RawValue("last" if raw.value else None, raw.where)
+        resolved[key] = raw
+    return resolved
+
+
+def _require_ratio(name: str, raw: RawValue) -> None:
+    """Refuse a ratio of 1 or more, which warmup_steps would read as a number of steps."""
+    try:
+        validate(name, interpret(name, raw, BelowOne), BelowOne)
+    except SettingError as error:
+        raise InputError(f"{raw.where}: {error}") from None
+
+
+def _build(settings: RawSettings) -> Recipe:
+    """Sort the settings into the parts of a Recipe, which checks them."""
+    recipe_fields: dict[str, Any] = {}
+    corpus_options: dict[str, Any] = {}
+    training_arguments = dict(TRAINING_DEFAULTS)
+    for key, raw in settings.items():
+        if key in CORPUS_LISTS:
+            recipe_fields[key] = build_corpus_list(key, raw)
+            continue
+        annotation = _type_of(key)
+        if annotation is None:
+            raise InputError(f"{raw.where}: {key} is not a setting; {_advice_for_unknown_key(key)}")
+        value = interpret(key, raw, annotation)
+        if key in RECIPE_TYPES:
+            recipe_fields[key] = value
+        elif key in _CORPUS_OPTION_TYPES:
+            corpus_options[key] = value
+        else:
+            training_arguments[key] = value
+    return Recipe(
+        training_arguments=training_arguments,
+        dataset_options=CorpusOptions(**corpus_options),
+        **recipe_fields,
+    )
+
+
+def _type_of(key: str) -> Any | None:
+    """Return the annotation of a top-level key, or None if there is no such key."""
+    return RECIPE_TYPES.get(key) or _CORPUS_OPTION_TYPES.get(key) or argument_type(key)
+
+
+def _advice_for_unknown_key(key: str) -> str:
+    known = [*CORPUS_LISTS, *RECIPE_TYPES, *_CORPUS_OPTION_TYPES, *(DECLARED_TYPES | installed_types())]
+    nearest = nearest_setting(key, known)
+    if nearest:
+        return f"did you mean {nearest!r}?"
+    return "see klaam-pipeline train --help for the settings"
+
+
+def _refuse_corpus_options(settings: RawSettings) -> None:
+    """Refuse top-level options for reading a corpus, when there is no dataset_name to apply them to."""
+    for key, raw in settings.items():
+        if key in _CORPUS_OPTION_TYPES and not is_null(raw):
             raise InputError(
-                f"{written[key].where}: {key} changes the waveform, which cache_frozen_layers encodes only "
-                "once; remove one of them, and augment cached frames with mask_time_prob"
+                f"{raw.where}: {key} applies to dataset_name, which is not set; put it on a corpus entry in "
+                f"the train or eval list, as in {{path: corpora/mgb3, {key}: ...}}"
             )
-
-
-def _annotation(field: Field[Any]) -> str:
-    return field.type.__name__ if isinstance(field.type, type) else str(field.type)
-
-
-def _typed_values(
-    written: dict[str, RawValue], known: dict[str, str], also_known: Sequence[str] = ()
-) -> dict[str, Any]:
-    values = {}
-    for key, item in written.items():
-        if key not in known:
-            raise InputError(
-                f"{item.where}: {key} is not a setting; {suggestion(key, [*known, *also_known])}"
-            )
-        value = values[key] = typed(key, item, known[key])
-        for number in value if isinstance(value, list) else [value]:
-            _require_in_range(key, number, item.where)
-    return values
-
-
-def _require_in_range(key: str, value: Any, where: str) -> None:
-    for endings, (low, high) in _RANGES.items():
-        if re.search(f"({endings})$", key) and type(value) in (int, float) and not low <= value <= high:
-            one_sided = f"of at least {low:g}" if value < low else f"of at most {high}"
-            wanted = f"from {low:g} to {high:g}" if high <= 100 else one_sided
-            raise InputError(f"{where}: {key} is {value:g}; give a number {wanted}")
-
-
-def _corpora(key: str, written: RawValue) -> tuple[CorpusEntry, ...]:
-    example = "write each corpus in the recipe as `- {name: egyptian, path: corpora/mgb3}`"
-    if not isinstance(written.value, list):
-        raise InputError(f"{written.where}: {key} is not a list; {example}")
-    known = {field.name: _annotation(field) for field in fields(CorpusEntry)}
-    if key == "eval":
-        del known["probability"]
-    entries: dict[str, CorpusEntry] = {}
-    for item in written.value:
-        values = _typed_values(item.value, known) if isinstance(item.value, dict) else {}
-        if isinstance(item.value, str):
-            values = {"path": item.value}
-        if "path" not in values:
-            raise InputError(f"{item.where}: this corpus has no path; {example}")
-        try:
-            entry = CorpusEntry(**values)
-        except InputError as error:
-            raise InputError(f"{item.where}: {error}") from None
-        name = entry.name or default_name(entry.path)
-        if name in entries:
-            raise InputError(f"{item.where}: {key} has two corpora named {name}; give each its own name")
-        if entries and (entry.probability is None) != (next(iter(entries.values())).probability is None):
-            raise InputError(
-                f"{item.where}: only some corpora have a probability; give one to all or to none"
-            )
-        entries[name] = replace(entry, name=name)
-    return tuple(entries.values())

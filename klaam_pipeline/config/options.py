@@ -1,71 +1,139 @@
-"""How a corpus is read, and how audio is decoded. Each option is both a flag and a keyword."""
+"""The options for reading a corpus and for decoding audio. Each is both a flag and a Python keyword."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from klaam_pipeline.errors import InputError, require_choice
+from klaam_pipeline.config.constraints import BelowOne, NonNegative, OneOf, Positive, PositiveCount, Range
+from klaam_pipeline.config.validation import SettingError, validate_fields
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+SCRIPTS = ("auto", "buckwalter", "native")
+# Only for --help: the registry of readers checks the name, and is slow to import.
+FORMAT_NAMES = (
+    "mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, kaldi, lhotse, parquet, jsonl, table, subtitles, "
+    "textgrid, stm, ctm, sidecar, webdataset"
+)
+ENCODING_HELP = (
+    "the text encoding of the transcripts, such as iso-8859-6; not needed for UTF-8, Windows-1256 or a file "
+    "with a byte order mark"
+)
+
+DType = Annotated[str, OneOf(DTYPES)]
+Script = Annotated[str, OneOf(SCRIPTS)]
+_Channel = Annotated[int, Range(at_least=1, advice="channels count from 1, which is the left")]
+_Percentage = Annotated[float, Range(at_least=0, at_most=math.inf)]
+_Length = Annotated[float, Range(above=0, at_most=math.inf)]
+
+# The headings in --help.
+_READING = "reading the corpus"
+_COLUMNS = "column names (found automatically; give a number, from 1, where a table has no header)"
+_LANGUAGE_MODEL = "language model"
+_DECODING = "device and batching"
 
 
-def setting(default: Any, help: str, **metadata: bool) -> Any:
-    return field(default=default, metadata={"help": help, **metadata})
+def setting(default: Any, help: str, group: str, *, in_config: bool = False) -> Any:
+    """Return a dataclass field that is also a flag.
 
-
-def _column(holds: str) -> Any:
-    return setting(None, f"the column of {holds}; its number where there is no header")
+    Args:
+        default: The value when the setting is left out.
+        help: Its description in --help.
+        group: The heading that --help lists it under.
+        in_config: Whether it overrides the key of the same name in the model's configuration.
+    """
+    return field(default=default, metadata={"help": help, "group": group, "in_config": in_config})
 
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusOptions:
-    format: str | None = setting(None, "the corpus's layout; detected by default")
-    script: str = setting("auto", "buckwalter or native; detected in each file by default")
-    encoding: str | None = setting(
-        None, "the transcripts' encoding, where it is not UTF-8 or Windows-1256 and has no byte order mark"
-    )
-    config: str | None = setting(
-        None, "a Hub dataset's config, a language's folder, or MASC's clean or noisy"
-    )
-    channel: int | None = setting(None, "the channel to keep, from 1; by default all are mixed")
-    max_wmer: float = setting(80.0, "MGB-2 and QASR: the highest WMER to keep, in per cent")
-    tier: str | None = setting(None, "TextGrid: the one tier to read")
-    word_times: str | None = setting(None, "a CTM file in the corpus, by which long segments are split")
-    join_seconds: float | None = setting(None, "join short neighbours of one speaker up to this length")
-    dev_share: float = setting(0.0, "the share of train to set apart as dev")
-    test_share: float = setting(0.0, "the share of train to set apart as test")
+    """The options for reading a corpus. A bad value raises InputError."""
 
-    audio_column: str | None = _column("audio")
-    text_column: str | None = _column("transcripts")
-    start_column: str | None = _column("start times")
-    end_column: str | None = _column("end times")
-    duration_column: str | None = _column("durations")
-    speaker_column: str | None = _column("speakers")
-    id_column: str | None = _column("ids")
+    format: str | None = setting(None, f"the corpus format, detected by default: {FORMAT_NAMES}", _READING)
+    script: Script = setting(
+        "auto", "whether transcripts are Buckwalter transliteration; auto decides for each file", _READING
+    )
+    encoding: str | None = setting(None, ENCODING_HELP, _READING)
+    config: str | None = setting(
+        None,
+        "the subset to read: a Hub dataset's config, a language folder, or MASC's clean or noisy",
+        _READING,
+    )
+    channel: _Channel | None = setting(
+        None, "the audio channel to keep, counted from 1; by default all are mixed to mono", _READING
+    )
+    max_wmer: _Percentage = setting(
+        80.0, "MGB-2 and QASR: drop segments whose word matching error rate is higher, in per cent", _READING
+    )
+    tier: str | None = setting(None, "TextGrid: read only the tier of this name", _READING)
+    word_times: str | None = setting(
+        None, "a CTM file of word timestamps in the corpus, used to split long segments", _READING
+    )
+    join_seconds: _Length | None = setting(
+        None, "merge adjacent short segments of one speaker, up to this length", _READING
+    )
+    dev_share: BelowOne = setting(
+        0.0, "the fraction of train to hold out as a dev (validation) split", _READING
+    )
+    test_share: BelowOne = setting(0.0, "the fraction of train to hold out as a test split", _READING)
+
+    audio_column: str | None = setting(None, "the column of audio files", _COLUMNS)
+    text_column: str | None = setting(None, "the column of transcripts", _COLUMNS)
+    start_column: str | None = setting(None, "the column of start times", _COLUMNS)
+    end_column: str | None = setting(None, "the column of end times", _COLUMNS)
+    duration_column: str | None = setting(None, "the column of durations", _COLUMNS)
+    speaker_column: str | None = setting(None, "the column of speakers", _COLUMNS)
+    id_column: str | None = setting(None, "the column of segment ids", _COLUMNS)
 
     def __post_init__(self) -> None:
-        require_choice("script", self.script, ("auto", "buckwalter", "native"))
-        if self.channel is not None and self.channel < 1:
-            raise InputError(f"channel is {self.channel}; channels count from 1, which is the left")
-        if not (self.dev_share >= 0 and self.test_share >= 0 and self.dev_share + self.test_share < 1):
-            raise InputError(
-                "dev_share and test_share are fractions, such as 0.05, that add up to less than 1"
+        validate_fields(self)
+        if self.dev_share + self.test_share >= 1:
+            raise SettingError(
+                f"dev_share is {self.dev_share:g} and test_share is {self.test_share:g}; give fractions, "
+                "such as 0.05, that add up to less than 1",
+                "dev_share",
             )
-        if not (self.max_wmer >= 0 and (self.join_seconds is None or self.join_seconds > 0)):
-            raise InputError("max_wmer must be 0 or more, and join_seconds more than 0")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodingOptions:
-    lm: str | None = setting(None, "an ARPA language model, for beam search")
-    lm_weight: float | None = setting(None, "how much it counts; by default as tuned, or 0.5")
-    word_bonus: float | None = setting(None, "added for each word; by default as tuned, or 1")
-    unknown_penalty: float | None = setting(None, "for a word that it lacks; by default as tuned, or 6")
-    beam_size: int = setting(50, "default: 50; tune uses 25")
-    device: str | None = setting(None, "such as cpu or cuda:1; by default a GPU if there is one")
-    dtype: str = setting(
-        "auto", f"{', '.join(DTYPES)}; auto is bfloat16 where the hardware has it (default: %(default)s)"
+    """The options for running a model and decoding its output. A bad value raises InputError."""
+
+    lm: str | None = setting(
+        None,
+        "an n-gram language model in ARPA format, for beam search; without it decoding is greedy",
+        _LANGUAGE_MODEL,
     )
-    batch_seconds: float | None = setting(None, "audio in one batch; by default 240 on a GPU and 20 on a CPU")
-    window_seconds: float | None = setting(None, "by default the model's longest training clip, from 6 to 20")
-    target_lang: str | None = setting(None, "MMS: the adapter to use; ara where there is one")
-    fast_path: bool | None = setting(None, "a quicker way to the same output; on where it applies")
+    lm_weight: NonNegative | None = setting(
+        None, "the weight of the language model (alpha); by default the tuned value, or 0.5", _LANGUAGE_MODEL
+    )
+    word_bonus: float | None = setting(
+        None, "the word insertion bonus (beta); by default the tuned value, or 1", _LANGUAGE_MODEL
+    )
+    unknown_penalty: float | None = setting(
+        None, "the penalty for an out-of-vocabulary word; by default the tuned value, or 6", _LANGUAGE_MODEL
+    )
+    beam_size: PositiveCount = setting(50, "the beam width", _LANGUAGE_MODEL)
+    device: str | None = setting(
+        None, "the device, such as cpu or cuda:1; by default a GPU if there is one", _DECODING
+    )
+    dtype: DType = setting(
+        "auto", "the precision; auto is bfloat16 where the hardware supports it", _DECODING
+    )
+    batch_seconds: Positive | None = setting(
+        None, "the batch size, in seconds of audio; by default 240 on a GPU and 20 on a CPU", _DECODING
+    )
+    window_seconds: float | None = setting(
+        None,
+        "the length of the chunks that long audio is cut into; by default that of the model's longest "
+        "training clip, from 6 to 20",
+        _DECODING,
+    )
+    target_lang: str | None = setting(
+        None, "MMS: the language adapter to use; by default ara, if the model has it", _DECODING
+    )
+    fast_path: bool | None = setting(
+        None, "use the optimised forward pass, which gives the same output; on where it applies", _DECODING
+    )
+
+    def __post_init__(self) -> None:
+        validate_fields(self, skip=("device",))  # torch checks it, and also takes a torch.device

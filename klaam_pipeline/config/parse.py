@@ -1,9 +1,10 @@
-"""Settings as they are written, in YAML or as flags.
+"""Read settings from YAML, flags or Python values, and remember where each was written.
 
-Scalars stay text until their key's type is known. PyYAML's own typing reads 3e-5 as a string and `no` as
-False, and lets a repeated key win.
+Scalars stay text until their key's type is known, because PyYAML would read 3e-5 as a string and `no` as
+False. It would also let a repeated key win.
 """
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -17,19 +18,26 @@ from klaam_pipeline.files import read_lines
 
 MAX_RECIPE_BYTES = 2**20
 MAX_DEPTH = 20
-MAX_VALUES = 100_000  # aliases can multiply a small file
+MAX_VALUES = 100_000  # YAML aliases can multiply a small file
+NO_VALUE = object()  # the value of a flag that stands alone, such as --use_cpu
 
 
 @dataclass(frozen=True)
 class RawValue:
-    value: "str | list[RawValue] | dict[str, RawValue] | None"  # None is a flag with no value
-    where: str
+    """A setting's value before it is given its type."""
+
+    value: Any  # text, None, NO_VALUE, a Python scalar, or a list or dict of RawValue
+    where: str  # for messages: "recipe.yaml:3", "--seed" or "keyword argument"
 
 
-def read_yaml(file: Path) -> dict[str, RawValue]:
+RawSettings = dict[str, RawValue]
+
+
+def read_yaml(file: Path) -> RawSettings:
+    """Return the settings in a YAML or JSON file."""
     text = "\n".join(read_lines(file, MAX_RECIPE_BYTES))
     if file.suffix.lower() == ".json":
-        text = text.replace("\t", " ")  # JSON is YAML, but for the tabs that may indent it
+        text = text.replace("\t", " ")  # JSON is YAML, except that tabs may indent it
     try:
         _require_shallow(text, file)
         root = yaml.compose(text, yaml.SafeLoader)
@@ -40,71 +48,93 @@ def read_yaml(file: Path) -> dict[str, RawValue]:
         raise InputError(
             f"{where}: is not valid YAML ({problem}); check the indentation and quotes"
         ) from None
-    settings = _convert(root, file, count(), 0).value if root else {}
+    if root is None:
+        return {}
+    settings = _from_node(root, file, node_counter=count(), depth=0).value
     if not isinstance(settings, dict):
-        raise InputError(f"{file}:1: is not a recipe; write one `key: value` a line")
+        raise InputError(f"{file}:1: is not a recipe; write one `key: value` on each line")
     return settings
 
 
-def read_flags(words: Sequence[str]) -> dict[str, RawValue]:
-    """`--key value`, `--key=value`, `--key one two` and a bare `--key`. The last of a repeated flag wins."""
-    flags: dict[str, list[str]] = {}
-    values = None
+def read_flags(words: Sequence[str]) -> RawSettings:
+    """Return the settings in `--key value`, `--key=value`, `--key one two` and a bare `--key`.
+
+    The last of a repeated flag wins.
+    """
+    values_by_name: dict[str, list[str]] = {}
+    current_values = None
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            values = flags[name.replace("-", "_")] = [value] if equals else []
-        elif values is None:
+            current_values = [value] if equals else []
+            values_by_name[name.replace("-", "_")] = current_values
+        elif current_values is None:
             raise InputError(
                 f"{word}: is not a flag; give a recipe as --recipe FILE, and settings as --key value"
             )
         else:
-            values.append(word)
-    settings = {}
-    for name, values in flags.items():
-        items = [RawValue(value, f"--{name}") for value in values]
-        settings[name] = items[0] if len(items) == 1 else RawValue(items or None, f"--{name}")
-    return settings
+            current_values.append(word)
+    return {name: _from_flag(f"--{name}", values) for name, values in values_by_name.items()}
 
 
-def read_mapping(settings: Mapping[str, Any], where: str) -> dict[str, RawValue]:
-    """Return Python values as they would be written in a recipe."""
-    return {str(key): _from_python(value, where) for key, value in settings.items()}
+def read_mapping(settings: Mapping[str, Any], where: str) -> RawSettings:
+    """Return the settings in a dict of Python values. Messages about them begin with `where`."""
+    return {str(key): _from_python(value, where, depth=1) for key, value in settings.items()}
 
 
-def _from_python(value: Any, where: str) -> RawValue:
+def _from_flag(flag: str, values: list[str]) -> RawValue:
+    if not values:
+        return RawValue(NO_VALUE, flag)
+    if len(values) == 1:
+        return RawValue(values[0], flag)
+    return RawValue([RawValue(value, flag) for value in values], flag)
+
+
+def _from_python(value: Any, where: str, depth: int) -> RawValue:
+    if depth > MAX_DEPTH:
+        raise InputError(f"{where}: nests deeper than {MAX_DEPTH} levels; a recipe's keys are flat")
     if isinstance(value, Mapping):
-        return RawValue(read_mapping(value, where), where)
+        items = {str(key): _from_python(item, where, depth + 1) for key, item in value.items()}
+        return RawValue(items, where)
     if isinstance(value, list | tuple):
-        return RawValue([_from_python(item, where) for item in value], where)
-    return RawValue("null" if value is None else str(value), where)
+        return RawValue([_from_python(item, where, depth + 1) for item in value], where)
+    if isinstance(value, os.PathLike):
+        return RawValue(os.fspath(value), where)
+    if hasattr(value, "tolist"):  # a NumPy or torch number or array
+        return _from_python(value.tolist(), where, depth + 1)
+    return RawValue(value, where)
 
 
 def _require_shallow(text: str, file: Path) -> None:
+    """Refuse deep nesting before PyYAML's recursive composer overflows the stack."""
     depth = 0
     for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise InputError(f"{file}: nests deeper than {MAX_DEPTH} levels; a recipe's keys are flat")
 
 
-def _convert(node: yaml.Node, file: Path, seen: Iterator[int], depth: int) -> RawValue:
+def _from_node(node: yaml.Node, file: Path, node_counter: Iterator[int], depth: int) -> RawValue:
     where = f"{file}:{node.start_mark.line + 1}"
-    if depth > MAX_DEPTH or next(seen) > MAX_VALUES:
+    if depth > MAX_DEPTH or next(node_counter) > MAX_VALUES:
         raise InputError(
             f"{where}: expands past {MAX_DEPTH} levels or {MAX_VALUES:,} values; write it without aliases"
         )
+    if isinstance(node, yaml.ScalarNode):
+        return RawValue(None if node.tag.endswith(":null") else node.value, where)
     if isinstance(node, yaml.SequenceNode):
-        return RawValue([_convert(item, file, seen, depth + 1) for item in node.value], where)
-    if not isinstance(node, yaml.MappingNode):
-        return RawValue("null" if node.tag.endswith(":null") else node.value, where)
-    items: dict[str, RawValue] = {}
-    for key, value in node.value:
-        key_where = f"{file}:{key.start_mark.line + 1}"
-        if not isinstance(key, yaml.ScalarNode):
+        return RawValue([_from_node(item, file, node_counter, depth + 1) for item in node.value], where)
+    items: RawSettings = {}
+    for key_node, value_node in node.value:
+        key_where = f"{file}:{key_node.start_mark.line + 1}"
+        if not isinstance(key_node, yaml.ScalarNode):
             raise InputError(f"{key_where}: has a list or mapping as a key; write `key: value`")
-        name = key.value.replace("-", "_") if depth == 0 else key.value
-        if name in items:
-            raise InputError(f"{key_where}: {name} is also set at {items[name].where}; remove one")
-        items[name] = RawValue(_convert(value, file, seen, depth + 1).value, key_where)
+        key = key_node.value.replace("-", "_") if depth == 0 else key_node.value
+        if key in items:
+            raise InputError(f"{key_where}: {key} is also set at {items[key].where}; remove one")
+        value = _from_node(value_node, file, node_counter, depth + 1).value
+        items[key] = RawValue(value, key_where)
     return RawValue(items, where)

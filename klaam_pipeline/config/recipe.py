@@ -1,32 +1,47 @@
-"""What a recipe holds."""
+"""The settings of a training run."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from klaam_pipeline.config.options import CorpusOptions, setting
+from klaam_pipeline.config.constraints import (
+    Count,
+    NonNegative,
+    OneOf,
+    Positive,
+    PositiveCount,
+    Probability,
+    Range,
+)
+from klaam_pipeline.config.help_groups import (
+    ADAPTERS,
+    AUGMENTATION,
+    BATCHING,
+    DATA,
+    DROPOUT,
+    EVALUATION,
+    FILTERS,
+    FREEZING,
+    HARDWARE,
+    MODEL,
+    OPTIMIZER,
+    OUTPUT,
+)
+from klaam_pipeline.config.options import CorpusOptions, DType, Script, setting
+from klaam_pipeline.config.training_arguments import TRAINING_DEFAULTS, validate_training_arguments
+from klaam_pipeline.config.validation import SettingError, validate_fields
 
 DEFAULT_BATCH_SECONDS = 200.0
-# Defaults that differ from those of TrainingArguments, or that `plan` needs without importing it.
-TRAINING_DEFAULTS: dict[str, Any] = {
-    "do_train": True,
-    "do_eval": True,
-    "learning_rate": 3e-4,
-    "warmup_steps": 0.1,  # a fraction of the run
-    "num_train_epochs": 3.0,
-    "max_steps": -1,
-    "gradient_accumulation_steps": 1,
-    "seed": 42,
-    "logging_steps": 50,
-    "logging_nan_inf_filter": False,  # the filter logs a healthy loss while the weights are NaN
-    "save_total_limit": 2,
-    "hub_private_repo": True,
-}
+CORPUS_LISTS = ("train", "eval")
+NORMALIZATIONS = ("default", "diacritized", "folded")
+PROTOCOLS = ("mgb2", "mgb3")
+MIX_UNITS = ("clips", "seconds")
 
-
-def _config_key(help: str, default: Any = None) -> Any:
-    """A key that overrides the checkpoint's configuration where it is set."""
-    return setting(default, help, in_config=True)
+_Speed = Annotated[float, Range(at_least=0.5, at_most=2)]
+_Gain = Annotated[float, Range(at_least=0, at_most=40)]
+_SignalToNoise = Annotated[float, Range(at_least=-40, at_most=100)]
+_Temperature = Annotated[float, Range(above=0, advice="give 1 for shares by size, or more to even them out")]
+_WAVEFORM_AUGMENTATION = ("speed_perturbation", "gain_db", "noise_dir", "reverb_dir", "telephone_prob")
 
 
 def default_name(path: str) -> str:
@@ -36,106 +51,246 @@ def default_name(path: str) -> str:
 
 @dataclass(frozen=True)
 class CorpusEntry(CorpusOptions):
-    """One item of a recipe's `train` or `eval` list."""
+    """One item of a recipe's `train` or `eval` list: a corpus, and the options for reading it."""
 
     path: str
     name: str = ""
     split: str | None = None
-    probability: float | None = None
+    probability: Probability | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """The settings of a training run. A bad value raises InputError.
+
+    The fields that `setting` declares are recipe keys and flags. The keys of `training_arguments` and
+    `dataset_options` are written beside them, at the top level of a recipe.
+    """
+
     train: tuple[CorpusEntry, ...] = ()
     eval: tuple[CorpusEntry, ...] = ()
+    # The keywords for transformers.TrainingArguments, as JSON values.
     training_arguments: dict[str, Any] = field(default_factory=TRAINING_DEFAULTS.copy)
+    # How dataset_name is read. Its config is dataset_config_name.
+    dataset_options: CorpusOptions = field(default_factory=CorpusOptions)
 
     dataset_name: str | None = setting(
-        None, "one corpus's path or Hub id, in place of the train and eval lists"
+        None, "the path or Hub id of one corpus; it replaces a recipe's train and eval lists", DATA
     )
-    dataset_config_name: str | None = setting(None, "the config of dataset_name")
-    train_split_name: str | None = setting(None, "the split to train on, or several, as train+dev")
-    eval_split_name: str | None = setting(None, "the split to score; dev, or test if dev is trained on")
-    max_train_samples: int | None = setting(None, "keep only the first clips of each training corpus")
-    max_eval_samples: int | None = setting(None, "keep only the first clips of each evaluation corpus")
-    data_root: str = setting(".", "where relative corpus paths start")
-    cache_dir: str | None = setting(None, "where corpus files are prepared; by default below HF_HOME")
-    preprocessing_num_workers: int | None = setting(None, "processes that cut audio; by default one a core")
-    min_seconds: float | None = setting(None, "shortest training clip; 0.3 for corpus files")
-    max_seconds: float | None = setting(None, "longest training clip; 20 for corpus files")
-    min_align_score: float | None = setting(None, "leave out clips that prepare --align_model scored lower")
-    normalization: str = setting("default", "text profile: default, diacritized or folded")
-    protocol: str | None = setting(None, "score by a challenge's rules, mgb2 or mgb3, and not by the profile")
-    chars_to_ignore: list[str] | None = setting(None, "characters to delete from transcripts")
-
-    mix_by: str = setting("clips", "what a probability is a share of: clips or seconds")
-    temperature: float | None = setting(None, "derive the shares from corpus sizes, as size^(1/temperature)")
-    batch_seconds: float | Literal["auto"] = setting(
-        DEFAULT_BATCH_SECONDS, "clips x longest clip, for each device; auto finds what fits"
+    dataset_config_name: str | None = setting(
+        None, "the subset of dataset_name: a Hub config, a language folder, or MASC's clean or noisy", DATA
     )
-    group_by_length: bool = setting(True, "batch clips of similar length together")
+    train_split_name: str | None = setting(None, "the split to train on; join several as train+dev", DATA)
+    eval_split_name: str | None = setting(
+        None, "the split to evaluate on; by default dev, or test if dev is trained on", DATA
+    )
+    max_train_samples: PositiveCount | None = setting(
+        None, "use only the first N clips of each training corpus", DATA
+    )
+    max_eval_samples: PositiveCount | None = setting(
+        None, "use only the first N clips of each evaluation corpus", DATA
+    )
+    data_root: str = setting(".", "the folder that relative corpus paths start from", DATA)
+    cache_dir: str | None = setting(None, "the folder for prepared clips; by default under HF_HOME", DATA)
+    preprocessing_num_workers: PositiveCount | None = setting(
+        None, "the number of processes that cut audio; by default one for each CPU core", DATA
+    )
+    min_seconds: NonNegative | None = setting(
+        None, "the minimum duration of a training clip; by default 0.3 for a corpus not yet prepared", FILTERS
+    )
+    max_seconds: Positive | None = setting(
+        None, "the maximum duration of a training clip; by default 20 for a corpus not yet prepared", FILTERS
+    )
+    min_align_score: Probability | None = setting(
+        None, "drop clips with a lower alignment score, as given by prepare --align_model", FILTERS
+    )
+    normalization: Annotated[str, OneOf(NORMALIZATIONS)] = setting(
+        "default",
+        "the text normalisation; diacritized keeps diacritics, folded merges letter variants",
+        FILTERS,
+    )
+    protocol: Annotated[str, OneOf(PROTOCOLS)] | None = setting(
+        None, "score by a challenge's official rules instead of by normalization", EVALUATION
+    )
+    chars_to_ignore: list[str] | None = setting(None, "characters to delete from transcripts", FILTERS)
 
-    speed_perturbation: list[float] | None = setting(None, "speeds to draw from, such as 0.9 1.0 1.1")
-    gain_db: float = setting(0.0, "turn each clip up or down by at most this much")
-    noise_dir: str | None = setting(None, "a folder of noise recordings to mix in")
-    noise_prob: float = setting(0.5, "chance that a clip gets noise")
-    noise_min_snr_db: float = setting(5.0, "lowest ratio of speech to noise")
-    noise_max_snr_db: float = setting(20.0, "highest ratio of speech to noise")
-    reverb_dir: str | None = setting(None, "a folder of room impulse responses")
-    reverb_prob: float = setting(0.3, "chance that a clip gets reverberation")
-    telephone_prob: float = setting(0.0, "chance that a clip sounds like a call: band-pass, 8 kHz and mu-law")
+    mix_by: Annotated[str, OneOf(MIX_UNITS)] = setting(
+        "clips", "whether a corpus's probability is its share of the clips or of the audio", BATCHING
+    )
+    temperature: _Temperature | None = setting(
+        None, "temperature sampling: weight each corpus by size^(1/temperature)", BATCHING
+    )
+    batch_seconds: Positive | Literal["auto"] = setting(
+        DEFAULT_BATCH_SECONDS,
+        "the batch size on each device, in seconds of padded audio; auto finds what fits in memory",
+        BATCHING,
+    )
+    group_by_length: bool = setting(
+        True, "batch clips of similar length together, to reduce padding", BATCHING
+    )
 
-    model_name_or_path: str = setting("facebook/wav2vec2-xls-r-300m", "the checkpoint to start from")
-    init_head: str = setting("checkpoint", "where the CTC head starts from: checkpoint or random")
-    checkpoint_script: str = setting("auto", "how the checkpoint's vocabulary is spelt: buckwalter or native")
-    target_lang: str | None = setting(None, "MMS: the adapter to start from; ara where there is one")
-    adapters_only: bool | None = setting(None, "MMS: train only adapters and head; on if there are adapters")
-    freeze_feature_encoder: bool = setting(True, "leave the convolutional feature encoder as it is")
-    freeze_layers: int = setting(0, "leave this many of the lowest layers, and all below them, as they are")
+    speed_perturbation: list[_Speed] | None = setting(
+        None, "the speed factors to sample from, such as 0.9 1.0 1.1", AUGMENTATION
+    )
+    gain_db: _Gain = setting(0.0, "change each clip's volume by up to this many decibels", AUGMENTATION)
+    noise_dir: str | None = setting(None, "a folder of background noise recordings to mix in", AUGMENTATION)
+    noise_prob: Probability = setting(0.5, "the probability of adding noise to a clip", AUGMENTATION)
+    noise_min_snr_db: _SignalToNoise = setting(5.0, "the lowest signal-to-noise ratio", AUGMENTATION)
+    noise_max_snr_db: _SignalToNoise = setting(20.0, "the highest signal-to-noise ratio", AUGMENTATION)
+    reverb_dir: str | None = setting(None, "a folder of room impulse responses", AUGMENTATION)
+    reverb_prob: Probability = setting(0.3, "the probability of adding reverberation to a clip", AUGMENTATION)
+    telephone_prob: Probability = setting(
+        0.0, "the probability of simulating a telephone channel: band-pass, 8 kHz and mu-law", AUGMENTATION
+    )
+
+    model_name_or_path: str = setting(
+        "facebook/wav2vec2-xls-r-300m", "the pretrained checkpoint to fine-tune: a folder or a Hub id", MODEL
+    )
+    init_head: Annotated[str, OneOf(("checkpoint", "random"))] = setting(
+        "checkpoint", "initialise the CTC head from the checkpoint's head, or at random", MODEL
+    )
+    checkpoint_script: Script = setting(
+        "auto", "whether the checkpoint's vocabulary is Buckwalter transliteration", MODEL
+    )
+    target_lang: str | None = setting(
+        None, "MMS: the language adapter to start from; by default ara, if the model has it", ADAPTERS
+    )
+    adapters_only: bool | None = setting(
+        None, "MMS: train only the adapters and the CTC head; on if the model has adapters", ADAPTERS
+    )
+    freeze_feature_encoder: bool = setting(True, "freeze the convolutional feature encoder", FREEZING)
+    freeze_layers: Count = setting(0, "freeze the lowest N transformer layers, and all below them", FREEZING)
     cache_frozen_layers: bool = setting(
-        False, "compute the output of freeze_layers once, and keep it on disk"
+        False, "compute the output of the frozen layers once, and cache it on disk", FREEZING
     )
-    freeze_encoder_steps: int = setting(0, "train only the head for this many steps")
-    early_stopping_patience: int | None = setting(
-        None, "stop after this many evaluations without a better WER, and keep the best model"
+    freeze_encoder_steps: Count = setting(0, "train only the CTC head for the first N steps", FREEZING)
+    early_stopping_patience: PositiveCount | None = setting(
+        None, "stop after N evaluations without a better WER, and keep the best model", EVALUATION
     )
-    average_checkpoints: int | None = setting(
-        None, "end with the mean of this many best evaluations, or last checkpoints, unless it scores worse"
-    )
-    dtype: str | None = setting(
+    average_checkpoints: PositiveCount | None = setting(
         None,
-        "float32, bfloat16, float16 or auto; by default half precision on a GPU, and with auto on a CPU too",
+        "end with the average of the weights at the N best evaluations, or the last N checkpoints, unless "
+        "it scores worse",
+        OUTPUT,
     )
-    fast_path: bool | None = setting(None, "a quicker way to the same gradients; on where it applies")
-    overwrite_output_dir: bool = setting(False, "replace an earlier run in output_dir")
+    dtype: DType | None = setting(
+        None,
+        "the precision; by default mixed precision on a GPU and float32 on a CPU; auto also uses bfloat16 "
+        "on a CPU that supports it",
+        HARDWARE,
+    )
+    fast_path: bool | None = setting(
+        None, "use the optimised forward pass, which gives the same gradients; on where it applies", HARDWARE
+    )
+    overwrite_output_dir: bool = setting(
+        False, "replace an earlier run in output_dir instead of resuming it", OUTPUT
+    )
 
-    ctc_zero_infinity: bool = _config_key("ignore a clip whose loss is infinite", True)
-    num_hidden_layers: int | None = _config_key("keep only this many of the lowest transformer layers")
-    layerdrop: float | None = _config_key("chance of skipping a transformer layer")
-    attention_dropout: float | None = _config_key("dropout on attention weights")
-    activation_dropout: float | None = _config_key("dropout inside feed-forward blocks")
-    hidden_dropout: float | None = _config_key("dropout after attention and feed-forward blocks")
-    feat_proj_dropout: float | None = _config_key("dropout after the feature encoder")
-    final_dropout: float | None = _config_key("dropout before the CTC head")
-    mask_time_prob: float | None = _config_key("share of frames that SpecAugment masks")
-    mask_time_length: int | None = _config_key("frames in one SpecAugment mask")
-    mask_feature_prob: float | None = _config_key("share of channels that SpecAugment masks")
-    mask_feature_length: int | None = _config_key("channels in one SpecAugment mask")
-    adapter_attn_dim: int | None = _config_key("MMS: add new adapters of this width, such as 16")
-    add_adapter: bool | None = _config_key("w2v-BERT: add its convolutional adapter above the top layer")
-    output_hidden_size: int | None = _config_key("width of that adapter")
-    num_adapter_layers: int | None = _config_key("layers of that adapter")
-    adapter_kernel_size: int | None = _config_key("frames that each layer of that adapter convolves")
-    adapter_stride: int | None = _config_key("each layer of that adapter divides the frame rate by this")
+    # These override the checkpoint's configuration wherever they are not None.
+    ctc_zero_infinity: bool = setting(
+        True, "ignore a clip whose CTC loss is infinite", OPTIMIZER, in_config=True
+    )
+    num_hidden_layers: PositiveCount | None = setting(
+        None, "keep only the lowest N transformer layers", MODEL, in_config=True
+    )
+    layerdrop: Probability | None = setting(
+        None, "the probability of skipping a transformer layer", DROPOUT, in_config=True
+    )
+    attention_dropout: Probability | None = setting(
+        None, "dropout on attention weights", DROPOUT, in_config=True
+    )
+    activation_dropout: Probability | None = setting(
+        None, "dropout inside feed-forward blocks", DROPOUT, in_config=True
+    )
+    hidden_dropout: Probability | None = setting(
+        None, "dropout after attention and feed-forward blocks", DROPOUT, in_config=True
+    )
+    feat_proj_dropout: Probability | None = setting(
+        None, "dropout after the feature encoder", DROPOUT, in_config=True
+    )
+    final_dropout: Probability | None = setting(None, "dropout before the CTC head", DROPOUT, in_config=True)
+    mask_time_prob: Probability | None = setting(
+        None, "the fraction of frames that SpecAugment masks", DROPOUT, in_config=True
+    )
+    mask_time_length: PositiveCount | None = setting(
+        None, "the number of frames in one time mask", DROPOUT, in_config=True
+    )
+    mask_feature_prob: Probability | None = setting(
+        None, "the fraction of channels that SpecAugment masks", DROPOUT, in_config=True
+    )
+    mask_feature_length: PositiveCount | None = setting(
+        None, "the number of channels in one feature mask", DROPOUT, in_config=True
+    )
+    adapter_attn_dim: PositiveCount | None = setting(
+        None, "MMS: add new adapters of this width, such as 16", ADAPTERS, in_config=True
+    )
+    add_adapter: bool | None = setting(
+        None, "w2v-BERT: add a convolutional adapter above the top layer", ADAPTERS, in_config=True
+    )
+    output_hidden_size: PositiveCount | None = setting(
+        None, "the width of the convolutional adapter", ADAPTERS, in_config=True
+    )
+    num_adapter_layers: PositiveCount | None = setting(
+        None, "the number of layers in the convolutional adapter", ADAPTERS, in_config=True
+    )
+    adapter_kernel_size: PositiveCount | None = setting(
+        None, "the kernel size of each convolutional adapter layer", ADAPTERS, in_config=True
+    )
+    adapter_stride: PositiveCount | None = setting(
+        None, "the stride of each convolutional adapter layer", ADAPTERS, in_config=True
+    )
+
+    def __post_init__(self) -> None:
+        validate_fields(self, skip=(*CORPUS_LISTS, "training_arguments", "dataset_options"))
+        object.__setattr__(self, "training_arguments", validate_training_arguments(self.training_arguments))
+        for key in CORPUS_LISTS:
+            object.__setattr__(self, key, _validate_corpus_list(key, getattr(self, key)))
+        if type(self.dataset_options) is not CorpusOptions or self.dataset_options.config:
+            raise SettingError(
+                "dataset_options is not a CorpusOptions without a config; give one, and dataset_config_name"
+            )
+        if self.noise_min_snr_db > self.noise_max_snr_db:
+            raise SettingError(
+                f"noise_min_snr_db is {self.noise_min_snr_db:g}, and noise_max_snr_db only "
+                f"{self.noise_max_snr_db:g}; lower the first or raise the second",
+                "noise_min_snr_db",
+            )
+        if self.cache_frozen_layers:
+            self._require_cacheable()
 
     def dataset_entry(self) -> CorpusEntry | None:
         """Return the corpus that `dataset_name` names, with the options for reading it."""
         if not self.dataset_name:
             return None
-        return CorpusEntry(
-            self.dataset_name, default_name(self.dataset_name), config=self.dataset_config_name
-        )
+        options = asdict(self.dataset_options) | {"config": self.dataset_config_name}
+        return CorpusEntry(path=self.dataset_name, name=default_name(self.dataset_name), **options)
 
     @property
     def cached_layers(self) -> int:
+        """The number of transformer layers whose output is read from the cache."""
         return self.freeze_layers if self.cache_frozen_layers else 0
+
+    def _require_cacheable(self) -> None:
+        if not self.freeze_layers:
+            raise SettingError(
+                "cache_frozen_layers is set, but no layer is frozen; set freeze_layers too",
+                "cache_frozen_layers",
+            )
+        for key in _WAVEFORM_AUGMENTATION:
+            value = getattr(self, key)
+            if value and value != [1.0]:
+                raise SettingError(
+                    f"{key} changes the waveform, which cache_frozen_layers encodes only once; remove one "
+                    "of them, and augment cached frames with mask_time_prob",
+                    key,
+                )
+
+
+# The annotation of each key that is a field of Recipe.
+RECIPE_TYPES: dict[str, Any] = {key.name: key.type for key in fields(Recipe) if key.metadata}
+
+
+def _validate_corpus_list(key: str, entries: Any) -> tuple[CorpusEntry, ...]:
+    if isinstance(entries, list | tuple) and all(isinstance(entry, CorpusEntry) for entry in entries):
+        return tuple(entries)
+    raise SettingError(f"{key} is not a list of corpora; give CorpusEntry objects, or use make_recipe", key)

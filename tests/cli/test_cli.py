@@ -13,6 +13,7 @@ def test_help_imports_nothing_heavy(command):
     result = run_process(sys.executable, "-X", "importtime", "-m", "klaam_pipeline", *command, "--help")
     assert ("--batch_seconds" if command else "prepare") in result.stdout
     assert "numpy" not in result.stderr
+    assert "pydantic" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,8 @@ def test_help_imports_nothing_heavy(command):
         ("prepare . --output_dir out", "found no transcripts"),
         ("prepare . --output_dir out --format mgb9", "use one of mgb2"),
         ("prepare . --output_dir out --max_second 3", "did you mean '--max_seconds'"),
+        ("prepare . --output_dir out --workers=2", "did you mean '--num_workers'"),
+        ("prepare . --output_dir out --colour red", "see klaam-pipeline prepare --help"),
         ("prepare . --output_dir out --channel 0", "channels count from 1"),
         ("push . me/name", "neither a prepared dataset nor a finished run"),
         ("plan --recipe none.yaml", "none.yaml: No such file"),
@@ -32,6 +35,7 @@ def test_help_imports_nothing_heavy(command):
         ("transcribe . --model m", "holds no audio files"),
         ("transcribe a.wav --model .", "cannot be loaded"),
         ("transcribe a.wav --model . --lm_weight 1", "no language model"),
+        ("transcribe a.wav --model . --beam_size 0", "beam_size is 0"),
         ("transcribe a.wav b.wav --model m --format srt", "give --output_dir"),
         ("align a.wav a.txt --model m", "a.wav: is no file"),
         ("prepare . --output_dir out --min_align_score 0.5", "give --align_model"),
@@ -47,6 +51,16 @@ def test_a_mistake_gets_one_message_and_exit_code_2(cli, tmp_path, monkeypatch, 
     assert message in err
     assert err.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_plan_reads_dataset_name_with_corpus_flags_and_warns_once(cli, tmp_path):
+    recording(tmp_path / "c/a.wav")
+    write_rows(tmp_path / "c/a.jsonl", [{"audio": "a.wav", "kalam": "نعم"}])
+    flags = ["--text_column=kalam", "--model=base", "--hub_revision=v2", f"--cache_dir={tmp_path}/cache"]
+    code, out, err = cli("plan", "--json", "--dataset_name", tmp_path / "c", *flags)
+    assert code == 0
+    assert json.loads(out)["corpora"][0]["clips"] == 1
+    assert err.count("warning: --hub_revision: hub_revision has no effect") == 1
 
 
 def test_a_data_file_cannot_steer_the_terminal(cli, tmp_path):
@@ -77,11 +91,9 @@ def test_the_demo_runs_twice_and_shows_before_and_after(cli, tiny_model, tmp_pat
 def test_the_demo_is_small_and_never_trains_on_its_dev_sentences(tmp_path):
     corpora = ROOT / "klaam_pipeline/demo/corpora"
     assert sum(file.stat().st_size for file in corpora.rglob("*")) < 3e6
-    splits = [
-        split
-        for name in ("programmes", "subtitled")
-        for split in build_dataset(corpora / name, tmp_path / name).values()
-    ]
+    splits = []
+    for name in ("programmes", "subtitled"):
+        splits += build_dataset(corpora / name, tmp_path / name).values()
     texts = [normalize(text) for split in splits for text in split["text"][:]]
     assert len(set(texts)) == len(texts) == 176
 
@@ -91,4 +103,5 @@ def test_output_survives_a_locale_without_arabic(tmp_path):
     write_rows(tmp_path / "حلقات/a.jsonl", [{"audio": "a.wav", "text": "x"}])
     words = ["prepare", tmp_path / "حلقات", "--output_dir", tmp_path / "out"]
     result = run_process(sys.executable, "-m", "klaam_pipeline", *words, PYTHONIOENCODING="ascii")
-    assert (result.returncode, "Rejected rows: none" in result.stdout) == (0, True)
+    assert result.returncode == 0
+    assert "Rejected rows: none" in result.stdout

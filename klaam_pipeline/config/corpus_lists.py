@@ -1,0 +1,65 @@
+"""Build the corpora of a recipe's `train` and `eval` lists."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from klaam_pipeline.config.interpret import interpret, is_null
+from klaam_pipeline.config.parse import RawSettings, RawValue
+from klaam_pipeline.config.recipe import RECIPE_TYPES, CorpusEntry, default_name
+from klaam_pipeline.config.suggestions import nearest_setting
+from klaam_pipeline.config.validation import SettingError
+from klaam_pipeline.errors import InputError
+
+_ENTRY_TYPES: dict[str, Any] = {field.name: field.type for field in fields(CorpusEntry)}
+_EXAMPLE = "{name: egyptian, path: corpora/mgb3}"
+
+
+def build_corpus_list(list_name: str, raw: RawValue) -> tuple[CorpusEntry, ...]:
+    """Return the corpora under `train` or `eval`, each with a name that no other in the list has."""
+    if is_null(raw):
+        return ()
+    if not isinstance(raw.value, list):
+        raise InputError(f"{raw.where}: {list_name} is not a list; write it as [{_EXAMPLE}]")
+    entries: list[CorpusEntry] = []
+    for item in raw.value:
+        entry = _build_entry(list_name, item)
+        if any(entry.name == earlier.name for earlier in entries):
+            raise InputError(
+                f"{item.where}: {list_name} has two corpora named {entry.name}; give each its own name"
+            )
+        if entries and (entry.probability is None) != (entries[0].probability is None):
+            raise InputError(
+                f"{item.where}: only some corpora have a probability; give one to all or to none"
+            )
+        entries.append(entry)
+    return tuple(entries)
+
+
+def _build_entry(list_name: str, item: RawValue) -> CorpusEntry:
+    """Return the corpus that a mapping describes, or that a path alone names."""
+    settings: RawSettings = item.value if isinstance(item.value, dict) else {"path": item}
+    known_types = dict(_ENTRY_TYPES)
+    if list_name == "eval":
+        del known_types["probability"]
+    values = {}
+    for key, raw in settings.items():
+        if key not in known_types:
+            advice = _advice_for_unknown_key(key, list(known_types))
+            raise InputError(f"{raw.where}: {key} is not a setting of a corpus in {list_name}; {advice}")
+        values[key] = interpret(key, raw, known_types[key])
+    if "path" not in values:
+        raise InputError(f"{item.where}: this corpus has no path; write it as {_EXAMPLE}")
+    try:
+        entry = CorpusEntry(**values)
+    except SettingError as error:
+        raise InputError(f"{settings.get(error.key, item).where}: {error}") from None
+    return replace(entry, name=entry.name or default_name(entry.path))
+
+
+def _advice_for_unknown_key(key: str, known: list[str]) -> str:
+    if key in RECIPE_TYPES and not key.startswith("dataset_"):
+        return "move it to the top level of the recipe, where it applies to every corpus"
+    nearest = nearest_setting(key, known)
+    if nearest:
+        return f"did you mean {nearest!r}?"
+    return f"use one of {', '.join(known)}"

@@ -1,0 +1,31 @@
+"""The headings under which `train --help` lists the recipe keys."""
+
+DATA = "training data"
+FILTERS = "clip filters and text normalisation"
+MODEL = "model"
+OUTPUT = "output and checkpoints"
+OPTIMIZER = "training length and optimiser"
+BATCHING = "batching and mixing corpora"
+EVALUATION = "evaluation and logging"
+FREEZING = "freezing"
+AUGMENTATION = "augmentation"
+DROPOUT = "dropout and SpecAugment (by default as in the checkpoint)"
+ADAPTERS = "adapters"
+HARDWARE = "precision, memory and speed"
+HUB = "Hugging Face Hub"
+
+IN_ORDER = (
+    DATA,
+    MODEL,
+    OUTPUT,
+    OPTIMIZER,
+    BATCHING,
+    EVALUATION,
+    HARDWARE,
+    FILTERS,
+    FREEZING,
+    AUGMENTATION,
+    DROPOUT,
+    ADAPTERS,
+    HUB,
+)
