@@ -1,28 +1,65 @@
-"""Fine-tune wav2vec2 on long, timestamped Arabic recordings."""
+"""Fine-tune wav2vec2 on long, timestamped Arabic recordings.
+
+Example:
+    >>> import klaam_pipeline as kp
+    >>> run = kp.train(dataset_name="corpora/mgb3", output_dir="runs/mgb3")
+    >>> kp.Recognizer(run.output_dir).transcribe("episode.mp3").text
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from klaam_pipeline.clips.build import build_dataset
-    from klaam_pipeline.data.interleave import interleave
-    from klaam_pipeline.errors import InputError
-    from klaam_pipeline.inference.recognizer import Recognizer
-    from klaam_pipeline.sampling.bucketing import BucketBatchSampler
+    from klaam_pipeline.api import evaluate as evaluate
+    from klaam_pipeline.api import score as score
+    from klaam_pipeline.api import train as train
+    from klaam_pipeline.clips.build import build_dataset as build_dataset
+    from klaam_pipeline.data.interleave import interleave as interleave
+    from klaam_pipeline.errors import DivergenceError as DivergenceError
+    from klaam_pipeline.errors import HubUnreachableError as HubUnreachableError
+    from klaam_pipeline.errors import InputError as InputError
+    from klaam_pipeline.errors import OutOfMemoryError as OutOfMemoryError
+    from klaam_pipeline.inference.alignment.aligner import AlignedUtterance as AlignedUtterance
+    from klaam_pipeline.inference.alignment.aligner import Alignment as Alignment
+    from klaam_pipeline.inference.recognizer import Recognizer as Recognizer
+    from klaam_pipeline.inference.transcript import Transcript as Transcript
+    from klaam_pipeline.modeling.ctc.collator import CTCCollator as CTCCollator
+    from klaam_pipeline.sampling.bucketing import BucketBatchSampler as BucketBatchSampler
+    from klaam_pipeline.scoring.metric import ErrorRates as ErrorRates
+    from klaam_pipeline.scoring.metrics_schema import Metrics as Metrics
+    from klaam_pipeline.segment import Word as Word
+    from klaam_pipeline.training.result import TrainingRun as TrainingRun
 
-__all__ = ["BucketBatchSampler", "InputError", "Recognizer", "build_dataset", "interleave"]
-
-# Imported on first use, so that the command line starts at once.
+# Each name is imported on first use, so that the command line starts at once.
 _MODULES = {
+    "AlignedUtterance": "inference.alignment.aligner",
+    "Alignment": "inference.alignment.aligner",
     "BucketBatchSampler": "sampling.bucketing",
+    "CTCCollator": "modeling.ctc.collator",
+    "DivergenceError": "errors",
+    "ErrorRates": "scoring.metric",
+    "HubUnreachableError": "errors",
     "InputError": "errors",
+    "Metrics": "scoring.metrics_schema",
+    "OutOfMemoryError": "errors",
     "Recognizer": "inference.recognizer",
+    "TrainingRun": "training.result",
+    "Transcript": "inference.transcript",
+    "Word": "segment",
     "build_dataset": "clips.build",
+    "evaluate": "api",
     "interleave": "data.interleave",
+    "score": "api",
+    "train": "api",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,5 @@
 # Open-vocabulary Arabic from 4.5 hours of read speech. The run is sized for two CPU cores.
-# CORPUS_DIR holds commonlanguage/, read/, masc/ and captions.txt.gz; docs/recipes.md gives their sources.
+# CORPUS_DIR holds commonlanguage/, read/, masc/ and captions.txt.gz; docs/guides/recipes.md gives their sources.
 model_name_or_path: facebook/w2v-bert-2.0
 num_hidden_layers: 15  # letters are harder to read from the layers above
 freeze_layers: 15

@@ -1,0 +1,250 @@
+"""Training, evaluating and scoring from Python.
+
+Each function imports what it needs, so that `score` does not wait for torch.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+
+from klaam_pipeline import workflows
+from klaam_pipeline.config.options import DecodingOptions
+from klaam_pipeline.config.recipe import CorpusEntry
+from klaam_pipeline.errors import InputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict
+    from transformers import TrainerCallback
+
+    from klaam_pipeline.scoring.metrics_schema import Metrics
+    from klaam_pipeline.training.result import TrainingRun
+
+PathLike = str | os.PathLike[str]
+
+
+class CorpusKeywords(TypedDict, total=False):
+    """The keywords for reading a corpus. They are the flags of `klaam-pipeline prepare`."""
+
+    format: str | None
+    script: str
+    encoding: str | None
+    config: str | None
+    channel: int | None
+    max_wmer: float
+    tier: str | None
+    word_times: str | None
+    join_seconds: float | None
+    dev_share: float
+    test_share: float
+    audio_column: str | None
+    text_column: str | None
+    start_column: str | None
+    end_column: str | None
+    duration_column: str | None
+    speaker_column: str | None
+    id_column: str | None
+
+
+def train(
+    recipe: PathLike | Mapping[str, Any] | None = None,
+    *,
+    train: Sequence[PathLike | Dataset | DatasetDict | Mapping[str, Any]] | None = None,
+    eval: Sequence[PathLike | Dataset | DatasetDict | Mapping[str, Any]] | None = None,
+    output_dir: PathLike | None = None,
+    model: PathLike | None = None,
+    max_steps: int | None = None,
+    learning_rate: float | None = None,
+    batch_seconds: float | Literal["auto"] | None = None,
+    callbacks: Sequence[TrainerCallback] = (),
+    **recipe_keys: Any,
+) -> TrainingRun:
+    """Fine-tune a model, save it and evaluate it. If `output_dir` holds an unfinished run, resume that.
+
+    Keywords override the recipe. A named keyword that is None leaves the recipe's value.
+
+    Args:
+        recipe: A YAML or JSON file of settings, or a dict of the same keys.
+        train: The corpora to train on. Each is a path, a Hub id or a `datasets.Dataset` with audio and text.
+            To give one a share or a name, wrap it in a dict: `{"path": corpus, "probability": 0.7}`.
+        eval: The corpora to evaluate on, in the same form.
+        output_dir: The folder for checkpoints, the model and its report.
+        model: The checkpoint to start from, a folder or a Hub id. By default XLS-R 300M.
+        max_steps: The number of optimiser steps. By default, those of three epochs.
+        learning_rate: The peak learning rate. By default 3e-4.
+        batch_seconds: Seconds of padded audio in a batch, or "auto" for the most that fits. By default 200.
+        callbacks: transformers callbacks to add to the `Trainer`.
+        **recipe_keys: Any other recipe key, or field of `transformers.TrainingArguments`.
+
+    Returns:
+        The run, with its `output_dir` and `metrics`.
+
+    Raises:
+        InputError: A setting or a corpus is wrong, or `output_dir` holds a run with other settings.
+        OutOfMemoryError: The model or a batch does not fit on the device.
+        DivergenceError: The gradients or the weights stopped being finite.
+        HubUnreachableError: A model or a corpus had to be downloaded, and the Hub did not answer.
+
+    Example:
+        >>> clips = build_dataset("corpora/mgb3")
+        >>> run = train(train=[clips["train"]], eval=[clips["dev"]], output_dir="runs/a", max_steps=500)
+        >>> run.metrics["eval_wer"]
+    """
+    from klaam_pipeline.data.in_memory import make_recipe_with_datasets
+
+    named = {
+        "train": train,
+        "eval": eval,
+        "output_dir": output_dir,
+        "model": model,
+        "max_steps": max_steps,
+        "learning_rate": learning_rate,
+        "batch_seconds": batch_seconds,
+    }
+    overrides = {key: value for key, value in named.items() if value is not None} | recipe_keys
+    settings = make_recipe_with_datasets(recipe, overrides)  # a typo is reported before torch loads
+    from klaam_pipeline.training.run import run
+
+    return run(settings, callbacks)
+
+
+def evaluate(
+    corpus: PathLike | Dataset | DatasetDict,
+    *,
+    model: PathLike,
+    split: str | None = None,
+    output_dir: PathLike | None = None,
+    normalization: str | None = None,
+    protocol: str | None = None,
+    lm: PathLike | None = None,
+    lm_weight: float | None = None,
+    word_bonus: float | None = None,
+    unknown_penalty: float | None = None,
+    beam_size: int = 50,
+    device: str | None = None,
+    dtype: str = "float32",
+    batch_seconds: float | None = None,
+    target_lang: str | None = None,
+    fast_path: bool | None = None,
+    cache_dir: PathLike | None = None,
+    **reading: Unpack[CorpusKeywords],
+) -> Metrics:
+    """Transcribe a corpus with a model, and return its error rates.
+
+    Args:
+        corpus: A path, a Hub id or a `datasets.Dataset` with audio and text.
+        model: A CTC model's folder or Hub id.
+        split: The split to score. By default dev, or the only one.
+        output_dir: Where to write `metrics.json`, `hypotheses.jsonl` and `report.html`. By default nowhere.
+        normalization: "default", "diacritized", "folded" or "none". By default, the model's text profile.
+        protocol: "mgb2" or "mgb3", to score by that challenge's rules instead.
+        lm: An ARPA language model, for beam search. By default decoding is greedy.
+        lm_weight, word_bonus, unknown_penalty, beam_size: The beam search's settings, as for `Recognizer`.
+        device, batch_seconds, target_lang, fast_path: As for `Recognizer`.
+        dtype: The precision. In float32, a score depends neither on the hardware nor on batching.
+        cache_dir: Where the corpus is prepared. By default below `HF_HOME`.
+        **reading: How to read the corpus, such as `text_column`, as for `build_dataset`.
+
+    Returns:
+        What `metrics.json` holds, such as `wer` and `cer`, as fractions.
+
+    Raises:
+        InputError: A setting, the corpus or the model is wrong.
+        OutOfMemoryError: A batch does not fit on the device.
+        HubUnreachableError: The model or the corpus had to be downloaded, and the Hub did not answer.
+
+    Example:
+        >>> evaluate("corpora/mgb3", model="runs/mgb3", split="dev")["wer"]
+    """
+    from klaam_pipeline.data.in_memory import as_corpus_path
+    from klaam_pipeline.evaluation import evaluate as evaluation
+    from klaam_pipeline.report.page import write_report
+
+    _require_one_set_of_rules(protocol, normalization)
+    folder = Path(output_dir).expanduser() if output_dir else None
+    if folder:
+        evaluation.require_free(folder)
+    decoding = DecodingOptions(
+        lm=os.fspath(lm) if lm else None,
+        lm_weight=lm_weight,
+        word_bonus=word_bonus,
+        unknown_penalty=unknown_penalty,
+        beam_size=beam_size,
+        device=device,
+        dtype=dtype,
+        batch_seconds=batch_seconds,
+        target_lang=target_lang,
+        fast_path=fast_path,
+    )
+    cache = os.fspath(cache_dir) if cache_dir else None
+    path, name = as_corpus_path(corpus, cache)
+    decoder, clips, rules = workflows.load_for_evaluation(
+        CorpusEntry(path, name, split, **reading),
+        os.fspath(model),
+        decoding,
+        protocol=protocol,
+        normalization=normalization,
+        cache_dir=cache,
+    )
+    metrics = evaluation.evaluate(decoder, clips, rules, folder)
+    if folder:
+        write_report(folder)
+    return metrics
+
+
+def score(
+    *,
+    references: Sequence[str | Sequence[str]] | Path | Sequence[Path],
+    hypotheses: Sequence[str] | Path,
+    compare: Sequence[str] | Path | None = None,
+    normalization: str | None = None,
+    protocol: str | None = None,
+    script: str = "auto",
+    encoding: str | None = None,
+) -> Metrics:
+    """Return the error rates of hypotheses against references. It needs no audio and no model.
+
+    Give both as lists of transcripts, which are paired in order, or both as files, which are paired by id.
+
+    Args:
+        references: A transcript for each utterance, or a list of them where there are several annotators.
+            Or a `pathlib.Path` to Kaldi text, JSON lines or STM, or a list with one for each annotator.
+        hypotheses: A transcript for each utterance, or a `pathlib.Path` to Kaldi text, JSON lines or CTM.
+        compare: Another system's hypotheses, for a paired significance test.
+        normalization: "default", "diacritized", "folded" or "none". By default "default".
+        protocol: "mgb2" or "mgb3", to score by that challenge's rules instead.
+        script: "buckwalter" or "native". By default it is detected.
+        encoding: The files' encoding, where it is not UTF-8 or Windows-1256 and has no byte order mark.
+
+    Returns:
+        The error rates, such as `wer` and `cer`, as fractions, with their counts and confidence intervals.
+
+    Raises:
+        InputError: The two sides do not pair up, a file is malformed, or the references have no words.
+
+    Example:
+        >>> score(references=["نعم لا"], hypotheses=["نعم"])["wer"]
+        0.5
+    """
+    from klaam_pipeline.scoring.protocols import ScoringRules
+    from klaam_pipeline.scoring.score_files import score_files
+    from klaam_pipeline.scoring.score_texts import score_texts
+
+    _require_one_set_of_rules(protocol, normalization)
+    rules = ScoringRules(protocol, normalization or "default")
+    if not isinstance(hypotheses, Path):
+        if encoding:
+            raise InputError("encoding is given, but the transcripts are not files; remove it")
+        return score_texts(hypotheses, references, rules, script, compare)
+    annotators = [references] if isinstance(references, Path | str) else list(references)
+    files = [file for file in annotators if isinstance(file, Path)]
+    if not files or len(files) < len(annotators) or not (compare is None or isinstance(compare, Path)):
+        raise InputError("hypotheses is a file, so references and compare must be pathlib.Path objects too")
+    return score_files(hypotheses, files, rules, script, compare, encoding=encoding)
+
+
+def _require_one_set_of_rules(protocol: str | None, normalization: str | None) -> None:
+    if protocol and normalization:
+        raise InputError("protocol has its own normalisation, and normalization is given too; remove one")

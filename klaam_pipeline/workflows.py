@@ -1,0 +1,125 @@
+"""The steps of each command that joins several packages. The command line and the Python API call these.
+
+Each function imports what it needs, so that a command that runs no model does not wait for torch.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
+from klaam_pipeline.config.recipe import DEFAULT_BATCH_SECONDS, CorpusEntry, Recipe
+from klaam_pipeline.run_layout import REPORT_NAME, is_run
+
+if TYPE_CHECKING:
+    from klaam_pipeline.clips.model_pass import ModelPass
+    from klaam_pipeline.data.clip_set import ClipSet
+    from klaam_pipeline.data.plan import Plan
+    from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.lm.kneser_ney import NgramModel
+    from klaam_pipeline.scoring.protocols import ScoringRules
+
+logger = logging.getLogger(__name__)
+
+
+def prepare_corpus(
+    source: str,
+    output_dir: str,
+    options: CorpusOptions,
+    *,
+    split: str | None,
+    min_seconds: float | None,
+    max_seconds: float | None,
+    num_workers: int | None,
+    align_model: str | None,
+    align_dtype: str,
+    min_align_score: float,
+) -> Path:
+    """Cut a corpus into clips, write its report, and return the prepared folder."""
+    from klaam_pipeline.clips import build
+    from klaam_pipeline.report.page import write_report
+
+    corpus = build.read_split(source, options, split)
+    bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
+    model_pass = _load_model_pass(align_model, align_dtype, min_align_score) if align_model else None
+    folder = build.prepare(corpus, bounds, output_dir, None, num_workers, model_pass)
+    if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
+        write_report(folder)
+    return folder
+
+
+def plan_run(recipe: Recipe, world_size: int) -> Plan:
+    """Return what a recipe would train on, without loading its model."""
+    from klaam_pipeline.data.filters import select_trainable
+    from klaam_pipeline.data.load import load_data
+    from klaam_pipeline.data.plan import make_schedule, summarize
+    from klaam_pipeline.frames import wav2vec2_frames
+
+    corpora, _ = load_data(recipe)
+    corpora, _ = select_trainable(corpora, recipe, wav2vec2_frames)
+    batch_seconds = recipe.batch_seconds
+    if batch_seconds == "auto":
+        batch_seconds = DEFAULT_BATCH_SECONDS
+        logger.info("Only train can find batch_seconds; this plan assumes %g", batch_seconds)
+    schedule = make_schedule(recipe, corpora, world_size, batch_seconds)
+    return summarize(schedule, corpora, world_size)
+
+
+def load_for_evaluation(
+    entry: CorpusEntry,
+    model: str,
+    decoding: DecodingOptions,
+    *,
+    protocol: str | None,
+    normalization: str | None,
+    cache_dir: str | None,
+) -> tuple[Decoder, ClipSet, ScoringRules]:
+    """Return the decoder, the clips and the scoring rules. The rules default to the model's own."""
+    from klaam_pipeline.data.load import load_for_scoring
+    from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.scoring.protocols import ScoringRules
+
+    rules = ScoringRules(protocol, normalization or "default") if protocol or normalization else None
+    clips = load_for_scoring(entry, Recipe(cache_dir=cache_dir))
+    decoder = Decoder(model, decoding)
+    return decoder, clips, rules or decoder.model.rules
+
+
+def build_language_model(
+    sources: Sequence[str],
+    output: Path,
+    options: CorpusOptions,
+    *,
+    order: int,
+    split: str,
+    normalization: str,
+) -> NgramModel:
+    """Estimate an n-gram model from text files, corpora and runs, and write it as an ARPA file."""
+    from klaam_pipeline.lm import arpa, kneser_ney
+    from klaam_pipeline.scoring.protocols import ScoringRules
+
+    normalize = ScoringRules(None, normalization)
+    arpa.require_replaceable(output)
+    model = kneser_ney.estimate(map(normalize, _read_sentences(sources, split, options)), order)
+    arpa.write(model, output)
+    return model
+
+
+def _load_model_pass(model: str, dtype: str, min_score: float) -> ModelPass:
+    from klaam_pipeline.clips.model_pass import ModelPass
+    from klaam_pipeline.inference.acoustic_model import AcousticModel
+    from klaam_pipeline.inference.alignment.aligner import Aligner
+
+    return ModelPass(Aligner(AcousticModel(model, DecodingOptions(dtype=dtype))), min_score)
+
+
+def _read_sentences(sources: Sequence[str], split: str, options: CorpusOptions) -> Iterator[str]:
+    from klaam_pipeline.data.load import training_text
+    from klaam_pipeline.lm.sentences import read_sentences
+
+    for source in sources:
+        path = Path(source).expanduser()
+        yield from training_text(path) if is_run(path) else read_sentences(source, split, options)
