@@ -1,6 +1,7 @@
 """Error rates as an evaluate.Metric that needs no download."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import datasets
 import evaluate
@@ -8,6 +9,7 @@ import evaluate
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring.error_rates import Scores, Utterance
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.score_texts import as_hypotheses, as_references
 
 Reference = str | Sequence[str]  # one transcript, or one for each annotator
 
@@ -80,7 +82,9 @@ class ErrorRates(evaluate.Metric):
         self, *, predictions: Iterable[str] | None = None, references: Iterable[Reference] | None = None
     ) -> None:
         """Keep utterances for the next `compute`, which describes the arguments."""
-        self._add_checked(_as_list("predictions", predictions), _as_list("references", references))
+        by_annotator = as_references(references)
+        hypotheses = as_hypotheses("predictions", predictions, len(by_annotator))
+        super().add_batch(predictions=hypotheses, references=by_annotator)
 
     def add(
         self,
@@ -91,23 +95,9 @@ class ErrorRates(evaluate.Metric):
         references: Reference | None = None,
     ) -> None:
         """Keep one utterance for the next `compute`. As in `evaluate`, the plural names work too."""
-        self._add_checked(
-            [predictions if prediction is None else prediction],
-            [references if reference is None else reference],
-        )
-
-    def _add_checked(self, predictions: list[object], references: list[object]) -> None:
-        """Check a whole batch before keeping any of it."""
-        if len(predictions) != len(references):
-            raise InputError(
-                f"there are {len(predictions):,} predictions and {len(references):,} references; give one "
-                "reference for each prediction, or one list of references if there are several annotators"
-            )
-        for row, prediction in enumerate(predictions):
-            if not isinstance(prediction, str):
-                raise InputError(f"predictions[{row}] is {prediction!r:.60}; give the text as a string")
-        by_annotator = [_as_annotations(row, reference) for row, reference in enumerate(references)]
-        super().add_batch(predictions=predictions, references=by_annotator)
+        hypothesis: Any = predictions if prediction is None else prediction
+        annotations: Any = references if reference is None else reference
+        self.add_batch(predictions=[hypothesis], references=[annotations])
 
     def _info(self) -> evaluate.MetricInfo:
         text = datasets.Value("string")
@@ -133,23 +123,3 @@ class ErrorRates(evaluate.Metric):
             for row, (hypothesis, corpus) in enumerate(zip(predictions, corpora, strict=True))
         ]
         return Scores(utterances, rules).rates()
-
-
-def _as_list(argument: str, values: object) -> list[object]:
-    # Iterating over a string or a dictionary would score its characters or its keys.
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise InputError(f"{argument} is {values!r:.60}; give a list with one item for each utterance")
-    return list(values)
-
-
-def _as_annotations(row: int, reference: object) -> list[str]:
-    """Return one utterance's reference as a list with a text for each annotator."""
-    if isinstance(reference, str):
-        return [reference]
-    if isinstance(reference, Iterable) and not isinstance(reference, Mapping):
-        texts = list(reference)
-        if texts and all(isinstance(text, str) for text in texts):
-            return texts
-    raise InputError(
-        f"references[{row}] is {reference!r:.60}; give a string, or a list with a string for each annotator"
-    )

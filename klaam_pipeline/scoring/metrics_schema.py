@@ -117,10 +117,10 @@ class RateComparison(TypedDict):
 class Comparison(TypedDict):
     """A second system beside the first.
 
-    `file` holds the second system's hypotheses. The last three keys are as in `Metrics`, for that system.
+    `file` holds the second system's hypotheses, if a file did. The last three keys are as in `Metrics`.
     """
 
-    file: str
+    file: NotRequired[str]
     wer: RateComparison
     cer: RateComparison
     mr_wer: NotRequired[RateComparison]

@@ -10,8 +10,9 @@ import numpy as np
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.scoring.error_rates import Results, Scores, Utterance
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.score_texts import expects_buckwalter
 from klaam_pipeline.scoring.transcript_files import Line, Transcripts, read_transcripts
-from klaam_pipeline.text.buckwalter import has_arabic_letters, is_buckwalter, is_buckwalter_file
+from klaam_pipeline.text.buckwalter import is_buckwalter_file
 
 _LinesByChannel = dict[str, list[Line]]
 
@@ -68,10 +69,7 @@ def _convert_buckwalter(
     files: list[Transcripts], rules: ScoringRules, script: str
 ) -> tuple[list[Transcripts], list[str]]:
     """Return the files with Buckwalter converted to Arabic script, and the names of those converted."""
-    # A short file may not show by itself that it is Buckwalter, but does beside Arabic in either script.
-    is_arabic = bool(rules.protocol) or any(
-        has_arabic_letters(transcripts.texts) or is_buckwalter(transcripts.texts) for transcripts in files
-    )
+    is_arabic = expects_buckwalter((transcripts.texts for transcripts in files), rules)
     native_files = []
     converted_names = []
     for transcripts in files:
