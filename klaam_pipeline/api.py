@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
 from klaam_pipeline import workflows
 from klaam_pipeline.config.options import DecodingOptions
@@ -191,7 +191,7 @@ def evaluate(
     metrics = evaluation.evaluate(decoder, clips, rules, folder)
     if folder:
         write_report(folder)
-    return metrics
+    return cast("Metrics", metrics)
 
 
 def score(
@@ -237,12 +237,12 @@ def score(
     if not isinstance(hypotheses, Path):
         if encoding:
             raise InputError("encoding is given, but the transcripts are not files; remove it")
-        return score_texts(hypotheses, references, rules, script, compare)
+        return cast("Metrics", score_texts(hypotheses, references, rules, script, compare))
     annotators = [references] if isinstance(references, Path | str) else list(references)
     files = [file for file in annotators if isinstance(file, Path)]
     if not files or len(files) < len(annotators) or not (compare is None or isinstance(compare, Path)):
         raise InputError("hypotheses is a file, so references and compare must be pathlib.Path objects too")
-    return score_files(hypotheses, files, rules, script, compare, encoding=encoding)
+    return cast("Metrics", score_files(hypotheses, files, rules, script, compare, encoding=encoding))
 
 
 def _require_one_set_of_rules(protocol: str | None, normalization: str | None) -> None:

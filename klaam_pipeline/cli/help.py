@@ -6,7 +6,7 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from klaam_pipeline.config import help_groups
-from klaam_pipeline.config.constraints import accepted_types, alternatives
+from klaam_pipeline.config.constraints import Alternative, accepted_types, alternatives
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.training_arguments import DeclaredArguments
@@ -60,7 +60,7 @@ def add_setting_flags(parser: ArgumentParser, settings: Iterable[Field[Any]]) ->
         group = parser.add_argument_group(heading)
         for field in group_fields:
             flag = f"--{field.name}"
-            value_type = alternatives(field.type)[0].type
+            value_type = _first_type(field).type
             description = field.metadata["help"]
             if value_type is bool:
                 group.add_argument(flag, action="store_true", default=field.default, help=description)
@@ -120,9 +120,14 @@ def _value_format(field: Field[Any]) -> dict[str, Any]:
     return {"metavar": _placeholder(field), "nargs": "+" if list in types else None}
 
 
+def _first_type(field: Field[Any]) -> Alternative:
+    annotation: Any = field.type
+    return alternatives(annotation)[0]
+
+
 def _placeholder(field: Field[Any]) -> str:
     """Return what stands for the flag's value in --help: its choices, or a word for its type."""
-    alternative = alternatives(field.type)[0]
+    alternative = _first_type(field)
     if alternative.type is list:
         alternative = alternatives(alternative.item)[0]
     if alternative.choices:

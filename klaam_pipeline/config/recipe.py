@@ -262,7 +262,7 @@ class Recipe:
         """Return the corpus that `dataset_name` names, with the options for reading it."""
         if not self.dataset_name:
             return None
-        options = asdict(self.dataset_options) | {"config": self.dataset_config_name}
+        options: dict[str, Any] = asdict(self.dataset_options) | {"config": self.dataset_config_name}
         return CorpusEntry(path=self.dataset_name, name=default_name(self.dataset_name), **options)
 
     @property

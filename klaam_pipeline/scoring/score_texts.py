@@ -27,7 +27,9 @@ def score_texts(
     scores = Scores(_utterances(sides["hypotheses"], sides["references"]), rules)
     results = scores.results() | {"read_as_buckwalter": buckwalter_names}
     if other is not None:
-        results["comparison"] = scores.compare(Scores(_utterances(sides["compare"], sides["references"]), rules))
+        results["comparison"] = scores.compare(
+            Scores(_utterances(sides["compare"], sides["references"]), rules)
+        )
     return results
 
 

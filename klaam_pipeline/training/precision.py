@@ -27,7 +27,7 @@ def precision_arguments(
         training_arguments: The recipe's, which may hold bf16 and fp16.
         device: The device that will train.
     """
-    flags = {key: training_arguments[key] for key in ("bf16", "fp16") if key in training_arguments}
+    flags = {key: value for key, value in training_arguments.items() if key in ("bf16", "fp16")}
     if flags.get("bf16") and flags.get("fp16"):
         raise InputError("bf16 and fp16 are both set; remove one")
     chosen = _choose_mixed_precision(dtype, flags, device)
