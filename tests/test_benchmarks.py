@@ -32,6 +32,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads memory fr
 
 
 @linux_only
+@pytest.mark.slow
 def test_training_gives_each_peer_about_our_audio_per_step():
     printed = benchmark(
         "training", "--model=tiny", "--clips=200", "--rounds=1", "--steps=8", "--warm_steps=1"
@@ -49,14 +50,15 @@ def test_training_gives_each_peer_about_our_audio_per_step():
     [
         ("planning", ["--clips=10000"], r"BucketBatchSampler +\d"),
         ("prepare", ["--minutes=0.5", "--formats=mp3"], r"lhotse \(default\) +\d"),
-        ("loader", ["--clips=300", "--batches=3"], "After 300 rows"),
-        ("start", ["--clips=10"], r"Memory then.* \d+ MiB"),
+        pytest.param("loader", ["--clips=300", "--batches=3"], "After 300 rows", marks=pytest.mark.slow),
+        pytest.param("start", ["--clips=10"], r"Memory then.* \d+ MiB", marks=pytest.mark.slow),
     ],
 )
 def test_the_others_run_to_their_end(name, flags, last_line):
     assert re.match(last_line, benchmark(name, "--rounds=1", *flags).splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_transcribing_scores_both(speller, tiny_recipe):
     printed = benchmark(
         "transcribe", speller, tiny_recipe.with_name("large"), "--minutes=1", "--recordings=1"
@@ -64,6 +66,7 @@ def test_transcribing_scores_both(speller, tiny_recipe):
     assert figures(printed, "ours")[-1] == pytest.approx(figures(printed, "pipeline")[-1], abs=3)
 
 
+@pytest.mark.slow
 def test_convergence_of_a_model_that_has_learnt_already(finished, tiny_recipe):
     flags = [f"--recipe={tiny_recipe}", f"--model_name_or_path={finished}", "--seeds=1"]
     printed = benchmark("convergence", tiny_recipe.parent, *flags)

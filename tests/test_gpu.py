@@ -41,7 +41,12 @@ def test_the_fast_path_passes_its_check_on_a_gpu(tiny_recipe, tmp_path, encoder,
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--fp16"], ["--gradient_checkpointing"], pytest.param(["--torch_compile"], marks=needs_compiler)],
+    [
+        [],
+        ["--fp16"],
+        ["--gradient_checkpointing"],
+        pytest.param(["--torch_compile"], marks=[needs_compiler, pytest.mark.slow]),
+    ],
 )
 def test_the_fast_path_has_the_losses_of_the_stock_one(tiny_recipe, tmp_path, flags):
     """This runs on the CPU where there is no GPU."""

@@ -11,8 +11,8 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 SCRIPTS = ("auto", "buckwalter", "native")
 # Only for --help: the registry of readers checks the name, and is slow to import.
 FORMAT_NAMES = (
-    "mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, kaldi, lhotse, parquet, jsonl, table, subtitles, "
-    "textgrid, stm, ctm, sidecar, webdataset"
+    "arrow, mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, kaldi, lhotse, parquet, jsonl, table, "
+    "subtitles, textgrid, stm, ctm, sidecar, webdataset"
 )
 ENCODING_HELP = (
     "the text encoding of the transcripts, such as iso-8859-6; not needed for UTF-8, Windows-1256 or a file "

@@ -78,7 +78,7 @@ def test_mgb3_protocol_counts_annotators_within_each_corpus():
         ({"predictions": [""], "references": [""]}, "no words"),
         ({"predictions": ["a", "b"], "references": ["a"]}, "2 predictions and 1 references"),
         ({"predictions": ["a"]}, "references is None"),
-        ({"predictions": "ab", "references": "ab"}, "predictions is 'ab'; give a list"),
+        ({"predictions": "ab", "references": "ab"}, "references is 'ab'; give a list"),
         ({"predictions": ["a", [4, 7]], "references": ["a", "b"]}, r"predictions\[1\] is \[4, 7\]"),
         ({"predictions": ["a", "b"], "references": ["a", None]}, r"references\[1\] is None"),
         ({"predictions": ["a"], "references": [[]]}, r"references\[0\] is \[\]"),
