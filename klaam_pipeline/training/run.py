@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments, set_seed
 
-from klaam_pipeline.clips.build import cache_folder
+from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
