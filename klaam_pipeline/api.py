@@ -33,6 +33,7 @@ class CorpusKeywords(TypedDict, total=False):
     encoding: str | None
     config: str | None
     channel: int | None
+    audio_track: int | None
     max_wmer: float
     tier: str | None
     word_times: str | None
@@ -138,7 +139,7 @@ def evaluate(
         model: A CTC model's folder or Hub id.
         split: The split to score. By default dev, or the only one.
         output_dir: Where to write `metrics.json`, `hypotheses.jsonl` and `report.html`. By default nowhere.
-        normalization: "default", "diacritized", "folded" or "none". By default, the model's text profile.
+        normalization: A text profile, such as "spoken", or "none". By default, the model's text profile.
         protocol: "mgb2" or "mgb3", to score by that challenge's rules instead.
         lm: An ARPA language model, for beam search. By default decoding is greedy.
         lm_weight, word_bonus, unknown_penalty, beam_size: The beam search's settings, as for `Recognizer`.
@@ -203,6 +204,9 @@ def score(
     protocol: str | None = None,
     script: str = "auto",
     encoding: str | None = None,
+    hypothesis_column: str | None = None,
+    reference_column: str | None = None,
+    split: str | None = None,
 ) -> Metrics:
     """Return the error rates of hypotheses against references. It needs no audio and no model.
 
@@ -210,13 +214,15 @@ def score(
 
     Args:
         references: A transcript for each utterance, or a list of them where there are several annotators.
-            Or a `pathlib.Path` to Kaldi text, JSON lines or STM, or a list with one for each annotator.
-        hypotheses: A transcript for each utterance, or a `pathlib.Path` to Kaldi text, JSON lines or CTM.
+            Or a `pathlib.Path` to a transcript file or a corpus, or a list with one for each annotator.
+        hypotheses: A transcript for each utterance, or a `pathlib.Path` to a transcript file.
         compare: Another system's hypotheses, for a paired significance test.
-        normalization: "default", "diacritized", "folded" or "none". By default "default".
+        normalization: A text profile, such as "spoken", or "none". By default "default".
         protocol: "mgb2" or "mgb3", to score by that challenge's rules instead.
         script: "buckwalter" or "native". By default it is detected.
         encoding: The files' encoding, where it is not UTF-8 or Windows-1256 and has no byte order mark.
+        hypothesis_column, reference_column: The columns of text, where their names are not recognised.
+        split: The split to score, where the references are a corpus. By default dev, or the only one.
 
     Returns:
         The error rates, such as `wer` and `cer`, as fractions, with their counts and confidence intervals.
@@ -234,15 +240,21 @@ def score(
 
     _require_one_set_of_rules(protocol, normalization)
     rules = ScoringRules(protocol, normalization or "default")
+    reading = {
+        "encoding": encoding,
+        "hypothesis_column": hypothesis_column,
+        "reference_column": reference_column,
+        "split": split,
+    }
     if not isinstance(hypotheses, Path):
-        if encoding:
-            raise InputError("encoding is given, but the transcripts are not files; remove it")
+        if given := [keyword for keyword, value in reading.items() if value]:
+            raise InputError(f"{given[0]} is given, but the transcripts are not files; remove it")
         return cast("Metrics", score_texts(hypotheses, references, rules, script, compare))
     annotators = [references] if isinstance(references, Path | str) else list(references)
     files = [file for file in annotators if isinstance(file, Path)]
     if not files or len(files) < len(annotators) or not (compare is None or isinstance(compare, Path)):
         raise InputError("hypotheses is a file, so references and compare must be pathlib.Path objects too")
-    return cast("Metrics", score_files(hypotheses, files, rules, script, compare, encoding=encoding))
+    return cast("Metrics", score_files(hypotheses, files, rules, script, compare, **reading))
 
 
 def _require_one_set_of_rules(protocol: str | None, normalization: str | None) -> None:

@@ -10,6 +10,13 @@ class InputError(ValueError):
     It is a mistake in a file or a setting, unless it is one of the subclasses.
     """
 
+    def __str__(self) -> str:
+        message = super().__str__()
+        # torch raises a loader worker's error again, with the worker's traceback before the message.
+        if message.startswith(f"Caught {type(self).__name__} in DataLoader worker"):
+            return message.rpartition(f".{type(self).__name__}: ")[2].strip()
+        return message
+
 
 class OutOfMemoryError(InputError):
     """The model or a batch does not fit in the device's memory."""

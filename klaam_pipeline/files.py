@@ -19,6 +19,8 @@ from klaam_pipeline.errors import InputError
 logger = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 2**31
+MAX_DOCUMENT_BYTES = 2**29  # of XML or JSON that is parsed whole
+MAX_LINE_LENGTH = 2**24  # characters; the timed words of a ten-hour recording have half as many
 _PEEK_BYTES = 2**16
 _BLOCK_BYTES = 2**24
 # Not str.splitlines, which also breaks at U+2028 and U+0085 inside a transcript.
@@ -56,8 +58,14 @@ class Decoded:
 def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES, *, encoding: str | None = None) -> list[str]:
     """Return the lines of a text file, without their endings. See `decode` for the encodings."""
     text = decode(read_bytes(path, max_bytes), path, encoding).text
+    lines = _LINE_BREAK.split(text) if "\r" in text else text.split("\n")
+    if max(map(len, lines)) > MAX_LINE_LENGTH:
+        number = next(number for number, line in enumerate(lines, start=1) if len(line) > MAX_LINE_LENGTH)
+        raise InputError(
+            f"{path}:{number}: is over the limit of {MAX_LINE_LENGTH:,} characters; split the line"
+        )
     # Files joined with cat have a byte order mark at each seam.
-    return [line.removeprefix("\ufeff") for line in _LINE_BREAK.split(text)]
+    return [line.removeprefix("\ufeff") for line in lines]
 
 
 def read_numbered_lines(path: Path, *, encoding: str | None = None) -> Iterator[tuple[int, str]]:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from klaam_pipeline.errors import InputError
 
+MAX_NAME_LENGTH = 1_000  # characters of an id, a recording or a speaker
+
 
 class Reason(StrEnum):
     """Why a row became no clip. The values are stored in rejected.jsonl."""
@@ -20,6 +22,7 @@ class Reason(StrEnum):
     PAST_END = "past_end"
     MISSING_AUDIO = "missing_audio"
     CORRUPT_AUDIO = "corrupt_audio"
+    SILENT = "silent"
     REPEATED_CAPTION = "repeated_caption"
     FILTERED = "filtered"
     MISALIGNED = "misaligned"
@@ -34,6 +37,7 @@ class Rejection:
     line: int  # 0 stands for the whole file
     reason: Reason
     message: str
+    split: str = ""  # empty if the row was rejected before its split was known
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Rejection":
@@ -44,6 +48,7 @@ class Rejection:
             line=row["line"],
             reason=Reason(row["reason"]),
             message=row["message"],
+            split=row.get("split", ""),
         )
 
     def __str__(self) -> str:
@@ -57,8 +62,15 @@ class Origin:
     file: str  # relative to the corpus folder
     line: int = 0
 
-    def reject(self, id: str, reason: Reason, message: str) -> Rejection:
-        return Rejection(id=id, file=self.file, line=self.line, reason=reason, message=message)
+    def reject(self, id: str, reason: Reason, message: str, split: str = "") -> Rejection:
+        return Rejection(
+            id=id[:MAX_NAME_LENGTH],
+            file=self.file,
+            line=self.line,
+            reason=reason,
+            message=message[: 2 * MAX_NAME_LENGTH],  # it may quote a cell of any length
+            split=split,
+        )
 
 
 class RowError(InputError):
@@ -84,11 +96,12 @@ class Member(NamedTuple):
 
 
 class AudioRef(NamedTuple):
-    """Where a recording is stored, and which of its channels is wanted."""
+    """Where a recording is stored, and which of its tracks and channels is wanted."""
 
     file: Path
     member: Member | None = None
     channel: int | None = None  # from 1; None mixes all
+    track: str = ""  # an FFmpeg stream specifier, such as a:1; empty chooses the only or the Arabic track
 
     @property
     def path(self) -> Path:
@@ -129,8 +142,13 @@ class Segment:
     words: tuple[Word, ...] = ()  # the first reference, word by word, where the times are known
     source_start: float = 0.0  # where audio that comes ready cut began in its recording
 
+    @property
+    def is_timed_file(self) -> bool:
+        """Whether only its words say where it ends."""
+        return self.end is None and bool(self.words)
+
     def reject(self, reason: Reason, message: str) -> Rejection:
-        return self.origin.reject(self.id, reason, message)
+        return self.origin.reject(self.id, reason, message, self.split)
 
 
 Row = Segment | Rejection

@@ -9,11 +9,21 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_BREAK = re.compile("[\t\n\u2028\u2029]")
 
 
 def printable(text: str) -> str:
     """Return `text` with escape codes spelt out, so that a data file cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _CONTROL.sub(_spell_out, text)
+
+
+def one_line(text: str) -> str:
+    """Return `text` with its line breaks and tabs spelt out too, since a file's name may hold them."""
+    return _BREAK.sub(_spell_out, printable(text))
+
+
+def _spell_out(match: re.Match[str]) -> str:
+    return ascii(match[0])[1:-1]
 
 
 def duration(seconds: float) -> str:
@@ -34,7 +44,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     for number, title in enumerate(header):
         grid.add_column(title, justify="right" if number else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*map(printable, row))
+        grid.add_row(*map(one_line, row))
     console = Console(markup=False, emoji=False, color_system=None, width=160)
     with console.capture() as captured:
         console.print(grid)

@@ -34,6 +34,7 @@ def prepare_corpus(
     min_seconds: float | None,
     max_seconds: float | None,
     num_workers: int | None,
+    overwrite: bool,
     align_model: str | None,
     align_dtype: str,
     min_align_score: float,
@@ -45,7 +46,7 @@ def prepare_corpus(
     corpus = build.read_split(source, options, split)
     bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
     model_pass = _load_model_pass(align_model, align_dtype, min_align_score) if align_model else None
-    folder = build.prepare(corpus, bounds, output_dir, None, num_workers, model_pass)
+    folder = build.prepare(corpus, bounds, output_dir, None, num_workers, model_pass, overwrite=overwrite)
     if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
         write_report(folder)
     return folder
@@ -65,7 +66,7 @@ def plan_run(recipe: Recipe, world_size: int) -> Plan:
         batch_seconds = DEFAULT_BATCH_SECONDS
         logger.info("Only train can find batch_seconds; this plan assumes %g", batch_seconds)
     schedule = make_schedule(recipe, corpora, world_size, batch_seconds)
-    return summarize(schedule, corpora, world_size)
+    return summarize(schedule, corpora, world_size, recipe.normalization)
 
 
 def load_for_evaluation(

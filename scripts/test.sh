@@ -3,4 +3,4 @@
 set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 cd "$(dirname "$0")/.."
-exec python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow" "$@"
+exec python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder -m "not slow" "$@"

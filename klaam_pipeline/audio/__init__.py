@@ -3,7 +3,6 @@
 from klaam_pipeline.audio.decode import (
     SAMPLE_RATE,
     SUFFIXES,
-    AudioError,
     Samples,
     files_in,
     from_flac,
@@ -12,6 +11,7 @@ from klaam_pipeline.audio.decode import (
     stream_array,
     to_flac,
 )
+from klaam_pipeline.audio.errors import AudioError
 
 __all__ = [
     "SAMPLE_RATE",

@@ -4,67 +4,56 @@ import io
 import os
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import av
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import ArrayLike, NDArray
 
+from klaam_pipeline.audio import ffmpeg
+from klaam_pipeline.audio.errors import CUT_SHORT, AudioError
+from klaam_pipeline.audio.ffmpeg import BLOCK_FRAMES, Block, TrackListener
 from klaam_pipeline.errors import InputError
 
 SAMPLE_RATE = 16_000  # Hz
 MIN_SOURCE_RATE = 1_000  # Hz; a damaged header below it would be upsampled without bound
-BLOCK_FRAMES = 2**16
+# Where a recording comes in several formats, the earliest here is read.
 SUFFIXES = (
-    ".wav",
-    ".flac",
-    ".mp3",
-    ".ogg",
-    ".opus",
-    ".sph",
-    ".m4a",
-    ".aac",
-    ".mp4",
-    ".webm",
-    ".mkv",
-    ".aiff",
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".m4a", ".aac", ".mp4", ".webm", ".mkv", ".aiff"),
+    *(".aif", ".oga", ".mka", ".mov", ".m4v", ".3gp"),
 )
 
 _FULL_SCALE = 2**15
 _PCM_SCALES = {1: 2.0**7, 4: 2.0**31}  # by bytes a sample
 _UNKNOWN_FRAMES = 2**62  # libsndfile reports at least this many where a header gives no length
-# Playlists are left out: they would make FFmpeg open other files and addresses.
-_CONTAINERS = "aac,aiff,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
-# Tags are often in Windows-1256. PyAV 19 dropped this argument.
-_LENIENT_TAGS: dict[str, Any] = (
-    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
 # How libsndfile logs a WAV whose header promises more bytes than the file has.
 _SHORT_WAV = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 # Programs that write WAV to a pipe cannot know its size, and put one at least this large.
 _PLACEHOLDER_BYTES = 0x7FFF0000
-_CUT_SHORT = "it is shorter than its header says"
+_SPHERE_HEADER_BYTES = 1024
+_SHORTENED_MU_LAW = re.compile(
+    rb"NIST_1A.*sample_coding -s\d+ (mu-law|ulaw|alaw),embedded-shorten", re.DOTALL
+)
 
 Samples = NDArray[np.float32]
-_Blocks = Generator[tuple[Samples, int], None, None]  # (channels, frames) and the rate in Hz
 
 
-class AudioError(InputError):
-    """A recording that cannot be decoded to its end."""
-
-
-def stream(file: Path | BinaryIO, channel: int | None = None) -> Generator[Samples, None, None]:
+def stream(
+    file: Path | BinaryIO, channel: int | None = None, track: str = "", on_track: TrackListener | None = None
+) -> Generator[Samples, None, None]:
     """Decode a recording once, in blocks. What precedes any damage is yielded before AudioError.
 
-    `channel` counts from 1. Without it, and in a mono file, all channels are mixed.
+    Args:
+        channel: The channel to keep, from 1. Without it, and in a mono file, all channels are mixed.
+        track: The audio track to read, as `choose_track` takes it.
+        on_track: Is told which track is read, if there are several.
     """
     resampler = None
     failure = None
-    with closing(_decode(file)) as blocks:
+    with closing(_decode(file, track, on_track)) as blocks:
         try:
             for channels, rate in blocks:
                 if rate < MIN_SOURCE_RATE:
@@ -130,8 +119,15 @@ def to_flac(samples: Samples) -> bytes:
 
 
 def from_flac(data: bytes) -> Samples:
-    """Decode the audio of a prepared clip."""
-    return soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    """Decode the audio of a prepared clip, or raise AudioError."""
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            samples = file.read(dtype="float32")
+    except (soundfile.SoundFileError, ValueError, MemoryError) as error:  # a damaged header has any length
+        raise AudioError(getattr(error, "error_string", "its header is damaged").rstrip(".")) from error
+    if len(samples) < file.frames:
+        raise AudioError(CUT_SHORT)
+    return samples
 
 
 def is_clip_flac(data: bytes) -> bool:
@@ -152,11 +148,14 @@ def _mono(channels: Samples, channel: int | None) -> Samples:
         # A matrix multiplication is several times faster than mean() on interleaved channels.
         return np.full(len(channels), 1 / len(channels), np.float32) @ channels
     if channel > len(channels):
-        raise AudioError(f"it has {len(channels)} channels, and channel {channel} is asked for")
+        message = f"it has {len(channels)} channels, and channel {channel} is asked for"
+        raise AudioError(message, "check the channel's number")
     return np.ascontiguousarray(channels[channel - 1])
 
 
-def _decode(file: Path | BinaryIO) -> _Blocks:
+def _decode(
+    file: Path | BinaryIO, track: str, on_track: TrackListener | None
+) -> Generator[Block, None, None]:
     """Decode with libsndfile where it can, and otherwise with FFmpeg."""
     # libsndfile stops at the length it expects, and for MP3 without a length header that is a guess.
     if not _may_be_mp3(file):
@@ -169,21 +168,31 @@ def _decode(file: Path | BinaryIO) -> _Blocks:
                 if sound.format != "MP3" and 0 < sound.frames < _UNKNOWN_FRAMES:
                     yield from _libsndfile_blocks(sound)
                     return
-    if not isinstance(file, Path):
-        file.seek(0)
-    yield from _ffmpeg_blocks(file)
+    if _SHORTENED_MU_LAW.match(_first_bytes(file, _SPHERE_HEADER_BYTES)):
+        raise AudioError("it is mu-law SPHERE, compressed with shorten", "convert it with sph2pipe -p -f wav")
+    yield from ffmpeg.decode_blocks(file, track, on_track)
+
+
+def _first_bytes(file: Path | BinaryIO, count: int) -> bytes:
+    """Return the start of a file, and leave it rewound. A file that cannot be opened gives nothing."""
+    if isinstance(file, Path):
+        with suppress(OSError), file.open("rb") as opened:
+            return opened.read(count)
+        return b""
+    file.seek(0)
+    start = file.read(count)
+    file.seek(0)
+    return start
 
 
 def _may_be_mp3(file: Path | BinaryIO) -> bool:
     """Tell MP3 by its name or first bytes. libsndfile's MP3 decoder prints warnings if it is asked."""
     if isinstance(file, Path):
         return file.suffix.lower() == ".mp3"
-    magic = file.read(3)
-    file.seek(0)
-    return magic.startswith((b"ID3", b"\xff"))
+    return _first_bytes(file, 3).startswith((b"ID3", b"\xff"))
 
 
-def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[tuple[Samples, int]]:
+def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[Block]:
     # numpy converts 16-bit PCM to the same floats as libsndfile does, in a third of the time.
     is_pcm = file.subtype == "PCM_16"
     dtype = "int16" if is_pcm else "float32"
@@ -195,7 +204,7 @@ def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[tuple[Samples, int
     except soundfile.LibsndfileError as error:
         raise AudioError(error.error_string.rstrip(".")) from error
     if _is_truncated_wav(file):
-        raise AudioError(_CUT_SHORT)
+        raise AudioError(CUT_SHORT)
 
 
 def _is_truncated_wav(file: soundfile.SoundFile) -> bool:
@@ -205,59 +214,3 @@ def _is_truncated_wav(file: soundfile.SoundFile) -> bool:
     promised_bytes = int(sizes[1])
     present_bytes = int(sizes[2])
     return present_bytes + 1 < promised_bytes < _PLACEHOLDER_BYTES
-
-
-def _ffmpeg_blocks(file: Path | BinaryIO) -> Iterator[tuple[Samples, int]]:
-    # Codec frames last about 25 ms; joining them keeps numpy and soxr out of the inner loop.
-    fifo = av.AudioFifo()
-    converter = av.AudioResampler(format="fltp")
-    first_layout = None
-    failure = None
-    try:
-        for frame in _ffmpeg_frames(file):
-            layout = frame.rate, frame.layout.nb_channels
-            if first_layout is None:
-                first_layout = layout
-            if layout != first_layout:  # the FIFO would read channels that are not there
-                raise AudioError("its sample rate or number of channels changes")
-            frame.pts = None  # or else the FIFO refuses a jump in the timestamps
-            fifo.write(frame)
-            if fifo.samples >= BLOCK_FRAMES:
-                yield from map(_to_block, converter.resample(fifo.read()))
-    except (av.FFmpegError, ValueError) as error:
-        failure = getattr(error, "strerror", None) or str(error)
-    if fifo.samples:
-        yield from map(_to_block, converter.resample(fifo.read()))
-    if failure:
-        raise AudioError(failure)
-
-
-def _ffmpeg_frames(file: Path | BinaryIO) -> Iterator[av.AudioFrame]:
-    options = {"format_whitelist": _CONTAINERS}
-    source = f"file:{file}" if isinstance(file, Path) else file
-    with av.open(source, "r", container_options=options, **_LENIENT_TAGS) as container:
-        if not container.streams.audio:
-            raise AudioError("it has no audio track")
-        track = container.streams.audio[0]
-        seconds = 0.0
-        skipped_audio = False
-        for packet in container.demux(track):
-            try:
-                frames = packet.decode()
-            except av.InvalidDataError:
-                skipped_audio = seconds > 0  # bytes before or after all audio are tags
-                continue
-            if skipped_audio and frames:
-                raise AudioError("it is damaged")  # what follows would be cut at the wrong times
-            for frame in frames:
-                seconds += frame.samples / frame.rate
-                yield frame
-        # An MP3 has a start delay only where it has a length header; otherwise its duration is a guess.
-        has_length = container.format.name == "mp3" and track.start_time
-        promised_seconds = (container.duration or 0) / av.time_base
-        if has_length and seconds < promised_seconds - 0.25:
-            raise AudioError(_CUT_SHORT)
-
-
-def _to_block(frame: av.AudioFrame) -> tuple[Samples, int]:
-    return frame.to_ndarray().astype(np.float32, copy=False), frame.rate

@@ -4,13 +4,17 @@ import json
 from argparse import Namespace
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from klaam_pipeline import api, workflows
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.config.recipe import CorpusEntry, default_name
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import REPORT_NAME
+
+if TYPE_CHECKING:
+    from klaam_pipeline.cli.outputs import Outputs
+    from klaam_pipeline.inference.recognizer import Recognizer
 
 Options = TypeVar("Options", CorpusOptions, DecodingOptions)
 
@@ -36,6 +40,7 @@ def prepare(arguments: Namespace) -> None:
         min_seconds=arguments.min_seconds,
         max_seconds=arguments.max_seconds,
         num_workers=arguments.num_workers,
+        overwrite=arguments.overwrite,
         align_model=arguments.align_model,
         align_dtype=arguments.dtype or "float32",
         min_align_score=arguments.min_align_score,
@@ -107,32 +112,26 @@ def score(arguments: Namespace) -> None:
         normalization=arguments.normalization,
         script=arguments.script,
         encoding=arguments.encoding,
+        hypothesis_column=arguments.hypothesis_column,
+        reference_column=arguments.reference_column,
+        split=arguments.split,
     )
     print(_as_json(metrics) if arguments.json else describe(metrics))
 
 
 def transcribe(arguments: Namespace) -> None:
-    from klaam_pipeline.cli.outputs import Outputs
-
-    outputs = Outputs(arguments.audio, arguments.format, arguments.output_dir)
-    from klaam_pipeline.inference.recognizer import Recognizer
-
-    recognizer = Recognizer(arguments.model, **_keywords(DecodingOptions, arguments))
-    outputs.write_all(recognizer.transcribe_all(outputs.files))
+    outputs = _outputs(arguments.audio, arguments)
+    outputs.write_all(_recognizer(arguments).transcribe_all(outputs.files))
 
 
 def align(arguments: Namespace) -> None:
-    from klaam_pipeline.cli.outputs import Outputs
     from klaam_pipeline.corpora.parsing.plain_text import read_text
 
     if not arguments.audio.is_file():
         raise InputError(f"{arguments.audio}: file not found; give one recording, and then its text")
-    outputs = Outputs([arguments.audio], arguments.format, arguments.output_dir, keep=arguments.text)
+    outputs = _outputs([arguments.audio], arguments, keep=arguments.text)
     text = "\n".join(read_text(arguments.text, arguments.script, encoding=arguments.encoding))
-    from klaam_pipeline.inference.recognizer import Recognizer
-
-    recognizer = Recognizer(arguments.model, **_keywords(DecodingOptions, arguments))
-    alignment = recognizer.align(arguments.audio, text, max_seconds=arguments.max_seconds)
+    alignment = _recognizer(arguments).align(arguments.audio, text, max_seconds=arguments.max_seconds)
     outputs.write_all([(arguments.audio, alignment)])
 
 
@@ -161,6 +160,21 @@ def report(arguments: Namespace) -> None:
     from klaam_pipeline.report.page import write_report
 
     print(write_report(arguments.folder))
+
+
+def _outputs(paths: list[Path], arguments: Namespace, keep: Path | None = None) -> "Outputs":
+    from klaam_pipeline.cli.outputs import Outputs
+
+    if arguments.ctm_channel is not None and arguments.format != "ctm":
+        raise InputError("--ctm_channel is a field of CTM; give --format ctm too")
+    return Outputs(paths, arguments.format, arguments.output_dir, keep, arguments.ctm_channel or "1")
+
+
+def _recognizer(arguments: Namespace) -> "Recognizer":
+    from klaam_pipeline.inference.recognizer import Recognizer
+
+    decoding = _keywords(DecodingOptions, arguments)
+    return Recognizer(arguments.model, audio_track=arguments.audio_track, **decoding)
 
 
 def _keywords(options_class: type[Options], arguments: Namespace) -> dict[str, Any]:

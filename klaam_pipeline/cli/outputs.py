@@ -23,9 +23,10 @@ class Outputs:
     """
 
     def __init__(
-        self, paths: Sequence[Path], format: str, folder: Path | None, keep: Path | None = None
+        self, paths: Sequence[Path], format: str, folder: Path | None, keep: Path | None, ctm_channel: str
     ) -> None:
         self._format = format
+        self._ctm_channel = ctm_channel
         relative_names = _find_recordings(paths)
         self.files = list(relative_names)
         if folder is None and format in ("srt", "vtt") and len(self.files) > 1:
@@ -47,7 +48,7 @@ class Outputs:
                 logger.warning("%s", result)
                 failed += 1
             else:
-                self._write(file, render(result, self._format, file))
+                self._write(file, render(result, self._format, file, self._ctm_channel))
         if failed:
             raise InputError(
                 f"{failed:,} of {len(self.files):,} recordings could not be read; they are named above"
@@ -57,10 +58,10 @@ class Outputs:
         if target := self._targets.get(file):
             target.parent.mkdir(parents=True, exist_ok=True)
             write_text(target, content)
-            logger.info("%s", target)
+            logger.info("%s", terminal.one_line(str(target)))
         else:
             if self._format == "txt" and len(self.files) > 1:
-                content = f"{file}\t{content}"
+                content = f"{terminal.one_line(str(file))}\t{content}"
             print(terminal.printable(content), end="", flush=True)
 
 

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from klaam_pipeline.cli import commands
 from klaam_pipeline.cli.help import PROGRAM, Parser, PrintVersion, add_setting_flags
-from klaam_pipeline.config.options import DTYPES, ENCODING_HELP, SCRIPTS, CorpusOptions, DecodingOptions
+from klaam_pipeline.config.options import (
+    AUDIO_TRACK_HELP,
+    DTYPES,
+    ENCODING_HELP,
+    SCRIPTS,
+    CorpusOptions,
+    DecodingOptions,
+)
 from klaam_pipeline.config.recipe import NORMALIZATIONS, PROTOCOLS
 
 if TYPE_CHECKING:
@@ -116,6 +123,11 @@ def _add_prepare(subparsers: Subparsers) -> None:
         "--output_dir", required=True, metavar="DIR", help="a new or empty folder, or one prepared before"
     )
     files.add_argument("--split", metavar="NAME", help="prepare only this split; by default all")
+    files.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace the folder even if it has clips whose audio the corpus now lacks",
+    )
 
     cutting = parser.add_argument_group("cutting clips")
     cutting.add_argument(
@@ -219,7 +231,7 @@ def _add_score(subparsers: Subparsers) -> None:
         type=Path,
         required=True,
         metavar="FILE",
-        help="the system's transcripts: Kaldi text, JSON lines, CTM or STM",
+        help="the system's transcripts: Kaldi text, JSON lines, CSV, trn, CTM, subtitles or bare sentences",
     )
     files.add_argument(
         "--reference",
@@ -228,13 +240,20 @@ def _add_score(subparsers: Subparsers) -> None:
         nargs="+",
         action="extend",
         metavar="FILE",
-        help="the correct transcripts, in one file for each annotator",
+        help="the correct transcripts, in one file for each annotator, or a corpus",
     )
     files.add_argument(
         "--compare",
         type=Path,
         metavar="FILE",
         help="a second system's hypotheses, for a paired significance test",
+    )
+    files.add_argument(
+        "--hypothesis_column", metavar="NAME", help="the column of hypotheses; by default pred_text, or text"
+    )
+    files.add_argument("--reference_column", metavar="NAME", help="the column of references; by default text")
+    files.add_argument(
+        "--split", metavar="NAME", help="the split of a corpus; by default dev, or the only one"
     )
     files.add_argument("--json", action="store_true", help="print JSON, with rates as fractions")
     _add_scoring_flags(parser, default_normalization="default")
@@ -393,12 +412,18 @@ def _add_decoding_flags(parser: ArgumentParser, without: Collection[str]) -> Non
 
 
 def _add_output_flags(group: Group, formats: list[str]) -> None:
+    group.add_argument("--audio_track", type=int, metavar="N", help=AUDIO_TRACK_HELP)
     group.add_argument("--format", choices=formats, default=formats[0], help=f"the output format {_DEFAULT}")
     group.add_argument(
         "--output_dir",
         type=Path,
         metavar="DIR",
         help="write one file for each recording here; by default print to standard output",
+    )
+    group.add_argument(
+        "--ctm_channel",
+        choices=("0", "1", "2", "A", "B"),
+        help="the channel field of CTM output, as sclite finds it in the STM; MGB-2's is 0 (default: 1)",
     )
 
 

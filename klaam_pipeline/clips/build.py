@@ -11,6 +11,7 @@ from datasets import Dataset, DatasetDict, concatenate_datasets
 from klaam_pipeline.clips import cache_key, prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
 from klaam_pipeline.clips.from_dataset import as_corpus_folder
+from klaam_pipeline.clips.lost_audio import require_no_lost_audio
 from klaam_pipeline.clips.model_pass import ModelPass, describe_scores
 from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.clips.schema import SCORE_COLUMN
@@ -24,6 +25,8 @@ from klaam_pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+MAX_WORKERS = 1024
+
 PathLike = str | os.PathLike[str]
 
 
@@ -36,11 +39,13 @@ def build_dataset(
     max_seconds: float | None = None,
     cache_dir: PathLike | None = None,
     num_workers: int | None = None,
+    overwrite: bool = False,
     format: str | None = None,
     script: str = "auto",
     encoding: str | None = None,
     config: str | None = None,
     channel: int | None = None,
+    audio_track: int | None = None,
     max_wmer: float = 80.0,
     tier: str | None = None,
     word_times: str | None = None,
@@ -70,13 +75,15 @@ def build_dataset(
             were prepared before.
         cache_dir: Where to cache clips, and the copy of a `Dataset`. By default it is Hugging Face's cache.
         num_workers: The number of processes that cut audio. By default there is one for each core.
+        overwrite: Whether to replace `output_dir` even if it has clips whose audio the corpus now lacks.
         format: The corpus's layout, such as `kaldi` or `mgb3`. By default it is detected.
         script: `buckwalter` or `native`. With `auto` it is detected in each file.
         encoding: The transcripts' encoding, if it is not UTF-8 or Windows-1256 and has no byte order mark.
         config: A Hub dataset's config, a language's folder, or MASC's `clean` or `noisy`.
         channel: The audio channel to keep, counted from 1. By default all are mixed.
+        audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
         max_wmer: For MGB-2 and QASR, the highest word matching error rate to keep, in per cent.
-        tier: For TextGrid files, the one tier to read.
+        tier: For TextGrid and ELAN files, the one tier to read.
         word_times: A CTM file in the corpus, at whose pauses long segments are split.
         join_seconds: Join short neighbouring segments of one speaker, up to this length.
         dev_share: The share of train to set apart as dev, by recording and speaker.
@@ -108,6 +115,7 @@ def build_dataset(
         encoding=encoding,
         config=config,
         channel=channel,
+        audio_track=audio_track,
         max_wmer=max_wmer,
         tier=tier,
         word_times=word_times,
@@ -126,7 +134,7 @@ def build_dataset(
         source = as_corpus_folder(source, cache_dir, options)
     corpus = read_split(source, options, split)
     bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
-    folder = prepare(corpus, bounds, output_dir, cache_dir, num_workers)
+    folder = prepare(corpus, bounds, output_dir, cache_dir, num_workers, overwrite=overwrite)
     needs_attention = prepared_folder.read_rejections(folder) or prepared_folder.read_manifest(folder).notes
     logger.log(logging.WARNING if needs_attention else logging.INFO, "%s", summary.describe(folder))
     return prepared_folder.load(folder)
@@ -145,21 +153,31 @@ def prepare(
     cache_dir: PathLike | None = None,
     num_workers: int | None = None,
     aligning: ModelPass | None = None,
+    *,
+    overwrite: bool = False,
 ) -> Path:
     """Return the folder of the corpus's clips. Only what no earlier or concurrent run has cut is cut."""
-    if num_workers is not None and num_workers < 1:
-        raise InputError(f"the number of workers is {num_workers}; give 1 or more")
+    if num_workers is not None and not 1 <= num_workers <= MAX_WORKERS:
+        raise InputError(f"the number of workers is {num_workers}; give 1 or more, up to {MAX_WORKERS:,}")
     corpus = corpus.split_and_join(bounds)
     jobs = make_jobs(corpus.segments, corpus.name, bounds, aligning)
     fingerprint = cache_key.corpus_key(corpus.source, [job.file.stem for job in jobs], corpus.rejections)
     folder = Path(output_dir or cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}")
     workspace = Workspace(folder.expanduser().resolve(), fingerprint)
-    if workspace.begin():
+    with workspace.entered() as has_work:
+        if not has_work:
+            prepared_folder.update_messages(workspace.folder, corpus.rejections)
+            return workspace.folder
         jobs = [replace(job, file=workspace.shards / job.file) for job in jobs]
         run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
-        workspace.finish(lambda draft: _assemble(draft, corpus, jobs, fingerprint))
-    else:
-        prepared_folder.update_messages(workspace.folder, corpus.rejections)
+
+        def assemble(draft: Path) -> None:
+            _assemble(draft, corpus, jobs, fingerprint)
+            if not overwrite:
+                rejections = prepared_folder.read_rejections(draft)
+                require_no_lost_audio(workspace.folder, draft, corpus.segments, rejections)
+
+        workspace.finish(assemble)
     return workspace.folder
 
 
@@ -179,15 +197,20 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
     clips = {}
     seconds = {}
     clamped = 0
+    tracks: dict[str, str] = {}
     for split, stats_by_file in shards.items():
         prepared_folder.write_split(draft / split, list(stats_by_file), settings.schema, fingerprint)
         clips[split] = sum(stats.clips for stats in stats_by_file.values())
         seconds[split] = sum(stats.seconds for stats in stats_by_file.values())
-        clamped += sum(stats.clamped for stats in stats_by_file.values())
+        for stats in stats_by_file.values():
+            clamped += stats.clamped
+            tracks |= stats.tracks
 
     notes = list(corpus.notes)
     if clamped:
         notes.append(f"Clips that ended just past their recording and were clamped to it: {clamped:,}")
+    if tracks:
+        notes.append(summary.describe_tracks(tracks))
     if not settings.has_scores and any(map(has_score, corpus.segments)):
         notes.append("Only some clips have an align_score, so the column is left out")
     if settings.aligning:

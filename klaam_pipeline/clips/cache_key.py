@@ -38,8 +38,8 @@ def job_key(recordings: Sequence[Sequence[Segment]], settings: str) -> str:
     audio = [recording[0].audio for recording in recordings]
     files = dict.fromkeys(reference.file for reference in audio)
     prepared = [segment for segment in segments if isinstance(segment, PreparedSegment)]
-    # By column, which is several times faster than a dict for each segment. Word times are left out: they
-    # have already split the long segments.
+    # By column, which is several times faster than a dict for each segment. Word times have already split
+    # the long segments, and now matter only where they may trim a whole file.
     return _hash(
         {
             "settings": settings,
@@ -53,6 +53,7 @@ def job_key(recordings: Sequence[Sequence[Segment]], settings: str) -> str:
             "recording": [segment.recording for segment in segments],
             "start": [float(segment.start) for segment in segments],
             "end": [None if segment.end is None else float(segment.end) for segment in segments],
+            "speech": [(row.words[0].start, row.words[-1].end) for row in segments if row.is_timed_file],
             "references": [segment.references for segment in segments],
             "speaker": [segment.speaker for segment in segments],
             "source_start": [float(segment.source_start) for segment in segments],
@@ -85,7 +86,7 @@ def _aligner_values(aligning: ModelPass) -> dict[str, object]:
 
 
 def _audio_values(audio: AudioRef) -> dict[str, object]:
-    values: dict[str, object] = {"file": str(audio.file), "channel": audio.channel}
+    values: dict[str, object] = {"file": str(audio.file), "channel": audio.channel, "track": audio.track}
     if member := audio.member:
         values["group"] = member.group
         values["position"] = member.position

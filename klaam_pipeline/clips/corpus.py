@@ -98,7 +98,13 @@ def no_such_split(source: object, split: str, splits: Collection[str]) -> InputE
     )
 
 
-def read(location: str | os.PathLike[str], options: CorpusOptions, split: str | None = None) -> Corpus:
+def read(
+    location: str | os.PathLike[str],
+    options: CorpusOptions,
+    split: str | None = None,
+    *,
+    needs_audio: bool = True,
+) -> Corpus:
     """Read a corpus's transcripts. Of a Hub dataset, only `split` is downloaded where one is named."""
     shares = {"dev": options.dev_share, "test": options.test_share}
     shares = {name: share for name, share in shares.items() if share}
@@ -107,7 +113,7 @@ def read(location: str | os.PathLike[str], options: CorpusOptions, split: str | 
         source_name = str(location)
         name = Path(location).name
     else:
-        source = Source(location, options)
+        source = Source(location, options, needs_audio=needs_audio)
         source_name = str(source.path)
         name = source.path.name if source.path.is_dir() else source.path.stem
     if prepared_folder.is_prepared(source.path):

@@ -2,29 +2,35 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 from datasets import Audio, DatasetDict, DatasetInfo, Features
-from datasets.config import HF_CACHE_HOME
+from datasets.config import DATASET_INFO_FILENAME, HF_CACHE_HOME
+from pydantic import TypeAdapter
 
-from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples, from_flac
+from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.corpora.formats.arrow import SPLITS_NAME, STATE_NAME
 from klaam_pipeline.corpora.source import MANIFEST_NAME
 from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines, write_json, write_json_lines
+from klaam_pipeline.files import is_partial_write, write_json, write_json_lines
 from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.run_layout import REPORT_NAME
 from klaam_pipeline.segment import Rejection
 
 FORMAT_VERSION = 1
 REJECTED_NAME = "rejected.jsonl"
-FILE_NAMES = {MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, SPLITS_NAME, *SPLITS}
+_PREPARE_AGAIN = "run prepare again to repair it, or copy the folder again"
+# What `prepare` writes, and what `map` and `filter` cache beside it.
+_TOP_NAMES = (MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, SPLITS_NAME, *SPLITS)
+_SPLIT_FILE = re.compile(rf"{STATE_NAME}|{DATASET_INFO_FILENAME}|(data-\d+-of-\d+|cache-\w+)\.arrow")
 
 
 @dataclass(frozen=True)
@@ -62,14 +68,61 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged from error
     require_readable_version(file, version, FORMAT_VERSION)
     try:
-        return Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
-    except KeyError as error:
+        return TypeAdapter(Manifest).validate_python(stored)
+    except ValueError as error:
         raise damaged from error
 
 
 def read_rejections(folder: Path) -> list[Rejection]:
-    lines = read_lines(folder / REJECTED_NAME)
-    return [Rejection.from_json(json.loads(line)) for line in lines if line]
+    file = folder / REJECTED_NAME
+    try:
+        return [Rejection.from_json(json.loads(line)) for line in file.read_bytes().splitlines() if line]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file}: is missing or damaged; {_PREPARE_AGAIN}") from error
+
+
+def find_damage(folder: Path) -> str | None:
+    """Return a message that names a missing, truncated or malformed file, if the folder has one."""
+    clips_by_split = read_manifest(folder).clips
+    file = folder / SPLITS_NAME
+    try:
+        if set(json.loads(file.read_bytes())["splits"]) != clips_by_split.keys():
+            return f"{file}: does not list the folder's splits"
+        for split, clips in clips_by_split.items():
+            file = folder / split / DATASET_INFO_FILENAME
+            Features.from_dict(json.loads(file.read_bytes())["features"])
+            file = folder / split / STATE_NAME
+            shards = [
+                file.with_name(entry["filename"]) for entry in json.loads(file.read_bytes())["_data_files"]
+            ]
+            rows = 0
+            for file in shards:
+                rows += len(map_arrow_file(file))
+            if rows != clips:  # a shard that ends between two batches still opens
+                return f"{folder / split}: has {rows:,} of its {clips:,} clips"
+        file = folder / REJECTED_NAME
+        read_rejections(folder)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return f"{file}: is {'damaged' if file.exists() else 'missing'}"
+    return None
+
+
+def require_replaceable(folder: Path) -> None:
+    """Refuse an output folder that holds anything but an earlier preparation."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise InputError(f"{folder}: is a file; give a new or empty folder")
+    was_prepared = is_prepared(folder)
+    for entry in sorted(folder.rglob("*") if was_prepared else folder.iterdir()):
+        name = entry.relative_to(folder).as_posix()
+        is_ours = was_prepared and (
+            name in _TOP_NAMES if entry.parent == folder else _SPLIT_FILE.fullmatch(entry.name)
+        )
+        if not (is_ours or is_partial_write(entry) or entry.name == ".DS_Store"):
+            raise InputError(
+                f"{folder}: holds {name}, which prepare did not write; move it, or give a new or empty folder"
+            )
 
 
 def update_messages(folder: Path, rejections: Sequence[Rejection]) -> None:
@@ -92,11 +145,23 @@ def update_messages(folder: Path, rejections: Sequence[Rejection]) -> None:
 
 def load(folder: Path) -> DatasetDict:
     """Open a prepared folder's splits, memory-mapped."""
-    read_manifest(folder)  # refuses a newer format
+    if damage := find_damage(folder):
+        raise InputError(f"{damage}; {_PREPARE_AGAIN}")
     try:
         return DatasetDict.load_from_disk(str(folder))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder}: is damaged ({error}); remove it and prepare it again") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder}: is damaged ({error!r}); remove it and prepare it again") from error
+
+
+def decode_clip(clip_id: str, flac: bytes) -> Samples:
+    """Return the samples of a prepared clip, or raise an error that names it."""
+    try:
+        return from_flac(flac)
+    except AudioError as error:
+        raise InputError(
+            f"{clip_id}: this clip's audio is damaged in its prepared folder ({error}); remove that folder, "
+            "and prepare it again"
+        ) from None
 
 
 def write_split(folder: Path, shards: list[Path], schema: pa.Schema, fingerprint: str) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +18,11 @@ DEFAULT_MIN_SECONDS = 0.3
 DEFAULT_MAX_SECONDS = 20.0
 LONGEST_CLIP_SECONDS = 3600.0
 OVERRUN_SECONDS = 0.25  # a segment may end this far past its recording, and is then clamped
+MARGIN_SECONDS = 0.2  # of a pause, kept on each side of a cut
+SILENCE_RANGE = 2e-4  # from the lowest sample to the highest; about -80 dBFS, which allows for dither
+# A transcript may have this many characters, and 100 more a second. Fast speech with diacritics has 35.
+MAX_TEXT_LENGTH = 1_000
+MAX_CHARACTERS_PER_SECOND = 100
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Clip:
     samples: Samples
     align_score: float | None = None
     flac: bytes | None = None  # the samples, where they came encoded as clips are stored
+    track: str = ""  # which audio track was read, where the recording has several
 
     @property
     def seconds(self) -> float:
@@ -114,10 +120,15 @@ class _ForwardReader:
 
 def cut(segments: Sequence[Segment], file: Path | BinaryIO, bounds: Bounds) -> Iterator[Clip | Rejection]:
     """Yield a result for each segment of a recording, in time order. The longest clip bounds the memory."""
-    with closing(audio.stream(file, segments[0].audio.channel)) as blocks:
+    reference = segments[0].audio
+    tracks: list[str] = []
+    with closing(audio.stream(file, reference.channel, reference.track, tracks.append)) as blocks:
         reader = _ForwardReader(blocks)
         for segment in sorted(segments, key=lambda segment: (segment.start, segment.end or math.inf)):
-            yield _cut_segment(segment, reader, bounds)
+            result = _cut_segment(segment, reader, bounds)
+            if isinstance(result, Clip) and tracks:
+                result = replace(result, track=tracks[0])
+            yield result
 
 
 def _cut_segment(segment: Segment, reader: _ForwardReader, bounds: Bounds) -> Clip | Rejection:
@@ -131,26 +142,58 @@ def _cut_segment(segment: Segment, reader: _ForwardReader, bounds: Bounds) -> Cl
             return segment.reject(*fault)
     samples = reader.read(first, first + sample_count)
     is_complete = len(samples) == sample_count
-    decoded_seconds = reader.decoded / SAMPLE_RATE
-    name = segment.audio.path.name
-
-    if is_complete and segment.end is None:
-        message = (
-            f"{name} lasts over max_seconds ({bounds.max_seconds:g}); raise that, give times, or use align"
-        )
-        return segment.reject(Reason.TOO_LONG, message)
-    if not is_complete and (reader.error or not reader.decoded):
-        where = f" past {decoded_seconds:.1f} s" if reader.decoded else ""
-        message = f"{name} cannot be decoded{where} ({reader.error or 'it is empty'}); download it again"
-        return segment.reject(Reason.CORRUPT_AUDIO, message)
-    if not len(samples) or (segment.end or 0) > decoded_seconds + OVERRUN_SECONDS:
-        when = f"starts at {segment.start:g}" if segment.end is None else f"ends at {segment.end:g}"
-        message = f"{when} s, but {name} lasts {decoded_seconds:.2f} s; check that the download is complete"
-        return segment.reject(Reason.PAST_END, message)
-    if fault := bounds.fault(len(samples) / SAMPLE_RATE):
+    if is_complete and segment.is_timed_file:
+        return _cut_segment(_until_last_word(segment, bounds), reader, bounds)
+    fault = (
+        _length_fault(segment, reader, bounds, len(samples), is_complete)
+        or bounds.fault(len(samples) / SAMPLE_RATE)
+        or _content_fault(segment, samples)
+    )
+    if fault:
         return segment.reject(*fault)
-    if not np.isfinite(samples).all():
-        message = f"{name} holds NaN or infinite samples here; export it again"
-        return segment.reject(Reason.CORRUPT_AUDIO, message)
-    end = segment.end if segment.end and is_complete else decoded_seconds
+    end = segment.end if segment.end and is_complete else reader.decoded / SAMPLE_RATE
     return Clip(segment=segment, end=end, samples=samples)
+
+
+def _until_last_word(segment: Segment, bounds: Bounds) -> Segment:
+    """Return a whole file that is too long, without what follows its speech."""
+    speech_end = segment.words[-1].end
+    with_margin = min(speech_end + MARGIN_SECONDS, segment.start + bounds.max_seconds)
+    return replace(segment, end=round(max(with_margin, speech_end), 6))
+
+
+def _length_fault(
+    segment: Segment, reader: _ForwardReader, bounds: Bounds, sample_count: int, is_complete: bool
+) -> tuple[Reason, str] | None:
+    """Return the reason and the message, if the recording ends too early or too late for the segment."""
+    name = segment.audio.path.name
+    decoded_seconds = reader.decoded / SAMPLE_RATE
+    if is_complete and segment.end is None:
+        advice = "raise that, give times, or use align"
+        return Reason.TOO_LONG, f"{name} lasts over max_seconds ({bounds.max_seconds:g}); {advice}"
+    if not is_complete and (reader.error or not reader.decoded):
+        error = reader.error or AudioError("it is empty")
+        where = f" past {decoded_seconds:.1f} s" if reader.decoded else ""
+        advice = error.advice or "download it again"
+        return Reason.CORRUPT_AUDIO, f"{name} cannot be decoded{where} ({error}); {advice}"
+    if not sample_count or (segment.end or 0) > decoded_seconds + OVERRUN_SECONDS:
+        when = f"starts at {segment.start:g}" if segment.end is None else f"ends at {segment.end:g}"
+        advice = "check that the download is complete"
+        return Reason.PAST_END, f"{when} s, but {name} lasts {decoded_seconds:.2f} s; {advice}"
+    return None
+
+
+def _content_fault(segment: Segment, samples: Samples) -> tuple[Reason, str] | None:
+    """Return the reason and the message, if the samples cannot be the speech of the segment's text."""
+    name = segment.audio.path.name
+    sample_range = float(samples.max()) - float(samples.min())
+    if not math.isfinite(sample_range):
+        return Reason.CORRUPT_AUDIO, f"{name} holds NaN or infinite samples here; export it again"
+    if sample_range < SILENCE_RANGE:
+        advice = "check the times, or give --channel 1 if its two channels cancel when mixed"
+        return Reason.SILENT, f"{name} is digital silence here; {advice}"
+    seconds = len(samples) / SAMPLE_RATE
+    characters = max(map(len, segment.references))
+    if characters > MAX_TEXT_LENGTH + MAX_CHARACTERS_PER_SECOND * seconds:
+        return Reason.MALFORMED, f"has {characters:,} characters for {seconds:g} s; check its text and times"
+    return None

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.clips.slicing import MARGIN_SECONDS, Bounds
 from klaam_pipeline.pauses import split_to_length
 from klaam_pipeline.segment import Segment, Word
 
-MARGIN_SECONDS = 0.2  # of a pause, kept on each side of a cut
 MAX_JOINED_PAUSE_SECONDS = 0.5  # a longer pause may hold speech that nobody transcribed
 _SLACK_SECONDS = 0.001  # keeps rounding to samples from taking a piece past its bound
 
@@ -18,8 +17,8 @@ _SLACK_SECONDS = 0.001  # keeps rounding to samples from taking a piece past its
 def split_at_pauses(segment: Segment, bounds: Bounds) -> list[Segment]:
     """Split a long segment where its word times allow. Pieces keep the first reference, which is timed."""
     words = _timed_words(segment)
-    if len(words) < 2:
-        return [segment]
+    if not words:
+        return [replace(segment, words=()) if segment.words else segment]
     end = segment.end or words[-1].end
     if end - segment.start <= bounds.max_seconds:
         return [segment]

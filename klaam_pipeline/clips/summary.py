@@ -1,7 +1,7 @@
 """The summary of a prepared folder, for people to read."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from klaam_pipeline import terminal
@@ -39,6 +39,18 @@ def describe(folder: Path) -> str:
     return terminal.printable("\n".join(lines))
 
 
+def describe_tracks(track_by_file: Mapping[str, str]) -> str:
+    """Return a note that says which track was read from the recordings that have several."""
+    files_by_track = defaultdict(list)
+    for file, track in track_by_file.items():
+        files_by_track[track].append(file)
+    choices = [
+        f"{track}, from {files[0]}" + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
+        for track, files in files_by_track.items()
+    ]
+    return f"Of several audio tracks, these were read: {'; '.join(choices)}"
+
+
 def by_reason(rejections: Sequence[Rejection]) -> str:
     """Return a count and an example for each reason, and name the missing and corrupt recordings."""
     lines = []
@@ -48,7 +60,7 @@ def by_reason(rejections: Sequence[Rejection]) -> str:
         examples = sorted(first_by_message.values(), key=lambda rejection: (rejection.file, rejection.line))
         limit = _MAX_NAMED if reason in (Reason.MISSING_AUDIO, Reason.CORRUPT_AUDIO) else 1
         lines.append(f"  {reason}: {count:,}")
-        lines += [f"    {example}" for example in examples[:limit]]
+        lines += [f"    {terminal.one_line(str(example))}" for example in examples[:limit]]
         if 1 < limit < len(examples):
             lines.append(f"    and {len(examples) - limit:,} more")
     return terminal.printable("\n".join(lines))

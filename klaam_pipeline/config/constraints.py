@@ -37,6 +37,8 @@ class OneOf:
 
 Count = Annotated[int, Range(at_least=0)]
 PositiveCount = Annotated[int, Range(at_least=1)]
+SmallCount = Annotated[int, Range(at_least=1, at_most=1024)]  # of processes or layers
+Width = Annotated[int, Range(at_least=1, at_most=16_384)]
 NonNegative = Annotated[float, Range(at_least=0)]
 Positive = Annotated[float, Range(above=0)]
 Probability = Annotated[float, Range(at_least=0, at_most=1)]

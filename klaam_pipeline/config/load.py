@@ -69,11 +69,42 @@ def make_recipe(
 
 def save_recipe(recipe: Recipe, file: Path) -> None:
     """Write a recipe that gives the same run from any folder."""
-    data_root = str(Path(recipe.data_root).expanduser().resolve())
     arguments = dict(recipe.training_arguments)
     arguments.pop("resume_from_checkpoint", None)
-    recipe = replace(recipe, data_root=data_root, overwrite_output_dir=False, training_arguments=arguments)
+    if arguments.get("output_dir"):
+        arguments["output_dir"] = _absolute(arguments["output_dir"])
+    recipe = replace(
+        _with_absolute_corpora(recipe),
+        data_root=_absolute(recipe.data_root),
+        cache_dir=recipe.cache_dir and _absolute(recipe.cache_dir),
+        model_name_or_path=absolute_if_local(recipe.model_name_or_path),
+        overwrite_output_dir=False,
+        training_arguments=arguments,
+    )
     write_text(file, to_yaml(recipe))
+
+
+def absolute_if_local(location: str) -> str:
+    """Return the absolute path of a file or a folder, and a Hub id as it is."""
+    return _absolute(location) if Path(location).expanduser().exists() else location
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100, since resolve() would rename a link
+
+
+def _with_absolute_corpora(recipe: Recipe) -> Recipe:
+    """Make the paths absolute that start at the working directory. Those below a data_root move with it."""
+    if recipe.data_root != ".":
+        return recipe
+    return replace(
+        recipe,
+        train=tuple(replace(entry, path=absolute_if_local(entry.path)) for entry in recipe.train),
+        eval=tuple(replace(entry, path=absolute_if_local(entry.path)) for entry in recipe.eval),
+        dataset_name=recipe.dataset_name and absolute_if_local(recipe.dataset_name),
+        noise_dir=recipe.noise_dir and absolute_if_local(recipe.noise_dir),
+        reverb_dir=recipe.reverb_dir and absolute_if_local(recipe.reverb_dir),
+    )
 
 
 def to_yaml(recipe: Recipe) -> str:

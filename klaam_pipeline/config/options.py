@@ -11,17 +11,20 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 SCRIPTS = ("auto", "buckwalter", "native")
 # Only for --help: the registry of readers checks the name, and is slow to import.
 FORMAT_NAMES = (
-    "arrow, mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, kaldi, lhotse, parquet, jsonl, table, "
-    "subtitles, textgrid, stm, ctm, sidecar, webdataset"
+    "arrow, mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, arabic_speech_corpus, kaldi, lhotse, "
+    "parquet, jsonl, table, subtitles, textgrid, stm, ctm, elan, transcriber, whisper, sidecar, webdataset"
 )
 ENCODING_HELP = (
     "the text encoding of the transcripts, such as iso-8859-6; not needed for UTF-8, Windows-1256 or a file "
     "with a byte order mark"
 )
 
+AUDIO_TRACK_HELP = "the audio track of a video that has several, counted from 1; by default the Arabic one"
+
 DType = Annotated[str, OneOf(DTYPES)]
 Script = Annotated[str, OneOf(SCRIPTS)]
 _Channel = Annotated[int, Range(at_least=1, advice="channels count from 1, which is the left")]
+_BeamSize = Annotated[int, Range(at_least=1, at_most=100_000)]
 _Percentage = Annotated[float, Range(at_least=0, at_most=math.inf)]
 _Length = Annotated[float, Range(above=0, at_most=math.inf)]
 
@@ -61,10 +64,11 @@ class CorpusOptions:
     channel: _Channel | None = setting(
         None, "the audio channel to keep, counted from 1; by default all are mixed to mono", _READING
     )
+    audio_track: PositiveCount | None = setting(None, AUDIO_TRACK_HELP, _READING)
     max_wmer: _Percentage = setting(
         80.0, "MGB-2 and QASR: drop segments whose word matching error rate is higher, in per cent", _READING
     )
-    tier: str | None = setting(None, "TextGrid: read only the tier of this name", _READING)
+    tier: str | None = setting(None, "TextGrid and ELAN: read only the tier of this name", _READING)
     word_times: str | None = setting(
         None, "a CTM file of word timestamps in the corpus, used to split long segments", _READING
     )
@@ -112,7 +116,7 @@ class DecodingOptions:
     unknown_penalty: float | None = setting(
         None, "the penalty for an out-of-vocabulary word; by default the tuned value, or 6", _LANGUAGE_MODEL
     )
-    beam_size: PositiveCount = setting(50, "the beam width", _LANGUAGE_MODEL)
+    beam_size: _BeamSize = setting(50, "the beam width", _LANGUAGE_MODEL)
     device: str | None = setting(
         None, "the device, such as cpu or cuda:1; by default a GPU if there is one", _DECODING
     )

@@ -12,6 +12,8 @@ from klaam_pipeline.config.constraints import (
     PositiveCount,
     Probability,
     Range,
+    SmallCount,
+    Width,
 )
 from klaam_pipeline.config.help_groups import (
     ADAPTERS,
@@ -33,7 +35,7 @@ from klaam_pipeline.config.validation import SettingError, validate_fields
 
 DEFAULT_BATCH_SECONDS = 200.0
 CORPUS_LISTS = ("train", "eval")
-NORMALIZATIONS = ("default", "diacritized", "folded")
+NORMALIZATIONS = ("default", "diacritized", "folded", "spoken")
 PROTOCOLS = ("mgb2", "mgb3")
 MIX_UNITS = ("clips", "seconds")
 
@@ -92,7 +94,7 @@ class Recipe:
     )
     data_root: str = setting(".", "the folder that relative corpus paths start from", DATA)
     cache_dir: str | None = setting(None, "the folder for prepared clips; by default under HF_HOME", DATA)
-    preprocessing_num_workers: PositiveCount | None = setting(
+    preprocessing_num_workers: SmallCount | None = setting(
         None, "the number of processes that cut audio; by default one for each CPU core", DATA
     )
     min_seconds: NonNegative | None = setting(
@@ -106,13 +108,23 @@ class Recipe:
     )
     normalization: Annotated[str, OneOf(NORMALIZATIONS)] = setting(
         "default",
-        "the text normalisation; diacritized keeps diacritics, folded merges letter variants",
+        "the text normalisation; spoken drops marks and spells numbers out, diacritized keeps diacritics, "
+        "folded merges letter variants",
         FILTERS,
     )
     protocol: Annotated[str, OneOf(PROTOCOLS)] | None = setting(
         None, "score by a challenge's official rules instead of by normalization", EVALUATION
     )
     chars_to_ignore: list[str] | None = setting(None, "characters to delete from transcripts", FILTERS)
+    replacements: dict[str, str] | None = setting(
+        None, 'text to replace in transcripts before normalising, as in {"ڤ": "ف"}', FILTERS
+    )
+    drop_unclear: bool = setting(False, "leave out clips with a mark for unclear speech", FILTERS)
+    drop_digits: bool = setting(False, "leave out clips whose transcript has digits", FILTERS)
+    drop_latin: bool = setting(False, "leave out clips whose transcript has Latin letters", FILTERS)
+    min_char_count: Count = setting(
+        0, "leave out clips with a character that the training text has fewer than N times", FILTERS
+    )
 
     mix_by: Annotated[str, OneOf(MIX_UNITS)] = setting(
         "clips", "whether a corpus's probability is its share of the clips or of the audio", BATCHING
@@ -221,22 +233,22 @@ class Recipe:
     mask_feature_length: PositiveCount | None = setting(
         None, "the number of channels in one feature mask", DROPOUT, in_config=True
     )
-    adapter_attn_dim: PositiveCount | None = setting(
+    adapter_attn_dim: Width | None = setting(
         None, "MMS: add new adapters of this width, such as 16", ADAPTERS, in_config=True
     )
     add_adapter: bool | None = setting(
         None, "w2v-BERT: add a convolutional adapter above the top layer", ADAPTERS, in_config=True
     )
-    output_hidden_size: PositiveCount | None = setting(
+    output_hidden_size: Width | None = setting(
         None, "the width of the convolutional adapter", ADAPTERS, in_config=True
     )
-    num_adapter_layers: PositiveCount | None = setting(
+    num_adapter_layers: SmallCount | None = setting(
         None, "the number of layers in the convolutional adapter", ADAPTERS, in_config=True
     )
-    adapter_kernel_size: PositiveCount | None = setting(
+    adapter_kernel_size: SmallCount | None = setting(
         None, "the kernel size of each convolutional adapter layer", ADAPTERS, in_config=True
     )
-    adapter_stride: PositiveCount | None = setting(
+    adapter_stride: SmallCount | None = setting(
         None, "the stride of each convolutional adapter layer", ADAPTERS, in_config=True
     )
 
@@ -255,6 +267,12 @@ class Recipe:
                 f"{self.noise_max_snr_db:g}; lower the first or raise the second",
                 "noise_min_snr_db",
             )
+        for old, new in (self.replacements or {}).items():
+            if not old or not isinstance(new, str):
+                message = (
+                    f'replacements maps {old!r} to {new!r}; give two strings, and "" to delete the first'
+                )
+                raise SettingError(message, "replacements")
         if self.cache_frozen_layers:
             self._require_cacheable()
 

@@ -16,10 +16,10 @@ from klaam_pipeline.config.constraints import (
     Count,
     NonNegative,
     OneOf,
-    Positive,
     PositiveCount,
     Probability,
     Range,
+    SmallCount,
     alternatives,
 )
 from klaam_pipeline.config.help_groups import BATCHING, EVALUATION, HARDWARE, HUB, OPTIMIZER, OUTPUT
@@ -103,8 +103,16 @@ _LearningRate = Annotated[
     float, Range(at_least=0, below=2**32, advice="give a number that is small and not negative, such as 3e-4")
 ]
 _MaxSteps = Annotated[
-    int, Range(at_least=1, advice="give a whole number of at least 1, or -1 to train for num_train_epochs")
+    int,
+    Range(
+        at_least=1,
+        at_most=10_000_000,
+        advice="give a whole number from 1 to 10,000,000, or -1 to train for num_train_epochs",
+    ),
 ]
+_Epochs = Annotated[float, Range(above=0, at_most=100_000)]
+_Accumulation = Annotated[int, Range(at_least=1, at_most=16_384)]
+_LoaderWorkers = Annotated[int, Range(at_least=0, at_most=1024)]
 _Interval = Annotated[str, OneOf(("no", "steps", "epoch"))]
 _SaveInterval = Annotated[str, OneOf(("no", "steps", "epoch", "best"))]
 _LogLevel = Annotated[str, OneOf(("passive", "detail", "debug", "info", "warning", "error", "critical"))]
@@ -136,7 +144,7 @@ class DeclaredArguments:
     max_steps: _MaxSteps | Literal[-1] = setting(
         -1, "the number of optimiser steps; -1 trains for num_train_epochs", OPTIMIZER
     )
-    num_train_epochs: Positive = setting(3.0, "the number of epochs, unless max_steps is set", OPTIMIZER)
+    num_train_epochs: _Epochs = setting(3.0, "the number of epochs, unless max_steps is set", OPTIMIZER)
     learning_rate: _LearningRate = setting(3e-4, "the peak learning rate", OPTIMIZER)
     warmup_steps: NonNegative = setting(
         0.1, f"the steps of learning rate warmup; {_STEPS_OR_FRACTION}", OPTIMIZER
@@ -158,7 +166,7 @@ class DeclaredArguments:
     max_grad_norm: NonNegative = setting(1.0, "clip gradients to this norm; 0 turns clipping off", OPTIMIZER)
     seed: _Seed = setting(42, "the random seed", OPTIMIZER)
 
-    gradient_accumulation_steps: PositiveCount = setting(
+    gradient_accumulation_steps: _Accumulation = setting(
         1, "the number of batches on each device in one optimiser step", BATCHING
     )
     per_device_train_batch_size: PositiveCount = setting(
@@ -183,7 +191,7 @@ class DeclaredArguments:
     gradient_checkpointing: bool | None = setting(
         None, "save memory by recomputing activations in the backward pass", HARDWARE
     )
-    dataloader_num_workers: Count = setting(
+    dataloader_num_workers: _LoaderWorkers = setting(
         None, "the number of processes that load batches; by default up to 8 with a GPU, 0 on a CPU", HARDWARE
     )
     torch_compile: bool = setting(False, "compile each transformer layer", HARDWARE)
@@ -221,7 +229,7 @@ class DeclaredArguments:
     torch_compile_mode: str | None
     torch_empty_cache_steps: PositiveCount | None
     dataloader_pin_memory: bool
-    dataloader_prefetch_factor: PositiveCount | None
+    dataloader_prefetch_factor: SmallCount | None
     ddp_find_unused_parameters: bool | None
     ddp_bucket_cap_mb: Count | None
     ddp_timeout: PositiveCount

@@ -1,14 +1,20 @@
 """Choosing a corpus's reader, and the checks that hold for every format."""
 
 import logging
+import math
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from klaam_pipeline.audio.tracks import track_specifier
+from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats import (
     arrow,
     ctm,
+    elan,
     jsonl,
     kaldi,
     lhotse,
@@ -18,14 +24,30 @@ from klaam_pipeline.corpora.formats import (
     subtitles,
     table,
     textgrid,
+    transcriber,
     webdataset,
+    whisper,
 )
-from klaam_pipeline.corpora.named import common_voice, fleurs, masc, mgb2, mgb3, mgb5, sada
+from klaam_pipeline.corpora.named import (
+    arabic_speech_corpus,
+    common_voice,
+    fleurs,
+    masc,
+    mgb2,
+    mgb3,
+    mgb5,
+    sada,
+)
+from klaam_pipeline.corpora.parsing.not_speech import find_non_speech
+from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.unused_options import warn_of_unused_options
 from klaam_pipeline.errors import InputError, require_choice
-from klaam_pipeline.segment import Reason, Rejection, Row, Segment
+from klaam_pipeline.segment import MAX_NAME_LENGTH, Reason, Rejection, Row, Segment
 
 logger = logging.getLogger(__name__)
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Where a folder fits several, the first wins: a saved dataset, then named corpora, then manifests, and
 # last the files beside the audio.
@@ -38,6 +60,7 @@ FORMATS = {
     "masc": masc,
     "sada": sada,
     "fleurs": fleurs,
+    "arabic_speech_corpus": arabic_speech_corpus,
     "kaldi": kaldi,
     "lhotse": lhotse,
     "parquet": parquet,
@@ -47,6 +70,9 @@ FORMATS = {
     "textgrid": textgrid,
     "stm": stm,
     "ctm": ctm,
+    "elan": elan,
+    "transcriber": transcriber,
+    "whisper": whisper,
     "sidecar": sidecar,
     "webdataset": webdataset,
 }
@@ -55,13 +81,24 @@ _ALIASES = {
     "nemo": "jsonl",
     "csv": "table",
     "tsv": "table",
-    "srt": "subtitles",
-    "vtt": "subtitles",
+    **dict.fromkeys(["srt", "vtt", "json3", "sbv", "ttml", "ass"], "subtitles"),
+    "eaf": "elan",
+    "trs": "transcriber",
+    "audacity": "sidecar",
+    "shar": "lhotse",
 }
 
 
 def detect_format(source: Source) -> str:
     """Return the name of a corpus's format: the one that its options choose, or the first that fits."""
+    format = find_format(source)
+    if format is None:
+        raise _no_transcripts_error(source)
+    return format
+
+
+def find_format(source: Source) -> str | None:
+    """Return what `detect_format` does, or None if there are no transcripts."""
     requested = source.options.format
     if requested is not None:
         require_choice("format", requested, [*FORMATS, *_ALIASES])
@@ -73,7 +110,7 @@ def detect_format(source: Source) -> str:
         if files := FORMATS[name].find(source):
             files_by_format[name] = files
     if not files_by_format:
-        raise _no_transcripts_error(source)
+        return None
     chosen = next(iter(files_by_format))
     chosen_files = files_by_format.pop(chosen)
     files_by_format.pop("webdataset", None)  # tars are where the chosen format's audio is
@@ -82,11 +119,17 @@ def detect_format(source: Source) -> str:
 
 
 def _no_transcripts_error(source: Source) -> InputError:
-    if tables := source.with_suffix(*table.SUFFIXES):
-        return InputError(table.why_unreadable(tables[0]))
+    tables = source.with_suffix(*table.SUFFIXES, *([".txt"] if source.path.is_file() else []))
+    if tables:
+        return InputError(table.why_unreadable(tables[0], source.encoding))
     requested = source.options.format
     formats = f"the format {requested}" if requested else f"any format ({', '.join(FORMATS)})"
-    return InputError(f"{source.path}: found no transcripts in {formats}; give the folder that holds them")
+    kinds = Counter(file.suffix.lower() or "without a suffix" for file in source.files).most_common(8)
+    found = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds) or "none"
+    return InputError(
+        f"{source.path}: found no transcripts in {formats}; its files are: {found}. Give the folder that "
+        "holds the transcripts"
+    )
 
 
 def _check_other_formats(
@@ -111,6 +154,7 @@ def _check_other_formats(
 
 def read_corpus(source: Source, format: str) -> Iterator[Row]:
     """Yield every row of a corpus. Each Segment has a unique id, a transcript, and times in order."""
+    warn_of_unused_options(source, format, FORMATS[format].find)
     rows = FORMATS[format].read(source)
     if source.options.word_times:
         ctm_file = source.root / Path(source.options.word_times).expanduser()
@@ -120,7 +164,7 @@ def read_corpus(source: Source, format: str) -> Iterator[Row]:
     renamed = 0
     for row in rows:
         if isinstance(row, Segment):
-            row = _accept_or_reject(row, accepted, source.options.channel)
+            row = _accept_or_reject(row, accepted, source.options)
         if isinstance(row, Segment):
             first_split = first_split_of_id.setdefault(row.id, row.split)
             if first_split != row.split:
@@ -133,19 +177,31 @@ def read_corpus(source: Source, format: str) -> Iterator[Row]:
         )
 
 
-def _accept_or_reject(segment: Segment, accepted: dict[tuple[str, str], Segment], channel: int | None) -> Row:
+def _accept_or_reject(
+    segment: Segment, accepted: dict[tuple[str, str], Segment], options: CorpusOptions
+) -> Row:
     """Return a segment's rejection, or else the segment, which is added to `accepted`."""
     duplicate = accepted.get((segment.split, segment.id))
+    if duplicate and segment.speaker != duplicate.speaker and _has_id_of_its_span(segment):
+        segment = replace(segment, id=span_id(f"{segment.id} {segment.speaker}", 0, None))
+        duplicate = accepted.get((segment.split, segment.id))
     if duplicate and segment.audio.member and segment.audio != duplicate.audio:
         # On the Hub an id often numbers the sentence, which several people read.
         segment = replace(segment, id=f"{segment.id}_{Path(segment.origin.file).stem}_{segment.origin.line}")
         duplicate = None
     if rejection := _find_fault(segment, duplicate):
         return rejection
-    if channel and segment.audio.channel is None:
-        segment = replace(segment, audio=segment.audio._replace(channel=channel))
+    if options.channel or options.audio_track:
+        channel = segment.audio.channel or options.channel
+        track = segment.audio.track or track_specifier(options.audio_track)
+        segment = replace(segment, audio=segment.audio._replace(channel=channel, track=track))
     accepted[segment.split, segment.id] = segment
     return segment
+
+
+def _has_id_of_its_span(segment: Segment) -> bool:
+    """Return whether the id was made from the times, which two people who speak at once may share."""
+    return segment.end is not None and segment.id == span_id(segment.recording, segment.start, segment.end)
 
 
 def _find_fault(segment: Segment, duplicate: Segment | None) -> Rejection | None:
@@ -155,6 +211,15 @@ def _find_fault(segment: Segment, duplicate: Segment | None) -> Rejection | None
         return segment.reject(Reason.DUPLICATE, message)
     if not any(segment.references):
         return segment.reject(Reason.NO_TEXT, "has no transcript; add one")
+    if max(len(segment.id), len(segment.recording), len(segment.speaker)) > MAX_NAME_LENGTH:
+        message = f"its id, recording or speaker has over {MAX_NAME_LENGTH:,} characters; check the columns"
+        return segment.reject(Reason.MALFORMED, message)
+    if _SURROGATE.search(segment.references[0] + segment.speaker):
+        return segment.reject(Reason.MALFORMED, "its text holds half a surrogate pair; mend the \\u escape")
+    if non_speech := find_non_speech(segment.references[0]):
+        return segment.reject(Reason.MALFORMED, non_speech)
+    if not (math.isfinite(segment.start) and math.isfinite(segment.end or 0)):
+        return segment.reject(Reason.BAD_TIMES, "its times are not finite; mend them")
     if segment.start < 0:
         return segment.reject(Reason.BAD_TIMES, f"starts at {segment.start:g} s; times cannot be negative")
     if segment.end is not None and segment.end <= segment.start:

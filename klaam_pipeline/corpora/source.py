@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.audio_index import AudioIndex
-from klaam_pipeline.corpora.splits import canonical_split
+from klaam_pipeline.corpora.audio_index import AssumedAudio, AudioIndex
+from klaam_pipeline.corpora.splits import canonical_split, is_title
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import codec_name, peek_lines, read_lines, read_numbered_lines
 from klaam_pipeline.segment import AudioRef, Origin
@@ -29,12 +29,19 @@ def sibling(folder: Path, *names: str) -> Path | None:
 class Source:
     """A folder of corpus files, or one file, with the options for reading it.
 
-    `listed`, where it is not empty, names the only files to read and the split of each.
+    `listed`, where it is not empty, names the only files to read and the split of each. Without
+    `needs_audio`, no audio is looked for, and no row is rejected for lacking it.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], options: CorpusOptions, listed: Mapping[Path, str] | None = None
+        self,
+        path: str | os.PathLike[str],
+        options: CorpusOptions,
+        listed: Mapping[Path, str] | None = None,
+        *,
+        needs_audio: bool = True,
     ) -> None:
+        self.needs_audio = needs_audio
         self.options = options
         self.encoding = codec_name(options.encoding)
         self.path = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100, links keep their names
@@ -44,6 +51,11 @@ class Source:
             )
         self.root = self.path if self.path.is_dir() else self.path.parent
         self._listed = listed or {}
+        self._folder_splits: dict[str, str | None] = {}
+
+    @property
+    def is_from_hub(self) -> bool:
+        return bool(self._listed)
 
     @cached_property
     def files(self) -> list[Path]:
@@ -53,7 +65,7 @@ class Source:
 
     @cached_property
     def audio(self) -> AudioIndex:
-        return AudioIndex(self._files_nearby)
+        return AudioIndex(self._files_nearby) if self.needs_audio else AssumedAudio()
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if file.name.lower().endswith(suffixes)]
@@ -75,9 +87,10 @@ class Source:
         if self._listed.get(file):
             return self._listed[file]
         names = file.relative_to(self.path).parts
-        if not by_name:
-            names = names[:-1]
-        return next(filter(None, map(canonical_split, names)), "train")
+        splits = [self._split_of_folder(name) for name in names[:-1]]
+        if by_name and names:
+            splits.append(canonical_split(names[-1]))
+        return next(filter(None, splits), "train")
 
     def read_lines(self, file: Path) -> list[str]:
         """Return the lines of a file, honouring the corpus's `encoding` option."""
@@ -100,6 +113,15 @@ class Source:
     def in_native_script(self, file: Path, texts: list[str]) -> list[str]:
         """Return the transcripts of one file, converted to Arabic script if they are Buckwalter."""
         return buckwalter.in_native_script(file, texts, self.options.script)
+
+    def _split_of_folder(self, name: str) -> str | None:
+        if name not in self._folder_splits:
+            split = canonical_split(name)
+            if split in ("dev", "test") and is_title(name):
+                message = "%s: the folder %r is not taken for the %s split; if it is one, rename it to %s"
+                logger.warning(message, self.path, name, split, split)
+            self._folder_splits[name] = None if is_title(name) else split
+        return self._folder_splits[name]
 
     def _files_nearby(self) -> list[Path]:
         """Return the files among which audio is looked for."""

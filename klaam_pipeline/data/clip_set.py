@@ -18,6 +18,7 @@ class ClipSet:
     texts: list[str]
     probability: float | None = None
     rejected: Sequence[str] = ()  # the id, or else the file and line, of rows that became no clip
+    too_long: Sequence[str] = ()  # those of them that were over max_seconds
     max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
 
     def select(self, rows: Sequence[int]) -> "ClipSet":

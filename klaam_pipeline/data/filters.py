@@ -1,6 +1,7 @@
 """Leaving out the clips that cannot be trained on."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +14,14 @@ from klaam_pipeline.clips.model_pass import describe_low_score
 from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.characters import count_characters, is_latin
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.load import text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.run_layout import LEFT_OUT_NAME
 from klaam_pipeline.sampling.bucketing import Lengths
+from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +30,7 @@ FrameCounter = Callable[[Counts], Counts]  # samples to output frames
 _Fault = tuple[str, str]  # a reason and a message
 
 _MAX_NAMED = 10  # clips in a warning
+_DIGIT = re.compile(r"\d")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +49,10 @@ def select_trainable(
     """Return the corpora without the clips that cannot be trained on, and a list of those clips."""
     kept = []
     all_left_out = []
-    for corpus in corpora:
-        faults = _find_faults(corpus, recipe, count_frames)
+    faults_by_corpus = [_find_faults(corpus, recipe, count_frames) for corpus in corpora]
+    if recipe.min_char_count:
+        _add_rare_character_faults(corpora, faults_by_corpus, recipe.min_char_count)
+    for corpus, faults in zip(corpora, faults_by_corpus, strict=True):
         rows = [row for row, fault in enumerate(faults) if not fault]
         if len(rows) < len(faults):
             left_out = _list_left_out(corpus, faults)
@@ -67,11 +74,57 @@ def _find_faults(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) ->
     bounds = Bounds(0, LONGEST_CLIP_SECONDS).overridden(recipe.min_seconds, recipe.max_seconds)
     frame_counts = _frame_counts(corpus.seconds, count_frames)
     score_faults = _score_faults(corpus, recipe.min_align_score)
-    clips = zip(corpus.seconds.tolist(), corpus.texts, frame_counts, score_faults, strict=True)
+    written_faults = _written_faults(corpus, recipe)
+    clips = zip(
+        corpus.seconds.tolist(), corpus.texts, frame_counts, score_faults, written_faults, strict=True
+    )
     return [
-        bounds.fault(seconds) or _text_fault(text, frames) or score_fault
-        for seconds, text, frames, score_fault in clips
+        bounds.fault(seconds) or written_fault or _text_fault(text, frames) or score_fault
+        for seconds, text, frames, score_fault, written_fault in clips
     ]
+
+
+def _written_faults(corpus: ClipSet, recipe: Recipe) -> Sequence[_Fault | None]:
+    """Return the faults that the recipe's drop_ keys name. Normalising may have hidden them."""
+    if not (recipe.drop_unclear or recipe.drop_digits or recipe.drop_latin):
+        return [None] * len(corpus.texts)
+    edits = text_edits(recipe)
+    written_texts = map(edits.replace, corpus.clips["text"][:])
+    return [_written_fault(*texts, recipe) for texts in zip(written_texts, corpus.texts, strict=True)]
+
+
+def _written_fault(written: str, normalized: str, recipe: Recipe) -> _Fault | None:
+    if recipe.drop_unclear and has_unclear_speech(written):
+        return "unclear", "has a mark for unclear speech, and drop_unclear is set"
+    if recipe.drop_digits and _DIGIT.search(written) and _DIGIT.search(strip_marks(written)):
+        return "digits", "has digits, and drop_digits is set"
+    if recipe.drop_latin and any(map(is_latin, set(normalized))):
+        return "latin", "has Latin letters, and drop_latin is set"
+    return None
+
+
+def _add_rare_character_faults(
+    corpora: Sequence[ClipSet], faults_by_corpus: list[list[_Fault | None]], min_count: int
+) -> None:
+    """Leave out clips until no character of those that remain is rare. Each makes its others rarer."""
+    while True:
+        remaining = [
+            (faults, row, text)
+            for corpus, faults in zip(corpora, faults_by_corpus, strict=True)
+            for row, text in enumerate(corpus.texts)
+            if not faults[row]
+        ]
+        counts = count_characters(text for _, _, text in remaining)
+        rare = {character for character, count in counts.items() if count < min_count}
+        if not rare:
+            return
+        for faults, row, text in remaining:
+            if not rare.isdisjoint(text):
+                character = min(rare.intersection(text))
+                message = (
+                    f"has {character!r}, seen {counts[character]} times, under min_char_count ({min_count})"
+                )
+                faults[row] = ("rare_character", message)
 
 
 def _list_left_out(corpus: ClipSet, faults: Sequence[_Fault | None]) -> list[LeftOut]:

@@ -1,7 +1,7 @@
 """Loading the clips that a recipe names. A corpus is prepared on first use."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from functools import cache
 from itertools import product
@@ -21,7 +21,8 @@ from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.run_layout import RECIPE_NAME
 from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.scoring.protocols import PROTOCOLS
-from klaam_pipeline.text.normalization import PROFILES, normalize_without
+from klaam_pipeline.segment import Reason, Rejection
+from klaam_pipeline.text.normalization import PROFILES, TextEdits
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +50,16 @@ def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
     return _Loader(recipe).load(entry, for_training=False)
 
 
+def text_edits(recipe: Recipe) -> TextEdits:
+    return TextEdits.of(recipe.chars_to_ignore, recipe.replacements)
+
+
 def training_text(run: Path) -> list[str]:
     """Return the transcripts of a run's training corpora, without the clips that it set aside."""
     recipe = load_recipe(run / RECIPE_NAME)
     train, _ = load_data(replace(recipe, eval=()))
-    return [text for clip_set in train for text in clip_set.clips["text"][:]]
+    edits = text_edits(recipe)
+    return [edits.replace(text) for clip_set in train for text in clip_set.clips["text"][:]]
 
 
 def _entries(recipe: Recipe, loader: "_Loader") -> tuple[Sequence[CorpusEntry], Sequence[CorpusEntry]]:
@@ -126,7 +132,8 @@ class _Loader:
         recipe = self._recipe
         folders = set()
         datasets = []
-        for split in self._splits_to_load(entry, for_training):
+        splits = self._splits_to_load(entry, for_training)
+        for split in splits:
             folder, dataset = self._load_split(entry, split, for_training)
             folders.add(folder)
             datasets.append(dataset)
@@ -134,14 +141,19 @@ class _Loader:
         limit = recipe.max_train_samples if for_training else recipe.max_eval_samples
         if limit:
             clips = clips.select(range(min(limit, len(clips))))
-        ignored = "".join(recipe.chars_to_ignore or ())
+        edits = text_edits(recipe)
+        rejections = [] if for_training else _rejections(folders, splits)
+        too_long = _row_names(row for row in rejections if row.reason == Reason.TOO_LONG)
+        if too_long:
+            logger.warning("%s: %d long clips are missing from its score", entry.name, len(too_long))
         return ClipSet(
             name=entry.name,
             clips=clips,
             seconds=as_lengths(clips["seconds"]),
-            texts=[normalize_without(text, recipe.normalization, ignored) for text in clips["text"][:]],
+            texts=[edits.normalize(text, recipe.normalization) for text in clips["text"][:]],
             probability=entry.probability,
-            rejected=[] if for_training else _rejected_rows(folders),
+            rejected=_row_names(rejections),
+            too_long=too_long,
         )
 
     def _splits_to_load(self, entry: CorpusEntry, for_training: bool) -> list[str]:
@@ -198,13 +210,16 @@ class _Loader:
         return entry.path if hub_download.is_hub_id(entry.path) and not path.parent.exists() else path
 
 
-def _rejected_rows(folders: set[Path]) -> list[str]:
-    """Return the id, or else the file and line, of each row that became no clip."""
-    rows = set()
-    for folder in folders:
-        for rejection in prepared_folder.read_rejections(folder):
-            rows.add(rejection.id or f"{rejection.file}:{rejection.line}")
-    return sorted(rows)
+def _rejections(folders: set[Path], splits: list[str]) -> list[Rejection]:
+    """Return the rejected rows of these splits, and those whose split is not known."""
+    wanted = {"", *(canonical_split(split) or "train" for split in splits)}
+    rejections = [row for folder in folders for row in prepared_folder.read_rejections(folder)]
+    return [rejection for rejection in rejections if rejection.split in wanted]
+
+
+def _row_names(rejections: Iterable[Rejection]) -> list[str]:
+    """Return the id, or else the file and line, of each row."""
+    return sorted({rejection.id or f"{rejection.file}:{rejection.line}" for rejection in rejections})
 
 
 def _corpus_options(entry: CorpusEntry) -> CorpusOptions:

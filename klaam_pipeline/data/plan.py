@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from klaam_pipeline import terminal
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.characters import UnusualCharacter, describe_unusual, find_unusual
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.schedule import Batching, Schedule
+
+MAX_WORLD_SIZE = 16_384
+MAX_WALKED_BATCHES = 500_000  # about ten seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,9 @@ class Plan:
     clips_per_batch: float
     padding: float  # the share of all batches' samples
     share_drift: float  # the furthest that a corpus is from its share in a quarter of the run
+    normalization: str
+    unusual_characters: list[UnusualCharacter]
+    is_estimate: bool  # whether the figures are scaled up from the start of a very long run
 
     def __str__(self) -> str:
         rows = [
@@ -64,6 +72,10 @@ class Plan:
             lines.append(
                 f"In every quarter of the run the shares hold within {100 * self.share_drift:.1f} points"
             )
+        if self.is_estimate:
+            lines.append(f"These figures are estimated from the first {MAX_WALKED_BATCHES:,} batches")
+        if self.unusual_characters:
+            lines.append(describe_unusual(self.unusual_characters, self.normalization))
         return "\n".join(lines)
 
 
@@ -71,8 +83,8 @@ def make_schedule(
     recipe: Recipe, corpora: Sequence[ClipSet], world_size: int, batch_seconds: float
 ) -> Schedule:
     """Return the schedule of every batch of a run."""
-    if world_size < 1:
-        raise InputError(f"world_size is {world_size}; give 1 or more")
+    if not 1 <= world_size <= MAX_WORLD_SIZE:
+        raise InputError(f"world_size is {world_size}; give 1 to {MAX_WORLD_SIZE:,}")
     arguments = recipe.training_arguments
     sizes = [float(mixing.amounts_of(corpus.seconds, recipe.mix_by).sum()) for corpus in corpora]
     probabilities = [corpus.probability for corpus in corpora if corpus.probability is not None]
@@ -97,14 +109,16 @@ def make_schedule(
     )
 
 
-def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int) -> Plan:
+def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, normalization: str) -> Plan:
     """Return the plan of a schedule, by walking the same batches that training will draw."""
     clips = np.zeros((4, len(corpora)))  # (quarter of the run, corpus)
     seconds = np.zeros_like(clips)
     padded_seconds = 0.0
     batches = 0
-    for batch in schedule:
-        quarter = 4 * batch.number // len(schedule)
+    walked = min(len(schedule), MAX_WALKED_BATCHES)
+    scale = len(schedule) / walked
+    for batch in islice(schedule, walked):
+        quarter = 4 * batch.number // walked
         corpus_numbers = schedule.corpus_of_row[batch.rows]
         lengths = schedule.lengths[batch.rows] / batch.speeds
         clips[quarter] += np.bincount(corpus_numbers, minlength=len(corpora))
@@ -125,7 +139,7 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int) -
                 planned_share=float(shares[number]),
                 clip_share=float(clips[:, number].sum() / clips.sum()),
                 audio_share=float(seconds[:, number].sum() / seconds.sum()),
-                repeats=float(clips[:, number].sum() / len(corpus.seconds)),
+                repeats=float(scale * clips[:, number].sum() / len(corpus.seconds)),
             )
             for number, corpus in enumerate(corpora)
         ],
@@ -134,8 +148,11 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int) -
         batch_seconds=schedule.batching.batch_seconds,
         steps=schedule.steps,
         epochs=schedule.steps / schedule.steps_per_epoch,
-        hours=float(seconds.sum() / 3600),
+        hours=float(scale * seconds.sum() / 3600),
         clips_per_batch=float(clips.sum() / batches),
         padding=max(0.0, float(1 - seconds.sum() / padded_seconds)),
         share_drift=float(np.abs(shares_by_quarter - shares).max()),
+        normalization=normalization,
+        unusual_characters=find_unusual(text for corpus in corpora for text in corpus.texts),
+        is_estimate=scale > 1,
     )

@@ -62,9 +62,14 @@ def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissi
 
     The longest clips come first, so that batches need little padding and a lack of memory shows at once.
     """
-    clips = corpus.clips.select_columns("audio")
+    clips = corpus.clips.select_columns(["id", "audio"])
+
+    def samples_of(row: int) -> audio.Samples:
+        clip = clips[row]
+        return prepared_folder.decode_clip(clip["id"], clip["audio"]["bytes"])
+
     rows = np.argsort(-corpus.seconds, kind="stable").tolist()
-    emitted = decoder.model.emit_each(rows, lambda row: audio.from_flac(clips[row]["audio"]["bytes"]))
+    emitted = decoder.model.emit_each(rows, samples_of)
     with terminal.progress_bar() as progress:
         yield from progress.track(emitted, total=len(rows), description="Decoding clips")
 

@@ -21,13 +21,15 @@ def utterances_of(corpora: Sequence[ClipSet], hypotheses: Sequence[str]) -> list
     utterances = []
     for corpus in corpora:
         columns = [corpus.clips[name][:] for name in ("id", "references", "speaker", "seconds")]
-        for clip_id, references, speaker, seconds in zip(*columns, strict=True):
+        origins = corpus.clips["corpus"][:]
+        is_mixed = len(set(origins)) > 1  # as after `interleave`
+        for clip_id, references, speaker, seconds, origin in zip(*columns, origins, strict=True):
             utterance = Utterance(
                 id=clip_id,
                 text=next(remaining),
                 references=tuple(references),
                 corpus=corpus.name,
-                speaker=speaker,
+                speaker=f"{origin}/{speaker}" if is_mixed and speaker else speaker,
                 seconds=seconds,
             )
             utterances.append(utterance)
@@ -37,7 +39,8 @@ def utterances_of(corpora: Sequence[ClipSet], hypotheses: Sequence[str]) -> list
 def collect_metrics(scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:
     """Return what metrics.json holds: the error rates, `details` of the decoding, and the rejected rows."""
     rejected_ids = [row_id for corpus in corpora for row_id in corpus.rejected]
-    return scores.results() | details | {"rejected_rows": rejected_ids}
+    too_long_ids = [row_id for corpus in corpora for row_id in corpus.too_long]
+    return scores.results() | details | {"rejected_rows": rejected_ids, "too_long_rows": too_long_ids}
 
 
 def write_evaluation(folder: Path, scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:

@@ -22,6 +22,7 @@ from klaam_pipeline.modeling.encoder_parts import TRAINABLE, blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.text.normalization import TextEdits
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +100,8 @@ class AcousticModel:
 
         training_settings = getattr(config, "klaam_pipeline", {})
         normalization = training_settings.get("normalization", "default")
-        self.rules = ScoringRules(None, normalization, training_settings.get("chars_to_ignore", ""))
+        edits = TextEdits.of(training_settings.get("chars_to_ignore"), training_settings.get("replacements"))
+        self.rules = ScoringRules(None, normalization, edits)
         self.longest_clip_seconds: float | None = training_settings.get("longest_clip_seconds")
 
     def emit(self, clips: Sequence[Samples]) -> list[Emissions]:

@@ -1,6 +1,7 @@
 """The forms in which `Recognizer` takes a recording: a file, an array, or a dataset row's audio."""
 
 import io
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,8 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from klaam_pipeline import terminal
 from klaam_pipeline.audio import AudioError, Samples, stream, stream_array
 from klaam_pipeline.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 AudioInput = PathLike | ArrayLike | Mapping[str, Any]
@@ -30,26 +34,29 @@ class Recording:
         """Return an error that names this recording and says what to do."""
         if self.file is not None and not os.path.lexists(self.file):
             return InputError(f"{self.name}: file not found; check the path")
-        return InputError(f"{self.name}: {error}; check that it is complete, undamaged audio")
+        advice = error.advice or "check that it is complete, undamaged audio"
+        return InputError(f"{self.name}: {error}; {advice}")
 
 
-def as_recording(audio: AudioInput, sampling_rate: int) -> Recording:
+def as_recording(audio: AudioInput, sampling_rate: int, track: str = "") -> Recording:
     """Return the recording that `audio` stands for. `sampling_rate` applies only to a bare array."""
     if isinstance(audio, str | os.PathLike):
-        return _from_file(audio)
+        return _from_file(audio, track)
     if isinstance(audio, Mapping):
-        return _from_row(audio)
+        return _from_row(audio, track)
     return _from_array(audio, sampling_rate)
 
 
-def _from_file(path: PathLike) -> Recording:
+def _from_file(path: PathLike, track: str) -> Recording:
     file = Path(path)
     if file.is_dir():
         raise InputError(f"{path}: is a folder; use transcribe_all")
-    return Recording(name=os.fspath(path), read=partial(stream, file), file=file)
+    name = terminal.one_line(os.fspath(path))
+    say_track = partial(logger.info, "%s: reading audio %s", name)
+    return Recording(name=name, read=partial(stream, file, track=track, on_track=say_track), file=file)
 
 
-def _from_row(audio: Mapping[str, Any]) -> Recording:
+def _from_row(audio: Mapping[str, Any], track: str) -> Recording:
     """Read the value of an `Audio` column. Its path counts only where it holds no samples and no bytes."""
     if audio.get("array") is not None:
         if audio.get("sampling_rate") is None:
@@ -58,9 +65,10 @@ def _from_row(audio: Mapping[str, Any]) -> Recording:
     content = audio.get("bytes")
     path = audio.get("path")
     if isinstance(content, bytes | bytearray):
-        return Recording(name=str(path or "the audio bytes"), read=lambda: stream(io.BytesIO(content)))
+        name = str(path or "the audio bytes")
+        return Recording(name=name, read=lambda: stream(io.BytesIO(content), track=track))
     if content is None and isinstance(path, str | os.PathLike):
-        return _from_file(path)
+        return _from_file(path, track)
     entries = ", ".join(f"{key!r}: {type(value).__name__}" for key, value in audio.items())
     raise _unsupported(f"a dict of {{{entries}}}")
 

@@ -36,8 +36,6 @@ class BeamSearch:
             raise InputError(
                 f"{file}: needs a model whose tokens are characters and a word delimiter; leave out --lm"
             )
-        if beam_size < 1:
-            raise InputError(f"beam_size is {beam_size}; give 1 or more")
         self._flashlight = decoder
         self._alphabet = alphabet
         self._word_delimiter = alphabet.word_delimiter

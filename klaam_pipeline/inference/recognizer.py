@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, files_in
+from klaam_pipeline.audio.tracks import track_specifier
 from klaam_pipeline.clips.model_pass import UnalignableError
 from klaam_pipeline.clips.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds
-from klaam_pipeline.config.options import DecodingOptions
+from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alignment.aligner import Aligner
 from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording, as_recording
@@ -38,6 +39,7 @@ class Recognizer:
         target_lang: The language adapter of an MMS model. By default "ara" where there is one.
         fast_path: Whether to use the faster forward pass, which gives the same output. By default it is
             used where it applies.
+        audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
 
     Raises:
         InputError: If the model or the language model cannot be loaded, or a keyword has a wrong value.
@@ -63,7 +65,9 @@ class Recognizer:
         window_seconds: float | None = None,
         target_lang: str | None = None,
         fast_path: bool | None = None,
+        audio_track: int | None = None,
     ) -> None:
+        self._track = track_specifier(CorpusOptions(audio_track=audio_track).audio_track)
         self._options = DecodingOptions(
             lm=None if lm is None else os.fspath(lm),
             lm_weight=lm_weight,
@@ -106,7 +110,7 @@ class Recognizer:
             >>> recognizer.transcribe(samples, sampling_rate=44_100)
             >>> recognizer.transcribe(clips["dev"][0]["audio"])
         """
-        (result,) = self._transcribe_each([as_recording(audio, sampling_rate)])
+        (result,) = self._transcribe_each([as_recording(audio, sampling_rate, self._track)])
         if isinstance(result, InputError):
             raise result
         return result
@@ -134,7 +138,7 @@ class Recognizer:
         if isinstance(paths, str | os.PathLike):
             paths = [paths]
         files = [file for path in paths for file in files_in(Path(path))]
-        recordings = [as_recording(file, SAMPLE_RATE) for file in files]
+        recordings = [as_recording(file, SAMPLE_RATE, self._track) for file in files]
         return zip(files, self._transcribe_each(recordings), strict=True)
 
     def align(
@@ -166,7 +170,7 @@ class Recognizer:
             >>> for utterance in alignment.utterances:
             ...     print(utterance.start, utterance.end, utterance.score, utterance.text)
         """
-        recording = as_recording(audio, sampling_rate)
+        recording = as_recording(audio, sampling_rate, self._track)
         bounds = Bounds(min(DEFAULT_MIN_SECONDS, max_seconds), max_seconds)
         stream = next(self._streams([recording]))
         try:

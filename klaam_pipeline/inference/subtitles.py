@@ -1,9 +1,11 @@
 """Laying out timed words as SRT and WebVTT subtitles."""
 
 import html
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from klaam_pipeline.corpora.parsing.srt_vtt import WORD_JOINER
 from klaam_pipeline.inference.transcript import Alignment, Transcript, join_words
 from klaam_pipeline.pauses import Words, longest_central_pause, split_at_long_pauses, split_until
 
@@ -15,6 +17,9 @@ CUE_PAUSE_SECONDS = 0.8  # a pause this long always ends a cue
 _LEAD_SECONDS = 0.1
 _LINGER_SECONDS = 0.3
 _MIN_CUE_SECONDS = 1.0
+
+# SRT has no escapes. An invisible character inside an arrow, a tag or an entity makes it plain text.
+_INSIDE_SRT_SYNTAX = re.compile(r"(?<=-)(?= ?>)|(?<=[<{&\\])(?=\s?[!-~])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +44,7 @@ def to_srt(transcript: Transcript) -> str:
     blocks = []
     for number, cue in enumerate(_cues(transcript), start=1):
         times = _time_line(cue).replace(".", ",")
-        text = cue.text.replace("-->", "->")  # SRT has no escapes, and this would read as a time line
+        text = _INSIDE_SRT_SYNTAX.sub(WORD_JOINER, cue.text)
         blocks.append(f"{number}\n{times}\n{text}\n")
     return "\n".join(blocks)
 

@@ -12,7 +12,7 @@ from klaam_pipeline.inference.transcript import AlignedUtterance, Alignment, Tra
 from klaam_pipeline.segment import Word
 
 
-def render(transcript: Transcript, format: str, audio: Path) -> str:
+def render(transcript: Transcript, format: str, audio: Path, ctm_channel: str = "1") -> str:
     """Return the content of a file in `format`: srt, vtt, txt, ctm, or else JSON lines."""
     if format == "srt":
         return to_srt(transcript)
@@ -21,7 +21,7 @@ def render(transcript: Transcript, format: str, audio: Path) -> str:
     if format == "txt":
         lines = [transcript.text]
     elif format == "ctm":
-        lines = [_ctm_line(word, _recording_id(audio)) for word in transcript.words]
+        lines = [_ctm_line(word, _recording_id(audio), ctm_channel) for word in transcript.words]
     else:
         lines = [json.dumps(row, ensure_ascii=False) for row in _json_rows(transcript, audio)]
     return "".join(f"{line}\n" for line in lines)
@@ -31,10 +31,10 @@ def _recording_id(audio: Path) -> str:
     return "_".join(audio.stem.split())
 
 
-def _ctm_line(word: Word, recording_id: str) -> str:
+def _ctm_line(word: Word, recording_id: str, channel: str) -> str:
     duration = word.end - word.start
     text = "".join(word.text.split())  # an aligned word may carry punctuation after a space
-    return f"{recording_id} 1 {word.start:.3f} {duration:.3f} {text} {word.confidence:.3f}"
+    return f"{recording_id} {channel} {word.start:.3f} {duration:.3f} {text} {word.confidence:.3f}"
 
 
 def _json_rows(transcript: Transcript, audio: Path) -> list[dict[str, Any]]:

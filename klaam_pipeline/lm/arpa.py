@@ -2,12 +2,12 @@
 
 import gzip
 import math
-import shutil
+import re
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
@@ -23,6 +23,12 @@ _MAX_HEADER_LINES = 1_000
 _MAX_LINE_BYTES = 2**16  # a binary file may have no line break at all
 _LOG_OF_ZERO = -99.0  # by ARPA's convention
 _GZIP_MAGIC = b"\x1f\x8b"
+_BLOCK_BYTES = 2**24
+_COUNT = re.compile(rb"ngram\s+(\d+)\s*=\s*(\d+)")
+_SECTION = re.compile(rb"\\(\d+)-grams:")
+_CANONICAL_HEADER = re.compile(rb"\n*\\data\\\n(?:ngram \d=\d+\n)+\n\\1-grams:\n\S+\t")
+_STRAY_SPACE = (b"\r", b" \n", b"\t\n", b"\t ", b" \t", b"\n ", b"  ")
+_UNUSUAL_LINE = re.compile(rb"\n(?:[0.]*[1-9]|\\end\\\n+\S)")  # a score above 0, or text after the end
 
 
 def require_replaceable(file: Path) -> None:
@@ -48,37 +54,90 @@ def write(model: NgramModel, file: Path) -> None:
 
 def read_words(file: Path) -> list[str]:
     """Return an ARPA file's vocabulary, without <unk>, <s> and </s>."""
-    with _open_decompressed(file) as stream:
-        lines = map(bytes.strip, iter(lambda: stream.readline(_MAX_LINE_BYTES), b""))
-        if b"\\1-grams:" not in islice(lines, _MAX_HEADER_LINES):
-            raise InputError(f"{file}: is no ARPA file; give the text that lm or lmplz writes, not a binary")
-        words: list[str] = []
-        for line in lines:
-            if line.startswith(b"\\"):  # the next section
-                return [word for word in dict.fromkeys(words) if word not in (UNKNOWN, "<UNK>", START, END)]
-            fields = line.split()
-            if len(fields) > 1:
-                words.append(fields[1].decode("utf-8"))
-    raise InputError(f"{file}: ends inside its list of words; copy or build it again")
+    return [word for word in _read_unigrams(file) if word not in (UNKNOWN, "<UNK>", START, END)]
 
 
 @contextmanager
 def readable_by_kenlm(file: Path) -> Iterator[Path]:
-    """Yield the file, or a temporary plain copy if it is gzipped or has a byte order mark.
+    """Yield the file if it is as `write` and lmplz make it, and otherwise a temporary copy that is.
 
-    The KenLM in flashlight-text's wheel is built without zlib, and stops at a byte order mark.
+    The KenLM in flashlight-text's wheel reads no gzip, no remarks, and no spaces in place of tabs.
     """
-    with file.open("rb") as stream:
-        first_bytes = stream.read(len(BOM_UTF8))
-    if not first_bytes.startswith((_GZIP_MAGIC, BOM_UTF8)):
+    unigrams = _read_unigrams(file)
+    lacks_unknown = unigrams.keys().isdisjoint((UNKNOWN, "<UNK>"))
+    if not lacks_unknown and _is_canonical(file):
         yield file
         return
+    # Without <unk>, KenLM gives a new word no chance. It gets that of the rarest known one.
+    known = [score for word, score in unigrams.items() if word != START and score > _LOG_OF_ZERO]
+    unknown_score = min(known, default=_LOG_OF_ZERO) if lacks_unknown else None
     with TemporaryDirectory() as folder:
-        plain_file = Path(folder, "model.arpa")
-        with _open_decompressed(file) as stream, plain_file.open("wb") as output:
-            output.write(stream.read(len(BOM_UTF8)).removeprefix(BOM_UTF8))
-            shutil.copyfileobj(stream, output)
-        yield plain_file
+        copy = Path(folder, "model.arpa")
+        with _open_decompressed(file) as stream, copy.open("wb") as output:
+            output.writelines(_canonical_lines(_stripped_lines(stream), unknown_score))
+        yield copy
+
+
+def _read_unigrams(file: Path) -> dict[str, float]:
+    """Return the log10 probability of each word."""
+    with _open_decompressed(file) as stream:
+        lines = _stripped_lines(stream)
+        if b"\\1-grams:" not in islice(lines, _MAX_HEADER_LINES):
+            raise InputError(f"{file}: is no ARPA file; give the text that lm or lmplz writes, not a binary")
+        scores: dict[str, float] = {}
+        for line in lines:
+            if line.startswith(b"\\"):  # the next section
+                return scores
+            fields = line.split()
+            if len(fields) > 1:
+                scores[fields[1].decode("utf-8")] = float(fields[0])
+    raise InputError(f"{file}: ends inside its list of words; copy or build it again")
+
+
+def _stripped_lines(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+    for line in iter(lambda: stream.readline(_MAX_LINE_BYTES), b""):
+        yield line.removeprefix(BOM_UTF8).strip()
+
+
+def _is_canonical(file: Path) -> bool:
+    """Search the whole file, in blocks, for anything that another toolkit writes differently."""
+    with file.open("rb") as stream:
+        if not _CANONICAL_HEADER.match(stream.read(_MAX_LINE_BYTES)):
+            return False
+        stream.seek(0)
+        while block := stream.read(_BLOCK_BYTES) + stream.readline(_MAX_LINE_BYTES):
+            if any(pattern in block for pattern in _STRAY_SPACE) or _UNUSUAL_LINE.search(b"\n" + block):
+                return False
+    return True
+
+
+def _canonical_lines(lines: Iterator[bytes], unknown_score: float | None) -> Iterator[bytes]:
+    """Yield the model's lines as KenLM wants them, without remarks. With `unknown_score`, <unk> is added."""
+    order = 0  # of the present section
+    highest_order = 0
+    for line in filter(None, dropwhile(lambda line: line != b"\\data\\", lines)):
+        if not order and (count := _COUNT.fullmatch(line)):
+            highest_order = int(count[1])
+            added = 1 if highest_order == 1 and unknown_score is not None else 0
+            yield b"ngram %d=%d\n" % (highest_order, int(count[2]) + added)
+        elif section := _SECTION.fullmatch(line):
+            order = int(section[1])
+            yield b"\n%s\n" % line
+            if order == 1 and unknown_score is not None:
+                yield b"%f\t<unk>\n" % unknown_score
+        elif line == b"\\end\\":
+            yield b"\n%s\n" % line
+            return
+        elif order:
+            yield _canonical_ngram(line.split(), order, has_backoff=order < highest_order)
+        else:
+            yield line + b"\n"
+
+
+def _canonical_ngram(fields: list[bytes], order: int, *, has_backoff: bool) -> bytes:
+    score = b"0" if float(fields[0]) > 0 else fields[0]  # IRSTLM rounds some above 0
+    backoff = fields[order + 1 :] if has_backoff else []
+    return b"\t".join([score, b" ".join(fields[1 : order + 1]), *backoff]) + b"\n"
 
 
 @contextmanager
@@ -88,7 +147,9 @@ def _open_decompressed(file: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
         with file.open("rb") as stream:
             is_gzipped = stream.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
             yield gzip.GzipFile(fileobj=stream) if is_gzipped else stream
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+    except InputError:
+        raise
+    except (OSError, EOFError, zlib.error, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{file}: cannot be read ({cause}); give a whole ARPA file in UTF-8") from error
 

@@ -1,53 +1,116 @@
-"""Read the sentences that a language model is estimated from."""
+"""Read the sentences that a language model is estimated from. No audio is needed."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from klaam_pipeline.clips import corpus, prepared_folder, summary
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.parsing import kaldi_files, plain_text
-from klaam_pipeline.corpora.splits import canonical_split
-from klaam_pipeline.files import peek_lines
-from klaam_pipeline.scoring.transcript_files import DETECTION_LINES, detect_format, read_transcripts
+from klaam_pipeline.corpora import text_files
+from klaam_pipeline.corpora.parsing import plain_text
+from klaam_pipeline.corpora.parsing.columns import Record, require_columns
+from klaam_pipeline.corpora.registry import find_format
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import canonical_split, is_title
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.scoring.transcript_files import read_transcripts
 from klaam_pipeline.text.buckwalter import in_native_script
 
 logger = logging.getLogger(__name__)
 
-# A file with one of these suffixes is read as a corpus, with its audio.
-_CORPUS_SUFFIXES = (".csv", ".tsv", ".parquet", ".textgrid", ".xml", ".ctm")
 
+def read_sentences(location: str, split: str, options: CorpusOptions) -> Sequence[str]:
+    """Return the sentences of a prepared folder, a corpus, a text file or a folder of them.
 
-def read_sentences(source: str, split: str, options: CorpusOptions) -> Sequence[str]:
-    """Return the sentences of a prepared folder, a corpus or a text file.
-
-    Only `split` is read from a corpus, so that the model does not learn the text that it is scored on.
+    Only `split` is read, so that the model does not learn the text that it is scored on.
     """
-    path = Path(source).expanduser()
+    path = Path(location).expanduser()
     split = canonical_split(split) or split
     if prepared_folder.is_prepared(path):
         splits = prepared_folder.load(path)
         if split not in splits:
-            raise corpus.no_such_split(source, split, splits)
+            raise corpus.no_such_split(location, split, splits)
         return splits[split]["text"][:]
-    if path.is_file() and not options.format and path.suffix.lower() not in _CORPUS_SUFFIXES:
-        return _read_file(path, options)
-    all_splits = corpus.read(source, options, split)
+    if not path.exists():  # it may be a Hub id
+        return _read_corpus(location, split, options)
+    source = text_files.open_text(path, options)
+    if path.is_file():
+        return _read_file_of_split(source, split)
+    text_file_names = source.with_suffix(".txt", ".txt.gz")
+    if text_file_names and find_format(source) in (None, "sidecar") and not _holds_out(options):
+        files = [file for file in text_file_names if source.split_of(file) == split]
+        return [text for file in files for text in _read_file(text_files.open_text(file, options), split)]
+    return _read_corpus(location, split, options)
+
+
+def _holds_out(options: CorpusOptions) -> bool:
+    return bool(options.dev_share or options.test_share)
+
+
+def _read_corpus(location: str, split: str, options: CorpusOptions) -> list[str]:
+    # A split that is held out depends on which rows have their audio, so it is made as `prepare` makes it.
+    all_splits = corpus.read(location, options, split, needs_audio=_holds_out(options))
     chosen_split = all_splits.only(all_splits.resolve_split(split))
     if chosen_split.rejections:
-        logger.warning("%s: rows left out\n%s", source, summary.by_reason(chosen_split.rejections))
+        logger.warning("%s: rows left out\n%s", location, summary.by_reason(chosen_split.rejections))
     return [segment.references[0] for segment in chosen_split.segments]
 
 
-def _read_file(file: Path, options: CorpusOptions) -> list[str]:
-    """Read plain text, subtitles, Kaldi text, JSON lines or STM, without looking for audio."""
-    peeked = [line.strip() for line in peek_lines(file, encoding=options.encoding) if line.strip()]
-    first_lines = peeked[:DETECTION_LINES]
-    # Scoring takes any other text for Kaldi's, but here it may be bare sentences.
-    if detect_format(file, first_lines) == "kaldi" and not kaldi_files.lines_start_with_ids(first_lines):
+def _read_file_of_split(source: Source, split: str) -> list[str]:
+    """Read a file, unless it is named for another held-out split, as one of `corpus/*.jsonl` may be."""
+    file = source.path
+    name = file.parent.name if file.name.lower().startswith("text") else file.stem  # as in Kaldi's test/text
+    named_split = None if is_title(name) else canonical_split(name)
+    if named_split in ("dev", "test") and named_split != split:
+        message = "%s: is left out, since it is named as a %s split; to learn it, give --split %s"
+        logger.warning(message, file, named_split, named_split)
+        return []
+    return _read_file(source, split)
+
+
+def _read_file(source: Source, split: str) -> list[str]:
+    file = source.path
+    options = source.options
+    kind = text_files.detect_kind(source)
+    if options.format or _holds_out(options) or kind in ("corpus", "ctm"):
+        return _read_corpus(str(file), "train", options)
+    if kind in ("jsonl", "table"):
+        return in_native_script(file, _read_column(source, kind, split), options.script)
+    if kind in ("sentences", "timed") or (kind == "kaldi" and not _has_clear_ids(source)):
         return plain_text.read_text(file, options.script, encoding=options.encoding)
-    transcripts = read_transcripts(file, encoding=options.encoding)
-    if transcripts.format == "kaldi":
+    if kind == "kaldi":
         logger.info("%s: taking the first word of each line for an id", file)
-    texts = [line.as_references[0] for line in transcripts.lines if not line.ignored]
+    texts = [line.text for line in read_transcripts(file, options).lines if not line.ignored]
     return in_native_script(file, texts, options.script)
+
+
+def _has_clear_ids(source: Source) -> bool:
+    """Return whether the first words are more than bare letters, which here are the start of sentences."""
+    first_words = [line.split()[0] for line in source.peek_lines(source.path)[:100] if line.strip()]
+    return len(set(first_words)) == len(first_words) and not any(map(str.isalpha, first_words))
+
+
+def _read_column(source: Source, kind: str, split: str) -> list[str]:
+    """Return the text of the rows that are in `split`, or that name no split."""
+    texts = []
+    left_out: Counter[str] = Counter()
+    for origin, record in text_files.read_text_records(source, kind):
+        columns = require_columns(source.path, tuple(record), source.options, "text")
+        text = record["references"][0] if _has_references(record) else record[columns["text"]]
+        if not isinstance(text, str | None):
+            raise InputError(f"{source.path}:{origin.line}: its text is not a string; mend it")
+        written_split = str(record.get(columns.get("split", "")) or split)
+        if (canonical_split(written_split) or written_split) == split:
+            texts.append(text or "")
+        else:
+            left_out[written_split] += 1
+    if left_out:
+        counts = ", ".join(f"{name}: {count:,}" for name, count in left_out.most_common(5))
+        logger.info("%s: rows of other splits left out (%s)", source.path, counts)
+    return texts
+
+
+def _has_references(record: Record) -> bool:
+    """Return whether a row is one of hypotheses.jsonl, whose `text` is a model's."""
+    return isinstance(record.get("references"), list) and bool(record["references"])

@@ -57,12 +57,20 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     _require_feature_mask_fits(encoder, recipe)
     if recipe.add_adapter:
         _require_adapter_leaves_frames(encoder)
-    config.klaam_pipeline = {
+    config.klaam_pipeline = _text_settings(recipe)
+
+
+def _text_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return what a saved model records, so that it is scored on text as it was trained on."""
+    settings: dict[str, Any] = {
         "format_version": pretrained.MODEL_FORMAT_VERSION,
         "normalization": recipe.normalization,
     }
     if recipe.chars_to_ignore:
-        config.klaam_pipeline["chars_to_ignore"] = "".join(recipe.chars_to_ignore)
+        settings["chars_to_ignore"] = "".join(recipe.chars_to_ignore)
+    if recipe.replacements:
+        settings["replacements"] = recipe.replacements
+    return settings
 
 
 def _require_feature_mask_fits(encoder: PreTrainedConfig, recipe: Recipe) -> None:

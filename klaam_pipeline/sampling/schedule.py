@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows
+
+MAX_BATCHES = 100_000_000  # of 200 s, these are over five million hours
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,7 @@ class Schedule:
             epoch_clips += passes * len(stream.lengths)
         self.steps_per_epoch = epoch_batches / batching.step_batches
 
+        _require_plannable(max_steps * batching.step_batches if max_steps else epochs * epoch_batches)
         if max_steps:
             self._end_time = math.inf
             self._batch_count = max_steps * batching.step_batches
@@ -199,4 +203,12 @@ class Schedule:
             first_row=first_row,
             seed=mixing.corpus_seed(self.batching.seed, corpus),
             batching=self.batching,
+        )
+
+
+def _require_plannable(batches: float) -> None:
+    if batches > MAX_BATCHES:
+        raise InputError(
+            f"the run would have {batches:,.0f} batches on all devices, over the limit of {MAX_BATCHES:,}; "
+            "lower max_steps or num_train_epochs"
         )

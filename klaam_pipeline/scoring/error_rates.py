@@ -72,6 +72,7 @@ class Scores:
                 self.rows.append(_score(utterance, rules, is_complete))
         if not any(row.words[0].length for row in self.rows):
             raise InputError("the references hold no words, so there is no error rate; check the transcripts")
+        self._has_several_corpora = len(annotators) > 1
         # AV-WER and MR-WER can be pooled only over corpora with equally many annotators.
         self._can_pool_annotators = len(set(annotators.values())) == 1
 
@@ -108,8 +109,7 @@ class Scores:
         return {rate: _compare(_count_table(counts)) for rate, counts in paired_counts.items()}
 
     def _speaker_group(self, utterance: Utterance) -> str:
-        has_several_corpora = self.rows[0].utterance.corpus != self.rows[-1].utterance.corpus
-        if has_several_corpora and utterance.speaker:
+        if self._has_several_corpora and utterance.speaker:
             return f"{utterance.corpus}/{utterance.speaker}"
         return utterance.speaker
 

@@ -47,7 +47,7 @@ class ErrorRates(evaluate.Metric):
         Args:
             predictions: The hypothesis of each utterance.
             references: The reference of each utterance: a string, or a list with one for each annotator.
-            normalization: The text profile for both sides: "default", "diacritized", "folded" or "none".
+            normalization: The text profile for both sides, such as "default" or "spoken", or "none".
             protocol: "mgb2" or "mgb3", to score by that challenge's rules in place of `normalization`.
             corpora: The corpus of each utterance, for pooling corpora that have different annotators.
             rules: A model's scoring rules, in place of `normalization` and `protocol`.

@@ -159,6 +159,8 @@ class Metrics(_CommonMetrics):
         lm: The language model and its weights, or None for greedy decoding.
         greedy: With a language model, the rates without it.
         rejected_rows: Ids of the corpus's rows that became no clip, and so were not scored.
+        too_long_rows: Those of them that were over max_seconds. A prepared folder lacks them, though
+            evaluating its corpus would score them up to 120 s.
 
     From `score`, which reads hypotheses:
         missing_in_hypothesis: Ids with no hypothesis. They were scored as empty.
@@ -182,6 +184,7 @@ class Metrics(_CommonMetrics):
     lm: NotRequired[LanguageModelSettings | None]
     greedy: NotRequired[Rates]
     rejected_rows: NotRequired[list[str]]
+    too_long_rows: NotRequired[list[str]]
 
     missing_in_hypothesis: NotRequired[list[str]]
     missing_in_reference: NotRequired[list[str]]

@@ -1,10 +1,10 @@
 """How text is normalised and aligned before errors are counted."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from klaam_pipeline.errors import require_choice
-from klaam_pipeline.text.normalization import PROFILES, normalize, normalize_without
+from klaam_pipeline.text.normalization import PROFILES, TextEdits, normalize
 
 PROTOCOLS = ("mgb2", "mgb3")
 NO_NORMALIZATION = "none"
@@ -21,7 +21,7 @@ class ScoringRules:
 
     protocol: str | None = None
     normalization: str = "default"
-    ignored: str = ""  # characters that the model was trained without
+    edits: TextEdits = field(default_factory=TextEdits)  # those that the model was trained with
 
     def __post_init__(self) -> None:
         require_choice("normalization", self.normalization, [*PROFILES, NO_NORMALIZATION])
@@ -33,9 +33,10 @@ class ScoringRules:
         """The name that results show, such as "mgb3" or "default"."""
         if self.protocol:
             return self.protocol
-        if self.ignored:
-            return f"{self.normalization} without {self.ignored}"
-        return self.normalization
+        name = self.normalization
+        if self.edits.replacements:
+            name += " with replacements"
+        return f"{name} without {self.edits.ignored}" if self.edits.ignored else name
 
     def __call__(self, text: str) -> str:
         if self.protocol == "mgb3":
@@ -45,4 +46,4 @@ class ScoringRules:
             return normalize(text.replace("#", ""), "folded").translate(_MGB2_FOLDS)
         if self.normalization == NO_NORMALIZATION:
             return " ".join(text.split())
-        return normalize_without(text, self.normalization, self.ignored)
+        return self.edits.normalize(text, self.normalization)

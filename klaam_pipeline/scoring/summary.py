@@ -46,6 +46,7 @@ def notes(metrics: AnyMetrics) -> Iterator[str]:
         "missing_in_reference": "Ids with no reference, not scored",
         "not_in_every_reference": f"Ids that some annotator lacks, {incomplete}",
         "rejected_rows": "Rows of the corpus that became no clip, not scored",
+        "too_long_rows": "Of those, long clips that are missing (a corpus itself keeps up to 120 s)",
         "read_as_buckwalter": "Files read as Buckwalter",
     }
     for key, description in descriptions.items():

@@ -1,106 +1,154 @@
-"""Read the files that are scored: Kaldi text, JSON lines, STM and CTM. No audio is needed."""
+"""Read the files that are scored: whatever `prepare` reads, sclite's trn, and bare sentences."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.parsing import kaldi_files, stm_ctm
-from klaam_pipeline.corpora.parsing.columns import Record, match_columns
-from klaam_pipeline.corpora.parsing.json_lines import parse_object
-from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
+from klaam_pipeline.corpora import text_files
+from klaam_pipeline.corpora.parsing import kaldi_files, plain_text, stm_ctm
+from klaam_pipeline.corpora.parsing.columns import require_columns
+from klaam_pipeline.corpora.parsing.timestamps import span_id
+from klaam_pipeline.corpora.registry import detect_format, read_corpus
+from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import canonical_split
+from klaam_pipeline.corpora.text_files import without_direction_marks
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_numbered_lines
-from klaam_pipeline.segment import RowError
-from klaam_pipeline.text.buckwalter import to_arabic
+from klaam_pipeline.scoring import record_lines
+from klaam_pipeline.scoring.transcripts import Line, Transcripts
+from klaam_pipeline.segment import Reason, Rejection, RowError, Segment
+from klaam_pipeline.text.alternatives import first_alternatives, parse_alternatives
 
-DETECTION_LINES = 20  # how many lines at the top of a file tell its format
+logger = logging.getLogger(__name__)
 
-_FORMAT_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".ctm": "ctm", ".stm": "stm"}
-_NUMBER = r"\d+(?:[.,]\d+)?"
-# For files with another suffix. No Kaldi transcript begins with a channel and two times.
-_LINE_PATTERNS = {
-    "jsonl": re.compile(r'\{\s*"'),
-    "ctm": re.compile(rf"\S+\s+\w\s+{_NUMBER}\s+\d+[.,]\d+\s+\S+(\s+{_NUMBER})?$"),
-    "stm": re.compile(rf"\S+\s+\w\s+\S+\s+{_NUMBER}\s+\d+[.,]\d+(\s|$)"),
-}
+_ONE_RECORDING_FORMATS = ("textgrid", "elan", "transcriber", "whisper")
+_HARMLESS_REJECTIONS = (Reason.NO_TEXT, Reason.FILTERED, Reason.REPEATED_CAPTION)
 
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Line:
-    """One line of a transcript file: an utterance, or in CTM a single word."""
-
-    id: str
-    text: str
-    references: tuple[str, ...] = ()  # JSON lines may hold the references beside the hypothesis
-    corpus: str = ""
-    speaker: str = ""
-    seconds: float | None = None
-    recording: str | None = None  # None where the file gives no times
-    channel: str = ""
-    start: float = 0.0
-    ignored: bool = False  # STM can mark a span as not to be scored
-
-    @property
-    def as_references(self) -> tuple[str, ...]:
-        """The references that the line gives when its file is used as a reference."""
-        return self.references or (self.text,)
+_Row = TypeVar("_Row")
+_NumberedLines = list[tuple[int, Line]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Transcripts:
-    """The lines of one file."""
+def read_transcripts(
+    file: Path, options: CorpusOptions, *, is_hypothesis: bool = False, split: str | None = None
+) -> Transcripts:
+    """Read a file or a corpus's folder. A bad line raises, since skipping it would change the score."""
+    if not file.exists():
+        raise InputError(f"{file}: file not found; check the path")
+    source = text_files.open_text(file, options)
+    kind = text_files.detect_kind(source)
+    if options.text_column and kind not in ("jsonl", "table", "corpus"):
+        raise InputError(f"{file}: has no columns, so none is called {options.text_column}; leave that out")
+    if kind == "corpus":
+        return _read_corpus(file, source, split)
+    if kind == "timed":
+        texts = plain_text.read_text(file, "native", encoding=options.encoding)
+        lines = [Line(id=file.stem, text=" ".join(texts))]
+        return Transcripts(file=file, kind=kind, lines=lines, is_one_recording=True)
+    if kind == "sentences":
+        texts = source.read_lines(file)
+        if not texts[-1]:  # the final newline begins no line
+            texts.pop()
+        return _numbered(file, [Line(id="", text=text) for text in texts])
+    numbered = (
+        _read_records(source, kind, is_hypothesis)
+        if kind in ("jsonl", "table")
+        else _read_lines(source, kind)
+    )
+    if numbered and kind != "ctm" and not any(line.id for _, line in numbered):
+        return _numbered(file, [line for _, line in numbered])
+    lines = [line for _, line in numbered] if kind == "ctm" else _with_unique_ids(file, kind, numbered)
+    return Transcripts(file=file, kind=kind, lines=lines)
 
-    file: Path
-    format: str  # kaldi, jsonl, stm or ctm
-    lines: list[Line]
 
-    @property
-    def texts(self) -> list[str]:
-        return [text for line in self.lines for text in (line.text, *line.references)]
-
-    def in_arabic_script(self) -> "Transcripts":
-        """Return a copy with every text converted from Buckwalter."""
-        lines = [
-            replace(line, text=to_arabic(line.text), references=tuple(map(to_arabic, line.references)))
-            for line in self.lines
-        ]
-        return replace(self, lines=lines)
+def _numbered(file: Path, lines: list[Line]) -> Transcripts:
+    """Return lines that have no ids, and so are paired by their numbers."""
+    lines = [replace(line, id=f"line {number}") for number, line in enumerate(lines, start=1)]
+    return Transcripts(file=file, kind="sentences", lines=lines)
 
 
-def read_transcripts(file: Path, *, encoding: str | None = None) -> Transcripts:
-    """Read a file in any of the four formats. A bad line raises, since skipping it would change the score."""
-    numbered_lines = read_numbered_lines(file, encoding=encoding)
-    rows = [(number, row) for number, row in numbered_lines if not stm_ctm.is_comment(row)]
-    format = detect_format(file, [row for _, row in rows[:DETECTION_LINES]])
-    parse = {"kaldi": _kaldi_line, "jsonl": _json_line, "stm": _stm_line, "ctm": _ctm_line}[format]
+def _parse_each(
+    file: Path, rows: Iterable[tuple[int, _Row]], parse: Callable[[_Row], Line]
+) -> _NumberedLines:
     lines = []
-    first_line_of: dict[object, int] = {}
     for number, row in rows:
         try:
             line = parse(row)
         except RowError as error:
             raise InputError(f"{file}:{number}: {error}") from None
-        key = (line.id, line.recording, line.channel, line.speaker) if format == "stm" else line.id
-        first_number = first_line_of.setdefault(key, number)
-        if format != "ctm" and first_number != number:
-            raise InputError(f"{file}:{number}: {line.id} is also on line {first_number}; remove one")
-        lines.append(line)
-    if format == "stm":
-        lines = _with_unique_ids(lines)
-    return Transcripts(file=file, format=format, lines=lines)
+        lines.append((number, replace(line, id=without_direction_marks(line.id))))
+    return lines
 
 
-def detect_format(file: Path, first_lines: Sequence[str]) -> str:
-    """Return kaldi, jsonl, stm or ctm, by the file's suffix or else by its first lines."""
-    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-    if suffix in _FORMAT_BY_SUFFIX:
-        return _FORMAT_BY_SUFFIX[suffix]
-    for format, pattern in _LINE_PATTERNS.items():
-        if first_lines and all(map(pattern.match, first_lines)):
-            return format
-    return "kaldi"
+def _read_records(source: Source, kind: str, is_hypothesis: bool) -> _NumberedLines:
+    records = [(origin.line, record) for origin, record in text_files.read_text_records(source, kind)]
+    names = tuple(dict.fromkeys(name for _, record in records for name in record))
+    if source.options.text_column:
+        require_columns(source.path, names, source.options)
+    columns = record_lines.choose_columns(names, source.options, is_hypothesis=is_hypothesis)
+    return _parse_each(
+        source.path,
+        records,
+        lambda record: _with_span_from_id(record_lines.to_line(record, columns, is_hypothesis=is_hypothesis)),
+    )
+
+
+def _read_lines(source: Source, kind: str) -> _NumberedLines:
+    numbered_lines = read_numbered_lines(source.path, encoding=source.encoding)
+    visible_lines = ((number, without_direction_marks(row)) for number, row in numbered_lines)
+    rows = [(number, row) for number, row in visible_lines if row and not stm_ctm.is_comment(row)]
+    parse = {"kaldi": _kaldi_line, "trn": _trn_line, "stm": _stm_line, "ctm": _ctm_line}[kind]
+    lines = _parse_each(source.path, rows, parse)
+    if kind == "kaldi" and lines and all(line.id.isalpha() and len(line.id) > 1 for _, line in lines):
+        logger.warning(
+            "%s: taking the first word of each line, such as %r, for its id", source.path, lines[0][1].id
+        )
+    return lines
+
+
+def _read_corpus(file: Path, source: Source, split: str | None) -> Transcripts:
+    format = detect_format(source)
+    segments = list(_segments(file, source, format))
+    splits = list(dict.fromkeys(segment.split for segment in segments))
+    chosen = (
+        splits[0] if len(splits) == 1 and not (split and file.is_dir()) else canonical_split(split or "dev")
+    )
+    if chosen not in splits:
+        raise InputError(
+            f"{file}: has no {split or 'dev'} split; give --split with one of {', '.join(splits)}"
+        )
+    lines = [
+        Line(
+            id=without_direction_marks(segment.id),
+            text=segment.references[0],
+            references=segment.references,
+            speaker=segment.speaker,
+            seconds=None if segment.end is None else segment.end - segment.start,
+            recording=None if segment.end is None else Path(segment.recording).name,
+            channel=str(segment.audio.channel or ""),
+            start=segment.start,
+        )
+        for segment in segments
+        if segment.split == chosen
+    ]
+    is_one_recording = file.is_file() and format in _ONE_RECORDING_FORMATS
+    return Transcripts(file=file, kind="corpus", lines=lines, is_one_recording=is_one_recording)
+
+
+def _segments(file: Path, source: Source, format: str) -> Iterator[Segment]:
+    skipped: list[Rejection] = []
+    for row in read_corpus(source, format):
+        if isinstance(row, Segment):
+            yield row
+        elif row.reason in _HARMLESS_REJECTIONS:
+            skipped.append(row)
+        else:
+            raise InputError(f"{file}: {row}")
+    if skipped:
+        logger.warning("%s: %d rows are not scored, such as %s", file, len(skipped), skipped[0])
 
 
 def _kaldi_line(row: str) -> Line:
@@ -108,40 +156,16 @@ def _kaldi_line(row: str) -> Line:
     return _with_span_from_id(Line(id=id, text=text))
 
 
-def _json_line(row: str) -> Line:
-    record = parse_object(row)
-    columns = match_columns(tuple(record), CorpusOptions())
-    fields = {field: record[column] for field, column in columns.items()}
-    id = fields.get("id", fields.get("audio"))
-    if isinstance(id, bool) or not isinstance(id, str | int):
-        raise RowError('has no id; write {"id": ..., "text": ...}')
-    references = record.get("references") or []
-    text = fields.get("text", "" if references else None)
-    if not isinstance(references, list) or not all(isinstance(value, str) for value in [text, *references]):
-        raise RowError('has no text, or one that is not a string; write {"id": ..., "text": ...}')
-    line = Line(
-        id=str(id),
-        text=str(text),
-        references=tuple(references),
-        corpus=str(record.get("corpus") or ""),
-        speaker=str(fields.get("speaker") or ""),
-    )
-    line = _with_span_from_id(line)
-    return replace(line, seconds=_json_seconds(record, fields) or line.seconds)
-
-
-def _json_seconds(record: Record, fields: Record) -> float | None:
-    duration = record.get("seconds") or fields.get("duration")
-    if duration is not None:
-        return parse_seconds(duration)
-    if fields.get("end"):
-        return parse_seconds(fields["end"]) - parse_seconds(fields.get("start") or 0)
-    return None
+def _trn_line(row: str) -> Line:
+    fields = text_files.TRN_LINE.fullmatch(row)
+    if fields is None:
+        raise RowError("does not end in an id; write <text> (<id>)")
+    return _with_alternatives(_with_span_from_id(Line(id=fields["id"], text=fields["text"])))
 
 
 def _stm_line(row: str) -> Line:
     span = stm_ctm.parse_stm_line(row.split())
-    return Line(
+    line = Line(
         id=span_id(span.recording, span.start, span.end),
         text=span.text,
         speaker=span.speaker,
@@ -151,6 +175,7 @@ def _stm_line(row: str) -> Line:
         start=span.start,
         ignored=span.is_ignored,
     )
+    return _with_alternatives(line)
 
 
 def _ctm_line(row: str) -> Line:
@@ -165,6 +190,14 @@ def _ctm_line(row: str) -> Line:
     )
 
 
+def _with_alternatives(line: Line) -> Line:
+    choices = parse_alternatives(line.text)
+    plain_words = {word for options in choices for option in options for word in option.split()}
+    if "/" in plain_words and plain_words & {"{", "}"}:
+        raise RowError("has alternatives that are nested or not closed; write { a / b c / @ }")
+    return replace(line, text=first_alternatives(line.text), choices=choices) if len(choices) > 1 else line
+
+
 def _with_span_from_id(line: Line) -> Line:
     """Add the times of an id `<recording>_<start>_<end>`. Without decimals, the numbers may not be times."""
     try:
@@ -173,17 +206,22 @@ def _with_span_from_id(line: Line) -> Line:
         return line
     has_decimals = "." in line.id.rpartition("_")[2]
     if has_decimals and span.end and span.end > span.start:
-        return replace(line, seconds=span.end - span.start, recording=span.recording, start=span.start)
+        seconds = line.seconds or span.end - span.start
+        return replace(line, seconds=seconds, recording=span.recording, start=span.start)
     return line
 
 
-def _with_unique_ids(lines: list[Line]) -> list[Line]:
-    """Add the channel and speaker to a repeated id, since two people may speak over the same span."""
-    seen_ids = set()
-    renamed = []
-    for line in lines:
-        if line.id in seen_ids:
-            line = replace(line, id=f"{line.id}_{line.channel}_{line.speaker}")
-        seen_ids.add(line.id)
-        renamed.append(line)
-    return renamed
+def _with_unique_ids(file: Path, kind: str, numbered: _NumberedLines) -> list[Line]:
+    """Refuse a repeated id, unless it is of another corpus, or in STM of another channel or speaker."""
+    corpus_counts = Counter(id for id, _ in {(line.id, line.corpus) for _, line in numbered})
+    first_line_of: dict[str, int] = {}
+    lines: list[Line] = []
+    for number, line in numbered:
+        id = f"{line.corpus}/{line.id}" if corpus_counts[line.id] > 1 else line.id
+        if kind == "stm" and id in first_line_of and line != lines[-1]:
+            id = f"{id}_{line.channel}_{line.speaker}"
+        if id in first_line_of:
+            raise InputError(f"{file}:{number}: {line.id} is also on line {first_line_of[id]}; remove one")
+        first_line_of[id] = number
+        lines.append(replace(line, id=id))
+    return lines

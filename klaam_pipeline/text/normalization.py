@@ -2,10 +2,14 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from klaam_pipeline.errors import require_choice
+from klaam_pipeline.text.marks import strip_marks
+from klaam_pipeline.text.numbers import spell_numbers
+from klaam_pipeline.text.spelling import expand_ligatures, respell_uthmani
 from klaam_pipeline.text.tags import strip_tags
 
 
@@ -15,6 +19,7 @@ class Profile:
 
     keep_diacritics: bool = False
     fold_letters: bool = False  # merge the letters that writers interchange
+    as_spoken: bool = False  # drop the marks of corpora, spell numbers out, and respell Uthmani words
 
 
 # Models record a profile by name, so a name's rules must not change. New rules get a new name.
@@ -22,6 +27,7 @@ PROFILES = {
     "default": Profile(),
     "diacritized": Profile(keep_diacritics=True),
     "folded": Profile(fold_letters=True),
+    "spoken": Profile(as_spoken=True),
 }
 
 _DIACRITICS = frozenset(map(chr, [*range(0x064B, 0x0653), 0x0670]))
@@ -33,6 +39,7 @@ _FOLDS = str.maketrans("أإآةى", "اااهي")
 _SILENT = frozenset("ـ\u06e5\u06e6")  # tatweel, and the small waw and yeh of Qur'anic spelling
 # These three are part of the word in "don't" and "3.5", and punctuation elsewhere.
 _SIGN_AS_PUNCTUATION = re.compile(r"(?<![a-z])'|'(?![a-z])|(?<!\d)[.,]|[.,](?!\d)")
+_DIRECTION_MARKS = re.compile("[\u061c\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 _DIACRITICS_WITHOUT_LETTER = re.compile("(?<!\\S)[\u064b-\u0652\u0670]+")
 
 
@@ -44,8 +51,9 @@ def normalize(text: str, profile: str = "default") -> str:
 
     Args:
         text: The transcript, in Arabic script. Convert Buckwalter with `to_arabic` first.
-        profile: "default"; "diacritized", which keeps diacritics; or "folded", which also turns أ إ آ into
-            ا, ة into ه and ى into ي.
+        profile: "default"; "diacritized", which keeps diacritics; "folded", which also turns أ إ آ into
+            ا, ة into ه and ى into ي; or "spoken", which also drops marks such as `[موسيقى]`, and spells
+            numbers out.
 
     Returns:
         The words, joined by single spaces. Normalising them again changes nothing.
@@ -61,6 +69,8 @@ def normalize(text: str, profile: str = "default") -> str:
     """
     require_choice("normalization", profile, PROFILES)
     rules = PROFILES[profile]
+    if rules.as_spoken:
+        return _normalize_as_spoken(text)
     text = unicodedata.normalize("NFKC", strip_tags(text)).lower()
     text = text.translate(_replacements(rules.keep_diacritics))
     text = _UNCOMPOSED_MARK.sub("", unicodedata.normalize("NFC", text))
@@ -71,14 +81,44 @@ def normalize(text: str, profile: str = "default") -> str:
     return " ".join(text.split())
 
 
-def normalize_without(text: str, profile: str, ignored: str) -> str:
-    """Normalise a text and delete the `ignored` characters, both as written and as normalised."""
-    if not ignored:
-        return normalize(text, profile)
-    deletions = dict.fromkeys(map(ord, "".join(ignored.split())))
-    text = strip_tags(text).translate(deletions)
-    text = normalize(text, profile).translate(deletions)
-    return " ".join(text.split())
+@dataclass(frozen=True)
+class TextEdits:
+    """A recipe's changes to its transcripts, beside those of its profile."""
+
+    ignored: str = ""  # characters to delete
+    replacements: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, chars_to_ignore: Iterable[str] | None, replacements: Mapping[str, str] | None) -> "TextEdits":
+        return cls("".join(chars_to_ignore or ()), tuple(sorted((replacements or {}).items())))
+
+    def replace(self, text: str) -> str:
+        """Apply the replacements in one pass. Where several match, the longest wins."""
+        if not self.replacements:
+            return text
+        pattern, new_by_old = self._compiled
+        return pattern.sub(lambda match: new_by_old[match[0]], text)
+
+    def normalize(self, text: str, profile: str) -> str:
+        """Replace, normalise, and delete the ignored characters, both as written and as normalised."""
+        text = self.replace(text)
+        if not self.ignored:
+            return normalize(text, profile)
+        deletions = dict.fromkeys(map(ord, "".join(self.ignored.split())))
+        without_marks = strip_marks(text) if PROFILES[profile].as_spoken else strip_tags(text)
+        text = normalize(without_marks.translate(deletions), profile).translate(deletions)
+        return " ".join(text.split())
+
+    @cached_property
+    def _compiled(self) -> tuple[re.Pattern[str], dict[str, str]]:
+        new_by_old = dict(self.replacements)
+        longest_first = sorted(new_by_old, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first))), new_by_old
+
+
+def _normalize_as_spoken(text: str) -> str:
+    text = strip_marks(expand_ligatures(_DIRECTION_MARKS.sub("", text)))
+    return normalize(spell_numbers(respell_uthmani(text)))
 
 
 class _Replacements(dict[int, str]):

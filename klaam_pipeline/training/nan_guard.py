@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from klaam_pipeline.errors import DivergenceError
+from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.files import write_text
 from klaam_pipeline.run_layout import SKIPPED_STEPS_NAME
 from klaam_pipeline.sampling.bucketing import Rows
@@ -35,8 +35,11 @@ class NanGuard(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         """Forget the steps after the checkpoint, since a resumed run takes them again."""
         if args.should_save and self._file.exists():
-            lines = self._file.read_text(encoding="ascii").split("\n")[:-1]  # a kill may have cut the last
-            kept = [line for line in lines if json.loads(line)["step"] <= state.global_step]
+            lines = self._file.read_text("ascii", "replace").split("\n")[:-1]  # a kill may have cut the last
+            try:
+                kept = [line for line in lines if json.loads(line)["step"] <= state.global_step]
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{self._file}: is damaged; remove it, and run the command again") from error
             write_text(self._file, "".join(f"{line}\n" for line in kept))
 
     def on_step_end(

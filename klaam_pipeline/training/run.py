@@ -112,7 +112,7 @@ def build_trainer(
     apply_schedule(args, recipe, schedule, parts_of(model).config.layerdrop, start)
     train_cache, eval_cache = _cache_layers(recipe, args, model, featurizer, train, evaluation)
     if args.should_save:
-        plan = summarize(schedule, train, args.world_size)
+        plan = summarize(schedule, train, args.world_size, recipe.normalization)
         logger.info("\n%s\n", plan)
         run_folder.remove_stale_files(folder, start)
         run_folder.write_start_files(folder, recipe, record, plan, left_out)

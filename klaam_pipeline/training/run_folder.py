@@ -40,6 +40,18 @@ from klaam_pipeline.training.trainer import CTCTrainer
 LOCK_WAIT_SECONDS = 12
 _LOCK_NAME = ".lock"
 _PARTIAL_MODEL_NAME = ".model.partial"
+# An earlier model may have had these, and transformers would load them with the new one.
+_OPTIONAL_MODEL_FILES = (
+    "adapter.*.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "tokenizer.json",
+    "vocab.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    NESTED_PROCESSOR_NAME,
+)
 
 
 @contextmanager
@@ -89,17 +101,21 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
     partial = folder / _PARTIAL_MODEL_NAME
     if trainer.args.should_save:
         shutil.rmtree(partial, ignore_errors=True)
-    trainer.save_model(str(partial))
-    if not trainer.args.should_save:
-        return
-    trainer.state.save_to_json(str(partial / TRAINER_STATE_NAME))
-    if mms_adapters.has_adapters(trainer.model.config):
-        mms_adapters.write_adapter(partial, recipe.target_lang or mms_adapters.ARABIC)
+    with folders.writing_to(partial):
+        trainer.save_model(str(partial))
+        if not trainer.args.should_save:
+            return
+        trainer.state.save_to_json(str(partial / TRAINER_STATE_NAME))
+        if mms_adapters.has_adapters(trainer.model.config):
+            mms_adapters.write_adapter(partial, recipe.target_lang or mms_adapters.ARABIC)
+    folders.follow_umask(partial)
+    for pattern in _OPTIONAL_MODEL_FILES:
+        for file in folder.glob(pattern):
+            if not (partial / file.name).exists():
+                file.unlink()
     for file in partial.iterdir():
         file.replace(folder / file.name)
     partial.rmdir()
-    # transformers 5 would prefer this file of an earlier model, and transformers 4 fails on it.
-    (folder / NESTED_PROCESSOR_NAME).unlink(missing_ok=True)
 
 
 def write_results(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:

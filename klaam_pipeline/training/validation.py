@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.load import text_edits
 from klaam_pipeline.evaluation.result_files import utterances_of
 from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.modeling.ctc.loss import clip_losses
@@ -49,8 +50,7 @@ class Validator:
         self.batches = Batches(corpora, model, processor)
         self._cached_batches = Batches(corpora, model, processor, cache=cache) if cache else None
         self._alphabet = Alphabet(self.batches.collate.vocabulary, model.config.vocab_size, frame_seconds=0)
-        ignored_characters = "".join(recipe.chars_to_ignore or ())
-        self._rules = ScoringRules(recipe.protocol, recipe.normalization, ignored_characters)
+        self._rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
 
         max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
         if not padding_is_neutral(model.config):

@@ -7,6 +7,7 @@ train:
   - {name: subtitled, path: subtitled, probability: 0.3}
 eval:
   - {name: mgb3, path: mgb3, split: dev}
+normalization: spoken
 batch_seconds: 12
 max_steps: 550
 learning_rate: 3e-4

@@ -6,6 +6,7 @@ train:
   - {name: common_voice, path: ., split: train}
 eval:
   - {name: common_voice, path: ., split: dev}
+normalization: spoken
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 2
 max_steps: 10000

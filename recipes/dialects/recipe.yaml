@@ -10,6 +10,7 @@ eval:
   - {name: moroccan, path: mgb5, split: dev}
   - {name: standard, path: common_voice, split: dev}
 mix_by: seconds
+normalization: spoken
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 3
 max_steps: 10000

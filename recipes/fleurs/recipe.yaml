@@ -6,6 +6,7 @@ train:
   - {name: fleurs, path: ., split: train}
 eval:
   - {name: fleurs, path: ., split: dev}
+normalization: spoken
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 1
 max_steps: 3000

@@ -7,6 +7,7 @@ train:
 eval:
   - {name: clean, path: ., split: dev, config: clean}
   - {name: noisy, path: ., split: dev, config: noisy}
+normalization: spoken
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 4
 max_steps: 50000

@@ -7,6 +7,7 @@ train:
 eval:
   - {name: mgb3, path: ., split: dev}
 protocol: mgb3  # with four annotators, also MR-WER and AV-WER
+normalization: spoken
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 1
 max_steps: 3000

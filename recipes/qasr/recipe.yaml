@@ -7,6 +7,7 @@ train:
 eval:
   - {name: qasr, path: ., split: dev}
 protocol: mgb2
+normalization: spoken
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 4
 max_steps: 80000

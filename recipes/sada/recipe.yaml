@@ -6,6 +6,7 @@ train:
   - {name: sada, path: ., split: train}
 eval:
   - {name: sada, path: ., split: dev}
+normalization: spoken
 batch_seconds: 200  # for one 24 GB GPU
 gradient_accumulation_steps: 4
 max_steps: 40000

@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import joblib
@@ -15,6 +16,7 @@ from klaam_pipeline.clips.sharding.worker import Job, run_job
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.corpora.formats.prepared_rows import has_score
 from klaam_pipeline.corpora.splits import SPLITS
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Segment
 
 # Each job becomes a shard. This many keep a few hundred cores busy, and still open in a moment.
@@ -50,6 +52,16 @@ def make_jobs(
 
 def run_jobs(jobs: Sequence[Job], num_workers: int | None) -> None:
     """Run the jobs that are not done. Processes that do so at once share them out, through a lock on each."""
+    try:
+        _run_in_workers(jobs, num_workers)
+    except BrokenProcessPool as error:
+        raise InputError(
+            "a worker that cut audio was killed, usually for lack of memory; run the same command again, "
+            "with fewer workers, and it continues where it stopped"
+        ) from error
+
+
+def _run_in_workers(jobs: Sequence[Job], num_workers: int | None) -> None:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     workers = num_workers or max(joblib.cpu_count() // local_ranks, 1)
     # joblib's workers, unlike those of multiprocessing, need no __main__ guard in the user's script.
@@ -73,9 +85,9 @@ def run_jobs(jobs: Sequence[Job], num_workers: int | None) -> None:
             pending = held_elsewhere
 
 
-def _storage_order(recording: Recording) -> tuple[int, Path, tuple[object, ...], int]:
+def _storage_order(recording: Recording) -> tuple[int, Path, tuple[object, ...], int, str]:
     audio = recording[0].audio
-    return SPLITS.index(recording[0].split), audio.file, audio.member or (), audio.channel or 0
+    return SPLITS.index(recording[0].split), audio.file, audio.member or (), audio.channel or 0, audio.track
 
 
 def _batches(recordings: list[Recording], segments_per_job: int) -> Iterator[list[Recording]]:

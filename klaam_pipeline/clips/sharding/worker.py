@@ -31,6 +31,7 @@ class ShardStats:
     clips: int = 0
     seconds: float = 0.0
     clamped: int = 0
+    tracks: dict[str, str] = field(default_factory=dict)  # the audio track of each file that has several
     rejections: list[Rejection] = field(default_factory=list)
 
 
@@ -105,6 +106,8 @@ def _write_shard(job: Job) -> ShardStats:
             stats.seconds += row["seconds"]
             if result.clamped:
                 stats.clamped += 1
+            if result.track:
+                stats.tracks[result.segment.audio.path.name] = result.track
             pending_bytes += len(row["audio"]["bytes"])
             if pending_bytes >= _BATCH_BYTES:
                 writer.write_batch(pa.RecordBatch.from_pylist(rows, job.schema))

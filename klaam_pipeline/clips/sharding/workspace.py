@@ -1,16 +1,18 @@
 """Where a preparation works, so that a kill or a full disk harms nothing and loses little."""
 
+import logging
 import shutil
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import is_partial_write
 
-_IGNORED_NAMES = {".DS_Store"}
+logger = logging.getLogger(__name__)
 
 
 class Workspace:
@@ -24,22 +26,17 @@ class Workspace:
         self._draft = self._hidden / "draft"
         self._earlier = self._hidden / "earlier"  # the output that the draft replaces
         self._lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+        # Each process holds a lock of its own while it works here, named for its settings.
+        self._processes = self._hidden / "processes"
+        self._presence = FileLock(self._processes / f"{fingerprint}.{uuid.uuid4().hex}")
 
-    def begin(self) -> bool:
-        """Recover from an earlier kill, and return whether there is anything to cut."""
-        # A finished result needs no lock, so it may lie on a disk that is only for reading.
-        if self._is_current() and not self._hidden.exists():
-            return False
-        self._require_replaceable()
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock:
-            if self._earlier.exists() and not self.folder.exists():  # killed between the two renames
-                self._earlier.rename(self.folder)
-            if self._is_current():
-                self._discard()
-                return False
-            self.shards.mkdir(parents=True, exist_ok=True)
-        return True
+    @contextmanager
+    def entered(self) -> Iterator[bool]:
+        """Recover from an earlier kill, and yield whether there is anything to cut."""
+        try:
+            yield self._begin()
+        finally:
+            self._presence.release()
 
     def finish(self, assemble: Callable[[Path], None]) -> None:
         """Have `assemble` fill an empty folder, and put that in place, unless another process has."""
@@ -49,37 +46,57 @@ class Workspace:
                     shutil.rmtree(stale, ignore_errors=True)
                 self._draft.mkdir(parents=True)
                 assemble(self._draft)
-                self._require_replaceable()
+                prepared_folder.require_replaceable(self.folder)
                 if self.folder.exists():
                     self.folder.rename(self._earlier)
                 self._draft.rename(self.folder)
             self._discard()
+
+    def _begin(self) -> bool:
+        # A finished result needs no lock, so it may lie on a disk that is only for reading.
+        if not self._hidden.exists() and self._is_current():
+            return False
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with self._lock:
+            self._require_no_other_settings()
+            if self._earlier.exists() and not self.folder.exists():  # killed between the two renames
+                self._earlier.rename(self.folder)
+            if self._is_current():
+                self._discard()
+                return False
+            prepared_folder.require_replaceable(self.folder)
+            if self._has_same_fingerprint():
+                logger.warning("%s; preparing it again", prepared_folder.find_damage(self.folder))
+            self.shards.mkdir(parents=True, exist_ok=True)
+            self._processes.mkdir(exist_ok=True)
+            self._presence.acquire()
+        return True
+
+    def _require_no_other_settings(self) -> None:
+        for file in self._processes.glob("*"):
+            if not file.name.startswith(self._fingerprint):
+                try:
+                    with FileLock(file, timeout=0):  # it is free if its process has ended
+                        pass
+                except Timeout:
+                    raise InputError(
+                        f"{self.folder}: another process is preparing it, with other settings or another "
+                        "corpus; wait for that one, or give another output_dir"
+                    ) from None
 
     def _discard(self) -> None:
         # Renamed first, so that a worker elsewhere finds all the shards or no folder at all.
         if self.shards.exists():
             shutil.rmtree(self._hidden / "used", ignore_errors=True)
             self.shards.rename(self._hidden / "used")
+        self._presence.release()
         shutil.rmtree(self._hidden, ignore_errors=True)
 
     def _is_current(self) -> bool:
+        return self._has_same_fingerprint() and prepared_folder.find_damage(self.folder) is None
+
+    def _has_same_fingerprint(self) -> bool:
         return (
             prepared_folder.is_prepared(self.folder)
             and prepared_folder.read_manifest(self.folder).fingerprint == self._fingerprint
         )
-
-    def _require_replaceable(self) -> None:
-        """Refuse an output folder that holds anything but an earlier preparation."""
-        if not self.folder.exists():
-            return
-        if not self.folder.is_dir():
-            raise InputError(f"{self.folder}: is a file; give a new or empty folder")
-        names = {entry.name for entry in self.folder.iterdir() if not is_partial_write(entry)}
-        foreign = names - _IGNORED_NAMES
-        if prepared_folder.MANIFEST_NAME in names:
-            foreign -= prepared_folder.FILE_NAMES
-        if foreign:
-            raise InputError(
-                f"{self.folder}: holds {min(foreign)}, which prepare did not write; "
-                "give a new or empty folder"
-            )

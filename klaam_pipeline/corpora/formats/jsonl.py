@@ -1,4 +1,4 @@
-"""JSON lines, NeMo manifests among them: one object a row, with audio, a transcript and optional times."""
+"""JSON lines or a JSON list, such as a NeMo manifest: objects with audio, a transcript and optional times."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, read_records
-from klaam_pipeline.corpora.parsing.json_lines import read_objects
+from klaam_pipeline.corpora.parsing.json_lines import is_list, read_objects
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.segment import AudioRef, Row, RowError
@@ -34,6 +34,8 @@ def _is_manifest(source: Source, file: Path) -> bool:
     if file.suffix.lower() == ".jsonl" and canonical_split(file.stem):
         return True
     first_lines = source.peek_lines(file)[:100]
+    if is_list(first_lines):  # its objects may be spread over many lines
+        first_lines = [" ".join(first_lines)]
     return any(has_audio_and_text(_KEY.findall(line), source.options) for line in first_lines)
 
 

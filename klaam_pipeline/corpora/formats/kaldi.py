@@ -58,7 +58,7 @@ def _read_folder(source: Source, text_file: Path) -> Iterator[Row]:
                 origin=entry.origin,
                 split=split,
                 recording=span.recording,
-                audio=locate(span.recording),
+                audio=span.in_audio(locate(span.recording)),
                 start=span.start,
                 end=span.end,
                 references=(texts[id].value,),
@@ -78,5 +78,5 @@ def locate_entry(source: Source, written: str, named_in: Path) -> AudioRef:
     """Return the audio for a value of wav.scp: a path, or a command that ends in |."""
     if not written.endswith("|"):
         return source.audio.at(written.strip("\"'"), named_in)
-    path, channel = read_pipe(written)
-    return source.audio.at(path, named_in)._replace(channel=channel)
+    pipe = read_pipe(written)
+    return source.audio.at(pipe.path, named_in)._replace(channel=pipe.channel, track=pipe.track)

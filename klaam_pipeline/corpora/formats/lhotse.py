@@ -1,14 +1,16 @@
-"""lhotse manifests in JSON lines: cuts, or recordings with supervisions."""
+"""lhotse manifests: cuts, or recordings with supervisions, as JSON lines or a JSON list, and Shar."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from klaam_pipeline.corpora.audio_index import audio_in
 from klaam_pipeline.corpora.parsing.columns import Record, in_native_script, to_row
-from klaam_pipeline.corpora.parsing.json_lines import read_objects
+from klaam_pipeline.corpora.parsing.json_lines import is_list, read_objects
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
-from klaam_pipeline.corpora.parsing.wav_scp import read_pipe
+from klaam_pipeline.corpora.parsing.wav_scp import Pipe, read_pipe
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError
 
@@ -48,10 +50,13 @@ def _has_recordings_and_supervisions(manifests: _Manifests) -> bool:
 
 def _manifests(source: Source) -> _Manifests:
     manifests: _Manifests = {kind: [] for kind in _KIND_BY_KEY.values()}
-    for file in source.with_suffix(".jsonl", ".jsonl.gz"):
-        first_line = next(filter(str.strip, source.peek_lines(file)), "")
+    for file in source.with_suffix(".jsonl", ".jsonl.gz", ".json", ".json.gz"):
+        first_lines = source.peek_lines(file)
+        first_row = (
+            " ".join(first_lines) if is_list(first_lines) else next(filter(str.strip, first_lines), "")
+        )
         for key, kind in _KIND_BY_KEY.items():
-            if key in first_line:
+            if key in first_row:
                 manifests[kind].append(file)
                 break
     return manifests
@@ -75,6 +80,7 @@ def _add_recordings(source: Source, file: Path, recordings: _Recordings) -> list
 def _read_file(source: Source, file: Path, recordings: _Recordings) -> Iterator[Row]:
     """Read a manifest of supervisions if there are `recordings`, and otherwise one of cuts."""
     split = source.split_of(file)
+    shar_audio = _shar_audio(file)
     for item in read_objects(source, file):
         if isinstance(item, Rejection):
             yield item
@@ -82,12 +88,21 @@ def _read_file(source: Source, file: Path, recordings: _Recordings) -> Iterator[
         origin, row = item
         try:
             cut = _supervision_as_cut(row, split, recordings) if recordings else row
-            yield from _read_cut(source, file, origin, split, cut)
+            yield from _read_cut(source, file, origin, split, cut, shar_audio.get(cut.get("id")))
         except RowError as error:
             yield error.at(origin, str(row.get("id", "")))
         except _STRUCTURE_ERRORS as error:
             message = f"is not as lhotse writes it ({error!r}); export it again"
             yield origin.reject("", Reason.MALFORMED, message)
+
+
+def _shar_audio(cuts_file: Path) -> dict[str | None, AudioRef]:
+    """Return the audio by cut id. Shar keeps that of cuts.000007.jsonl.gz in recording.000007.tar."""
+    shard = re.match(r"cuts(\.\d+)?\.jsonl", cuts_file.name)
+    tar = cuts_file.with_name(f"recording{shard[1] or ''}.tar") if shard else None
+    if tar is None or not tar.is_file():
+        return {}
+    return {ref.member.name.rpartition(".")[0]: ref for ref in audio_in(tar) if ref.member}
 
 
 def _supervision_as_cut(supervision: Record, split: str, recordings: _Recordings) -> Record:
@@ -96,8 +111,10 @@ def _supervision_as_cut(supervision: Record, split: str, recordings: _Recordings
     return {"supervisions": [supervision], "recording": recording}
 
 
-def _read_cut(source: Source, file: Path, origin: Origin, split: str, cut: Record) -> list[Row]:
-    """Return a row for each supervision of a cut."""
+def _read_cut(
+    source: Source, file: Path, origin: Origin, split: str, cut: Record, stored: AudioRef | None
+) -> list[Row]:
+    """Return a row for each supervision of a cut. `stored` is the cut's audio in Shar."""
     supervisions = cut.get("supervisions")
     recording = cut.get("recording")
     offset = parse_seconds(cut.get("start", 0))
@@ -111,7 +128,7 @@ def _read_cut(source: Source, file: Path, origin: Origin, split: str, cut: Recor
         alignment = supervision.get("alignment") or {}
         record = {
             **{key: supervision.get(key) for key in ("id", "text", "speaker", "duration")},
-            "audio": _locate(source, file, recording, supervision.get("channel", 0)),
+            "audio": _locate(source, file, recording, supervision.get("channel", 0), stored),
             "recording": recording["id"],
             "start": round(offset + parse_seconds(supervision["start"]), 6),
             "words": [_timed_word(item) for item in alignment.get("word", [])],
@@ -120,24 +137,28 @@ def _read_cut(source: Source, file: Path, origin: Origin, split: str, cut: Recor
     return rows
 
 
-def _locate(source: Source, file: Path, recording: Record, channel: int | list[int]) -> AudioRef:
+def _locate(
+    source: Source, file: Path, recording: Record, channel: int | list[int], stored: AudioRef | None
+) -> AudioRef:
     """Return the audio of a supervision's channel or channels, which lhotse counts from 0."""
     for transform in recording.get("transforms") or []:
         if transform["name"] != "Resample":
             message = f"its recording is changed by {transform['name']}; the unchanged one is read"
             raise RowError(message, Reason.FILTERED)
     channels = channel if isinstance(channel, list) else [channel]
-    entry = next((entry for entry in recording["sources"] if channels[0] in entry["channels"]), None)
-    if entry is None or entry["type"] not in ("file", "command"):
+    entry: Any = next((entry for entry in recording["sources"] if channels[0] in entry["channels"]), None)
+    kind = entry["type"] if entry else None
+    if kind in ("file", "command"):
+        pipe = read_pipe(entry["source"]) if kind == "command" else Pipe(entry["source"])
+        audio = source.audio.at(pipe.path, file)._replace(channel=pipe.channel, track=pipe.track)
+    elif kind == "shar" and (stored or not source.needs_audio):
+        audio = stored or source.audio.named(recording["id"], file)
+    else:
         message = f"its channel {channels[0]} is in no local file; download the audio"
         raise RowError(message, Reason.MISSING_AUDIO)
-    path = entry["source"]
-    kept_channel = None
-    if entry["type"] == "command":
-        path, kept_channel = read_pipe(entry["source"])
     if len(channels) == 1 and len(entry["channels"]) > 1:
-        kept_channel = entry["channels"].index(channels[0]) + 1
-    return source.audio.at(path, file)._replace(channel=kept_channel)
+        audio = audio._replace(channel=entry["channels"].index(channels[0]) + 1)
+    return audio
 
 
 def _timed_word(item: Any) -> Record:

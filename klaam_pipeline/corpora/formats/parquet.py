@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from klaam_pipeline.corpora.language_folders import in_one_config
 from klaam_pipeline.corpora.parsing.columns import Record, read_records, require_columns
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.format_version import require_readable_version
@@ -18,7 +19,7 @@ PUSHED_VERSION = 1
 
 
 def find(source: Source) -> list[Path]:
-    return source.with_suffix(".parquet")
+    return in_one_config(source, source.with_suffix(".parquet"))
 
 
 def read(source: Source) -> Iterator[Row]:

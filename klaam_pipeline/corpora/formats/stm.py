@@ -10,6 +10,7 @@ from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.parsing.word_grouping import voice_name
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Reason, Row, RowError, Segment
+from klaam_pipeline.text.alternatives import first_alternatives
 
 
 def find(source: Source) -> list[Path]:
@@ -45,7 +46,7 @@ def _read_file(source: Source, file: Path) -> Iterator[Row]:
                 audio=audio,
                 start=line.start,
                 end=line.end,
-                references=(line.text,),
+                references=(first_alternatives(line.text),),
                 speaker=line.speaker,
             )
         except RowError as error:

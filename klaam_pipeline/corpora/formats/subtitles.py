@@ -1,19 +1,21 @@
-"""Recordings with an SRT or WebVTT file of the same name."""
+"""Recordings with a subtitle file of the same name: SRT, WebVTT, json3, SBV, TTML or ASS."""
 
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
-from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs, reject_unreadable
-from klaam_pipeline.corpora.parsing.srt_vtt import new_lines, parse_cues
-from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
+from klaam_pipeline.corpora.parsing.audio_pairs import read_pairs, translated_from
+from klaam_pipeline.corpora.parsing.cue_files import SUBTITLE_SUFFIXES, read_rows, read_subtitles
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.errors import InputError
-from klaam_pipeline.segment import Origin, Reason, Row, RowError, Segment
+from klaam_pipeline.segment import Origin, Reason, Row
+
+_NAMED_KINDS = {"srt": (".srt", ".vtt"), "vtt": (".vtt", ".srt"), "json3": (".json3",), "sbv": (".sbv",)}
+_NAMED_KINDS |= {"ttml": (".ttml", ".dfxp"), "ass": (".ass", ".ssa")}
 
 
 def find(source: Source) -> list[Path]:
-    return source.with_suffix(".srt", ".vtt")
+    """Return the subtitle files, with the preferred suffixes first."""
+    suffixes = _NAMED_KINDS.get(source.options.format or "", SUBTITLE_SUFFIXES)
+    return [file for suffix in suffixes for file in source.with_suffix(suffix)]
 
 
 def read(source: Source) -> Iterator[Row]:
@@ -22,39 +24,7 @@ def read(source: Source) -> Iterator[Row]:
 
 def read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
     """Yield a row for each cue of one file."""
-    file_name = source.relative(file)
-    split = source.split_of(file, by_name=False)
-    try:
-        cues = parse_cues(source.read_lines(file))
-    except InputError as error:
-        yield reject_unreadable(source, file, error)
-        return
-    if not cues:
-        yield Origin(file_name).reject("", Reason.NO_TEXT, "has no cues; check that the download is complete")
-    locate = cache(lambda: audio_beside(source, file))
-    shown_lines = [cue.lines for cue in cues]
-    texts = source.in_native_script(file, [" ".join(lines) for lines in new_lines(shown_lines)])
-    for cue, lines, text in zip(cues, shown_lines, texts, strict=True):
-        origin = Origin(file_name, cue.line)
-        id = ""
-        try:
-            if cue.times is None:
-                raise RowError("has no time line; begin each cue with 00:00:01,000 --> 00:00:02,500")
-            start, end = map(parse_seconds, cue.times)
-            id = span_id(recording, start, end)
-            if lines and not text:
-                message = "shows the cue before again; its words are kept there"
-                raise RowError(message, Reason.REPEATED_CAPTION)
-            yield Segment(
-                id=id,
-                origin=origin,
-                split=split,
-                recording=recording,
-                audio=locate(),
-                start=start,
-                end=end,
-                references=(text,),
-                speaker=cue.speaker,
-            )
-        except RowError as error:
-            yield error.at(origin, id)
+    if language := translated_from(file):
+        message = f"its name says that it is translated from {language}; download the original captions"
+        return iter([Origin(source.relative(file)).reject("", Reason.FILTERED, message)])
+    return read_rows(source, file, recording, read_subtitles)

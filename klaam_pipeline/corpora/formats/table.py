@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from klaam_pipeline.corpora.parsing import csv_rows
+from klaam_pipeline.corpora.audio_index import is_audio
+from klaam_pipeline.corpora.parsing import csv_rows, kaldi_files
 from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
 from klaam_pipeline.corpora.source import Source
@@ -19,10 +20,9 @@ SUFFIXES = (".csv", ".tsv", ".psv")
 
 def find(source: Source) -> list[Path]:
     candidates = source.with_suffix(*SUFFIXES)
-    if source.path.is_file() and source.path.suffix.lower() in (*SUFFIXES, ".txt"):
-        found = [source.path]
-    else:
-        found = [file for file in candidates if _layout(source, file)]
+    if source.path.is_file() and source.path.suffix.lower() == ".txt":
+        candidates = [source.path]
+    found = [file for file in candidates if _layout(source, file)]
     if not found:
         return []
     # A split that cannot be read must be refused, not skipped.
@@ -52,12 +52,12 @@ def why_unreadable(file: Path, encoding: str | None = None) -> str:
 
 def _layout(source: Source, file: Path) -> Layout | None:
     if (source.options.audio_column or "").isdecimal():
-        return _numbered_layout(source, file)
+        return numbered_layout(source, file)
     is_header = partial(has_audio_and_text, options=source.options)
     return csv_rows.find_header(source, file, is_header) or _name_and_text_layout(source, file)
 
 
-def _numbered_layout(source: Source, file: Path) -> Layout:
+def numbered_layout(source: Source, file: Path) -> Layout:
     """Return the layout of a table without a header, whose columns are called 1, 2 and so on."""
     first_line = next(filter(str.strip, source.peek_lines(file)), "")
     delimiter = next((candidate for candidate in "\t|;" if candidate in first_line), ",")
@@ -68,7 +68,7 @@ def _numbered_layout(source: Source, file: Path) -> Layout:
 
 def _name_and_text_layout(source: Source, file: Path) -> Layout | None:
     """Return a layout if the table has no header, and its rows are an audio file's name and its text."""
-    layout = _numbered_layout(source, file)
+    layout = numbered_layout(source, file)
     if len(layout.names) == 2:
         layout = replace(layout, names=("audio", "text"))
     elif len(layout.names) == 3 and layout.delimiter == "|":
@@ -78,6 +78,8 @@ def _name_and_text_layout(source: Source, file: Path) -> Layout | None:
         return None
     for line in source.peek_lines(file)[:10]:
         name, _, text = line.partition(layout.delimiter)
+        if not source.needs_audio and not _looks_like_a_name(name):
+            continue
         try:
             source.audio.at(name.strip('" '), file)
         except RowError:
@@ -85,3 +87,9 @@ def _name_and_text_layout(source: Source, file: Path) -> Layout | None:
         if any(map(str.isalpha, text)):  # Common Voice lists each clip's duration in the same layout
             return layout
     return None
+
+
+def _looks_like_a_name(cell: str) -> bool:
+    """Without audio to look for, tell a file's name from a header or the beginning of a sentence."""
+    cell = cell.strip('" ')
+    return is_audio(cell) or kaldi_files.looks_like_id(cell)

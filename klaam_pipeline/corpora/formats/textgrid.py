@@ -6,7 +6,7 @@ from pathlib import Path
 
 from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs, reject_unreadable
 from klaam_pipeline.corpora.parsing.columns import in_native_script
-from klaam_pipeline.corpora.parsing.textgrid_tiers import Tier, parse_tiers
+from klaam_pipeline.corpora.parsing.textgrid_tiers import NON_SPEECH_TIER, Tier, parse_tiers, speaker_of_tier
 from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.parsing.word_grouping import SILENCES, group_words, voice_name
 from klaam_pipeline.corpora.source import Source
@@ -15,11 +15,6 @@ from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, RowError, Segm
 
 # "words", or "Sara - words" as the Montreal Forced Aligner writes it.
 _WORD_TIER = re.compile(r"(?:(?P<speaker>.*?)[\s_-]+)?words?", re.IGNORECASE)
-_NON_SPEECH_TIER = re.compile(
-    r"(.*[\s_-])?(phones?|phonemes?|syllables?|notes?|comments?|translation|gloss)", re.IGNORECASE
-)
-# Any other name of a tier is taken for its speaker's.
-_GENERIC_TIER = re.compile(r"text|utterances?|sentences?|transcript(ion)?|speech|", re.IGNORECASE)
 
 
 def find(source: Source) -> list[Path]:
@@ -59,7 +54,7 @@ def _speech_tiers(tiers: list[Tier], wanted: str | None) -> list[Tier]:
     if wanted is not None:
         return [tier for tier in tiers if tier.name.casefold() == wanted.casefold()]
     word_tiers = [tier for tier in tiers if tier.intervals and _WORD_TIER.fullmatch(tier.name)]
-    return word_tiers or [tier for tier in tiers if not _NON_SPEECH_TIER.fullmatch(tier.name)]
+    return word_tiers or [tier for tier in tiers if not NON_SPEECH_TIER.fullmatch(tier.name)]
 
 
 def _read_tier(tier: Tier, file_name: str, split: str, recording: str, audio: AudioRef) -> Iterator[Segment]:
@@ -72,7 +67,7 @@ def _read_tier(tier: Tier, file_name: str, split: str, recording: str, audio: Au
         ]
         yield from group_words(words, split, recording, audio, word_tier["speaker"] or "")
         return
-    speaker = "" if _GENERIC_TIER.fullmatch(tier.name) else tier.name
+    speaker = speaker_of_tier(tier.name)
     for interval in tier.intervals:
         if interval.text.lower() not in SILENCES:
             yield Segment(

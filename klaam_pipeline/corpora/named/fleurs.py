@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from klaam_pipeline.corpora.audio_index import is_audio
-from klaam_pipeline.corpora.named.language_folders import in_one_language
+from klaam_pipeline.corpora.language_folders import in_one_language
 from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
@@ -20,11 +20,21 @@ _COLUMNS = ("number", "audio", "as written", "text", "letters", "samples", "gend
 
 def find(source: Source) -> list[Path]:
     tables = [file for file in source.with_suffix(".tsv") if canonical_split(file.stem)]
-    return in_one_language(source, tables) if any(_layout(source, file) for file in tables) else []
+    if not any(_layout(source, file) for file in tables):
+        return []
+    tables = in_one_language(source, tables)
+    # The Hub's copy has the same clips again in parquet-data/<language>, which need no unpacking.
+    language = tables[0].parent.name
+    parquet_files = source.with_suffix(".parquet")
+    if any(language in file.relative_to(source.root).parts for file in parquet_files):
+        return []
+    return tables + parquet_files  # those of other languages are no second corpus
 
 
 def read(source: Source) -> Iterator[Row]:
     for file in find(source):
+        if file.suffix.lower() != ".tsv":
+            continue
         layout = _layout(source, file)
         if layout is None:
             raise InputError(f"{file}: has no rows of FLEURS's kind; download it again")

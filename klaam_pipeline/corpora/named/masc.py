@@ -7,6 +7,7 @@ from pathlib import Path
 
 from klaam_pipeline.corpora.formats import subtitles
 from klaam_pipeline.corpora.parsing import csv_rows
+from klaam_pipeline.corpora.parsing.audio_pairs import language_rank
 from klaam_pipeline.corpora.parsing.columns import match_columns, read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
 from klaam_pipeline.corpora.source import Source
@@ -26,9 +27,8 @@ def read(source: Source) -> Iterator[Row]:
     subset = source.options.config
     if subset:
         require_choice("config", subset, ("clean", "noisy"))
-    # Arabic subtitles sort last, and so replace those in other languages.
-    subtitle_files = sorted(subtitles.find(source), key=_is_arabic)
-    subtitles_of = {file.name.partition(".")[0]: file for file in subtitle_files}
+    best_first = sorted(subtitles.find(source), key=lambda file: language_rank(file, _video_of(file)))
+    subtitles_of = {_video_of(file): file for file in reversed(best_first)}
     listed: set[tuple[str, str]] = set()  # split and video; a video may have both clean and noisy parts
     for file in _video_lists(source):
         if not subset or file.name.lower().startswith(subset):
@@ -75,8 +75,8 @@ def _video_lists(source: Source) -> list[Path]:
     return sorted(lists.values())
 
 
-def _is_arabic(file: Path) -> bool:
-    return ".ar" in file.name.lower()
+def _video_of(subtitle_file: Path) -> str:
+    return subtitle_file.name.partition(".")[0]
 
 
 def _layout(source: Source, file: Path) -> Layout:

@@ -8,10 +8,11 @@ from xml.sax.saxutils import unescape
 
 from klaam_pipeline.corpora.parsing.audio_pairs import reject_unreadable
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
+from klaam_pipeline.corpora.parsing.word_times import WrittenWord, complete_times
 from klaam_pipeline.corpora.parsing.xml_tree import Element, parse_xml
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, RowError, Segment, Word
+from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, RowError, Segment
 
 _PREFERRED_ANNOTATIONS = ("transcript_manual", "transcript_align")
 
@@ -66,7 +67,7 @@ def _convert_words(source: Source, file: Path, segments: list[Element]) -> None:
     # Buckwalter's < > & are escaped twice.
     texts = [unescape(word.text.strip(), {"&apos;": "'"}) for word in words]
     for word, text in zip(words, source.in_native_script(file, texts), strict=True):
-        word.text = text
+        word.content = [text]
 
 
 def _require_low_wmer(segment: Element, max_wmer: float) -> None:
@@ -85,9 +86,6 @@ def _to_segment(segment: Element, origin: Origin, split: str, audio: AudioRef) -
     start, end = _times(segment)
     recording = audio.path.stem
     words = [word for word in _words_of(segment) if word.text]
-    has_word_times = all(
-        word.attributes.get("starttime") and word.attributes.get("endtime") for word in words
-    )
     speaker = segment.attributes.get("who")
     return Segment(
         id=segment.attributes.get("id") or span_id(recording, start, end),
@@ -99,8 +97,14 @@ def _to_segment(segment: Element, origin: Origin, split: str, audio: AudioRef) -
         end=end,
         references=(" ".join(word.text for word in words),),
         speaker=f"{recording}/{speaker}" if speaker else "",  # speakers are numbered anew in each programme
-        words=tuple(Word(word.text, *_times(word)) for word in words) if has_word_times else (),
+        words=complete_times([_written_word(word) for word in words], start, end),
     )
+
+
+def _written_word(word: Element) -> WrittenWord:
+    if word.attributes.get("starttime") and word.attributes.get("endtime"):
+        return WrittenWord(word.text, *_times(word))
+    return WrittenWord(word.text, None, None)
 
 
 def _times(element: Element) -> tuple[float, float]:

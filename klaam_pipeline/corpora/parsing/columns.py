@@ -1,42 +1,52 @@
 """Turn records with named columns into segments, whatever kind of file they come from."""
 
+import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.parsing.channels import channel_number
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
+from klaam_pipeline.corpora.parsing.word_times import WrittenWord, complete_times
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment, Word
 from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic
 
+logger = logging.getLogger(__name__)
+
 # The column names that are recognised for each field, best first, as `_column_key` writes them.
 _COLUMN_NAMES = {
     "audio": "audio audiofilepath audiopath audiofile path filepath file filename wav wavfilename "
     "wavpath الملف ملف الصوت",
     "text": "text sentence transcript transcription processedtext normalizedtext rawtranscription النص نص",
-    "start": "start offset starttime segmentstart begin starts startsec startseconds startms البداية",
-    "end": "end endtime segmentend stop ends endsec endseconds endms النهاية",
+    "start": "start offset starttime segmentstart begin starts startsec startseconds startms starttimems "
+    "offsetms beginms البداية",
+    "end": "end endtime segmentend stop ends endsec endseconds endms endtimems النهاية",
     "duration": "duration durations durationsec durationseconds durationms المدة",
     "id": "id uttid utteranceid segmentid segid",
     "speaker": "speaker speakerid clientid spk spkid المتحدث",
     "recording": "recording recordingid",
     "split": "split",
     "words": "words",
+    "channel": "channel",
+    "skip": "skipme",  # NeMo's
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MILLISECONDS = re.compile(r"(?<![a-z])ms\W*$")  # the end of a name such as duration[ms]
+_MILLISECONDS = ("ms", "msec", "millis", "milliseconds")  # how a name such as startMs or duration[ms] ends
 
 Record = Mapping[str, Any]
 Locator = Callable[[Any], AudioRef]  # finds the audio that a cell names
 
 
+@lru_cache(maxsize=4096)
 def _column_key(name: str) -> str:
     """Return a column's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
@@ -90,32 +100,71 @@ def read_records(
     split = source.split_of(file)
     timed = not ready_cut or source.options.start_column is not None
     rows: list[Row] = []
+    cells: list[Record] = []  # those of each row that the whole file decides on
     column_names: dict[str, None] = {}  # an ordered set
     for item in records:
         if isinstance(item, Rejection):
             rows.append(item)
+            cells.append({})
             continue
         origin, record = item
         column_names |= dict.fromkeys(record)
         rows.append(to_row(source, origin, record, split, locate, timed))
+        columns = match_columns(tuple(record), source.options)
+        cells.append(
+            {field: record[columns[field]] for field in ("id", "start", "channel") if field in columns}
+        )
     if column_names:
         columns = require_columns(file, tuple(column_names), source.options)
-        if "start" not in columns:
-            rows = _reject_shared_audio(rows)
+        if "channel" in columns:
+            rows = _with_channels(file, rows, cells)
+        rows = _reject_shared_audio(rows, cells, has_starts="start" in columns and timed)
     return in_native_script(source, file, rows)
 
 
-def _reject_shared_audio(rows: list[Row]) -> list[Row]:
-    """Reject different transcripts of one audio file: their column of start times was not recognised."""
+def _with_channels(file: Path, rows: list[Row], cells: list[Record]) -> list[Row]:
+    """Give each segment its channel, unless the column is about broadcasters and not about audio."""
+    labels = [_label(row_cells.get("channel")) for row_cells in cells]
+    all_labels = set(labels) - {""}
+    numbers = {label: channel_number(label, all_labels) for label in all_labels}
+    if 2 * sum(bool(numbers[label]) for label in labels if label) <= sum(map(bool, labels)):
+        return rows
+    if all_labels == {"1"}:
+        logger.warning("%s: its channel is 1 throughout, which is taken for the first, or left, one", file)
+    updated = []
+    for row, label, row_cells in zip(rows, labels, cells, strict=True):
+        if label and isinstance(row, Segment):
+            row = _in_channel(row, label, numbers[label], keeps_id="id" in row_cells or len(all_labels) == 1)
+        updated.append(row)
+    return updated
+
+
+def _label(cell: object) -> str:
+    """Return a cell as text. pandas writes 1 as 1.0 in a column that has gaps."""
+    return "" if cell is None else str(cell).strip().removesuffix(".0")
+
+
+def _in_channel(segment: Segment, label: str, channel: int | None, *, keeps_id: bool) -> Row:
+    if channel is None:
+        return segment.reject(Reason.MALFORMED, f"its channel is {label!r}; give a number, A or B")
+    id = segment.id if keeps_id else f"{segment.id}_{channel}"  # both sides of a call may have one span
+    return replace(segment, id=id, audio=segment.audio._replace(channel=channel))
+
+
+def _reject_shared_audio(rows: list[Row], cells: list[Record], *, has_starts: bool) -> list[Row]:
+    """Reject a row without a start or an end, if other transcripts show that it is not the whole file."""
     texts_of = defaultdict(set)
     for row in rows:
         if isinstance(row, Segment):
             texts_of[row.audio].add(row.references)
-    message = "shares its audio with other transcripts and has no start; name that column with --start_column"
+    advice = "has no start; name that column with --start_column"
+    if has_starts:
+        advice = "lacks its start or its end; give both"
     checked = []
-    for row in rows:
-        if isinstance(row, Segment) and len(texts_of[row.audio]) > 1:
-            row = row.reject(Reason.BAD_TIMES, message)
+    for row, row_cells in zip(rows, cells, strict=True):
+        is_open = isinstance(row, Segment) and (row.end is None or not _label(row_cells.get("start")))
+        if is_open and isinstance(row, Segment) and len(texts_of[row.audio]) > 1:
+            row = row.reject(Reason.BAD_TIMES, f"shares its audio with other transcripts and {advice}")
         checked.append(row)
     return checked
 
@@ -140,13 +189,15 @@ def to_row(
         columns = match_columns(tuple(record), source.options)
         fields = _filled_fields(record, columns)
         id = str(fields.get("id", ""))
+        if "skip" in columns and _label(record[columns["skip"]]).lower() not in ("", "0", "false"):
+            raise RowError(f"is marked {columns['skip']}; remove that mark to keep it", Reason.FILTERED)
         if "audio" not in fields:
             raise RowError("names no audio; fill it in, or name its column with --audio_column")
         start, end = _times(fields, columns) if timed else (0.0, None)
         if "split" in fields:
             split = _parse_split(fields["split"])
         audio = fields["audio"] if isinstance(fields["audio"], AudioRef) else locate(str(fields["audio"]))
-        words = _words(fields.get("words")) if timed else ()
+        words = parse_words(fields.get("words"), start, end) if timed else ()
     except RowError as error:
         return error.at(origin, id)
     audio_name = source.name_of(audio)
@@ -169,6 +220,8 @@ def _filled_fields(record: Record, columns: Mapping[str, str]) -> Record:
     """Return the value of each field whose cell is not empty."""
     fields = {}
     for field, column in columns.items():
+        if field in ("channel", "skip"):  # read apart, since they may hold anything
+            continue
         value = _cell_value(field, record[column])
         if value != "":
             fields[field] = value
@@ -197,18 +250,24 @@ def _parse_split(value: object) -> str:
     return split
 
 
+def units_per_second(column: str) -> int:
+    """Return 1000 for a column of milliseconds, and otherwise 1."""
+    return 1000 if _column_key(column).endswith(_MILLISECONDS) else 1
+
+
 def _times(fields: Record, columns: Mapping[str, str]) -> tuple[float, float | None]:
     """Return the start and the end in seconds. An end of None is the end of the recording."""
     times = {}
     for field in ("start", "end", "duration"):
         if field in fields:
-            units_per_second = 1000 if _MILLISECONDS.search(columns[field].lower()) else 1
-            times[field] = parse_seconds(fields[field]) / units_per_second
-    # A lost time must not stand for the start or the end of a long recording.
-    needs_start = "end" in times or ("duration" in times and "start" in columns)
+            times[field] = parse_seconds(fields[field]) / units_per_second(columns[field])
+    # A lost time must not stand for the start or the end of a long recording. But in NeMo's manifests, an
+    # offset of null is 0, and a duration of null is the rest of the file.
+    allows_null = _column_key(columns.get("start", "offset")) == "offset"
+    needs_start = "end" in times or ("duration" in times and not allows_null)
     if needs_start and "start" not in times:
         raise RowError("has no start; give one, or no times at all for a whole file")
-    if times.keys() == {"start"} and ("end" in columns or "duration" in columns):
+    if times.keys() == {"start"} and ("end" in columns or ("duration" in columns and not allows_null)):
         raise RowError("has no end; give one, or no times at all for a whole file")
     start = times.get("start", 0.0)
     if "end" not in times and "duration" in times:
@@ -216,19 +275,19 @@ def _times(fields: Record, columns: Mapping[str, str]) -> tuple[float, float | N
     return start, times.get("end")
 
 
-def _words(cell: Any) -> tuple[Word, ...]:
+def parse_words(cell: Any, start: float, end: float | None) -> tuple[Word, ...]:
     """Return word times as Whisper and aligners write them. Any other kind of `words` column is ignored."""
-    if not isinstance(cell, list) or not all(map(_is_timed_word, cell)):
+    if not isinstance(cell, list) or not all(isinstance(word, dict) for word in cell):
         return ()
-    return tuple(
-        Word(
-            start=parse_seconds(word["start"]),
-            end=parse_seconds(word["end"]),
-            text=str(_cell_value("word", word.get("word", word.get("text")))),
+    words = []
+    for word in cell:
+        text = str(_cell_value("word", word.get("word", word.get("text"))))
+        words.append(
+            WrittenWord(text, _optional_seconds(word.get("start")), _optional_seconds(word.get("end")))
         )
-        for word in cell
-    )
+    return complete_times(words, start, end)
 
 
-def _is_timed_word(word: object) -> bool:
-    return isinstance(word, dict) and word.get("start") is not None and word.get("end") is not None
+def _optional_seconds(value: object) -> float | None:
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))  # as WhisperX writes it
+    return None if is_missing else parse_seconds(value)

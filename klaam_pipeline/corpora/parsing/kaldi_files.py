@@ -9,8 +9,9 @@ from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment
 
-# ASCII with a digit, and more than a number.
-_LOOKS_LIKE_ID = re.compile(r"(?=.*\d)(?=.*[A-Za-z_-])[!-~]+")
+# A letter beside a digit, or parts that are joined as in a name or a path.
+_LOOKS_LIKE_ID = re.compile(r"[^\W\d]\d|\d[A-Za-z_]|\w[_/]\w|\w-\d|\w\.[a-z]{3}")
+_CHANNELS = {"A": 1, "B": 2} | {str(index): index + 1 for index in range(64)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,11 @@ class Span:
     recording: str
     start: float
     end: float | None
+    channel: int | None = None  # from 1
+
+    def in_audio(self, audio: AudioRef) -> AudioRef:
+        """Return the recording's audio with this span's channel, unless wav.scp has chosen one."""
+        return audio._replace(channel=audio.channel or self.channel) if self.channel else audio
 
 
 def split_line(line: str) -> tuple[str, str]:
@@ -36,10 +42,9 @@ def split_line(line: str) -> tuple[str, str]:
     return id, "".join(value)
 
 
-def lines_start_with_ids(lines: list[str]) -> bool:
-    """Return whether these lines, none of them blank, are Kaldi text and not plain sentences."""
-    ids = [split_line(line)[0] for line in lines]
-    return len(ids) > 1 and len(set(ids)) == len(ids) and all(map(_LOOKS_LIKE_ID.fullmatch, ids))
+def looks_like_id(token: str) -> bool:
+    """Return whether a token is more like an utterance's id than like a word or a number."""
+    return " " not in token and _LOOKS_LIKE_ID.search(token) is not None
 
 
 def read_entries(source: Source, file: Path | None, rejections: list[Rejection]) -> dict[str, Entry]:
@@ -67,11 +72,16 @@ def read_transcripts(source: Source, file: Path, rejections: list[Rejection]) ->
 def parse_span(value: str) -> Span:
     """Parse what follows the id on a line of `segments`."""
     fields = value.split()
-    if len(fields) != 3:
-        raise RowError(f"has {len(fields) + 1} fields; write <id> <recording> <start> <end>")
+    if len(fields) not in (3, 4):
+        raise RowError(f"has {len(fields) + 1} fields; write <id> <recording> <start> <end> [<channel>]")
+    channel = None
+    if len(fields) == 4:
+        channel = _CHANNELS.get(fields[3].upper())
+        if channel is None:
+            raise RowError(f"its channel is {fields[3]!r}; give a number, counting from 0 as Kaldi does")
     end = parse_seconds(fields[2])
     # Kaldi writes -1 for the end of the recording.
-    return Span(fields[0], parse_seconds(fields[1]), None if end == -1 else end)
+    return Span(fields[0], parse_seconds(fields[1]), None if end == -1 else end, channel)
 
 
 def join_spans(
@@ -91,7 +101,7 @@ def join_spans(
                 origin=origin,
                 split=split,
                 recording=span.recording,
-                audio=locate(span.recording),
+                audio=span.in_audio(locate(span.recording)),
                 start=span.start,
                 end=span.end,
                 references=tuple(entry.value for entry in entries if entry.value),

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from klaam_pipeline.corpora.parsing.channels import channel_number
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.parsing.word_grouping import SILENCES
 from klaam_pipeline.corpora.source import Source
@@ -15,7 +16,6 @@ from klaam_pipeline.segment import AudioRef, Origin, RowError
 # Such as <o,f0,male>. Buckwalter words begin with < too, but hold no comma.
 _STM_LABELS = re.compile(r"<(?:[oO]?|NA|[^<>]*,[^<>]*)>")
 _UNKNOWN_SPEAKERS = ("unknown", "<na>", "-")
-_CHANNEL_LETTERS = {"A": 1, "B": 2}
 
 Lines = list[tuple[Origin, list[str]]]  # each line's fields
 
@@ -102,9 +102,7 @@ def channel_numbers(lines: Lines) -> dict[tuple[str, str], int | None]:
 def _channel_number(label: str, all_labels: set[str]) -> int | None:
     if all_labels in ({"0"}, {"1"}):  # a lone 0 or 1 is how files say "the audio"
         return None
-    if not label.isdecimal():
-        return _CHANNEL_LETTERS.get(label.upper())
-    return int(label) + 1 if "0" in all_labels else int(label)
+    return channel_number(label, all_labels)
 
 
 def locator(source: Source, file: Path, lines: Lines) -> Callable[[str, str], AudioRef]:

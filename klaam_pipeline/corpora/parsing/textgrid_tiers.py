@@ -10,6 +10,11 @@ from dataclasses import dataclass
 
 from klaam_pipeline.errors import InputError
 
+NON_SPEECH_TIER = re.compile(
+    r"(.*[\s_-])?(phones?|phonemes?|syllables?|notes?|comments?|translation|gloss)", re.IGNORECASE
+)
+# Any other name of a tier is taken for its speaker's.
+_GENERIC_TIER = re.compile(r"text|utterances?|sentences?|transcript(ion)?|speech|default|", re.IGNORECASE)
 _TOKEN = re.compile(
     r'"(?P<text>(?:[^"]|"")*+)"|![^\n]*|\[[^]\n]*\]|(?<![\w.])(?P<number>-?[\d.]+(?:[eE][-+]?\d+)?)'
 )
@@ -39,8 +44,14 @@ class _Tokens:
     def __init__(self, text: str) -> None:
         self._text = text
         self._matches = (match for match in _TOKEN.finditer(text) if match.lastgroup)
+        self._upcoming = next(self._matches, None)
         self._position = 0
         self.line = 1
+
+    @property
+    def next_kind(self) -> str | None:
+        """The kind of the next token, "text" or "number", or None at the end."""
+        return self._upcoming.lastgroup if self._upcoming else None
 
     def text(self) -> str:
         return self._next("text").replace('""', '"')
@@ -51,16 +62,9 @@ class _Tokens:
         except ValueError:
             raise self._missing("number") from None
 
-    def count(self) -> int:
-        """Read a number of items. It is capped, since a damaged file may hold any number here."""
-        return int(min(self.number(), len(self._text)))
-
-    def skip_span(self) -> None:
-        self.number()
-        self.number()
-
     def _next(self, kind: str) -> str:
-        match = next(self._matches, None)
+        match = self._upcoming
+        self._upcoming = next(self._matches, None)
         position = match.start() if match else len(self._text)
         self.line += self._text.count("\n", self._position, position)
         self._position = position
@@ -74,23 +78,42 @@ class _Tokens:
         )
 
 
+def speaker_of_tier(name: str) -> str:
+    """Return the speaker that a tier's name stands for, or "" for a name such as "text"."""
+    return "" if _GENERIC_TIER.fullmatch(name) else name
+
+
 def parse_tiers(text: str) -> Iterator[Tier]:
-    """Yield the interval tiers, and skip the point tiers."""
+    """Yield the interval tiers, and skip the point tiers.
+
+    Scripts write wrong sizes, so a size only serves to tell that a file is cut short.
+    """
     tokens = _Tokens(text)
     tokens.text()  # the file type
     tokens.text()  # the object class
-    tokens.skip_span()
-    for _ in range(tokens.count()):
+    tokens.number()
+    tokens.number()
+    tiers_left = tokens.number()
+    while tiers_left > 0 or tokens.next_kind:
+        tiers_left -= 1
         is_interval_tier = tokens.text() == "IntervalTier"
         name = tokens.text()
-        tokens.skip_span()
-        intervals = []
-        for _ in range(tokens.count()):
-            start = tokens.number()
-            line = tokens.line
-            end = tokens.number() if is_interval_tier else start
-            label = " ".join(tokens.text().split())
-            if label:
-                intervals.append(Interval(line=line, start=start, end=end, text=label))
+        intervals = _parse_intervals(tokens, is_interval_tier)
         if is_interval_tier:
-            yield Tier(name.strip(), intervals)
+            yield Tier(name.strip(), [interval for interval in intervals if interval.text])
+
+
+def _parse_intervals(tokens: _Tokens, is_interval_tier: bool) -> list[Interval]:
+    tokens.number()
+    tier_end = tokens.number()
+    size = tokens.number()
+    intervals: list[Interval] = []
+    reached = 0.0
+    while tokens.next_kind == "number" or (
+        not tokens.next_kind and len(intervals) < size and reached < tier_end
+    ):
+        start = tokens.number()
+        line = tokens.line
+        reached = tokens.number() if is_interval_tier else start
+        intervals.append(Interval(line=line, start=start, end=reached, text=" ".join(tokens.text().split())))
+    return intervals

@@ -4,6 +4,7 @@ import re
 import shlex
 from itertools import groupby, pairwise
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.segment import Reason, RowError
@@ -28,13 +29,23 @@ _ALTERING_ARGUMENTS = {
     "sph2pipe": {"-t", "-s"},
     "cat": set(),
 }
+_MAP = re.compile(r"0(?::a)?\??|0(?::a)?:(?P<language>m:language:\w+)\??|0:(?P<number>(?:a:)?\d+)\??")
 _PAN = re.compile(r"pan=(?:mono|1c)\|c0=c(\d+)")
 
 
-def read_pipe(command: str) -> tuple[str, int | None]:
-    """Return the path that `command` decodes, and the channel, from 1, that it keeps."""
+class Pipe(NamedTuple):
+    """What a command decodes. `channel` and `track` are as in AudioRef."""
+
+    path: str
+    channel: int | None = None
+    track: str = ""
+
+
+def read_pipe(command: str) -> Pipe:
+    """Return the file that `command` decodes, with the channel and the track that it keeps."""
     paths: list[str] = []
     channels: list[int] = []
+    tracks: list[str] = []
     for executable, *arguments in _split_stages(command):
         program = PurePosixPath(executable.replace("\\", "/")).stem
         _require_plain_decoding(program, arguments)
@@ -43,9 +54,13 @@ def read_pipe(command: str) -> tuple[str, int | None]:
             channel = _kept_channel(program, flag, value)
             if channel:
                 channels.append(channel)
+            if program == "ffmpeg":
+                tracks += _kept_tracks(flag, value)
     if len(paths) != 1:
         raise _not_understood(f"it names {len(paths)} audio files")
-    return paths[0], channels[0] if channels else None
+    if len(tracks) > 1:
+        raise _not_understood(f"it maps {len(tracks)} tracks")
+    return Pipe(paths[0], channels[0] if channels else None, tracks[0] if tracks else "")
 
 
 def _split_stages(command: str) -> list[list[str]]:
@@ -90,6 +105,18 @@ def _kept_channel(program: str, flag: str, value: str) -> int | None:
         if not re.fullmatch(r"aresample=\d+", value):
             raise _not_understood(f"{value} changes the audio")
     return None
+
+
+def _kept_tracks(flag: str, value: str) -> list[str]:
+    """Return the stream specifier that two consecutive arguments of ffmpeg select, if they select one."""
+    if flag == "-map_channel":  # <file>.<stream>.<channel>
+        return value.split(".")[1:-1]
+    if flag != "-map":
+        return []
+    mapped = _MAP.fullmatch(value)
+    if mapped is None:
+        raise _not_understood(f"-map {value} is no single audio track")
+    return [specifier for specifier in mapped.groups() if specifier]
 
 
 def _not_understood(why: str) -> RowError:

@@ -11,7 +11,9 @@ from xml.sax.xmlreader import AttributesImpl, Locator
 from defusedxml import sax
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import Decoded, decode, read_bytes
+from klaam_pipeline.files import MAX_DOCUMENT_BYTES, Decoded, decode, read_bytes
+
+MAX_DEPTH = 100
 
 # Unlike other text, XML shows its byte order without a mark, since it begins with "<".
 _UTF16_BY_FIRST_BYTES = {b"<\0": "utf-16-le", b"\0<": "utf-16-be"}
@@ -20,13 +22,20 @@ _EXPAT_NAMES = {"utf-16-le": "UTF-16LE", "utf-16-be": "UTF-16BE"}
 
 @dataclass(kw_only=True, slots=True)
 class Element:
-    """An XML element. The names of its attributes are in lower case."""
+    """An XML element. Names have no namespace prefix, and those of attributes are in lower case."""
 
     name: str
     line: int
     attributes: dict[str, str]
-    text: str = ""
-    children: list["Element"] = field(default_factory=list)
+    content: list["str | Element"] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join([part for part in self.content if isinstance(part, str)])
+
+    @property
+    def children(self) -> list["Element"]:
+        return [part for part in self.content if not isinstance(part, str)]
 
     def find_all(self, name: str) -> Iterator["Element"]:
         """Yield the elements of this name at any depth below this one, in the order of the file."""
@@ -53,21 +62,23 @@ class _TreeBuilder(ContentHandler):
 
     def startElement(self, name: str, attrs: AttributesImpl) -> None:
         line = self._skipped_lines + (self._position.getLineNumber() or 0)
-        attributes = {key.lower(): value for key, value in attrs.items()}
-        element = Element(name=name, line=line, attributes=attributes)
-        self._open_elements[-1].children.append(element)
+        if len(self._open_elements) > MAX_DEPTH:
+            raise ValueError(f"its elements are nested over {MAX_DEPTH} deep")
+        attributes = {key.rpartition(":")[2].lower(): value for key, value in attrs.items()}
+        element = Element(name=name.rpartition(":")[2], line=line, attributes=attributes)
+        self._open_elements[-1].content.append(element)
         self._open_elements.append(element)
 
     def endElement(self, name: str) -> None:
         self._open_elements.pop()
 
     def characters(self, content: str) -> None:
-        self._open_elements[-1].text += content
+        self._open_elements[-1].content.append(content)
 
 
 def parse_xml(file: Path, encoding: str | None = None) -> Element:
     """Return the document, whose only child is the root element. A broken file raises InputError."""
-    data = read_bytes(file)
+    data = read_bytes(file, MAX_DOCUMENT_BYTES)
     # An editor that saves a file in another encoding leaves its declaration as it was. So the encoding
     # is settled as for any text file, and the parser is told.
     decoded = decode(data, file, encoding or _declared_encoding(data))

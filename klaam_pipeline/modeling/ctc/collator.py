@@ -22,7 +22,7 @@ from klaam_pipeline.modeling.ctc.vocabulary import (
 )
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
-from klaam_pipeline.text.normalization import PROFILES, normalize_without
+from klaam_pipeline.text.normalization import PROFILES, TextEdits
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class CTCCollator:
         require_choice("checkpoint_script", checkpoint_script, SCRIPTS)
         _require_speech_processor(processor)
         self._normalization = normalization
-        self._chars_to_ignore = chars_to_ignore
+        self._edits = TextEdits(chars_to_ignore)
         self._character_to_id = _read_character_to_id(processor, checkpoint_script)
         self._reported_characters: set[str] = set()
         self._extractor = processor.feature_extractor
@@ -117,7 +117,7 @@ class CTCCollator:
         return dict(inputs)
 
     def _encode_texts(self, texts: list[str]) -> Tensor:
-        normalized = [normalize_without(text, self._normalization, self._chars_to_ignore) for text in texts]
+        normalized = [self._edits.normalize(text, self._normalization) for text in texts]
         self._warn_of_unknown_characters(normalized)
         token_ids = [encode(text, self._character_to_id) for text in normalized]
         longest = max(map(len, token_ids))

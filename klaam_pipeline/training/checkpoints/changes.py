@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
+from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import CorpusRecord, RunSettings, written_values
@@ -76,6 +77,9 @@ def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Cha
     if current.values["lr_scheduler_type"] in _SCHEDULERS_THAT_STORE_THE_RATE:
         must_match |= {"learning_rate"}
     changed = _changed_values(earlier.values, current.values, recipe)
+    earlier_model = earlier.model_location or absolute_if_local(earlier.values["model_name_or_path"])
+    if earlier_model == current.model_location:  # one folder may be named in several ways
+        changed.pop("model_name_or_path", None)
 
     forbidden = [phrase for key, phrase in changed.items() if key in must_match]
     forbidden += _vocabulary_changes(earlier.vocabulary, current.vocabulary)

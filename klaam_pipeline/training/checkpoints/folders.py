@@ -3,17 +3,19 @@
 import os
 import re
 import shutil
-import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
+from klaam_pipeline import terminal
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, RECORD_NAME, TRAINER_STATE_NAME
+from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, MODEL_CONFIG_NAME
 
 PARTIAL_NAME = ".checkpoint.partial"  # a checkpoint that is being written
 _REMOVED_NAME = ".checkpoint.removed"  # one that is being deleted
-_REQUIRED_FILES = (RECORD_NAME, TRAINER_STATE_NAME, "scheduler.pt", "optimizer*", "model*.safetensors")
+_TORCH_WRITE_FAILURE = re.compile("PytorchStreamWriter|unexpected pos|iostream error|cannot be opened")
 
 
 def checkpoint_at(folder: Path, step: int) -> Path:
@@ -30,15 +32,27 @@ def find_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=step_of)
 
 
-def require_complete(checkpoint: Path) -> None:
-    """Refuse a checkpoint that was copied in part. Trainer would silently resume with a new optimiser."""
-    faults = [f"lacks {pattern}" for pattern in _REQUIRED_FILES if not any(checkpoint.glob(pattern))]
-    faults += [f"has a damaged {file.name}" for file in sorted(checkpoint.glob("*")) if _is_truncated(file)]
-    if faults:
+@contextmanager
+def writing_to(partial: Path) -> Iterator[None]:
+    """Report a failure to write `partial`, and remove it. torch and safetensors raise no OSError."""
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _TORCH_WRITE_FAILURE.search(str(error)):
+            raise
+        shutil.rmtree(partial, ignore_errors=True)
+        cause = getattr(error, "strerror", None) or str(error).splitlines()[0]
+        free = terminal.size(shutil.disk_usage(partial.parent).free)
         raise InputError(
-            f"{checkpoint}: {faults[0]}, so the checkpoint is incomplete; copy it again, or remove it to "
-            "resume from the one before"
-        )
+            f"{partial.parent}: cannot be written ({cause}), and has {free} free; make room, and the same "
+            "command resumes from the last checkpoint"
+        ) from error
+
+
+def follow_umask(folder: Path) -> None:
+    """Give the weights the permissions of the other files. safetensors lets only their owner read them."""
+    for file in folder.rglob("*.safetensors"):
+        shutil.copymode(folder / MODEL_CONFIG_NAME, file)
 
 
 def publish(partial: Path, checkpoint: Path) -> None:
@@ -74,13 +88,3 @@ def remove_unfinished(folder: Path) -> None:
     """Delete what a kill left of a checkpoint that was being written or deleted."""
     for name in (PARTIAL_NAME, _REMOVED_NAME):
         shutil.rmtree(folder / name, ignore_errors=True)
-
-
-def _is_truncated(file: Path) -> bool:
-    if file.suffix == ".safetensors":
-        try:
-            with safe_open(file, "pt"):
-                return False
-        except SafetensorError:
-            return True
-    return file.suffix == ".pt" and not zipfile.is_zipfile(file)

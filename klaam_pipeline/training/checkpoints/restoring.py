@@ -9,6 +9,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.training.checkpoints import folders
+from klaam_pipeline.training.checkpoints.integrity import find_damage
 
 
 class ApplyArgumentsOnResume(TrainerCallback):
@@ -50,6 +51,8 @@ def _locate_best_checkpoint(args: TrainingArguments, step: int) -> Path:
     target = folders.checkpoint_at(Path(args.output_dir), step)
     if not source.is_dir():
         raise InputError(f"{source}: is the best checkpoint so far, and is missing; put it back")
+    if damage := find_damage(source):
+        raise InputError(f"{source}: is the best checkpoint so far, and {damage}; copy it again")
     if args.should_save and not target.exists():
         partial = shutil.copytree(source, target.with_name(folders.PARTIAL_NAME))
         folders.publish(partial, target)

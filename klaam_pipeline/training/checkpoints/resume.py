@@ -1,5 +1,6 @@
 """Decide whether a command starts a new run, resumes one from a checkpoint, or finds it finished."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,12 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME, RECIPE_NAME, RECORD_NAME, RESULTS_NAME
 from klaam_pipeline.training.checkpoints.changes import find_changes
-from klaam_pipeline.training.checkpoints.folders import find_checkpoints, require_complete
+from klaam_pipeline.training.checkpoints.folders import find_checkpoints
+from klaam_pipeline.training.checkpoints.integrity import find_damage
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import RunSettings
+
+logger = logging.getLogger(__name__)
 
 _OR_REPLACE = "give another output_dir, or replace the run with --overwrite_output_dir"
 
@@ -52,13 +56,20 @@ def find_resume_point(folder: Path, recipe: Recipe, settings: RunSettings) -> Re
 
 
 def _choose_resume_point(folder: Path, recipe: Recipe, settings: RunSettings) -> ResumePoint:
+    finished = (folder / RESULTS_NAME).exists()
     checkpoints = find_checkpoints(folder)
     newest = checkpoints[-1] if checkpoints else None
+    resumes = recipe.training_arguments.get("resume_from_checkpoint") or not (
+        finished or recipe.overwrite_output_dir
+    )
+    if checkpoints and resumes:
+        newest = _newest_sound(checkpoints)
     requested = _requested_checkpoint(folder, recipe, newest)
+    if requested and requested != newest:
+        _require_sound(requested)
     if recipe.overwrite_output_dir or not _holds_weights(folder):
         return _open_checkpoint(requested, recipe, settings)
 
-    finished = (folder / RESULTS_NAME).exists()
     source = newest if newest and not finished else folder
     changes = find_changes(RunRecord.read(source), settings, recipe)
     if changes.forbidden:
@@ -75,10 +86,27 @@ def _choose_resume_point(folder: Path, recipe: Recipe, settings: RunSettings) ->
     return _open_checkpoint(newest or requested, recipe, settings)
 
 
+def _newest_sound(checkpoints: list[Path]) -> Path:
+    """Return the newest checkpoint that is not damaged, and name those after it."""
+    damaged: list[str] = []
+    for checkpoint in reversed(checkpoints):
+        damage = find_damage(checkpoint)
+        if damage is None:
+            for description in damaged:
+                logger.warning("%s; resuming from %s, and replacing it", description, checkpoint.name)
+            return checkpoint
+        damaged.append(f"{checkpoint}: {damage}")
+    raise InputError(f"{damaged[0]}, and no earlier checkpoint is sound; copy it again, {_OR_REPLACE}")
+
+
+def _require_sound(checkpoint: Path) -> None:
+    if damage := find_damage(checkpoint):
+        raise InputError(f"{checkpoint}: {damage}; copy it again, or resume from another checkpoint")
+
+
 def _open_checkpoint(checkpoint: Path | None, recipe: Recipe, settings: RunSettings) -> ResumePoint:
     if checkpoint is None:
         return ResumePoint()
-    require_complete(checkpoint)
     record = RunRecord.read(checkpoint)
     forbidden = find_changes(record, settings, recipe).forbidden
     if forbidden:

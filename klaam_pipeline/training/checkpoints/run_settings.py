@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from transformers import TrainingArguments
 
+from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.training.loader.augmentation import Augmentation
@@ -59,6 +60,7 @@ class RunSettings:
     eval_corpora: list[CorpusRecord]
     noise_files: str | None  # a hash of the files in noise_dir
     reverb_files: str | None
+    model_location: str | None = None  # model_name_or_path, made absolute if it is a folder
 
 
 def collect_settings(
@@ -80,6 +82,7 @@ def collect_settings(
         eval_corpora=[_record_corpus(corpus) for corpus in evaluation],
         noise_files=augmentation.noises.fingerprint if augmentation.noises else None,
         reverb_files=augmentation.rooms.fingerprint if augmentation.rooms else None,
+        model_location=absolute_if_local(recipe.model_name_or_path),
     )
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 
 from klaam_pipeline import audio
+from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.modeling.ctc.collator import pad_labels
@@ -155,7 +156,8 @@ class Batches(Dataset[Batch]):
         self, planned: PlannedBatch, texts: list[str], rngs: list[np.random.Generator]
     ) -> tuple[Batch, NDArray[np.int64]]:
         """Return the batch, and each clip's number of samples after speed perturbation."""
-        clips = [audio.from_flac(clip["bytes"]) for clip in self._clips[planned.rows.tolist()]["audio"]]
+        stored = self._clips[planned.rows.tolist()]
+        clips = list(map(decode_clip, stored["id"], (cell["bytes"] for cell in stored["audio"])))
         if self._augmentation:
             clips = list(map(self._augmentation, clips, planned.speeds, rngs))
         samples = np.array([len(clip) for clip in clips], np.int64)

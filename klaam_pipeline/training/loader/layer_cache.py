@@ -19,6 +19,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from klaam_pipeline import audio, terminal
+from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.files import atomic_write
@@ -183,7 +184,7 @@ class LayerCache:
         batch_seconds = inference_batch_seconds(self._model.device)
         outputs = {}
         for indices in BucketBatchSampler(np.minimum(shard.seconds, batch_seconds), batch_seconds):
-            clips = [audio.from_flac(stored["audio"][index]["bytes"]) for index in indices]
+            clips = [decode_clip(stored["id"][index], stored["audio"][index]["bytes"]) for index in indices]
             for index, output in zip(indices, self._run_layers(clips), strict=True):
                 if not output.isfinite().all():
                     raise InputError(

@@ -1,0 +1,129 @@
+"""Decode with FFmpeg what libsndfile cannot, on the timeline that a player shows."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from klaam_pipeline.audio.errors import CUT_SHORT, AudioError
+from klaam_pipeline.audio.tracks import choose_track, describe_track
+
+BLOCK_FRAMES = 2**16
+MAX_HOLE_SECONDS = 6 * 3600
+
+# Playlists are left out: they would make FFmpeg open other files and addresses.
+_CONTAINERS = "aac,aiff,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
+_TIMESTAMPED_CONTAINERS = ("matroska", "mov", "ogg")  # in the others, FFmpeg only counts samples
+_JITTER_SECONDS = 0.05  # timestamps are rounded, and codecs have a delay
+_RESTART_SECONDS = 1.0  # a timestamp that goes back further begins another stream, joined to this one
+# Tags are often in Windows-1256. PyAV 19 dropped this argument.
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
+
+Block = tuple[NDArray[np.float32], int]  # (channels, frames) and the rate in Hz
+TrackListener = Callable[[str], None]  # is told which track is read, where there are several
+
+
+def decode_blocks(file: Path | BinaryIO, track: str, on_track: TrackListener | None) -> Iterator[Block]:
+    """Yield a recording in blocks. What precedes any damage is yielded before AudioError."""
+    # Codec frames last about 25 ms; joining them keeps numpy and soxr out of the inner loop.
+    fifo = av.AudioFifo()
+    converter = av.AudioResampler(format="fltp")
+    first_layout = None
+    failure = None
+    try:
+        for frame, silent_seconds in _frames(file, track, on_track):
+            layout = frame.rate, frame.layout.nb_channels
+            if first_layout is None:
+                first_layout = layout
+            if layout != first_layout:  # the FIFO would read channels that are not there
+                raise AudioError("its sample rate or number of channels changes")
+            if silent_seconds:
+                yield from _drain(fifo, converter)
+                yield from _silence(silent_seconds, *layout)
+            frame.pts = None  # or else the FIFO refuses a jump in the timestamps
+            fifo.write(frame)
+            if fifo.samples >= BLOCK_FRAMES:
+                yield from _drain(fifo, converter)
+    except AudioError as error:
+        failure = error
+    except (av.FFmpegError, ValueError) as error:
+        failure = AudioError(getattr(error, "strerror", None) or str(error))
+    yield from _drain(fifo, converter)
+    if failure:
+        raise failure
+
+
+def _frames(
+    file: Path | BinaryIO, specifier: str, on_track: TrackListener | None
+) -> Iterator[tuple[av.AudioFrame, float]]:
+    """Yield each frame of one track, with the seconds of silence that come before it."""
+    options = {"format_whitelist": _CONTAINERS}
+    source = f"file:{file}" if isinstance(file, Path) else file
+    with av.open(source, "r", container_options=options, **_LENIENT_TAGS) as container:
+        tracks = container.streams.audio
+        track = choose_track(tracks, specifier)
+        if on_track and len(tracks) > 1:
+            on_track(describe_track(tracks, track))
+        frames = _decode_track(container, track)
+        if container.format.name.startswith(_TIMESTAMPED_CONTAINERS):
+            # The clock starts with the first track of any kind. A negative start is a codec's delay.
+            yield from _follow_timestamps(frames, max(container.start_time or 0, 0) / av.time_base)
+        else:
+            yield from ((frame, 0.0) for frame in frames)
+
+
+def _decode_track(container: av.container.InputContainer, track: av.AudioStream) -> Iterator[av.AudioFrame]:
+    seconds = 0.0
+    skipped_audio = False
+    for packet in container.demux(track):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            skipped_audio = seconds > 0  # bytes before or after all audio are tags
+            continue
+        if skipped_audio and frames:
+            raise AudioError("it is damaged")  # what follows would be cut at the wrong times
+        for frame in frames:
+            seconds += frame.samples / frame.rate
+            yield frame
+    # An MP3 has a start delay only where it has a length header; otherwise its duration is a guess.
+    has_length = container.format.name == "mp3" and track.start_time
+    promised_seconds = (container.duration or 0) / av.time_base
+    if has_length and seconds < promised_seconds - 0.25:
+        raise AudioError(CUT_SHORT)
+
+
+def _follow_timestamps(
+    frames: Iterable[av.AudioFrame], first_timestamp: float
+) -> Iterator[tuple[av.AudioFrame, float]]:
+    """Fill a late start and holes with silence, and drop the frames that overlap those before."""
+    expected = first_timestamp
+    for frame in frames:
+        timestamp = expected if frame.time is None else frame.time
+        lateness = timestamp - expected
+        if lateness > MAX_HOLE_SECONDS:
+            raise AudioError(f"its timestamps jump by over {MAX_HOLE_SECONDS // 3600} hours")
+        if -_RESTART_SECONDS <= lateness < -_JITTER_SECONDS:
+            continue
+        has_jumped = abs(lateness) > _JITTER_SECONDS
+        if has_jumped:
+            expected = timestamp
+        expected += frame.samples / frame.rate
+        yield frame, max(lateness, 0.0) if has_jumped else 0.0
+
+
+def _drain(fifo: av.AudioFifo, converter: av.AudioResampler) -> Iterator[Block]:
+    if fifo.samples:
+        for frame in converter.resample(fifo.read()):
+            yield frame.to_ndarray().astype(np.float32, copy=False), frame.rate
+
+
+def _silence(seconds: float, rate: int, channels: int) -> Iterator[Block]:
+    frames = round(seconds * rate)
+    for first in range(0, frames, BLOCK_FRAMES):
+        yield np.zeros((channels, min(BLOCK_FRAMES, frames - first)), np.float32), rate

@@ -1,0 +1,124 @@
+"""Pair each hypothesis with its references, and report the ids that have no partner."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from klaam_pipeline import audio
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.scoring.alternatives import closest_reference
+from klaam_pipeline.scoring.error_rates import Results, Utterance
+from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.transcripts import Line, Transcripts
+from klaam_pipeline.scoring.word_assignment import assign_words_by_time
+
+_FOLDER_OR_SUFFIX = re.compile(rf"^.*[/\\]|(?:{'|'.join(map(re.escape, audio.SUFFIXES))})(?= at |$)", re.I)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The utterances to score, and the results that say what could not be paired."""
+
+    utterances: list[Utterance]
+    unpaired: Results
+
+
+def pair(system: Transcripts, references: Sequence[Transcripts], rules: ScoringRules) -> Pairing:
+    """Pair a system's lines with the references by id, by time if they are CTM, or else in order."""
+    if all(side.is_one_recording for side in (system, *references)):
+        system, *references = map(_as_one_utterance, (system, *references))
+    elif any(side.kind == "sentences" for side in (system, *references)):
+        system, *references = _in_step([system, *references])
+    reference_lines = _lines_by_id(references)
+    unpaired: Results = {}
+    if system.kind == "ctm":
+        segments = [lines[0] for lines in reference_lines.values()]
+        hypotheses, unpaired["words_outside_segments"] = assign_words_by_time(system, segments)
+    else:
+        hypotheses = _with_reference_ids({line.id: line.text for line in system.lines}, reference_lines)
+    scored = {id: lines for id, lines in reference_lines.items() if not lines[0].ignored}
+    unpaired["missing_in_hypothesis"] = [id for id in scored if id not in hypotheses]
+    unpaired["missing_in_reference"] = [id for id in hypotheses if id not in reference_lines]
+    _require_most_paired(system, references[0], unpaired, len(scored))
+    utterances = [_to_utterance(hypotheses.get(id, ""), lines, rules) for id, lines in scored.items()]
+    return Pairing(utterances, unpaired)
+
+
+def _as_one_utterance(transcripts: Transcripts) -> Transcripts:
+    in_order = sorted(transcripts.lines, key=lambda line: line.start)
+    return replace(transcripts, lines=[Line(id="recording", text=" ".join(line.text for line in in_order))])
+
+
+def _in_step(sides: list[Transcripts]) -> list[Transcripts]:
+    """Return files without ids, cut to the same number of lines. Only blank lines at the end may differ."""
+    without_ids = next(side for side in sides if side.kind == "sentences")
+    for side in sides:
+        if side.kind != "sentences":
+            raise InputError(
+                f"{without_ids.file}: has no ids, and {side.file} has; begin each line with its id, or give "
+                "both as bare sentences in the same order"
+            )
+    counts = [
+        max((n for n, line in enumerate(side.lines, 1) if line.text.strip()), default=0) for side in sides
+    ]
+    longest = sides[counts.index(max(counts))]
+    for side, count in zip(sides, counts, strict=True):
+        if len(side.lines) < max(counts):
+            raise InputError(
+                f"{side.file}: has {count:,} sentences, and {longest.file} has {max(counts):,}; lines "
+                "without ids are paired in order, so keep a blank line for an empty one"
+            )
+    return [replace(side, lines=side.lines[: max(counts)]) for side in sides]
+
+
+def _lines_by_id(references: Sequence[Transcripts]) -> dict[str, list[Line]]:
+    lines_by_id = defaultdict(list)
+    for reference in references:
+        if reference.kind == "ctm":
+            raise InputError(f"{reference.file}: is CTM, which has no segments; give references as STM")
+        for line in reference.lines:
+            lines_by_id[line.id].append(line)
+    return lines_by_id
+
+
+def _with_reference_ids(hypotheses: dict[str, str], reference_ids: Collection[str]) -> dict[str, str]:
+    """If no id matches, pair by the audio's bare name, where that is unique. Folders differ by machine."""
+    if any(id in hypotheses for id in reference_ids):
+        return hypotheses
+    id_by_name = {_FOLDER_OR_SUFFIX.sub("", id): id for id in reference_ids}
+    renamed = {id_by_name.get(_FOLDER_OR_SUFFIX.sub("", id), id): text for id, text in hypotheses.items()}
+    is_unique = len(id_by_name) == len(reference_ids) and len(renamed) == len(hypotheses)
+    return renamed if is_unique else hypotheses
+
+
+def _require_most_paired(system: Transcripts, reference: Transcripts, unpaired: Results, total: int) -> None:
+    missing = unpaired["missing_in_hypothesis"]
+    if 2 * len(missing) <= total and total:
+        return
+    shared = "no id" if len(missing) == total else f"only {total - len(missing):,} of {total:,} ids"
+    hypothesis_id = next(
+        iter(unpaired["missing_in_reference"]), "none at all" if not system.lines else "no others"
+    )
+    reference_id = next(iter(missing), "none at all")
+    raise InputError(
+        f"{system.file}: shares {shared} with {reference.file}; it has {hypothesis_id}, and that has "
+        f"{reference_id}; give files of the same test set"
+    )
+
+
+def _to_utterance(hypothesis: str, reference_lines: list[Line], rules: ScoringRules) -> Utterance:
+    references: list[str] = []
+    for line in reference_lines:
+        references += (
+            [closest_reference(line.choices, hypothesis, rules)] if line.choices else line.as_references
+        )
+    first = reference_lines[0]
+    return Utterance(
+        id=first.id,
+        text=hypothesis,
+        references=tuple(references),
+        corpus=first.corpus,
+        speaker=first.speaker,
+        seconds=first.seconds,
+    )
