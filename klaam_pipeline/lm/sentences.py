@@ -1,6 +1,7 @@
 """Read the sentences that a language model is estimated from. No audio is needed."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from klaam_pipeline.scoring.transcript_files import read_transcripts
 from klaam_pipeline.text.buckwalter import in_native_script
 
 logger = logging.getLogger(__name__)
+
+_MAX_SPLIT_NAME_WORDS = 4  # as in mgb2_test_non_overlap
 
 
 def read_sentences(location: str, split: str, options: CorpusOptions) -> Sequence[str]:
@@ -61,7 +64,8 @@ def _read_file_of_split(source: Source, split: str) -> list[str]:
     """Read a file, unless it is named for another held-out split, as one of `corpus/*.jsonl` may be."""
     file = source.path
     name = file.parent.name if file.name.lower().startswith("text") else file.stem  # as in Kaldi's test/text
-    named_split = None if is_title(name) else canonical_split(name)
+    is_phrase = is_title(name) or len(re.findall(r"[^\W\d_]+", name)) > _MAX_SPLIT_NAME_WORDS
+    named_split = None if is_phrase else canonical_split(name)
     if named_split in ("dev", "test") and named_split != split:
         message = "%s: is left out, since it is named as a %s split; to learn it, give --split %s"
         logger.warning(message, file, named_split, named_split)

@@ -31,7 +31,7 @@ def test_help_imports_nothing_heavy(command):
         ("plan --recipe none.yaml", "none.yaml: No such file"),
         ("plan settings", "--recipe FILE"),
         ("report .", "has nothing to report"),
-        ("score --hypothesis h --reference r", "h: No such file"),
+        ("score --hypothesis h --reference r", "h: file not found"),
         ("transcribe . --model m", "holds no audio files"),
         ("transcribe a.wav --model .", "cannot be loaded"),
         ("transcribe a.wav --model . --lm_weight 1", "no language model"),

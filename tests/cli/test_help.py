@@ -56,7 +56,7 @@ def test_the_help_of_train_lists_every_key_once(printed_by):
         ("train", "--eval_strategy {no,steps,epoch}"),
         ("prepare", "--script {auto,buckwalter,native}"),
         ("transcribe", "--dtype {auto,float32,bfloat16,float16}"),
-        ("lm", "--normalization {default,diacritized,folded,none}"),
+        ("lm", "--normalization {default,diacritized,folded,spoken,none}"),
     ],
 )
 def test_help_lists_choices(printed_by, command, choices):

@@ -74,7 +74,7 @@ def test_bad_recordings_are_named_and_cost_only_their_clips(corpus, tmp_path, cl
     ]
     rejected = read_rows(tmp_path / "out/rejected.jsonl")
     assert [row["line"] for row in rejected] == [1, 2, 4, 5, 6]
-    assert list(rejected[0]) == ["id", "file", "line", "reason", "message"]
+    assert list(rejected[0]) == ["id", "file", "line", "reason", "message", "split"]
     assert cli("prepare", corpus, "--output_dir", tmp_path / "out", "--strict")[0] == 2
 
 

@@ -93,7 +93,7 @@ def test_nan_samples_cost_only_their_clip(tmp_path):
 
 
 def test_audio_between_segments_is_not_held(tmp_path):
-    path = recording(tmp_path / "a.flac", np.zeros(600 * 16_000, np.int16))
+    path = recording(tmp_path / "a.flac", np.tile(tone(1), 600))
     tracemalloc.start()
     clips = cut_spans(path, [(0, 1), (599, 600)])
     _, peak_bytes = tracemalloc.get_traced_memory()

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write, write_json
+from klaam_pipeline.files import write_json
 from klaam_pipeline.format_version import require_readable_version
+from klaam_pipeline.training.tensor_files import write_tensors
 from klaam_pipeline.training.validation_results import ValidationResult
 
 logger = logging.getLogger(__name__)
@@ -74,8 +75,7 @@ class Averager(TrainerCallback):
             return
         weights = _copy_trained_weights(model)
         if self._args.should_save:
-            with atomic_write(_weights_file(self._folder, step)) as partial:
-                save_file(weights, partial)
+            write_tensors(_weights_file(self._folder, step), weights)
             for dropped_step in previous.keys() - self._costs.keys():
                 _weights_file(self._folder, dropped_step).unlink()
 

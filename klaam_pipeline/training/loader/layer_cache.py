@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -22,13 +21,13 @@ from klaam_pipeline import audio, terminal
 from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError, OutOfMemoryError
-from klaam_pipeline.files import atomic_write
 from klaam_pipeline.modeling.devices import inference_batch_seconds, is_out_of_memory, upload
 from klaam_pipeline.modeling.encoder import lower_layers_output
 from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, rounded_matrices
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Rows
+from klaam_pipeline.training.tensor_files import write_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -192,11 +191,7 @@ class LayerCache:
                         "float16; check the clip, or drop cache_frozen_layers"
                     )
                 outputs[str(index)] = output
-        with atomic_write(shard.file) as temporary:
-            try:
-                save_file(outputs, temporary)
-            except SafetensorError as error:
-                raise OSError(f"{shard.file}: {error}") from error
+        write_tensors(shard.file, outputs)
 
     @torch.no_grad()
     def _run_layers(self, clips: list[audio.Samples]) -> list[Tensor]:

@@ -22,11 +22,11 @@ rank = os.environ.get("RANK", "0")
 before_decoding = before_renaming = lambda path: None
 kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
 
-def noting(file, channel):
+def noting(file, *options):
     before_decoding(file)
     with open("decoded.log", "a") as log:
         print(file.name, rank, file=log)
-    return stream(file, channel)
+    return stream(file, *options)
 
 audio.stream = noting
 pathlib.Path.rename = lambda path, target: before_renaming(path) or rename(path, target)

@@ -12,11 +12,12 @@ from tests.making import write, write_rows
 
 def test_jsonl_common_keys_and_splits(tmp_path):
     write(tmp_path / "wav/a.wav", "")
+    write(tmp_path / "wav/b.wav", "")
     write(tmp_path / "about.json", '{"audio": "16 kHz"}')
     rows = [
         {"audio": "wav/a.wav", "text": "أ", "start": "00:01,5", "end": 3, "id": 7, "speaker": "sara"},
         {"audio_filepath": "wav/a.wav", "text": "ب", "offset": 4, "duration": 1.1},
-        {"audio": {"path": "wav/a.wav"}, "Sentence": "ج", "end": None, "split": "test"},
+        {"audio": {"path": "wav/b.wav"}, "Sentence": "ج", "end": None, "split": "test"},
     ]
     write_rows(tmp_path / "validation.jsonl", rows)
     segments, rejected = read(tmp_path)
@@ -27,7 +28,7 @@ def test_jsonl_common_keys_and_splits(tmp_path):
     ] == [
         ("7", "dev", 1.5, 3, ("أ",), "sara"),
         ("wav/a_4.000_5.100", "dev", 4, 5.1, ("ب",), ""),
-        ("wav/a", "test", 0, None, ("ج",), ""),
+        ("wav/b", "test", 0, None, ("ج",), ""),
     ]
 
 
@@ -50,6 +51,7 @@ ROWS = st.dictionaries(st.sampled_from(["audio", "text", "start", "end", "durati
 def test_any_line_is_a_segment_or_a_rejection(tmp_path_factory, lines):
     folder = tmp_path_factory.getbasetemp() / "any"
     write(folder / "a.wav", "")
+    lines = ["{}", *lines]  # or else the file may begin as one JSON list
     segments, rejected = read(write(folder / "rows.jsonl", "\n".join(lines)))
     numbers = [segment.origin.line for segment in segments] + [line for _, line, _ in rejected]
     assert sorted(numbers) == list(range(1, len(lines) + 1))

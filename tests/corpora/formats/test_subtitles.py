@@ -107,4 +107,4 @@ def test_files_without_a_partner_are_named(tmp_path):
 def test_cues_come_back_as_written(cues, blank_lines):
     content = srt(*map("\n".join, cues))
     lines = (content if blank_lines else content.replace("\n\n", "\n")).split("\n")
-    assert [cue.lines for cue in parse_cues(lines)] == cues
+    assert [list(cue.lines) for cue in parse_cues(lines)] == cues

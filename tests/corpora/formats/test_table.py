@@ -86,8 +86,8 @@ def test_what_csv_writes_comes_back(tmp_path_factory, texts, delimiter):
     write(folder / "a.wav", "")
     content = io.StringIO()
     writer = csv.writer(content, delimiter=delimiter)
-    writer.writerow(("id", "audio", "start", "text"))
-    writer.writerows((number, "a.wav", number, text) for number, text in enumerate(texts))
+    writer.writerow(("audio", "start", "end", "text"))
+    writer.writerows(("a.wav", number, number + 1, text) for number, text in enumerate(texts))
     segments, rejected = read(write(folder / "a.csv", content.getvalue()))
     assert [segment.references[0] for segment in segments] == texts
     assert rejected == []

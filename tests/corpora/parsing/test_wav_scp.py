@@ -17,7 +17,13 @@ from klaam_pipeline.segment import RowError
     ],
 )
 def test_wav_scp_gives_the_file_and_channel_that_a_command_names(command, expected):
-    assert read_pipe(command) == expected
+    pipe = read_pipe(command)
+    assert (pipe.path, pipe.channel) == expected
+
+
+@pytest.mark.parametrize("track", ["a:1", "2", "m:language:ara"])
+def test_wav_scp_gives_the_track_that_map_names(track):
+    assert read_pipe(f"ffmpeg -i a.mkv -map 0:{track} -f wav - |").track == track
 
 
 @pytest.mark.parametrize(
