@@ -34,6 +34,13 @@ def tone(seconds, hertz=440, rate=16_000):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
 
 
+def pitch(samples):
+    """Return the strongest frequency, to the nearest 100 Hz, or 0 for silence."""
+    if np.abs(samples).max() < 0.01:
+        return 0
+    return round(np.abs(np.fft.rfft(samples)).argmax() * 16_000 / len(samples), -2)
+
+
 def recording(path, samples=None, rate=16_000, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, tone(10) if samples is None else samples, rate, **options)

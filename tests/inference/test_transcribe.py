@@ -148,3 +148,32 @@ def test_real_clips_joined_into_one_recording_lose_under_two_points(real_data):
     print(f"WER {clip_wer:.1%} clip by clip, {joined_wer:.1%} joined")
     assert clip_wer < 0.13
     assert joined_wer <= clip_wer + 0.02
+
+
+def test_a_newline_in_a_name_breaks_no_line_and_ctm_takes_a_channel(speller, tmp_path, cli):
+    for name in ("a\nb.wav", "c.wav"):
+        recording(tmp_path / name, making.spoken("سلم", np.random.default_rng(0)))
+    assert len(cli("transcribe", tmp_path, "--model", speller)[1].splitlines()) == 2
+    _, printed, _ = cli("transcribe", tmp_path, "--model", speller, "--format=ctm", "--ctm_channel=0")
+    assert [line.split()[1] for line in printed.splitlines()] == ["0", "0"]
+
+
+@pytest.mark.parametrize(
+    "restyle",
+    [
+        lambda text: text.replace("\n", " \r\n"),
+        lambda text: "Made by Sphinx\n\n" + text.replace("\t", "  "),
+        lambda text: "\n" + text.replace("ngram 1=", "ngram  1=   "),
+    ],
+)
+def test_arpa_files_of_other_toolkits_decode_alike(speller, tmp_path, cli, restyle):
+    cli(
+        "lm",
+        write(tmp_path / "lines.txt", "سلم باب\nباب سلم\n"),
+        "--order=2",
+        "--output",
+        tmp_path / "a.arpa",
+    )
+    restyled = write(tmp_path / "b.arpa", restyle((tmp_path / "a.arpa").read_text()))
+    speech = recording(tmp_path / "a.wav", making.spoken("سلم باب", np.random.default_rng(0)))
+    assert Recognizer(speller, lm=restyled).transcribe(speech).text == "سلم باب"

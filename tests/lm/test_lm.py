@@ -112,3 +112,21 @@ def test_lm_refuses_mistakes_and_overwrites_nothing(tmp_path, cli):
 def test_arpa_file_that_is_truncated_is_refused(tmp_path):
     with pytest.raises(InputError, match="ends inside"):
         arpa.read_words(write(tmp_path / "cut.arpa", "\\data\\\n\\1-grams:\n-1\ta"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", "audio,text,split\na.wav,نعم لا,train\nb.wav,سري,test\n"),
+        (
+            "rows.jsonl",
+            '{"audio": "a.wav", "text": "نعم لا"}\n{"audio": "b.wav", "text": "سري", "split": "dev"}\n',
+        ),
+        ("cues.txt", "1\n00:00:01,000 --> 00:00:02,000\nنعم لا\n"),
+        ("labels.txt", "1.5\t2.5\tنعم لا\n"),
+    ],
+)
+def test_lm_learns_neither_held_out_rows_nor_times_and_needs_no_audio(cli, tmp_path, name, content):
+    code, _, logged = cli("lm", write(tmp_path / name, content), "--output", tmp_path / "lm.arpa")
+    assert code == 0, logged
+    assert set(arpa.read_words(tmp_path / "lm.arpa")) == {"نعم", "لا"}

@@ -6,8 +6,10 @@ import sys
 import numpy as np
 import pytest
 
-from klaam_pipeline import build_dataset
+from klaam_pipeline import InputError, build_dataset
 from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.clips.sharding.jobs import run_jobs
+from klaam_pipeline.clips.sharding.workspace import Workspace
 from tests.making import recording, run_process, write
 
 RECORDINGS = 8
@@ -124,3 +126,25 @@ def before_decoding(file):
     assert sorted(name for name, _ in decoded) == [f"{number}.wav" for number in range(RECORDINGS)]
     assert {rank for _, rank in decoded} == {"0", "1", "2"}
     assert clip_count(tmp_path) == RECORDINGS
+
+
+def test_a_killed_worker_gets_one_message(tmp_path):
+    class Fatal:
+        segment_count = 1
+        stats_file = tmp_path / "none"
+
+        def __reduce__(self):
+            return os._exit, (9,)
+
+    with pytest.raises(InputError, match="worker that cut audio was killed"):
+        run_jobs([Fatal(), Fatal()], 2)
+
+
+def test_other_settings_at_the_same_time_are_refused(tmp_path):
+    other = Workspace(tmp_path / "out", "b")
+    with (
+        Workspace(tmp_path / "out", "a").entered(),
+        pytest.raises(InputError, match="other settings"),
+        other.entered(),
+    ):
+        pass

@@ -84,3 +84,51 @@ def test_a_mistyped_column_flag_is_refused(tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"audio": "a.wav", "text": "أ", "from": 3}])
     with pytest.raises(InputError, match="has no start column among audio, text, from"):
         read(tmp_path, start_column="form")
+
+
+def read_one(tmp_path, **row):
+    write(tmp_path / "wav/a.wav", "")
+    return read(
+        write_rows(tmp_path / "rows.jsonl", [{"audio_filepath": "wav/a.wav", "text": "نعم لا"} | row])
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "span"),
+    [
+        ({"offset": None, "duration": 2}, (0, 2)),
+        ({"offset": 1, "duration": None}, (1, None)),
+        ({"startMs": 1500, "endMs": 2500}, (1.5, 2.5)),
+        ({"audio_filepath": "{data_folder}/wav/a.wav", "_skipme": ""}, (0, None)),
+    ],
+)
+def test_manifests_as_other_tools_write_them(tmp_path, row, span):
+    (segment,), _ = read_one(tmp_path, **row)
+    assert (segment.start, segment.end) == span
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"_skipme": 1}, "filtered"),
+        ({"text": "txt/a.txt"}, "malformed_row"),
+        ({"text": "0.00 2.50 نعم"}, "malformed_row"),
+        ({"start": None, "end": 2}, "malformed_row"),
+        ({"id": "x" * 1001}, "malformed_row"),
+    ],
+)
+def test_a_row_that_would_mislead_is_rejected(tmp_path, row, reason):
+    assert read_one(tmp_path, **row) == ([], [("rows.jsonl", 1, reason)])
+
+
+def test_an_untimed_word_keeps_the_times_of_the_others(tmp_path):
+    words = [{"word": "سنة", "start": 0, "end": 1}, {"word": "1950"}, {"word": "تماما", "start": 2, "end": 3}]
+    (segment,), _ = read_one(tmp_path, text="سنة 1950 تماما", words=words)
+    assert " ".join(word.text for word in segment.words) == "سنة 1950 تماما"
+    assert (segment.words[-1].start, segment.words[-1].end) == (2, 3)
+
+
+def test_a_row_without_times_is_not_a_recording_that_other_rows_divide(tmp_path):
+    write(tmp_path / "a.wav", "")
+    rows = [{"audio": "a.wav", "text": "نعم", "start": 0, "end": 1}, {"audio": "a.wav", "text": "لا"}]
+    assert read(write_rows(tmp_path / "rows.jsonl", rows))[1] == [("rows.jsonl", 2, "bad_times")]

@@ -81,3 +81,11 @@ def test_every_bad_row_is_accounted_for_and_no_command_runs(tmp_path):
         ("text", 9, "missing_audio"),
     ]
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_fifth_field_of_segments_is_a_channel_from_0(tmp_path):
+    write(tmp_path / "a.wav", "")
+    write(tmp_path / "wav.scp", "a a.wav\n")
+    write(tmp_path / "segments", "u1 a 0 1 0\nu2 a 1 2 1\n")
+    write(tmp_path / "text", "u1 نعم\nu2 لا\n")
+    assert [segment.audio.channel for segment in read(tmp_path)[0]] == [1, 2]

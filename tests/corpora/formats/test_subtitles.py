@@ -108,3 +108,65 @@ def test_cues_come_back_as_written(cues, blank_lines):
     content = srt(*map("\n".join, cues))
     lines = (content if blank_lines else content.replace("\n\n", "\n")).split("\n")
     assert [list(cue.lines) for cue in parse_cues(lines)] == cues
+
+
+def timed(*cues):
+    """Return an SRT file of (start, end, text), with times under a minute."""
+    return "".join(f"00:00:{start:06.3f} --> 00:00:{end:06.3f}\n{text}\n\n" for start, end, text in cues)
+
+
+def spans(tmp_path, content, name="a.srt"):
+    write(tmp_path / "a.wav", "")
+    write(tmp_path / name, content)
+    segments, _ = read(tmp_path)
+    return [(row.start, row.end, row.references[0], row.speaker) for row in segments]
+
+
+def test_automatic_cues_end_where_the_next_begins(tmp_path):
+    content = timed((0, 4, "واحد"), (2, 6, "اثنان"), (4, 8, "ثلاثة"), (6, 9, "أربعة"))
+    assert [span[:2] for span in spans(tmp_path, content)] == [(0, 2), (2, 4), (4, 6), (6, 9)]
+
+
+def test_one_overlap_is_two_people_talking(tmp_path):
+    content = timed((0, 3, "واحد"), (2, 4, "اثنان"), (5, 6, "ثلاثة"), (7, 9, "أربعة"))
+    assert spans(tmp_path, content)[0][:2] == (0, 3)
+
+
+def test_highlighted_words_are_one_sentence(tmp_path):
+    content = timed(
+        (1, 2, "<u>نعم</u> لا"), (2, 2.5, "نعم لا"), (2.5, 3, "نعم <u>لا</u>"), (4, 5, "<u>ربما</u>")
+    )
+    assert spans(tmp_path, content) == [(1, 3, "نعم لا", ""), (4, 5, "ربما", "")]
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["[SPEAKER_00]: نعم", "Speaker 2: لا"], [("نعم", "SPEAKER_00"), ("لا", "Speaker 2")]),
+        (["سارة: نعم", "علي: لا", "سارة: بلى"], [("نعم", "سارة"), ("لا", "علي"), ("بلى", "سارة")]),
+        (["قال: نعم", "قال: لا"], [("قال: نعم", ""), ("قال: لا", "")]),
+    ],
+)
+def test_speakers_labels_leave_the_text(tmp_path, texts, expected):
+    assert [span[2:] for span in spans(tmp_path, srt(*texts))] == expected
+
+
+def test_a_blank_line_in_a_cue_loses_no_text(read_subtitles):
+    assert read_subtitles(srt("أهلا\n\nبكم", "{i}نعم{/i}")) == (["أهلا بكم", "نعم"], [])
+
+
+def test_ruby_text_is_not_spoken(read_subtitles):
+    content = "WEBVTT\n\n00:01.000 --> 00:02.000\n<ruby>كتب<rt>kataba</rt></ruby> الولد\n"
+    assert read_subtitles(content, "a.vtt") == (["كتب الولد"], [])
+
+
+def test_inline_times_become_word_times(tmp_path):
+    write(tmp_path / "a.wav", "")
+    write(tmp_path / "a.vtt", "WEBVTT\n\n00:01.000 --> 00:03.000\nنعم<00:00:02.000><c> لا</c>\n")
+    (segment,), _ = read(tmp_path)
+    assert [(word.text, word.start, word.end) for word in segment.words] == [("نعم", 1, 2), ("لا", 2, 3)]
+
+
+def test_the_original_captions_come_before_a_translation(tmp_path):
+    write(tmp_path / "a.ar.srt", srt("مترجم"))
+    assert spans(tmp_path, srt("أصلي"), "a.ar-orig.srt") == [(0, 1, "أصلي", "")]

@@ -107,3 +107,14 @@ def test_another_splits_file_of_the_same_name_does_not_stand_in_for_a_missing_fi
     for split in ("train", "dev"):
         write(tmp_path / split / "metadata.csv", f"file_name,text\n{name},نعم")
     assert read(tmp_path)[1] == [("train/metadata.csv", 2, "missing_audio")]
+
+
+@pytest.mark.parametrize(
+    ("labels", "channels"),
+    [("AB", [1, 2]), ("01", [1, 2]), ("12", [1, 2]), (["MBC", "Jazeera"], [None, None])],
+)
+def test_a_channel_column_chooses_the_channel(tmp_path, labels, channels):
+    write(tmp_path / "a.wav", "")
+    rows = [f"a.wav,{start},{start + 1},{label},نعم\n" for start, label in enumerate(labels)]
+    segments, _ = read(write(tmp_path / "a.csv", "audio,start,end,channel,text\n" + "".join(rows)))
+    assert [segment.audio.channel for segment in segments] == channels
