@@ -77,12 +77,12 @@ def race_stock(scratch: Path, recipe_file: Path, flags: list[str], limit_seconds
     recipe = load_recipe(recipe_file, [*flags, f"--cache_dir={scratch}"])
     (train, dev), given = load_data(recipe), recipe.training_arguments
     set_seed(given["seed"])
-    vocabulary = build_vocabulary(text for corpus in train for text in corpus.texts)
+    vocabulary = build_vocabulary(text for corpus in train for text in corpus.targets)
     config = {own.name: getattr(recipe, own.name) for own in fields(recipe) if own.metadata.get("in_config")}
     config = {key: value for key, value in config.items() if value is not None}
     stock = Stock.load(recipe.model_name_or_path, vocabulary, **config)
     examples, scored = (_examples(stock, corpora) for corpora in (train, dev))
-    tokenizer, references = make_tokenizer(vocabulary), [text for corpus in dev for text in corpus.texts]
+    tokenizer, references = make_tokenizer(vocabulary), [text for corpus in dev for text in corpus.targets]
 
     @torch.no_grad()
     def measure_cer() -> float:
@@ -110,12 +110,14 @@ def race_stock(scratch: Path, recipe_file: Path, flags: list[str], limit_seconds
 
 
 def _examples(stock: Stock, corpora: list[ClipSet]) -> list[Example]:
-    pairs = (pair for corpus in corpora for pair in zip(corpus.clips["audio"][:], corpus.texts, strict=True))
+    pairs = (
+        pair for corpus in corpora for pair in zip(corpus.clips["audio"][:], corpus.targets, strict=True)
+    )
     return [stock.example(audio.from_flac(stored["bytes"]), text) for stored, text in pairs]
 
 
 def _mix(corpora: list[ClipSet], seed: int) -> list[int]:
-    ends = np.cumsum([len(corpus.texts) for corpus in corpora])
+    ends = np.cumsum([len(corpus.targets) for corpus in corpora])
     parts = [Dataset.from_dict({"row": rows}) for rows in np.split(np.arange(ends[-1]), ends[:-1])]
     shares = [corpus.probability for corpus in corpora] if corpora[0].probability else None
     return interleave_datasets(parts, shares, seed, stopping_strategy="all_exhausted")["row"][:]

@@ -28,9 +28,9 @@ def take_first_step(model: str, corpus: Path) -> tuple[float, float, float]:
     from transformers import TrainerCallback
 
     from benchmarks.common.ours import make_trainer
-    from klaam_pipeline.training import run
+    from klaam_pipeline.training.tasks import recognition
 
-    loaded, load_checkpoint = [], run.load_checkpoint
+    loaded, load_checkpoint = [], recognition.load_checkpoint
 
     def load_and_note(recipe: Any) -> Any:
         checkpoint = load_checkpoint(recipe)
@@ -41,7 +41,7 @@ def take_first_step(model: str, corpus: Path) -> tuple[float, float, float]:
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             control.should_training_stop = True
 
-    run.load_checkpoint = load_and_note
+    recognition.load_checkpoint = load_and_note
     trainer = make_trainer(corpus.parent, [f"--model_name_or_path={model}", f"--dataset_name={corpus}"])
     trainer.add_callback(Stop())
     trainer.fit()

@@ -21,10 +21,13 @@ if TYPE_CHECKING:
     from klaam_pipeline.errors import OutOfMemoryError as OutOfMemoryError
     from klaam_pipeline.inference.alignment.aligner import AlignedUtterance as AlignedUtterance
     from klaam_pipeline.inference.alignment.aligner import Alignment as Alignment
+    from klaam_pipeline.inference.classifier import Classification as Classification
+    from klaam_pipeline.inference.classifier import Classifier as Classifier
     from klaam_pipeline.inference.recognizer import Recognizer as Recognizer
     from klaam_pipeline.inference.transcript import Transcript as Transcript
     from klaam_pipeline.modeling.ctc.collator import CTCCollator as CTCCollator
     from klaam_pipeline.sampling.bucketing import BucketBatchSampler as BucketBatchSampler
+    from klaam_pipeline.scoring.labels.schema import ClassificationMetrics as ClassificationMetrics
     from klaam_pipeline.scoring.metric import ErrorRates as ErrorRates
     from klaam_pipeline.scoring.metrics_schema import Metrics as Metrics
     from klaam_pipeline.segment import Word as Word
@@ -36,6 +39,9 @@ _MODULES = {
     "Alignment": "inference.alignment.aligner",
     "BucketBatchSampler": "sampling.bucketing",
     "CTCCollator": "modeling.ctc.collator",
+    "Classification": "inference.classifier",
+    "ClassificationMetrics": "scoring.labels.schema",
+    "Classifier": "inference.classifier",
     "DivergenceError": "errors",
     "ErrorRates": "scoring.metric",
     "HubUnreachableError": "errors",

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
 from klaam_pipeline import workflows
-from klaam_pipeline.config.options import DecodingOptions
-from klaam_pipeline.config.recipe import CorpusEntry
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
+from klaam_pipeline.config.recipe import TASKS
+from klaam_pipeline.errors import InputError, require_choice
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
     from transformers import TrainerCallback
 
+    from klaam_pipeline.config.selection import Where
+    from klaam_pipeline.scoring.labels.schema import ClassificationMetrics
     from klaam_pipeline.scoring.metrics_schema import Metrics
     from klaam_pipeline.training.result import TrainingRun
 
@@ -47,6 +49,9 @@ class CorpusKeywords(TypedDict, total=False):
     duration_column: str | None
     speaker_column: str | None
     id_column: str | None
+    label_column: str | None
+    keep_columns: list[str] | None
+    metadata_file: str | None
 
 
 def train(
@@ -112,9 +117,13 @@ def train(
 
 
 def evaluate(
-    corpus: PathLike | Dataset | DatasetDict,
+    corpus: PathLike | Dataset | DatasetDict | None = None,
     *,
-    model: PathLike,
+    model: PathLike | None = None,
+    recipe: PathLike | None = None,
+    data_root: PathLike | None = None,
+    where: Where | None = None,
+    group_by: Sequence[str] | None = None,
     split: str | None = None,
     output_dir: PathLike | None = None,
     normalization: str | None = None,
@@ -131,12 +140,17 @@ def evaluate(
     fast_path: bool | None = None,
     cache_dir: PathLike | None = None,
     **reading: Unpack[CorpusKeywords],
-) -> Metrics:
-    """Transcribe a corpus with a model, and return its error rates.
+) -> Metrics | ClassificationMetrics:
+    """Run a model on a corpus, and return its error rates, or a classifier's accuracy.
 
     Args:
         corpus: A path, a Hub id or a `datasets.Dataset` with audio and text.
-        model: A CTC model's folder or Hub id.
+        model: The folder or Hub id of a CTC model or a classifier. With `recipe`, by default its run's.
+        recipe: A recipe file or a run's folder, in place of `corpus`. Its evaluation is repeated: the same
+            corpora, selection, groups and scoring rules, unless a keyword gives others.
+        data_root: The folder that the recipe's corpus paths start from, if it does not say.
+        where: The clips to score, such as `{"dialect": ["Najdi", "Hijazi"], "seconds": {"min": 2}}`.
+        group_by: The columns to break the rates down by. "dialect" adds the key `by_dialect`.
         split: The split to score. By default dev, or the only one.
         output_dir: Where to write `metrics.json`, `hypotheses.jsonl` and `report.html`. By default nowhere.
         normalization: A text profile, such as "spoken", or "none". By default, the model's text profile.
@@ -149,7 +163,7 @@ def evaluate(
         **reading: How to read the corpus, such as `text_column`, as for `build_dataset`.
 
     Returns:
-        What `metrics.json` holds, such as `wer` and `cer`, as fractions.
+        What `metrics.json` holds, such as `wer` and `cer`, or `accuracy`, as fractions.
 
     Raises:
         InputError: A setting, the corpus or the model is wrong.
@@ -159,11 +173,10 @@ def evaluate(
     Example:
         >>> evaluate("corpora/mgb3", model="runs/mgb3", split="dev")["wer"]
     """
-    from klaam_pipeline.data.in_memory import as_corpus_path
     from klaam_pipeline.evaluation import evaluate as evaluation
-    from klaam_pipeline.report.page import write_report
+    from klaam_pipeline.evaluation.settings import EvaluationSettings
 
-    _require_one_set_of_rules(protocol, normalization)
+    rules = workflows.chosen_rules(protocol, normalization)
     folder = Path(output_dir).expanduser() if output_dir else None
     if folder:
         evaluation.require_free(folder)
@@ -179,19 +192,11 @@ def evaluate(
         target_lang=target_lang,
         fast_path=fast_path,
     )
-    cache = os.fspath(cache_dir) if cache_dir else None
-    path, name = as_corpus_path(corpus, cache)
-    decoder, clips, rules = workflows.load_for_evaluation(
-        CorpusEntry(path, name, split, **reading),
-        os.fspath(model),
-        decoding,
-        protocol=protocol,
-        normalization=normalization,
-        cache_dir=cache,
+    given = {"where": where, "group_by": group_by, "cache_dir": cache_dir, "data_root": data_root}
+    settings = EvaluationSettings.of(corpus, recipe, model, split, CorpusOptions(**reading), given)
+    metrics = workflows.evaluate_model(
+        settings.recipe, settings.model, decoding, rules or settings.rules, folder
     )
-    metrics = evaluation.evaluate(decoder, clips, rules, folder)
-    if folder:
-        write_report(folder)
     return cast("Metrics", metrics)
 
 
@@ -207,7 +212,10 @@ def score(
     hypothesis_column: str | None = None,
     reference_column: str | None = None,
     split: str | None = None,
-) -> Metrics:
+    group_by: Sequence[str] | None = None,
+    task: str = "recognition",
+    labels: Path | None = None,
+) -> Metrics | ClassificationMetrics:
     """Return the error rates of hypotheses against references. It needs no audio and no model.
 
     Give both as lists of transcripts, which are paired in order, or both as files, which are paired by id.
@@ -223,9 +231,13 @@ def score(
         encoding: The files' encoding, where it is not UTF-8 or Windows-1256 and has no byte order mark.
         hypothesis_column, reference_column: The columns of text, where their names are not recognised.
         split: The split to score, where the references are a corpus. By default dev, or the only one.
+        group_by: Columns of the files to break the rates down by.
+        task: With "classification", both sides hold labels, and a hypothesis may be a score for each class.
+        labels: A file that names the classes of those scores, in order.
 
     Returns:
         The error rates, such as `wer` and `cer`, as fractions, with their counts and confidence intervals.
+        For classification, `accuracy`, macro `precision`, `recall` and `f1`, and with scores `cavg`.
 
     Raises:
         InputError: The two sides do not pair up, a file is malformed, or the references have no words.
@@ -238,17 +250,23 @@ def score(
     from klaam_pipeline.scoring.score_files import score_files
     from klaam_pipeline.scoring.score_texts import score_texts
 
-    _require_one_set_of_rules(protocol, normalization)
-    rules = ScoringRules(protocol, normalization or "default")
-    reading = {
+    require_choice("task", task, TASKS)
+    reading: dict[str, Any] = {
         "encoding": encoding,
         "hypothesis_column": hypothesis_column,
         "reference_column": reference_column,
         "split": split,
+        "group_by": group_by,
     }
     if not isinstance(hypotheses, Path):
-        if given := [keyword for keyword, value in reading.items() if value]:
-            raise InputError(f"{given[0]} is given, but the transcripts are not files; remove it")
+        _refuse_given(reading | {"labels": labels}, "the hypotheses are not a file")
+    if task == "classification":
+        for_text = {"compare": compare, "normalization": normalization, "protocol": protocol}
+        _refuse_given(for_text | {"script": script != "auto"}, "the task is classification")
+        return cast("ClassificationMetrics", _score_labels(hypotheses, references, labels, reading))
+    _refuse_given({"labels": labels}, "the task is not classification")
+    rules = workflows.chosen_rules(protocol, normalization) or ScoringRules(None, "default")
+    if not isinstance(hypotheses, Path):
         return cast("Metrics", score_texts(hypotheses, references, rules, script, compare))
     annotators = [references] if isinstance(references, Path | str) else list(references)
     files = [file for file in annotators if isinstance(file, Path)]
@@ -257,6 +275,18 @@ def score(
     return cast("Metrics", score_files(hypotheses, files, rules, script, compare, **reading))
 
 
-def _require_one_set_of_rules(protocol: str | None, normalization: str | None) -> None:
-    if protocol and normalization:
-        raise InputError("protocol has its own normalisation, and normalization is given too; remove one")
+def _score_labels(hypotheses: Any, references: Any, labels: Path | None, reading: dict[str, Any]) -> object:
+    from klaam_pipeline.scoring.labels.score import score_label_files, score_label_lists
+
+    if not isinstance(hypotheses, Path):
+        return score_label_lists(hypotheses, references)
+    files = references if isinstance(references, list | tuple) else [references]
+    if len(files) != 1 or not isinstance(files[0], Path):
+        raise InputError("a clip has one right label; give the references as one file, a pathlib.Path")
+    return score_label_files(hypotheses, files[0], labels=labels, **reading)
+
+
+def _refuse_given(keywords: Mapping[str, object], reason: str) -> None:
+    for keyword, value in keywords.items():
+        if value:
+            raise InputError(f"{keyword} is given, but {reason}; remove it")

@@ -1,6 +1,7 @@
 """The records that every corpus format becomes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,37 @@ from typing import Any, NamedTuple
 from klaam_pipeline.errors import InputError
 
 MAX_NAME_LENGTH = 1_000  # characters of an id, a recording or a speaker
+# What every clip has. Its metadata has other names.
+CLIP_COLUMNS = (
+    "id",
+    "corpus",
+    "recording",
+    "speaker",
+    "start",
+    "end",
+    "seconds",
+    "audio",
+    "text",
+    "references",
+)
+NO_GROUP = "(none)"
+
+Metadata = Mapping[str, Any]  # a row's other columns; an empty cell is None
+
+
+class Cell(str):
+    """Text from a file that has no types. It becomes a number if all of its column are numbers."""
+
+    __slots__ = ()
+
+
+def group_name(value: object) -> str:
+    """Return a value of a column as the name of a group or of a class."""
+    if value is None or value == "":
+        return NO_GROUP
+    if isinstance(value, float) and value.is_integer():  # pandas writes 1 as 1.0 in a column that has gaps
+        value = int(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 class Reason(StrEnum):
@@ -128,7 +160,7 @@ class Word:
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """A transcribed span of a recording, before it is cut."""
+    """A transcribed or labelled span of a recording, before it is cut."""
 
     id: str
     origin: Origin
@@ -137,10 +169,15 @@ class Segment:
     audio: AudioRef
     start: float  # seconds
     end: float | None  # None is the end of the recording
-    references: tuple[str, ...]  # one for each annotator, in the native script
+    references: tuple[str, ...]  # one for each annotator, in the native script; none if only its label counts
     speaker: str = ""
     words: tuple[Word, ...] = ()  # the first reference, word by word, where the times are known
     source_start: float = 0.0  # where audio that comes ready cut began in its recording
+    metadata: Metadata = field(default_factory=dict, hash=False)
+
+    @property
+    def text(self) -> str:
+        return self.references[0] if self.references else ""
 
     @property
     def is_timed_file(self) -> bool:

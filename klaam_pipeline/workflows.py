@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.config.recipe import DEFAULT_BATCH_SECONDS, CorpusEntry, Recipe
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import REPORT_NAME, is_run
 
 if TYPE_CHECKING:
     from klaam_pipeline.clips.model_pass import ModelPass
-    from klaam_pipeline.data.clip_set import ClipSet
+    from klaam_pipeline.config.selection import Where
     from klaam_pipeline.data.plan import Plan
-    from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.evaluation.tune_lm import TuningResult
     from klaam_pipeline.lm.kneser_ney import NgramModel
+    from klaam_pipeline.scoring.error_rates import Results
     from klaam_pipeline.scoring.protocols import ScoringRules
 
 logger = logging.getLogger(__name__)
@@ -66,27 +69,54 @@ def plan_run(recipe: Recipe, world_size: int) -> Plan:
         batch_seconds = DEFAULT_BATCH_SECONDS
         logger.info("Only train can find batch_seconds; this plan assumes %g", batch_seconds)
     schedule = make_schedule(recipe, corpora, world_size, batch_seconds)
-    return summarize(schedule, corpora, world_size, recipe.normalization)
+    return summarize(schedule, corpora, world_size, recipe)
 
 
-def load_for_evaluation(
+def evaluate_model(
+    recipe: Recipe, model: str, decoding: DecodingOptions, rules: ScoringRules | None, folder: Path | None
+) -> Results:
+    """Score any model on a recipe's evaluation corpora. The rules default to the model's own."""
+    from klaam_pipeline.data.load import load_evaluation
+    from klaam_pipeline.evaluation.evaluate import evaluate
+    from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.modeling import pretrained
+    from klaam_pipeline.report.page import write_report
+
+    if recipe.classifies or pretrained.describes_classifier(pretrained.load_config(model)):
+        metrics = _evaluate_classifier(recipe, model, decoding, rules, folder)
+    else:
+        corpora = load_evaluation(recipe)
+        decoder = Decoder(model, decoding)
+        metrics = evaluate(decoder, corpora, rules or decoder.model.rules, folder, recipe.group_by or ())
+    if folder:
+        write_report(folder)
+    return metrics
+
+
+def tune_language_model(
     entry: CorpusEntry,
     model: str,
     decoding: DecodingOptions,
-    *,
-    protocol: str | None,
-    normalization: str | None,
+    rules: ScoringRules | None,
     cache_dir: str | None,
-) -> tuple[Decoder, ClipSet, ScoringRules]:
-    """Return the decoder, the clips and the scoring rules. The rules default to the model's own."""
+) -> TuningResult:
+    """Find and save the best weights for a language model on a corpus."""
     from klaam_pipeline.data.load import load_for_scoring
+    from klaam_pipeline.evaluation.tune_lm import tune
     from klaam_pipeline.inference.decoder import Decoder
-    from klaam_pipeline.scoring.protocols import ScoringRules
 
-    rules = ScoringRules(protocol, normalization or "default") if protocol or normalization else None
     clips = load_for_scoring(entry, Recipe(cache_dir=cache_dir))
     decoder = Decoder(model, decoding)
-    return decoder, clips, rules or decoder.model.rules
+    return tune(decoder, clips, rules or decoder.model.rules, Path(decoding.lm or ""))
+
+
+def chosen_rules(protocol: str | None, normalization: str | None) -> ScoringRules | None:
+    """Return the scoring rules that the user names, if any."""
+    from klaam_pipeline.scoring.protocols import ScoringRules
+
+    if protocol and normalization:
+        raise InputError("protocol has its own normalisation, and normalization is given too; remove one")
+    return ScoringRules(protocol, normalization or "default") if protocol or normalization else None
 
 
 def build_language_model(
@@ -97,6 +127,7 @@ def build_language_model(
     order: int,
     split: str,
     normalization: str,
+    where: Where | None = None,
 ) -> NgramModel:
     """Estimate an n-gram model from text files, corpora and runs, and write it as an ARPA file."""
     from klaam_pipeline.lm import arpa, kneser_ney
@@ -104,9 +135,23 @@ def build_language_model(
 
     normalize = ScoringRules(None, normalization)
     arpa.require_replaceable(output)
-    model = kneser_ney.estimate(map(normalize, _read_sentences(sources, split, options)), order)
+    model = kneser_ney.estimate(map(normalize, _read_sentences(sources, split, options, where)), order)
     arpa.write(model, output)
     return model
+
+
+def _evaluate_classifier(
+    recipe: Recipe, name: str, decoding: DecodingOptions, rules: ScoringRules | None, folder: Path | None
+) -> Results:
+    from klaam_pipeline.data.load import load_evaluation
+    from klaam_pipeline.evaluation.evaluate_classifier import evaluate_classifier
+    from klaam_pipeline.inference.label_model import LabelModel
+
+    if rules or decoding.lm or decoding.target_lang:
+        raise InputError(f"{name}: is a classifier; leave out lm, target_lang, normalization and protocol")
+    model = LabelModel(name, decoding)
+    recipe = replace(recipe, task="classification", label_column=recipe.label_column or model.label_column)
+    return evaluate_classifier(model, load_evaluation(recipe), recipe.group_by or (), folder)
 
 
 def _load_model_pass(model: str, dtype: str, min_score: float) -> ModelPass:
@@ -117,10 +162,14 @@ def _load_model_pass(model: str, dtype: str, min_score: float) -> ModelPass:
     return ModelPass(Aligner(AcousticModel(model, DecodingOptions(dtype=dtype))), min_score)
 
 
-def _read_sentences(sources: Sequence[str], split: str, options: CorpusOptions) -> Iterator[str]:
+def _read_sentences(
+    sources: Sequence[str], split: str, options: CorpusOptions, where: Where | None
+) -> Iterator[str]:
     from klaam_pipeline.data.load import training_text
     from klaam_pipeline.lm.sentences import read_sentences
 
     for source in sources:
         path = Path(source).expanduser()
-        yield from training_text(path) if is_run(path) else read_sentences(source, split, options)
+        yield from (
+            training_text(path, where) if is_run(path) else read_sentences(source, split, options, where)
+        )

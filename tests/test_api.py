@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 import klaam_pipeline as kp
 from klaam_pipeline.api import CorpusKeywords
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
-from klaam_pipeline.training.trainer import CTCTrainer
+from klaam_pipeline.training.trainer import SpeechTrainer
 from tests.making import run_process, write
 
 
@@ -90,13 +90,13 @@ def test_train_names_a_wrong_keyword(tiny_recipe, tmp_path):
 
 
 def test_an_interrupted_demo_says_so(cli, tiny_model, tmp_path, monkeypatch):
-    step = CTCTrainer.training_step
+    step = SpeechTrainer.training_step
 
     def terminate(trainer, *args):
         os.kill(os.getpid(), signal.SIGTERM)
         return step(trainer, *args)
 
-    monkeypatch.setattr(CTCTrainer, "training_step", terminate)
+    monkeypatch.setattr(SpeechTrainer, "training_step", terminate)
     flags = [f"--output_dir={tmp_path}", f"--model={tiny_model}", "--num_hidden_layers=2"]
     _, printed, _ = cli("demo", *flags, "--preprocessing_num_workers=1")
     assert "interrupted" in printed

@@ -118,14 +118,17 @@ def to_flac(samples: Samples) -> bytes:
     return buffer.getvalue()
 
 
-def from_flac(data: bytes) -> Samples:
-    """Decode the audio of a prepared clip, or raise AudioError."""
+def from_flac(data: bytes, first: int = 0, count: int | None = None) -> Samples:
+    """Decode the audio of a prepared clip, or only `count` samples from `first` on, or raise AudioError."""
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
-            samples = file.read(dtype="float32")
+            expected = file.frames - first if count is None else min(count, file.frames - first)
+            if first:
+                file.seek(first)
+            samples = file.read(expected, dtype="float32")
     except (soundfile.SoundFileError, ValueError, MemoryError) as error:  # a damaged header has any length
         raise AudioError(getattr(error, "error_string", "its header is damaged").rstrip(".")) from error
-    if len(samples) < file.frames:
+    if len(samples) < expected:
         raise AudioError(CUT_SHORT)
     return samples
 

@@ -43,8 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_command(words: list[str]) -> None:
     arguments, unparsed = make_parser().parse_known_args(words)
-    takes_recipe_keys = "recipe" in arguments
-    if unparsed and not takes_recipe_keys:
+    if unparsed and "takes_recipe_keys" not in arguments:
         raise _unknown_argument(unparsed[0], arguments.parser)
     arguments.flags = unparsed
     _show_logs()

@@ -2,7 +2,9 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import asdict, fields
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -45,7 +47,7 @@ def prepare(arguments: Namespace) -> None:
         align_dtype=arguments.dtype or "float32",
         min_align_score=arguments.min_align_score,
     )
-    print(summary.describe(folder))
+    print("\n\n".join([summary.describe(folder), *summary.describe_categories(folder, arguments.group_by)]))
     if arguments.strict and prepared_folder.read_rejections(folder):
         raise InputError(
             f"{folder / prepared_folder.REJECTED_NAME}: lists rejected rows; fix them, or leave out --strict"
@@ -70,11 +72,13 @@ def train(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from klaam_pipeline.scoring.summary import describe
-
     metrics = api.evaluate(
         arguments.source,
         model=arguments.model,
+        recipe=arguments.recipe,
+        data_root=arguments.data_root,
+        where=arguments.where,
+        group_by=arguments.group_by,
         split=arguments.split,
         output_dir=arguments.output_dir,
         protocol=arguments.protocol,
@@ -83,27 +87,19 @@ def evaluate(arguments: Namespace) -> None:
         **_keywords(DecodingOptions, arguments),
         **_keywords(CorpusOptions, arguments),
     )
-    print(f"{describe(metrics)}\n\nThe report is {arguments.output_dir / REPORT_NAME}")
+    print(f"{_describe(metrics)}\n\nThe report is {arguments.output_dir / REPORT_NAME}")
 
 
 def tune(arguments: Namespace) -> None:
-    from klaam_pipeline.evaluation import tune_lm
-
     reading = _keywords(CorpusOptions, arguments)
-    decoder, clips, rules = workflows.load_for_evaluation(
-        CorpusEntry(arguments.source, default_name(arguments.source), arguments.split, **reading),
-        arguments.model,
-        _options(DecodingOptions, arguments),
-        protocol=arguments.protocol,
-        normalization=arguments.normalization,
-        cache_dir=arguments.cache_dir,
-    )
-    print(tune_lm.tune(decoder, clips, rules, Path(arguments.lm)))
+    source = arguments.source
+    entry = CorpusEntry(source, default_name(source), arguments.split, where=arguments.where, **reading)
+    decoding = _options(DecodingOptions, arguments)
+    rules = workflows.chosen_rules(arguments.protocol, arguments.normalization)
+    print(workflows.tune_language_model(entry, arguments.model, decoding, rules, arguments.cache_dir))
 
 
 def score(arguments: Namespace) -> None:
-    from klaam_pipeline.scoring.summary import describe
-
     metrics = api.score(
         references=arguments.reference,
         hypotheses=arguments.hypothesis,
@@ -115,13 +111,32 @@ def score(arguments: Namespace) -> None:
         hypothesis_column=arguments.hypothesis_column,
         reference_column=arguments.reference_column,
         split=arguments.split,
+        group_by=arguments.group_by,
+        task=arguments.task,
+        labels=arguments.labels,
     )
-    print(_as_json(metrics) if arguments.json else describe(metrics))
+    print(_as_json(metrics) if arguments.json else _describe(metrics))
 
 
 def transcribe(arguments: Namespace) -> None:
     outputs = _outputs(arguments.audio, arguments)
     outputs.write_all(_recognizer(arguments).transcribe_all(outputs.files))
+
+
+def classify(arguments: Namespace) -> None:
+    from klaam_pipeline.audio.tracks import track_specifier
+    from klaam_pipeline.cli.label_output import require_label_file, write_labels
+    from klaam_pipeline.evaluation.classify_files import classify_files, classify_prepared, find_inputs
+    from klaam_pipeline.inference.label_model import LabelModel
+
+    track = track_specifier(CorpusOptions(audio_track=arguments.audio_track).audio_track)
+    files, prepared_folders = find_inputs(arguments.audio)
+    require_label_file(arguments.output)
+    model = LabelModel(arguments.model, _options(DecodingOptions, arguments))
+    of_clips = (row for folder in prepared_folders for row in classify_prepared(model, folder))
+    write_labels(
+        chain(classify_files(model, files, track), of_clips), arguments.output, as_json=arguments.json
+    )
 
 
 def align(arguments: Namespace) -> None:
@@ -143,6 +158,7 @@ def lm(arguments: Namespace) -> None:
         order=arguments.order,
         split=arguments.split,
         normalization=arguments.normalization,
+        where=arguments.where,
     )
     sizes = [f"{len(level.words):,} {order}-grams" for order, level in enumerate(model.levels, start=1)]
     print(
@@ -160,6 +176,13 @@ def report(arguments: Namespace) -> None:
     from klaam_pipeline.report.page import write_report
 
     print(write_report(arguments.folder))
+
+
+def _describe(metrics: Mapping[str, Any]) -> str:
+    from klaam_pipeline.scoring import summary
+    from klaam_pipeline.scoring.labels import summary as label_summary
+
+    return label_summary.describe(metrics) if "accuracy" in metrics else summary.describe(metrics)
 
 
 def _outputs(paths: list[Path], arguments: Namespace, keep: Path | None = None) -> "Outputs":

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from klaam_pipeline.config import help_groups
 from klaam_pipeline.config.constraints import Alternative, accepted_types, alternatives
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.recipe import RECIPE_TYPES, Recipe
 from klaam_pipeline.config.training_arguments import DeclaredArguments
 from klaam_pipeline.errors import InputError
 
@@ -61,6 +61,9 @@ def add_setting_flags(parser: ArgumentParser, settings: Iterable[Field[Any]]) ->
         for field in group_fields:
             flag = f"--{field.name}"
             value_type = _first_type(field).type
+            if value_type is list:
+                group.add_argument(flag, nargs="*", metavar="NAME", help=field.metadata["help"])
+                continue
             description = field.metadata["help"]
             if value_type is bool:
                 group.add_argument(flag, action="store_true", default=field.default, help=description)
@@ -84,7 +87,8 @@ def _format_recipe_keys() -> str:
     parser = ArgumentParser(usage=SUPPRESS, description=_RECIPE_KEYS_INTRODUCTION, add_help=False)
     recipe_keys = _by_heading([*fields(DeclaredArguments), *fields(Recipe)])
     sections = {heading: recipe_keys[heading] for heading in help_groups.IN_ORDER}
-    for heading, group_fields in _by_heading(fields(CorpusOptions)).items():
+    reading = [field for field in fields(CorpusOptions) if field.name not in RECIPE_TYPES]
+    for heading, group_fields in _by_heading(reading).items():
         sections[f"with --dataset_name, {heading}"] = group_fields
     for heading, group_fields in sections.items():
         group = parser.add_argument_group(heading)
@@ -137,4 +141,4 @@ def _placeholder(field: Field[Any]) -> str:
     if alternative.type is float:
         return "NUMBER"
     last_word = field.name.rpartition("_")[2]
-    return last_word.upper() if last_word in ("dir", "path", "column", "name") else "TEXT"
+    return last_word.upper() if last_word in ("dir", "path", "column", "name", "file") else "TEXT"

@@ -16,7 +16,7 @@ from klaam_pipeline.config.options import (
     CorpusOptions,
     DecodingOptions,
 )
-from klaam_pipeline.config.recipe import NORMALIZATIONS, PROTOCOLS
+from klaam_pipeline.config.recipe import GROUP_BY_HELP, NORMALIZATIONS, PROTOCOLS, TASKS, WHERE_HELP
 
 if TYPE_CHECKING:
     from argparse import _ArgumentGroup, _SubParsersAction
@@ -55,6 +55,7 @@ def make_parser() -> ArgumentParser:
     _add_evaluate(subparsers)
     _add_score(subparsers)
     _add_transcribe(subparsers)
+    _add_classify(subparsers)
     _add_align(subparsers)
     _add_lm(subparsers)
     _add_tune(subparsers)
@@ -103,7 +104,7 @@ def _add_demo(subparsers: Subparsers) -> None:
         metavar="DIR",
         help=f"the folder for the model and its report {_DEFAULT}",
     )
-    parser.set_defaults(recipe=None)
+    parser.set_defaults(takes_recipe_keys=True)
 
 
 def _add_prepare(subparsers: Subparsers) -> None:
@@ -128,6 +129,7 @@ def _add_prepare(subparsers: Subparsers) -> None:
         action="store_true",
         help="replace the folder even if it has clips whose audio the corpus now lacks",
     )
+    _add_group_by_flag(files, "the columns to show the hours of; by default those that hold categories")
 
     cutting = parser.add_argument_group("cutting clips")
     cutting.add_argument(
@@ -184,11 +186,12 @@ def _add_train(subparsers: Subparsers) -> None:
     parser = _add_command(
         subparsers,
         "train",
-        "fine-tune a speech recognition model",
+        "fine-tune a speech recognition model, or a dialect classifier",
         usage="(--recipe FILE | --dataset_name PATH) --output_dir DIR [options]",
         examples=[
             "--dataset_name corpora/mgb3 --output_dir runs/mgb3 --max_steps 5000",
             "--dataset_name clips.csv --dev_share 0.1 --model facebook/mms-1b-all --output_dir runs/clips",
+            "--task classification --dataset_name corpora/adi5 --output_dir runs/adi5",
             "--recipe recipe.yaml --learning_rate 1e-4",
         ],
     )
@@ -199,9 +202,12 @@ def _add_evaluate(subparsers: Subparsers) -> None:
     parser = _add_command(
         subparsers,
         "evaluate",
-        "measure a model's word and character error rates (WER, CER) on a corpus",
-        usage="source --model MODEL --output_dir DIR [options]",
-        examples=["corpora/mgb3 --model runs/mgb3 --split dev --output_dir scores"],
+        "measure a model's word and character error rates (WER, CER), or a classifier's accuracy",
+        usage="(source --model MODEL | --recipe FILE) --output_dir DIR [options]",
+        examples=[
+            "corpora/mgb3 --model runs/mgb3 --split dev --output_dir scores",
+            "--recipe runs/sada/recipe.yaml --group_by dialect gender --output_dir scores",
+        ],
     )
     files = parser.add_argument_group(_INPUT_AND_OUTPUT)
     files.add_argument(
@@ -211,6 +217,17 @@ def _add_evaluate(subparsers: Subparsers) -> None:
         metavar="DIR",
         help="the folder for the metrics, hypotheses and report",
     )
+    files.add_argument("source", nargs="?", help=_CORPUS)
+    files.add_argument("--model", help="a CTC model or a classifier, as a folder or a Hub id")
+    files.add_argument(
+        "--recipe",
+        metavar="FILE",
+        help="a recipe or a run whose evaluation to repeat, by default of its model",
+    )
+    files.add_argument(
+        "--data_root", metavar="DIR", help="the folder that the recipe's corpus paths start from"
+    )
+    _add_group_by_flag(files, GROUP_BY_HELP)
     _add_evaluation_flags(parser, files, without=())
 
 
@@ -218,11 +235,12 @@ def _add_score(subparsers: Subparsers) -> None:
     parser = _add_command(
         subparsers,
         "score",
-        "compute WER and CER from a file of hypotheses and files of references",
+        "compute WER and CER, or a classifier's accuracy, from files of hypotheses and references",
         usage="--hypothesis FILE --reference FILE [FILE ...] [options]",
         examples=[
             "--hypothesis system.txt --reference dev.txt",
             "--hypothesis old.ctm --compare new.ctm --reference dev.stm",
+            "--task classification --hypothesis scores.csv --labels classes.txt --reference utt2lang",
         ],
     )
     files = parser.add_argument_group(_INPUT_AND_OUTPUT)
@@ -256,6 +274,14 @@ def _add_score(subparsers: Subparsers) -> None:
         "--split", metavar="NAME", help="the split of a corpus; by default dev, or the only one"
     )
     files.add_argument("--json", action="store_true", help="print JSON, with rates as fractions")
+    _add_group_by_flag(files, GROUP_BY_HELP)
+    labels = parser.add_argument_group("classification")
+    labels.add_argument(
+        "--task", choices=TASKS, default=TASKS[0], help=f"whether the files hold text or labels {_DEFAULT}"
+    )
+    labels.add_argument(
+        "--labels", type=Path, metavar="FILE", help="the classes of a hypothesis's scores, one on each line"
+    )
     _add_scoring_flags(parser, default_normalization="default")
     _add_text_flags(parser)
 
@@ -276,6 +302,36 @@ def _add_transcribe(subparsers: Subparsers) -> None:
     _add_model_flag(files)
     _add_output_flags(files, formats=["txt", "srt", "vtt", "ctm", "json"])
     _add_decoding_flags(parser, without=())
+
+
+def _add_classify(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "classify",
+        "identify the dialect of audio of any length, or give it any other classifier's label",
+        usage="audio [audio ...] --model MODEL [options]",
+        examples=["episode.mp3 --model runs/adi5", "archive/ --model runs/adi5 --output dialects.jsonl"],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument(
+        "audio", type=Path, nargs="+", help="audio files, folders of them, or prepared folders"
+    )
+    files.add_argument("--model", required=True, help="an audio classifier: a folder or a Hub id")
+    files.add_argument("--json", action="store_true", help="print JSON lines, with each class's probability")
+    files.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="write those JSON lines here, for --metadata_file or score",
+    )
+    files.add_argument("--audio_track", type=int, metavar="N", help=AUDIO_TRACK_HELP)
+    files.add_argument(
+        "--window_seconds",
+        type=float,
+        metavar="NUMBER",
+        help="the length of the windows that long audio is scored in; by default the model's crop_seconds",
+    )
+    _add_decoding_flags(parser, without=("lm", "beam_size", "target_lang", "window_seconds", *_LM_WEIGHTS))
 
 
 def _add_align(subparsers: Subparsers) -> None:
@@ -322,6 +378,7 @@ def _add_lm(subparsers: Subparsers) -> None:
     files.add_argument(
         "--split", default="train", metavar="NAME", help=f"the split of each corpus {_DEFAULT}"
     )
+    _add_where_flag(files)
 
     model = parser.add_argument_group("language model")
     model.add_argument(
@@ -346,6 +403,8 @@ def _add_tune(subparsers: Subparsers) -> None:
     )
     files = parser.add_argument_group("input")
     files.add_argument("--lm", required=True, metavar="FILE", help="an n-gram language model in ARPA format")
+    files.add_argument("source", help=_CORPUS)
+    _add_model_flag(files)
     _add_evaluation_flags(parser, files, without=("lm", *_LM_WEIGHTS))
     parser.set_defaults(beam_size=25)
 
@@ -387,12 +446,12 @@ def _add_recipe_flag(parser: ArgumentParser) -> None:
     parser.add_argument_group("recipe").add_argument(
         "--recipe", metavar="FILE", help="a YAML or JSON file of settings; flags override it"
     )
+    parser.set_defaults(takes_recipe_keys=True)
 
 
 def _add_evaluation_flags(parser: ArgumentParser, files: Group, without: Collection[str]) -> None:
     """Add the flags for running a model over a corpus and scoring it."""
-    files.add_argument("source", help=_CORPUS)
-    _add_model_flag(files)
+    _add_where_flag(files)
     files.add_argument("--split", metavar="NAME", help="the split to score; by default dev, or the only one")
     files.add_argument(
         "--cache_dir", metavar="DIR", help="the folder for prepared clips; by default under HF_HOME"
@@ -401,6 +460,14 @@ def _add_evaluation_flags(parser: ArgumentParser, files: Group, without: Collect
     _add_decoding_flags(parser, without=("window_seconds", *without))
     parser.set_defaults(dtype="float32")  # so that a score depends neither on the hardware nor on batching
     add_setting_flags(parser, fields(CorpusOptions))
+
+
+def _add_where_flag(group: Group) -> None:
+    group.add_argument("--where", action="append", metavar="CONDITION", help=WHERE_HELP)
+
+
+def _add_group_by_flag(group: Group, description: str) -> None:
+    group.add_argument("--group_by", nargs="+", action="extend", metavar="COLUMN", help=description)
 
 
 def _add_model_flag(group: Group) -> None:

@@ -20,7 +20,6 @@ from klaam_pipeline.clips.sharding.worker import Job, ShardStats
 from klaam_pipeline.clips.sharding.workspace import Workspace
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.formats.prepared_rows import has_score
 from klaam_pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -59,6 +58,9 @@ def build_dataset(
     duration_column: str | None = None,
     speaker_column: str | None = None,
     id_column: str | None = None,
+    label_column: str | None = None,
+    keep_columns: list[str] | None = None,
+    metadata_file: str | None = None,
 ) -> DatasetDict:
     """Cut a corpus into 16 kHz mono clips, and return them by split.
 
@@ -95,10 +97,14 @@ def build_dataset(
         duration_column: The column of durations.
         speaker_column: The column of speakers.
         id_column: The column of ids.
+        label_column: The column of class labels. With it, clips need no text and may last an hour.
+        keep_columns: The corpus's other columns to keep, such as `dialect`. By default all are kept.
+        metadata_file: A table or JSON lines with more columns for each id, recording or audio file.
 
     Returns:
         A memory-mapped `Dataset` for each split. Its columns are `id`, `corpus`, `recording`, `speaker`,
-        `start`, `end`, `seconds`, `audio` (FLAC bytes, not decoded), `text` and `references`.
+        `start`, `end`, `seconds`, `audio` (FLAC bytes, not decoded), `text` and `references`, and then
+        the other columns of the corpus.
 
     Raises:
         InputError: A setting is wrong, the corpus cannot be read, no row became a clip, or `output_dir`
@@ -129,6 +135,9 @@ def build_dataset(
         duration_column=duration_column,
         speaker_column=speaker_column,
         id_column=id_column,
+        label_column=label_column,
+        keep_columns=keep_columns,
+        metadata_file=metadata_file,
     )
     if not isinstance(source, str | os.PathLike):
         source = as_corpus_folder(source, cache_dir, options)
@@ -160,7 +169,9 @@ def prepare(
     if num_workers is not None and not 1 <= num_workers <= MAX_WORKERS:
         raise InputError(f"the number of workers is {num_workers}; give 1 or more, up to {MAX_WORKERS:,}")
     corpus = corpus.split_and_join(bounds)
-    jobs = make_jobs(corpus.segments, corpus.name, bounds, aligning)
+    if aligning and not all(segment.references for segment in corpus.segments):
+        raise InputError(f"{corpus.source}: has clips without text to align; leave out align_model")
+    jobs = make_jobs(corpus.segments, corpus.name, bounds, aligning, corpus.metadata_schema)
     fingerprint = cache_key.corpus_key(corpus.source, [job.file.stem for job in jobs], corpus.rejections)
     folder = Path(output_dir or cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}")
     workspace = Workspace(folder.expanduser().resolve(), fingerprint)
@@ -211,8 +222,6 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         notes.append(f"Clips that ended just past their recording and were clamped to it: {clamped:,}")
     if tracks:
         notes.append(summary.describe_tracks(tracks))
-    if not settings.has_scores and any(map(has_score, corpus.segments)):
-        notes.append("Only some clips have an align_score, so the column is left out")
     if settings.aligning:
         notes += _alignment_notes([draft / split for split in shards], corpus)
 

@@ -9,6 +9,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import pyarrow as pa
+
 from klaam_pipeline.clips.model_pass import ModelPass
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
@@ -19,7 +21,7 @@ from klaam_pipeline.segment import AudioRef, Rejection, Segment
 CACHE_KEY_VERSION = 1
 
 
-def settings_key(corpus: str, bounds: Bounds, aligning: ModelPass | None, *, has_scores: bool) -> str:
+def settings_key(corpus: str, bounds: Bounds, aligning: ModelPass | None, schema: pa.Schema) -> str:
     """Return the key of what all jobs of a corpus share."""
     return _hash(
         {
@@ -27,7 +29,7 @@ def settings_key(corpus: str, bounds: Bounds, aligning: ModelPass | None, *, has
             "min_seconds": float(bounds.min_seconds),
             "max_seconds": float(bounds.max_seconds),
             "aligner": _aligner_values(aligning) if aligning else None,
-            "has_scores": has_scores,
+            "columns": [(field.name, str(field.type)) for field in schema],
         }
     )
 
@@ -57,6 +59,7 @@ def job_key(recordings: Sequence[Sequence[Segment]], settings: str) -> str:
             "references": [segment.references for segment in segments],
             "speaker": [segment.speaker for segment in segments],
             "source_start": [float(segment.source_start) for segment in segments],
+            "metadata": [list(segment.metadata.values()) for segment in segments],
             "prepared": [_prepared_values(segment) for segment in prepared],
         }
     )
@@ -109,5 +112,4 @@ def _prepared_values(segment: PreparedSegment) -> dict[str, object]:
         "id": segment.id,
         "corpus": segment.corpus,
         "source_end": segment.source_end,
-        "align_score": segment.align_score,
     }

@@ -2,18 +2,24 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import pyarrow as pa
+
 from klaam_pipeline.clips import holdout, prepared_folder, summary
-from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
+from klaam_pipeline.clips.metadata import type_metadata
+from klaam_pipeline.clips.schema import make_schema
+from klaam_pipeline.clips.slicing import DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.split_and_join import join_neighbours, split_at_pauses
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import hub_download
 from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
-from klaam_pipeline.corpora.registry import detect_format, read_corpus
+from klaam_pipeline.corpora.metadata_file import read_metadata
+from klaam_pipeline.corpora.registry import detect_labelled_format, read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError
@@ -30,6 +36,7 @@ class Corpus:
     options: CorpusOptions
     segments: list[Segment]
     rejections: list[Rejection]
+    metadata_schema: pa.Schema
     default_bounds: Bounds  # the defaults, unless its audio was cut into clips before
     notes: tuple[str, ...] = ()  # what was changed or noticed on the way
 
@@ -52,6 +59,22 @@ class Corpus:
         rejections = [rejection for rejection in self.rejections if rejection.file not in other_files]
         return replace(self, segments=segments, rejections=rejections, notes=())
 
+    def as_table(self) -> pa.Table:
+        """Return the columns that are known before cutting. A whole file has no `seconds` yet."""
+        rows = [
+            {
+                **segment.metadata,
+                **{
+                    name: getattr(segment, name)
+                    for name in ("id", "recording", "speaker", "start", "end", "text")
+                },
+                "corpus": self.name,
+                "seconds": segment.end and segment.end - segment.start,
+            }
+            for segment in self.segments
+        ]
+        return pa.Table.from_pylist(rows, make_schema(self.metadata_schema, aligned=False))
+
     def split_and_join(self, bounds: Bounds) -> "Corpus":
         """Split long segments between words, and join short ones if `join_seconds` asks for that."""
         segments = []
@@ -67,8 +90,12 @@ class Corpus:
                 f"Long segments split between words: {len(piece_counts):,}, into {sum(piece_counts):,}"
             )
         if self.options.join_seconds:
-            joined = join_neighbours(segments, min(self.options.join_seconds, bounds.max_seconds))
+            obstacles: Counter[str] = Counter()
+            joined = join_neighbours(segments, min(self.options.join_seconds, bounds.max_seconds), obstacles)
             notes.append(f"Segments joined to the one before: {len(segments) - len(joined):,}")
+            if obstacles:
+                counts = ", ".join(f"{column} {count:,}" for column, count in obstacles.most_common())
+                notes.append(f"Joins prevented by a column's values, which keep_columns can drop: {counts}")
             segments = joined
         return replace(self, segments=segments, notes=tuple(notes))
 
@@ -84,11 +111,13 @@ class Corpus:
 
     def no_clips_error(self, rejections: list[Rejection]) -> InputError:
         """Return the error for a corpus that gives no clip, with the reasons."""
-        if not rejections:
-            return InputError(
-                f"{self.source}: its transcripts are empty; check that the download is complete"
-            )
-        return InputError(f"{self.source}: no row could be made into a clip\n{summary.by_reason(rejections)}")
+        return _no_clips_error(self.source, rejections)
+
+
+def _no_clips_error(source: str, rejections: list[Rejection]) -> InputError:
+    if not rejections:
+        return InputError(f"{source}: its transcripts are empty; check that the download is complete")
+    return InputError(f"{source}: no row could be made into a clip\n{summary.by_reason(rejections)}")
 
 
 def no_such_split(source: object, split: str, splits: Collection[str]) -> InputError:
@@ -120,29 +149,61 @@ def read(
         raise InputError(
             f"{location}: is already prepared; train on it, or open it with datasets.load_from_disk"
         )
-    format = detect_format(source)
+    source, format = detect_labelled_format(source)
+    options = source.options
     rows = list(read_corpus(source, format))
-    pushed_bounds = parquet.pushed_bounds(source)
+    segments = [row for row in rows if isinstance(row, Segment)]
+    rejections = [row for row in rows if isinstance(row, Rejection)]
+    if not segments:
+        raise _no_clips_error(source_name, rejections)
+    if options.metadata_file:
+        segments = _with_more_metadata(segments, find_metadata_file(source.root, options.metadata_file))
+    typed = type_metadata(segments, options, source_name)
+    notes = typed.notes
+    if untranscribed := sum(not segment.references for segment in segments):
+        notes.append(f"Clips without text, which serve only for classification: {untranscribed:,}")
     corpus = Corpus(
         source=source_name,
         name=name,
         format=format,
         options=options,
-        segments=[row for row in rows if isinstance(row, Segment)],
-        rejections=[row for row in rows if isinstance(row, Rejection)],
-        default_bounds=Bounds(*pushed_bounds) if pushed_bounds else Bounds(),
+        segments=typed.segments,
+        rejections=rejections,
+        metadata_schema=typed.schema,
+        default_bounds=_default_bounds(source),
+        notes=tuple(notes),
     )
-    if not corpus.segments:
-        raise corpus.no_clips_error(corpus.rejections)
     corpus = replace(corpus, default_bounds=corpus.widened(corpus.default_bounds))
     return _hold_out_and_check_leaks(corpus, shares)
 
 
+def find_metadata_file(corpus_folder: Path, name: str) -> Path:
+    """Return the file that metadata_file names, from the working directory or else from the corpus."""
+    file = Path(name).expanduser()
+    return file if file.exists() or not (corpus_folder / file).exists() else corpus_folder / file
+
+
+def _with_more_metadata(segments: list[Segment], file: Path) -> list[Segment]:
+    ids = [segment.id for segment in segments]
+    added = read_metadata(file, ids, [segment.recording for segment in segments])
+    return [
+        replace(segment, metadata={**segment.metadata, **cells})
+        for segment, cells in zip(segments, added, strict=True)
+    ]
+
+
+def _default_bounds(source: Source) -> Bounds:
+    if pushed_bounds := parquet.pushed_bounds(source):
+        return Bounds(*pushed_bounds)
+    # A classifier crops a long clip, where a recogniser would have to split its text.
+    return Bounds(DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECONDS) if source.options.label_column else Bounds()
+
+
 def _hold_out_and_check_leaks(corpus: Corpus, shares: dict[str, float]) -> Corpus:
     segments = corpus.segments
-    notes = []
+    notes = list(corpus.notes)
     if shares:
-        segments = holdout.hold_out(segments, shares, corpus.source)
+        segments = holdout.hold_out(segments, shares, corpus.source, corpus.options.label_column)
         notes.append(f"Set apart by recording and speaker: {', '.join(shares)}")
     if leaked := holdout.shared_recordings(segments):
         notes.append(holdout.describe_leak(leaked, "train and dev or test"))

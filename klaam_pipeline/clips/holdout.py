@@ -10,9 +10,16 @@ from klaam_pipeline.segment import Segment
 
 _MAX_NAMED_LEAKS = 5
 
+_Groups = dict[str, list[Segment]]
 
-def hold_out(segments: Sequence[Segment], shares: Mapping[str, float], where: str) -> list[Segment]:
-    """Move a share of train into each named split, never dividing a recording or a known speaker."""
+
+def hold_out(
+    segments: Sequence[Segment], shares: Mapping[str, float], where: str, label_column: str | None = None
+) -> list[Segment]:
+    """Move a share of train into each named split, never dividing a recording or a known speaker.
+
+    With a `label_column`, each class that has enough recordings gives its share.
+    """
     for split in shares:
         if any(segment.split == split for segment in segments):
             raise InputError(f"{where}: already has a {split} split; leave out {split}_share")
@@ -22,6 +29,27 @@ def hold_out(segments: Sequence[Segment], shares: Mapping[str, float], where: st
             f"{where}: its recordings and speakers form only {len(groups)} separate group(s), too few to "
             "split; list other recordings for evaluation"
         )
+    strata = [stratum for stratum in _by_label(groups, label_column) if len(stratum) > len(shares)]
+    new_splits: dict[str, str] = {}
+    for stratum in strata or [groups]:
+        new_splits |= _assign_splits(stratum, shares)
+    return [
+        replace(segment, split=new_splits[segment.id]) if segment.id in new_splits else segment
+        for segment in segments
+    ]
+
+
+def _by_label(groups: _Groups, label_column: str | None) -> list[_Groups]:
+    """Sort the groups by their label. Those that have several labels stay together."""
+    strata: dict[object, _Groups] = defaultdict(dict)
+    for name, group in groups.items():
+        labels = {segment.metadata.get(label_column or "") for segment in group}
+        strata[labels.pop() if len(labels) == 1 else None][name] = group
+    return list(strata.values())
+
+
+def _assign_splits(groups: _Groups, shares: Mapping[str, float]) -> dict[str, str]:
+    """Return the new split of each segment that leaves train, by its id."""
     sizes = _group_sizes(groups)
     total = sum(sizes.values())
     # By a hash, so that the choice is the same on every machine and in any order of rows.
@@ -33,10 +61,7 @@ def hold_out(segments: Sequence[Segment], shares: Mapping[str, float], where: st
         for name in chosen[: len(remaining) - reserved]:
             new_splits |= {segment.id: split for segment in groups[name]}
             remaining.remove(name)
-    return [
-        replace(segment, split=new_splits[segment.id]) if segment.id in new_splits else segment
-        for segment in segments
-    ]
+    return new_splits
 
 
 def _group_sizes(groups: Mapping[str, list[Segment]]) -> dict[str, float]:

@@ -153,10 +153,10 @@ def load(folder: Path) -> DatasetDict:
         raise InputError(f"{folder}: is damaged ({error!r}); remove it and prepare it again") from error
 
 
-def decode_clip(clip_id: str, flac: bytes) -> Samples:
-    """Return the samples of a prepared clip, or raise an error that names it."""
+def decode_clip(clip_id: str, flac: bytes, first: int = 0, count: int | None = None) -> Samples:
+    """Return the samples of a prepared clip, or some of them, or raise an error that names it."""
     try:
-        return from_flac(flac)
+        return from_flac(flac, first, count)
     except AudioError as error:
         raise InputError(
             f"{clip_id}: this clip's audio is damaged in its prepared folder ({error}); remove that folder, "

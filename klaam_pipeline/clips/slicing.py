@@ -193,7 +193,7 @@ def _content_fault(segment: Segment, samples: Samples) -> tuple[Reason, str] | N
         advice = "check the times, or give --channel 1 if its two channels cancel when mixed"
         return Reason.SILENT, f"{name} is digital silence here; {advice}"
     seconds = len(samples) / SAMPLE_RATE
-    characters = max(map(len, segment.references))
+    characters = max(map(len, segment.references), default=0)
     if characters > MAX_TEXT_LENGTH + MAX_CHARACTERS_PER_SECOND * seconds:
         return Reason.MALFORMED, f"has {characters:,} characters for {seconds:g} s; check its text and times"
     return None

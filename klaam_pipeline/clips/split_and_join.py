@@ -1,12 +1,13 @@
 """Bringing segments within bounds without loss: splitting between words, and joining neighbours."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from klaam_pipeline.clips.slicing import MARGIN_SECONDS, Bounds
+from klaam_pipeline.corpora.parsing.columns import holds_transcripts
 from klaam_pipeline.pauses import split_to_length
 from klaam_pipeline.segment import Segment, Word
 
@@ -52,7 +53,7 @@ def _timed_words(segment: Segment) -> Sequence[Word]:
     words = segment.words
     if not words:
         return ()
-    tokens = segment.references[0].split()
+    tokens = segment.text.split()
     timed_tokens = " ".join(word.text for word in words).split()
     if timed_tokens != tokens:
         if len(words) != len(tokens):
@@ -65,8 +66,14 @@ def _timed_words(segment: Segment) -> Sequence[Word]:
     return words if is_in_order else ()
 
 
-def join_neighbours(segments: Sequence[Segment], target_seconds: float) -> list[Segment]:
-    """Join segments of one speaker that follow each other closely, while they fit the target."""
+def join_neighbours(
+    segments: Sequence[Segment], target_seconds: float, obstacles: Counter[str] | None = None
+) -> list[Segment]:
+    """Join close segments with the same speaker and metadata, while they fit the target.
+
+    `obstacles` counts, for each column, the joins that its values prevented.
+    """
+    obstacles = Counter() if obstacles is None else obstacles
     tracks = defaultdict(list)
     for segment in segments:
         tracks[segment.audio].append(segment)
@@ -74,7 +81,10 @@ def join_neighbours(segments: Sequence[Segment], target_seconds: float) -> list[
     for track in tracks.values():
         runs: list[list[Segment]] = []
         for segment in sorted(track, key=lambda segment: segment.start):
-            if runs and _continues(runs[-1], segment, target_seconds - _SLACK_SECONDS):
+            continues = bool(runs) and _continues(runs[-1], segment, target_seconds - _SLACK_SECONDS)
+            differences = _different_columns(runs[-1][-1], segment) if continues else []
+            obstacles.update(differences)
+            if continues and not differences:
                 runs[-1].append(segment)
             else:
                 runs.append([segment])
@@ -101,4 +111,23 @@ def _join(run: list[Segment]) -> Segment:
         return run[0]
     by_annotator = zip(*(segment.references for segment in run), strict=True)
     references = tuple(" ".join(texts) for texts in by_annotator)
-    return replace(run[0], id=f"{run[0].id}..{run[-1].id}", end=run[-1].end, references=references, words=())
+    metadata = dict(run[0].metadata)
+    for column, value in metadata.items():
+        if _is_transcript(column, value):
+            metadata[column] = " ".join(segment.metadata[column] for segment in run)
+    id = f"{run[0].id}..{run[-1].id}"
+    return replace(run[0], id=id, end=run[-1].end, references=references, words=(), metadata=metadata)
+
+
+def _different_columns(first: Segment, second: Segment) -> list[str]:
+    """Return the columns whose values keep two segments apart. Other transcripts are joined too."""
+    return [
+        column
+        for column, value in first.metadata.items()
+        if value != second.metadata.get(column)
+        and not (_is_transcript(column, value) and _is_transcript(column, second.metadata.get(column)))
+    ]
+
+
+def _is_transcript(column: str, value: object) -> bool:
+    return isinstance(value, str) and holds_transcripts(column)

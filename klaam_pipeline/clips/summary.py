@@ -4,8 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import pyarrow as pa
+
 from klaam_pipeline import terminal
 from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.clips.groups import GroupSizes, describe_groups, measure_groups, require_column
 from klaam_pipeline.segment import Reason, Rejection
 
 _MAX_NAMED = 20  # recordings; the rest are in rejected.jsonl
@@ -37,6 +40,18 @@ def describe(folder: Path) -> str:
     else:
         lines.append("Rejected rows: none")
     return terminal.printable("\n".join(lines))
+
+
+def measure_categories(folder: Path, columns: Sequence[str] | None = None) -> dict[str, GroupSizes]:
+    """Return the clips and hours of each value of some columns, over all splits."""
+    table = pa.concat_tables([clips.data.table for clips in prepared_folder.load(folder).values()])
+    for column in columns or ():
+        require_column(table, column, "group_by", folder)
+    return measure_groups(table, columns)
+
+
+def describe_categories(folder: Path, columns: Sequence[str] | None) -> list[str]:
+    return describe_groups(measure_categories(folder, columns))
 
 
 def describe_tracks(track_by_file: Mapping[str, str]) -> str:

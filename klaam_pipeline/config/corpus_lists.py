@@ -41,6 +41,7 @@ def _build_entry(list_name: str, item: RawValue) -> CorpusEntry:
     known_types = dict(_ENTRY_TYPES)
     if list_name == "eval":
         del known_types["probability"]
+        del known_types["balance_by"]
     values = {}
     for key, raw in settings.items():
         if key not in known_types:

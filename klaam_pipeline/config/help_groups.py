@@ -3,6 +3,7 @@
 DATA = "training data"
 FILTERS = "clip filters and text normalisation"
 MODEL = "model"
+CLASSIFICATION = "classification, such as dialect identification"
 OUTPUT = "output and checkpoints"
 OPTIMIZER = "training length and optimiser"
 BATCHING = "batching and mixing corpora"
@@ -23,6 +24,7 @@ IN_ORDER = (
     EVALUATION,
     HARDWARE,
     FILTERS,
+    CLASSIFICATION,
     FREEZING,
     AUGMENTATION,
     DROPOUT,

@@ -12,6 +12,9 @@ from klaam_pipeline.config.constraints import accepted_types, advice_for, altern
 from klaam_pipeline.config.parse import NO_VALUE, RawValue
 from klaam_pipeline.errors import InputError
 
+# Their values are compared with a corpus's text, in which 1.10 is not 1.1.
+_TEXT_MAPPINGS = ("where", "replacements")
+
 
 def is_null(raw: RawValue) -> bool:
     """Return whether the value unsets its key."""
@@ -32,7 +35,7 @@ def interpret(key: str, raw: RawValue, annotation: Any) -> Any:
         items = raw.value if isinstance(raw.value, list) else [raw]
         return [interpret(key, item, item_annotation) for item in items]
     if not isinstance(raw.value, str):
-        return _as_json_value(raw)
+        return _as_json_value(raw, keeps_text=key in _TEXT_MAPPINGS)
     if dict in types and raw.value.startswith("{"):
         return _parse_json(key, raw)
     return _parse_scalar(raw.value, types)
@@ -56,13 +59,13 @@ def _parse_json(key: str, raw: RawValue) -> Any:
         raise InputError(f'{raw.where}: {key} is not valid JSON; write it as {{"name": 0.1}}') from None
 
 
-def _as_json_value(raw: RawValue) -> Any:
+def _as_json_value(raw: RawValue, keeps_text: bool) -> Any:
     """Return a value whose items have no declared types, with numbers and booleans read as in JSON."""
     if isinstance(raw.value, list):
-        return [_as_json_value(item) for item in raw.value]
+        return [_as_json_value(item, keeps_text) for item in raw.value]
     if isinstance(raw.value, dict):
-        return {key: _as_json_value(item) for key, item in raw.value.items()}
-    if isinstance(raw.value, str):
+        return {key: _as_json_value(item, keeps_text) for key, item in raw.value.items()}
+    if isinstance(raw.value, str) and not keeps_text:
         with suppress(ValueError, RecursionError):
             return json.loads(raw.value.lower())
     return raw.value

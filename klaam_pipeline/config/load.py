@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -30,8 +30,17 @@ from klaam_pipeline.files import write_text
 
 logger = logging.getLogger(__name__)
 
-_CORPUS_OPTION_TYPES: dict[str, Any] = {field.name: field.type for field in fields(CorpusOptions)}
+_Options = TypeVar("_Options", bound=CorpusOptions)
+
+_CORPUS_OPTION_TYPES: dict[str, Any] = {
+    field.name: field.type for field in fields(CorpusOptions) if field.name not in RECIPE_TYPES
+}
 _DATASET_KEYS = ("dataset_name", "dataset_config_name", *_CORPUS_OPTION_TYPES)
+_CLASSIFIER_LEARNING_RATE = 5e-5
+_RECOGNITION_KEYS = (
+    "normalization", "protocol", "chars_to_ignore", "replacements", "drop_unclear", "drop_digits",
+    "drop_latin", "min_char_count", "checkpoint_script", "target_lang", "ctc_zero_infinity", "final_dropout",
+)  # fmt: skip
 
 
 def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) -> Recipe:
@@ -74,7 +83,7 @@ def save_recipe(recipe: Recipe, file: Path) -> None:
     if arguments.get("output_dir"):
         arguments["output_dir"] = _absolute(arguments["output_dir"])
     recipe = replace(
-        _with_absolute_corpora(recipe),
+        _with_absolute_corpora(with_metadata_files(recipe, absolute_if_local)),
         data_root=_absolute(recipe.data_root),
         cache_dir=recipe.cache_dir and _absolute(recipe.cache_dir),
         model_name_or_path=absolute_if_local(recipe.model_name_or_path),
@@ -82,6 +91,20 @@ def save_recipe(recipe: Recipe, file: Path) -> None:
         training_arguments=arguments,
     )
     write_text(file, to_yaml(recipe))
+
+
+def with_metadata_files(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
+    """Return the recipe with `change` applied to the path of each metadata_file."""
+
+    def changed(options: _Options) -> _Options:
+        return replace(options, metadata_file=options.metadata_file and change(options.metadata_file))
+
+    return replace(
+        recipe,
+        train=tuple(map(changed, recipe.train)),
+        eval=tuple(map(changed, recipe.eval)),
+        dataset_options=changed(recipe.dataset_options),
+    )
 
 
 def absolute_if_local(location: str) -> str:
@@ -114,9 +137,9 @@ def to_yaml(recipe: Recipe) -> str:
         settings[list_name] = [_changed_fields(entry) for entry in getattr(recipe, list_name)]
     for key in RECIPE_TYPES:
         settings[key] = getattr(recipe, key)
-        if key == "dataset_config_name" and recipe.dataset_name:
-            settings |= _changed_fields(recipe.dataset_options)
     settings = {key: value for key, value in settings.items() if value not in (None, [])}
+    if recipe.dataset_name:
+        settings |= _changed_fields(recipe.dataset_options)
     settings |= recipe.training_arguments
     settings.pop("hub_token", None)  # a secret, and runs get shared
     return yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
@@ -133,6 +156,8 @@ def _merge(base: RawSettings, overrides: RawSettings) -> Recipe:
     """Return the recipe in which `overrides` win over `base`."""
     base = _without_replaced_data(base, overrides)
     settings = _resolve_aliases(base) | _resolve_aliases(overrides)
+    if flag := settings.pop("overwrite_cache", None):  # klaam's
+        logger.warning("%s: has no effect here: clips are cut again whenever a corpus changes", flag.where)
     try:
         recipe = _build(settings)
     except SettingError as error:
@@ -146,9 +171,17 @@ def _merge(base: RawSettings, overrides: RawSettings) -> Recipe:
     if not recipe.dataset_name:
         _refuse_corpus_options(base | overrides)
     for key, raw in settings.items():
-        if key in NO_EFFECT:
-            logger.warning("%s: %s has no effect here: %s", raw.where, key, NO_EFFECT[key])
+        if reason := _why_no_effect(key, recipe):
+            logger.warning("%s: %s has no effect here: %s", raw.where, key, reason)
     return recipe
+
+
+def _why_no_effect(key: str, recipe: Recipe) -> str | None:
+    if recipe.classifies and key == "label_smoothing_factor":
+        return None
+    if recipe.classifies and key in _RECOGNITION_KEYS and getattr(recipe, key) != getattr(Recipe, key):
+        return "a classifier has no transcripts and no CTC head"
+    return NO_EFFECT.get(key)
 
 
 def _without_replaced_data(base: RawSettings, overrides: RawSettings) -> RawSettings:
@@ -210,6 +243,8 @@ def _build(settings: RawSettings) -> Recipe:
             corpus_options[key] = value
         else:
             training_arguments[key] = value
+    if recipe_fields.get("task") == "classification" and "learning_rate" not in settings:
+        training_arguments["learning_rate"] = _CLASSIFIER_LEARNING_RATE
     return Recipe(
         training_arguments=training_arguments,
         dataset_options=CorpusOptions(**corpus_options),

@@ -8,11 +8,13 @@ from klaam_pipeline.config.constraints import BelowOne, NonNegative, OneOf, Posi
 from klaam_pipeline.config.validation import SettingError, validate_fields
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+DEFAULT_LABEL_COLUMN = "dialect"
 SCRIPTS = ("auto", "buckwalter", "native")
 # Only for --help: the registry of readers checks the name, and is slow to import.
 FORMAT_NAMES = (
     "arrow, mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, arabic_speech_corpus, kaldi, lhotse, "
-    "parquet, jsonl, table, subtitles, textgrid, stm, ctm, elan, transcriber, whisper, sidecar, webdataset"
+    "parquet, jsonl, table, subtitles, textgrid, stm, ctm, elan, transcriber, whisper, sidecar, webdataset, "
+    "adi17, adi5, class_folders"
 )
 ENCODING_HELP = (
     "the text encoding of the transcripts, such as iso-8859-6; not needed for UTF-8, Windows-1256 or a file "
@@ -35,7 +37,7 @@ _LANGUAGE_MODEL = "language model"
 _DECODING = "device and batching"
 
 
-def setting(default: Any, help: str, group: str, *, in_config: bool = False) -> Any:
+def setting(default: Any, help: str, group: str, *, in_config: bool = False, hashable: bool = True) -> Any:
     """Return a dataclass field that is also a flag.
 
     Args:
@@ -43,8 +45,10 @@ def setting(default: Any, help: str, group: str, *, in_config: bool = False) -> 
         help: Its description in --help.
         group: The heading that --help lists it under.
         in_config: Whether it overrides the key of the same name in the model's configuration.
+        hashable: False for a list or a mapping, which then is compared but not hashed.
     """
-    return field(default=default, metadata={"help": help, "group": group, "in_config": in_config})
+    metadata = {"help": help, "group": group, "in_config": in_config}
+    return field(default=default, metadata=metadata, hash=hashable)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +91,15 @@ class CorpusOptions:
     duration_column: str | None = setting(None, "the column of durations", _COLUMNS)
     speaker_column: str | None = setting(None, "the column of speakers", _COLUMNS)
     id_column: str | None = setting(None, "the column of segment ids", _COLUMNS)
+    label_column: str | None = setting(
+        None, "the column of class labels; with it, clips need no text and may last an hour", _COLUMNS
+    )
+    keep_columns: list[str] | None = setting(
+        None, "the other columns to keep, such as dialect gender; by default all", _READING, hashable=False
+    )
+    metadata_file: str | None = setting(
+        None, "a table or JSON lines with more columns for each id, recording or audio file", _READING
+    )
 
     def __post_init__(self) -> None:
         validate_fields(self)

@@ -59,14 +59,16 @@ def read_yaml(file: Path) -> RawSettings:
 def read_flags(words: Sequence[str]) -> RawSettings:
     """Return the settings in `--key value`, `--key=value`, `--key one two` and a bare `--key`.
 
-    The last of a repeated flag wins.
+    The last of a repeated flag wins, but the conditions of `--where` add up.
     """
     values_by_name: dict[str, list[str]] = {}
     current_values = None
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            current_values = [value] if equals else []
+            current_values = values_by_name.get(name, []) if name == "where" else []
+            if equals:
+                current_values.append(value)
             values_by_name[name.replace("-", "_")] = current_values
         elif current_values is None:
             raise InputError(

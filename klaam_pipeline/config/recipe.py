@@ -19,6 +19,7 @@ from klaam_pipeline.config.help_groups import (
     ADAPTERS,
     AUGMENTATION,
     BATCHING,
+    CLASSIFICATION,
     DATA,
     DROPOUT,
     EVALUATION,
@@ -29,20 +30,27 @@ from klaam_pipeline.config.help_groups import (
     OPTIMIZER,
     OUTPUT,
 )
-from klaam_pipeline.config.options import CorpusOptions, DType, Script, setting
+from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN, CorpusOptions, DType, Script, setting
+from klaam_pipeline.config.selection import BalanceBy, Where, read_balance, read_where
 from klaam_pipeline.config.training_arguments import TRAINING_DEFAULTS, validate_training_arguments
 from klaam_pipeline.config.validation import SettingError, validate_fields
 
 DEFAULT_BATCH_SECONDS = 200.0
+DEFAULT_CROP_SECONDS = 10.0
+TASKS = ("recognition", "classification")
+WHERE_HELP = "use only the clips that match, as in dialect=Najdi,Hijazi or 'seconds>=2'; it can be repeated"
+GROUP_BY_HELP = "the columns to break every score down by, such as dialect gender"
 CORPUS_LISTS = ("train", "eval")
 NORMALIZATIONS = ("default", "diacritized", "folded", "spoken")
 PROTOCOLS = ("mgb2", "mgb3")
 MIX_UNITS = ("clips", "seconds")
 
 _Speed = Annotated[float, Range(at_least=0.5, at_most=2)]
+_Crop = Annotated[float, Range(at_least=0.5, at_most=120)]
 _Gain = Annotated[float, Range(at_least=0, at_most=40)]
 _SignalToNoise = Annotated[float, Range(at_least=-40, at_most=100)]
 _Temperature = Annotated[float, Range(above=0, advice="give 1 for shares by size, or more to even them out")]
+_HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1")
 _WAVEFORM_AUGMENTATION = ("speed_perturbation", "gain_db", "noise_dir", "reverb_dir", "telephone_prob")
 
 
@@ -59,6 +67,13 @@ class CorpusEntry(CorpusOptions):
     name: str = ""
     split: str | None = None
     probability: Probability | None = None
+    where: Where | None = field(default=None, hash=False)
+    balance_by: BalanceBy | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        read_where(self.where)
+        read_balance(self.balance_by)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +106,17 @@ class Recipe:
     )
     max_eval_samples: PositiveCount | None = setting(
         None, "use only the first N clips of each evaluation corpus", DATA
+    )
+    where: Where | None = setting(None, WHERE_HELP, DATA)
+    group_by: list[str] | None = setting(None, GROUP_BY_HELP, EVALUATION)
+    task: Annotated[str, OneOf(TASKS)] = setting(
+        "recognition", "whether the model writes a transcript, or gives a clip one label", CLASSIFICATION
+    )
+    label_column: str | None = setting(None, "the column to predict; by default dialect", CLASSIFICATION)
+    crop_seconds: _Crop | None = setting(
+        None,
+        "train on a random part of a longer clip, and score it in windows of this length; by default 10",
+        CLASSIFICATION,
     )
     data_root: str = setting(".", "the folder that relative corpus paths start from", DATA)
     cache_dir: str | None = setting(None, "the folder for prepared clips; by default under HF_HOME", DATA)
@@ -131,6 +157,9 @@ class Recipe:
     )
     temperature: _Temperature | None = setting(
         None, "temperature sampling: weight each corpus by size^(1/temperature)", BATCHING
+    )
+    balance_by: BalanceBy | None = setting(
+        None, "a column, such as dialect, whose values get equal shares of training", BATCHING
     )
     batch_seconds: Positive | Literal["auto"] = setting(
         DEFAULT_BATCH_SECONDS,
@@ -175,9 +204,9 @@ class Recipe:
     cache_frozen_layers: bool = setting(
         False, "compute the output of the frozen layers once, and cache it on disk", FREEZING
     )
-    freeze_encoder_steps: Count = setting(0, "train only the CTC head for the first N steps", FREEZING)
+    freeze_encoder_steps: Count = setting(0, "train only the head for the first N steps", FREEZING)
     early_stopping_patience: PositiveCount | None = setting(
-        None, "stop after N evaluations without a better WER, and keep the best model", EVALUATION
+        None, "stop after N evaluations without a better score, and keep the best model", EVALUATION
     )
     average_checkpoints: PositiveCount | None = setting(
         None,
@@ -275,6 +304,35 @@ class Recipe:
                 raise SettingError(message, "replacements")
         if self.cache_frozen_layers:
             self._require_cacheable()
+        self._require_consistent_selection()
+        for key in ("label_column", "crop_seconds"):
+            if getattr(self, key) and not self.classifies:
+                raise SettingError(f"{key} is for a classifier; set task to classification too", key)
+
+    @property
+    def classifies(self) -> bool:
+        return self.task == "classification"
+
+    @property
+    def window_seconds(self) -> float | None:
+        """The most of a clip that the model hears at once. A recogniser hears all of it."""
+        return self.crop_seconds or DEFAULT_CROP_SECONDS if self.classifies else None
+
+    @property
+    def ranking_metric(self) -> str:
+        """The metric that picks the best model."""
+        default = "accuracy" if self.classifies else "wer"
+        return (self.training_arguments.get("metric_for_best_model") or default).removeprefix("eval_")
+
+    @property
+    def higher_is_better(self) -> bool:
+        written = self.training_arguments.get("greater_is_better")
+        return self.ranking_metric.endswith(_HIGHER_IS_BETTER) if written is None else written
+
+    def label_column_of(self, entry: CorpusEntry) -> str | None:
+        """Return the column that a classifier predicts, which a corpus may name for itself."""
+        default = self.label_column or DEFAULT_LABEL_COLUMN if self.classifies else None
+        return entry.label_column or default
 
     def dataset_entry(self) -> CorpusEntry | None:
         """Return the corpus that `dataset_name` names, with the options for reading it."""
@@ -287,6 +345,11 @@ class Recipe:
     def cached_layers(self) -> int:
         """The number of transformer layers whose output is read from the cache."""
         return self.freeze_layers if self.cache_frozen_layers else 0
+
+    def _require_consistent_selection(self) -> None:
+        read_where(self.where)
+        if read_balance(self.balance_by) and any(entry.balance_by for entry in self.train):
+            raise SettingError("balance_by is also set on a corpus; keep one of the two", "balance_by")
 
     def _require_cacheable(self) -> None:
         if not self.freeze_layers:

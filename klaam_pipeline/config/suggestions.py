@@ -35,6 +35,8 @@ _ALIASES = {
     "config": "dataset_config_name subset language lang",
     "text_column": "text_column_name transcript_column",
     "audio_column": "audio_column_name",
+    "where": "filter select",
+    "label_column": "label label_column_name",
     "dev_share": "validation_split val_size val_ratio dev_size dev_ratio",
     "test_share": "test_size test_ratio",
     "max_seconds": "max_duration max_duration_in_seconds max_length",

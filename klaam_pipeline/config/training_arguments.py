@@ -58,7 +58,7 @@ _UNSUPPORTED = {
 _PUSHED_ONCE = "push_to_hub uploads the final model once, to the main branch"
 _BUCKETED = "batches are sized by batch_seconds and ordered by group_by_length"
 _EVALUATION_PRECISION = "evaluation does not read it; dtype sets the precision of training"
-_EVALUATION_LOOP = "evaluation decodes each batch at once, and always reports loss, WER and CER"
+_EVALUATION_LOOP = "evaluation decodes each batch at once, and always reports all its metrics"
 _COLUMNS = "batches are built from the audio and text columns"
 # Keys that are accepted with a warning, and the reason that it gives.
 NO_EFFECT = {
@@ -138,14 +138,14 @@ class DeclaredArguments:
     resume_from_checkpoint: str | None = setting(None, "a checkpoint folder to resume from, or last", OUTPUT)
     load_best_model_at_end: bool = setting(False, "end with the best model instead of the last", OUTPUT)
     metric_for_best_model: str | None = setting(
-        None, "the metric that picks the best model, such as cer or loss; by default wer", OUTPUT
+        None, "the metric that picks the best model, such as cer or loss; by default wer or accuracy", OUTPUT
     )
 
     max_steps: _MaxSteps | Literal[-1] = setting(
         -1, "the number of optimiser steps; -1 trains for num_train_epochs", OPTIMIZER
     )
     num_train_epochs: _Epochs = setting(3.0, "the number of epochs, unless max_steps is set", OPTIMIZER)
-    learning_rate: _LearningRate = setting(3e-4, "the peak learning rate", OPTIMIZER)
+    learning_rate: _LearningRate = setting(3e-4, "the peak learning rate; 5e-5 for a classifier", OPTIMIZER)
     warmup_steps: NonNegative = setting(
         0.1, f"the steps of learning rate warmup; {_STEPS_OR_FRACTION}", OPTIMIZER
     )

@@ -10,9 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from klaam_pipeline.audio.tracks import track_specifier
-from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN, CorpusOptions
 from klaam_pipeline.corpora.formats import (
     arrow,
+    class_folders,
     ctm,
     elan,
     jsonl,
@@ -29,6 +30,8 @@ from klaam_pipeline.corpora.formats import (
     whisper,
 )
 from klaam_pipeline.corpora.named import (
+    adi5,
+    adi17,
     arabic_speech_corpus,
     common_voice,
     fleurs,
@@ -75,7 +78,13 @@ FORMATS = {
     "whisper": whisper,
     "sidecar": sidecar,
     "webdataset": webdataset,
+    "adi17": adi17,
+    "adi5": adi5,
+    "class_folders": class_folders,
 }
+# These have labels and no text. They are tried only where nothing else fits.
+_LABEL_FORMATS = ("adi17", "adi5", "class_folders")
+_USUAL_LABEL_COLUMNS = (DEFAULT_LABEL_COLUMN, "label")
 _ALIASES = {
     "qasr": "mgb2",
     "nemo": "jsonl",
@@ -104,9 +113,13 @@ def find_format(source: Source) -> str | None:
         require_choice("format", requested, [*FORMATS, *_ALIASES])
     elif arrow.find(source):  # its JSON files may look like manifests
         return "arrow"
+    elif source.options.label_column and adi17.find(source):  # Kaldi's reader would miss the clips' files
+        return "adi17"
     candidates = [_ALIASES.get(requested, requested)] if requested else list(FORMATS)
-    files_by_format = {}
+    files_by_format: dict[str, list[Path]] = {}
     for name in candidates:
+        if name in _LABEL_FORMATS and files_by_format:
+            break
         if files := FORMATS[name].find(source):
             files_by_format[name] = files
     if not files_by_format:
@@ -116,6 +129,20 @@ def find_format(source: Source) -> str | None:
     files_by_format.pop("webdataset", None)  # tars are where the chosen format's audio is
     _check_other_formats(source, chosen, chosen_files, files_by_format)
     return chosen
+
+
+def detect_labelled_format(source: Source) -> tuple[Source, str]:
+    """Return `detect_format`, and the source with a label_column if it has labels in place of text."""
+    format = find_format(source)
+    if not source.options.label_column and format in (None, *_LABEL_FORMATS):
+        for column in _USUAL_LABEL_COLUMNS:
+            labelled = source.with_options(replace(source.options, label_column=column))
+            labelled_format = find_format(labelled)
+            if labelled_format and (format or labelled_format not in _LABEL_FORMATS):
+                return labelled, labelled_format
+    if format is None:
+        raise _no_transcripts_error(source)
+    return source, format
 
 
 def _no_transcripts_error(source: Source) -> InputError:
@@ -153,7 +180,7 @@ def _check_other_formats(
 
 
 def read_corpus(source: Source, format: str) -> Iterator[Row]:
-    """Yield every row of a corpus. Each Segment has a unique id, a transcript, and times in order."""
+    """Yield every row of a corpus. Each Segment has a unique id, no empty transcript, and times in order."""
     warn_of_unused_options(source, format, FORMATS[format].find)
     rows = FORMATS[format].read(source)
     if source.options.word_times:
@@ -189,6 +216,8 @@ def _accept_or_reject(
         # On the Hub an id often numbers the sentence, which several people read.
         segment = replace(segment, id=f"{segment.id}_{Path(segment.origin.file).stem}_{segment.origin.line}")
         duplicate = None
+    if options.label_column and not any(segment.references):
+        segment = replace(segment, references=(), words=())
     if rejection := _find_fault(segment, duplicate):
         return rejection
     if options.channel or options.audio_track:
@@ -209,14 +238,14 @@ def _find_fault(segment: Segment, duplicate: Segment | None) -> Rejection | None
         place = f"{duplicate.origin.file}:{duplicate.origin.line}"
         message = f"{segment.id} is also at {place}; remove one, or give each an id"
         return segment.reject(Reason.DUPLICATE, message)
-    if not any(segment.references):
+    if segment.references and not any(segment.references):
         return segment.reject(Reason.NO_TEXT, "has no transcript; add one")
     if max(len(segment.id), len(segment.recording), len(segment.speaker)) > MAX_NAME_LENGTH:
         message = f"its id, recording or speaker has over {MAX_NAME_LENGTH:,} characters; check the columns"
         return segment.reject(Reason.MALFORMED, message)
-    if _SURROGATE.search(segment.references[0] + segment.speaker):
+    if _SURROGATE.search(segment.text + segment.speaker):
         return segment.reject(Reason.MALFORMED, "its text holds half a surrogate pair; mend the \\u escape")
-    if non_speech := find_non_speech(segment.references[0]):
+    if non_speech := find_non_speech(segment.text):
         return segment.reject(Reason.MALFORMED, non_speech)
     if not (math.isfinite(segment.start) and math.isfinite(segment.end or 0)):
         return segment.reject(Reason.BAD_TIMES, "its times are not finite; mend them")

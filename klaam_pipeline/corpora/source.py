@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 
@@ -87,7 +88,7 @@ class Source:
         if self._listed.get(file):
             return self._listed[file]
         names = file.relative_to(self.path).parts
-        splits = [self._split_of_folder(name) for name in names[:-1]]
+        splits = [self.split_of_folder(name) for name in names[:-1]]
         if by_name and names:
             splits.append(canonical_split(names[-1]))
         return next(filter(None, splits), "train")
@@ -114,7 +115,13 @@ class Source:
         """Return the transcripts of one file, converted to Arabic script if they are Buckwalter."""
         return buckwalter.in_native_script(file, texts, self.options.script)
 
-    def _split_of_folder(self, name: str) -> str | None:
+    def with_options(self, options: CorpusOptions) -> "Source":
+        """Return the same files, to be read with other options. They are not listed again."""
+        source = copy(self)
+        source.options = options
+        return source
+
+    def split_of_folder(self, name: str) -> str | None:
         if name not in self._folder_splits:
             split = canonical_split(name)
             if split in ("dev", "test") and is_title(name):

@@ -81,6 +81,39 @@ def read_text_records(source: Source, kind: str) -> Iterator[tuple[Origin, Recor
     """Yield the records of JSON or of a table. A bad line raises, since skipping it would change a score."""
     file = source.path
     items = read_objects(source, file) if kind == "jsonl" else csv_rows.records(source, file, _layout(source))
+    return _without_rejections(file, items)
+
+
+def read_keyed_records(source: Source) -> Iterator[tuple[Origin, Record]]:
+    """Yield the records of JSON, or of a table whose header names an id, a recording or audio."""
+    file = source.path
+    if not file.is_file():
+        raise InputError(f"{file}: is a folder; give a table or JSON lines")
+    if is_json(source):
+        return _without_rejections(file, read_objects(source, file))
+    layout = keyed_layout(source)
+    if layout is None:
+        raise InputError(f"{file}: has no header that names an id, recording or audio column; add one")
+    return _without_rejections(file, csv_rows.records(source, file, layout))
+
+
+def is_json(source: Source) -> bool:
+    return "".join(source.peek_lines(source.path)[:20]).lstrip().startswith(("{", "["))
+
+
+def keyed_layout(source: Source) -> Layout | None:
+    """Return the layout of a table whose header names an id, a recording or audio, and something else."""
+
+    def is_header(names: Sequence[str]) -> bool:
+        fields = match_columns(tuple(names), source.options)
+        return len(names) > 1 and not fields.keys().isdisjoint(("id", "recording", "audio"))
+
+    return csv_rows.find_header(source, source.path, is_header)
+
+
+def _without_rejections(
+    file: Path, items: Iterator[tuple[Origin, Record] | Rejection]
+) -> Iterator[tuple[Origin, Record]]:
     for item in items:
         if isinstance(item, Rejection):
             raise InputError(f"{file}:{item.line}: {item.message}")

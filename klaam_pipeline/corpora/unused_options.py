@@ -29,7 +29,7 @@ def warn_of_unused_options(source: Source, format: str, find_files: Callable[[So
 
 
 def _is_used(option: str, source: Source, format: str, find_files: Callable[[Source], list[Path]]) -> bool:
-    if option.endswith("_column"):
+    if option.endswith("_column") and option != "label_column":
         return format in _WITH_COLUMNS
     if option == "encoding":
         return format not in _BINARY_FORMATS

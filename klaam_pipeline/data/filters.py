@@ -1,36 +1,26 @@
 """Leaving out the clips that cannot be trained on."""
 
 import logging
-import re
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.clips.model_pass import describe_low_score
-from klaam_pipeline.clips.schema import SCORE_COLUMN
+from klaam_pipeline.clips.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.data.characters import count_characters, is_latin
+from klaam_pipeline.data import text_filters
+from klaam_pipeline.data.balance import apply_balance
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.load import text_edits
+from klaam_pipeline.data.text_filters import Fault, FrameCounter
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.run_layout import LEFT_OUT_NAME
-from klaam_pipeline.sampling.bucketing import Lengths
-from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
+from klaam_pipeline.segment import NO_GROUP
 
 logger = logging.getLogger(__name__)
 
-Counts = NDArray[np.int64]
-FrameCounter = Callable[[Counts], Counts]  # samples to output frames
-_Fault = tuple[str, str]  # a reason and a message
-
 _MAX_NAMED = 10  # clips in a warning
-_DIGIT = re.compile(r"\d")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +36,12 @@ class LeftOut:
 def select_trainable(
     corpora: Sequence[ClipSet], recipe: Recipe, count_frames: FrameCounter
 ) -> tuple[list[ClipSet], list[LeftOut]]:
-    """Return the corpora without the clips that cannot be trained on, and a list of those clips."""
+    """Return the corpora, balanced and without the clips that cannot be trained on, and those clips."""
     kept = []
     all_left_out = []
     faults_by_corpus = [_find_faults(corpus, recipe, count_frames) for corpus in corpora]
-    if recipe.min_char_count:
-        _add_rare_character_faults(corpora, faults_by_corpus, recipe.min_char_count)
+    if recipe.min_char_count and not recipe.classifies:
+        text_filters.add_rare_character_faults(corpora, faults_by_corpus, recipe.min_char_count)
     for corpus, faults in zip(corpora, faults_by_corpus, strict=True):
         rows = [row for row, fault in enumerate(faults) if not fault]
         if len(rows) < len(faults):
@@ -64,125 +54,57 @@ def select_trainable(
             _warn_left_out(left_out)
             all_left_out += left_out
             corpus = corpus.select(rows)
-        kept.append(_limit_speeds(corpus, recipe.speed_perturbation or (), count_frames))
-    return kept, all_left_out
+        if recipe.classifies:
+            kept.append(replace(corpus, max_speeds=math.inf))
+        else:
+            kept.append(text_filters.limit_speeds(corpus, recipe.speed_perturbation or (), count_frames))
+    return apply_balance(kept, recipe), all_left_out
 
 
-def _find_faults(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) -> list[_Fault | None]:
+def _find_faults(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) -> list[Fault | None]:
     """Return each clip's first fault, if it has one."""
     # A prepared folder was cut to its bounds already. Only bounds that the recipe sets narrow them.
     bounds = Bounds(0, LONGEST_CLIP_SECONDS).overridden(recipe.min_seconds, recipe.max_seconds)
-    frame_counts = _frame_counts(corpus.seconds, count_frames)
+    if recipe.classifies:
+        target_faults = _missing(corpus.targets, ("no_label", "has no label; fill it in"))
+    else:
+        target_faults = text_filters.text_faults(corpus, recipe, count_frames)
     score_faults = _score_faults(corpus, recipe.min_align_score)
-    written_faults = _written_faults(corpus, recipe)
-    clips = zip(
-        corpus.seconds.tolist(), corpus.texts, frame_counts, score_faults, written_faults, strict=True
-    )
-    return [
-        bounds.fault(seconds) or written_fault or _text_fault(text, frames) or score_fault
-        for seconds, text, frames, score_fault, written_fault in clips
-    ]
+    clips = zip(corpus.seconds.tolist(), target_faults, score_faults, _balance_faults(corpus), strict=True)
+    return [bounds.fault(seconds) or target or score or balance for seconds, target, score, balance in clips]
 
 
-def _written_faults(corpus: ClipSet, recipe: Recipe) -> Sequence[_Fault | None]:
-    """Return the faults that the recipe's drop_ keys name. Normalising may have hidden them."""
-    if not (recipe.drop_unclear or recipe.drop_digits or recipe.drop_latin):
-        return [None] * len(corpus.texts)
-    edits = text_edits(recipe)
-    written_texts = map(edits.replace, corpus.clips["text"][:])
-    return [_written_fault(*texts, recipe) for texts in zip(written_texts, corpus.texts, strict=True)]
+def _missing(names: list[str], fault: Fault) -> list[Fault | None]:
+    return [fault if name == NO_GROUP else None for name in names]
 
 
-def _written_fault(written: str, normalized: str, recipe: Recipe) -> _Fault | None:
-    if recipe.drop_unclear and has_unclear_speech(written):
-        return "unclear", "has a mark for unclear speech, and drop_unclear is set"
-    if recipe.drop_digits and _DIGIT.search(written) and _DIGIT.search(strip_marks(written)):
-        return "digits", "has digits, and drop_digits is set"
-    if recipe.drop_latin and any(map(is_latin, set(normalized))):
-        return "latin", "has Latin letters, and drop_latin is set"
-    return None
+def _balance_faults(corpus: ClipSet) -> Sequence[Fault | None]:
+    if corpus.balance is None:
+        return [None] * len(corpus.seconds)
+    column = corpus.balance.column
+    return _missing(corpus.group_names(column), ("no_value", f"has no {column} to balance by; fill it in"))
 
 
-def _add_rare_character_faults(
-    corpora: Sequence[ClipSet], faults_by_corpus: list[list[_Fault | None]], min_count: int
-) -> None:
-    """Leave out clips until no character of those that remain is rare. Each makes its others rarer."""
-    while True:
-        remaining = [
-            (faults, row, text)
-            for corpus, faults in zip(corpora, faults_by_corpus, strict=True)
-            for row, text in enumerate(corpus.texts)
-            if not faults[row]
+def _score_faults(corpus: ClipSet, min_score: float | None) -> Sequence[Fault | None]:
+    if min_score and has_scores(corpus.all_columns.schema):
+        return [
+            None
+            if score is None or score >= min_score
+            else ("misaligned", describe_low_score(score, min_score))
+            for score in corpus.column(SCORE_COLUMN)
         ]
-        counts = count_characters(text for _, _, text in remaining)
-        rare = {character for character, count in counts.items() if count < min_count}
-        if not rare:
-            return
-        for faults, row, text in remaining:
-            if not rare.isdisjoint(text):
-                character = min(rare.intersection(text))
-                message = (
-                    f"has {character!r}, seen {counts[character]} times, under min_char_count ({min_count})"
-                )
-                faults[row] = ("rare_character", message)
+    if min_score:
+        logger.warning("%s: has no scores for min_align_score; prepare it with --align_model", corpus.name)
+    return [None] * len(corpus.seconds)
 
 
-def _list_left_out(corpus: ClipSet, faults: Sequence[_Fault | None]) -> list[LeftOut]:
+def _list_left_out(corpus: ClipSet, faults: Sequence[Fault | None]) -> list[LeftOut]:
     left_out = []
-    for clip_id, fault in zip(corpus.clips["id"][:], faults, strict=True):
+    for clip_id, fault in zip(corpus.column("id"), faults, strict=True):
         if fault:
             reason, message = fault
             left_out.append(LeftOut(corpus=corpus.name, id=clip_id, reason=str(reason), message=message))
     return left_out
-
-
-def _can_align(text: str, frames: int) -> bool:
-    # No text needs more than two frames a character, so the first test spares most clips the exact count.
-    return frames >= 2 * len(text) or frames >= ctc_frames_needed(text)
-
-
-def _frame_counts(seconds: Lengths, count_frames: FrameCounter, speed: float = 1.0) -> list[int]:
-    samples = np.rint(seconds * SAMPLE_RATE) / speed
-    return count_frames(samples.astype(np.int64)).tolist()
-
-
-def _limit_speeds(corpus: ClipSet, speeds: Sequence[float], count_frames: FrameCounter) -> ClipSet:
-    """Give each clip the highest of `speeds` that leaves CTC enough frames for its text."""
-    max_speeds = np.ones(len(corpus.seconds))
-    for speed in sorted(speed for speed in speeds if speed > 1):
-        frame_counts = _frame_counts(corpus.seconds, count_frames, speed)
-        is_alignable = list(map(_can_align, corpus.texts, frame_counts))
-        max_speeds[is_alignable] = speed
-    limited = np.count_nonzero(max_speeds < max(speeds, default=1))
-    if limited:
-        logger.info(
-            "%s: %d clips keep their own speed where a faster one would leave too few frames for their text",
-            corpus.name,
-            limited,
-        )
-    return replace(corpus, max_speeds=max_speeds)
-
-
-def _score_faults(corpus: ClipSet, min_score: float | None) -> Sequence[_Fault | None]:
-    if min_score and SCORE_COLUMN in corpus.clips.column_names:
-        return [
-            ("misaligned", describe_low_score(score, min_score)) if score < min_score else None
-            for score in corpus.clips[SCORE_COLUMN][:]
-        ]
-    if min_score:
-        logger.warning("%s: has no scores for min_align_score; prepare it with --align_model", corpus.name)
-    return [None] * len(corpus.texts)
-
-
-def _text_fault(text: str, frames: int) -> _Fault | None:
-    if not text:
-        return "no_text", "has no words once normalised; check its transcript"
-    if not _can_align(text, frames):
-        message = (
-            f"has {frames} frames, and CTC needs {ctc_frames_needed(text)} for its text; check its times"
-        )
-        return "unalignable", message
-    return None
 
 
 def _warn_left_out(left_out: list[LeftOut]) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from datasets import Dataset, concatenate_datasets
+from datasets import Dataset
 
+from klaam_pipeline.data.concatenate import concatenate
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.bucketing import as_lengths
@@ -35,7 +36,7 @@ def interleave(
         epoch: Which epoch to return, from 0. Each continues through the datasets where the last one stopped.
 
     Returns:
-        A `Dataset` with the datasets' columns, in the mixed order.
+        A `Dataset` in the mixed order. It has every dataset's columns, empty where a dataset lacks one.
 
     Raises:
         InputError: `datasets` is not a list of `Dataset`s, one is empty, or a setting is out of range.
@@ -62,4 +63,4 @@ def interleave(
     if shares is None:
         shares = [size / sum(sizes) for size in sizes]
     rows = mixing.mix_rows(amounts, shares, seed, epoch)
-    return concatenate_datasets(list(datasets)).select(rows)
+    return concatenate(datasets).select(rows)

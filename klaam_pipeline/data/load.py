@@ -7,22 +7,31 @@ from functools import cache
 from itertools import product
 from pathlib import Path, PurePosixPath
 
-from datasets import Dataset, concatenate_datasets
+import pyarrow as pa
+from datasets import Dataset
 
 from klaam_pipeline.clips import build, corpus, holdout, prepared_folder, summary
+from klaam_pipeline.clips.groups import require_column, scalar_columns
+from klaam_pipeline.clips.metadata import add_columns
 from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.clips.where import require_known_values
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.selection import Where, read_where
 from klaam_pipeline.corpora import hub_download
+from klaam_pipeline.corpora.metadata_file import read_metadata
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.concatenate import concatenate
+from klaam_pipeline.data.selection import matching, select, select_evaluation, text_edits
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.run_layout import RECIPE_NAME
 from klaam_pipeline.sampling.bucketing import as_lengths
+from klaam_pipeline.scoring.groups import further_columns
 from klaam_pipeline.scoring.protocols import PROTOCOLS
 from klaam_pipeline.segment import Reason, Rejection
-from klaam_pipeline.text.normalization import PROFILES, TextEdits
+from klaam_pipeline.text.normalization import PROFILES
 
 logger = logging.getLogger(__name__)
 
@@ -39,27 +48,56 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
         require_choice("protocol", recipe.protocol, PROTOCOLS)
     loader = _Loader(recipe)
     train_entries, eval_entries = _entries(recipe, loader)
-    train = [loader.load(entry, for_training=True) for entry in train_entries]
-    evaluation = [loader.load(entry, for_training=False) for entry in eval_entries]
+    corpora = [loader.open(entry, for_training=True) for entry in train_entries]
+    corpora += [loader.open(entry, for_training=False) for entry in eval_entries]
+    _require_known_values(corpora, recipe)
+    train_corpora = zip(corpora, train_entries, strict=False)
+    train = [select(corpus, entry, recipe, for_training=True) for corpus, entry in train_corpora]
+    evaluation = select_evaluation(corpora[len(train) :], eval_entries, recipe)
+    _require_group_columns(evaluation or train, recipe)
     _warn_of_leaks(train, evaluation)
     return train, evaluation
 
 
+def load_evaluation(recipe: Recipe) -> list[ClipSet]:
+    """Return a recipe's evaluation corpora, without reading those that it trains on."""
+    loader = _Loader(recipe)
+    train_entries, eval_entries = _entries(recipe, loader)
+    if not eval_entries:
+        raise InputError("the recipe has nothing to evaluate on; list a corpus under eval, or give a corpus")
+    corpora = [loader.open(entry, for_training=False) for entry in eval_entries]
+    if not train_entries:  # otherwise a value may be theirs alone
+        _require_known_values(corpora, recipe)
+    evaluation = select_evaluation(corpora, eval_entries, recipe)
+    _require_group_columns(evaluation, recipe)
+    return evaluation
+
+
 def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
     """Return one corpus as evaluation uses it, with its long clips."""
-    return _Loader(recipe).load(entry, for_training=False)
+    (corpus,) = load_evaluation(replace(recipe, train=(), eval=(entry,), dataset_name=None))
+    return corpus
 
 
-def text_edits(recipe: Recipe) -> TextEdits:
-    return TextEdits.of(recipe.chars_to_ignore, recipe.replacements)
-
-
-def training_text(run: Path) -> list[str]:
+def training_text(run: Path, where: Where | None = None) -> list[str]:
     """Return the transcripts of a run's training corpora, without the clips that it set aside."""
     recipe = load_recipe(run / RECIPE_NAME)
-    train, _ = load_data(replace(recipe, eval=()))
+    train, _ = load_data(replace(recipe, eval=(), group_by=None))
+    conditions = read_where(where)
+    require_known_values([corpus.all_columns for corpus in train], conditions, run)
     edits = text_edits(recipe)
-    return [edits.replace(text) for clip_set in train for text in clip_set.clips["text"][:]]
+    return [edits.replace(text) for corpus in train for text in matching(corpus, conditions).column("text")]
+
+
+def _require_known_values(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
+    names = ", ".join(dict.fromkeys(corpus.name for corpus in corpora))
+    require_known_values([corpus.all_columns for corpus in corpora], read_where(recipe.where), names)
+
+
+def _require_group_columns(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
+    for column in further_columns(recipe.group_by):
+        if not any(column in scalar_columns(corpus.all_columns) for corpus in corpora):
+            require_column(corpora[0].all_columns, column, "group_by", corpora[0].name)
 
 
 def _entries(recipe: Recipe, loader: "_Loader") -> tuple[Sequence[CorpusEntry], Sequence[CorpusEntry]]:
@@ -89,11 +127,13 @@ def _split_to_score(splits: list[str], train_split_name: str | None) -> str | No
 
 def _warn_of_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> None:
     """Warn of recordings that are in a training corpus and in an evaluation corpus."""
-    recordings = {id(clip_set): set(clip_set.clips["recording"][:]) for clip_set in [*train, *evaluation]}
+    if not evaluation:
+        return
+    recordings = {id(clip_set): _distinct(clip_set, "recording") for clip_set in [*train, *evaluation]}
     for train_set, eval_set in product(train, evaluation):
         train_names = recordings[id(train_set)]
         eval_names = recordings[id(eval_set)]
-        if _corpus_names(train_set).isdisjoint(_corpus_names(eval_set)):
+        if _distinct(train_set, "corpus").isdisjoint(_distinct(eval_set, "corpus")):
             train_names = _distinctive_names(train_names)
             eval_names = _distinctive_names(eval_names)
         if leaked := train_names & eval_names:
@@ -101,9 +141,8 @@ def _warn_of_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> N
             logger.warning("%s", holdout.describe_leak(leaked, between))
 
 
-def _corpus_names(clip_set: ClipSet) -> set[str]:
-    """Return the corpora that the clips were cut from. A mixed dataset has several."""
-    return set(clip_set.clips.data.column("corpus").unique().to_pylist())
+def _distinct(clip_set: ClipSet, column: str) -> set[str]:
+    return set(clip_set.array(column).unique().to_pylist())
 
 
 def _distinctive_names(recordings: set[str]) -> set[str]:
@@ -121,15 +160,15 @@ class _Loader:
     def splits(self, entry: CorpusEntry) -> list[str]:
         """Return the splits that a corpus has, without cutting it."""
         location = self._locate(entry)
-        options = _corpus_options(entry)
+        options = _corpus_options(entry, self._recipe)
         if isinstance(location, Path) and prepared_folder.is_prepared(location):
             return list(prepared_folder.read_manifest(location).clips)
         if isinstance(location, str) and not (options.dev_share or options.test_share):
             return hub_download.hub_splits(location, options.config)
         return self._read(location, options).splits
 
-    def load(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
-        recipe = self._recipe
+    def open(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
+        """Return all the clips of an entry's split, without their targets."""
         folders = set()
         datasets = []
         splits = self._splits_to_load(entry, for_training)
@@ -137,11 +176,11 @@ class _Loader:
             folder, dataset = self._load_split(entry, split, for_training)
             folders.add(folder)
             datasets.append(dataset)
-        clips = concatenate_datasets(datasets) if len(datasets) > 1 else datasets[0]
-        limit = recipe.max_train_samples if for_training else recipe.max_eval_samples
-        if limit:
-            clips = clips.select(range(min(limit, len(clips))))
-        edits = text_edits(recipe)
+        clips = concatenate(datasets)
+        columns = clips.data.table.drop_columns("audio")
+        location = self._locate(entry)
+        if entry.metadata_file and isinstance(location, Path) and prepared_folder.is_prepared(location):
+            columns = _with_metadata_file(columns, corpus.find_metadata_file(location, entry.metadata_file))
         rejections = [] if for_training else _rejections(folders, splits)
         too_long = _row_names(row for row in rejections if row.reason == Reason.TOO_LONG)
         if too_long:
@@ -149,8 +188,10 @@ class _Loader:
         return ClipSet(
             name=entry.name,
             clips=clips,
-            seconds=as_lengths(clips["seconds"]),
-            texts=[edits.normalize(text, recipe.normalization) for text in clips["text"][:]],
+            seconds=as_lengths(columns["seconds"].to_numpy()),
+            targets=[],
+            all_columns=columns,
+            crop_seconds=self._recipe.window_seconds,
             probability=entry.probability,
             rejected=_row_names(rejections),
             too_long=too_long,
@@ -171,13 +212,13 @@ class _Loader:
     def _load_split(self, entry: CorpusEntry, split: str, for_training: bool) -> tuple[Path, Dataset]:
         """Return the prepared folder of one split, and its clips."""
         location = self._locate(entry)
-        options = _corpus_options(entry)
+        options = _corpus_options(entry, self._recipe)
         if not (isinstance(location, Path) and prepared_folder.is_prepared(location)):
             folder = self._prepare(location, options, split, for_training)
             (clips,) = prepared_folder.load(folder).values()
             return folder, clips
-        # A prepared folder holds one config, so naming it changes nothing.
-        if replace(options, config=None) != CorpusOptions():
+        # A prepared folder holds one config, so naming it changes nothing. The other two apply later.
+        if replace(options, config=None, label_column=None, metadata_file=None) != CorpusOptions():
             raise InputError(
                 f"{location}: is already prepared; give the options that read it to prepare instead"
             )
@@ -222,5 +263,11 @@ def _row_names(rejections: Iterable[Rejection]) -> list[str]:
     return sorted({rejection.id or f"{rejection.file}:{rejection.line}" for rejection in rejections})
 
 
-def _corpus_options(entry: CorpusEntry) -> CorpusOptions:
-    return CorpusOptions(**{field.name: getattr(entry, field.name) for field in fields(CorpusOptions)})
+def _corpus_options(entry: CorpusEntry, recipe: Recipe) -> CorpusOptions:
+    options = {field.name: getattr(entry, field.name) for field in fields(CorpusOptions)}
+    return replace(CorpusOptions(**options), label_column=recipe.label_column_of(entry))
+
+
+def _with_metadata_file(columns: pa.Table, file: Path) -> pa.Table:
+    cells = read_metadata(file, columns["id"].to_pylist(), columns["recording"].to_pylist())
+    return add_columns(columns, cells)

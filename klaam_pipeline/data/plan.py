@@ -1,17 +1,21 @@
 """Making a recipe's schedule of batches, and summarising what it will train on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
+import pyarrow as pa
 
 from klaam_pipeline import terminal
+from klaam_pipeline.clips.groups import GroupSizes, describe_groups, measure_groups, sum_groups
+from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.balance import corpus_shares
 from klaam_pipeline.data.characters import UnusualCharacter, describe_unusual, find_unusual
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.sampling import mixing
+from klaam_pipeline.sampling.label_mixing import Labels
 from klaam_pipeline.sampling.schedule import Batching, Schedule
 
 MAX_WORLD_SIZE = 16_384
@@ -36,6 +40,8 @@ class Plan:
     """What a run will train on. `plan` prints it, and a run stores it."""
 
     corpora: list[CorpusPlan]
+    task: str
+    groups: dict[str, GroupSizes]  # of the clips to train on, by column
     mix_by: str
     world_size: int
     batch_seconds: float
@@ -47,6 +53,7 @@ class Plan:
     share_drift: float  # the furthest that a corpus is from its share in a quarter of the run
     normalization: str
     unusual_characters: list[UnusualCharacter]
+    single_label_share: float  # of a classifier's batches, those that hold only one class
     is_estimate: bool  # whether the figures are scaled up from the start of a very long run
 
     def __str__(self) -> str:
@@ -63,6 +70,7 @@ class Plan:
         ]
         lines = [
             terminal.table(["corpus", "clips", "hours", "share of clips", "share of audio", "repeats"], rows),
+            *(f"\n{table}\n" for table in describe_groups(self.groups)),
             f"{self.steps:,} steps on {self.world_size} device(s): {self.epochs:.2f} epochs, "
             f"{terminal.duration(self.hours * 3600)} of audio",
             f"{self.clips_per_batch:.1f} clips a batch of {self.batch_seconds:g} s, "
@@ -71,6 +79,11 @@ class Plan:
         if len(self.corpora) > 1:
             lines.append(
                 f"In every quarter of the run the shares hold within {100 * self.share_drift:.1f} points"
+            )
+        if self.single_label_share:
+            lines.append(
+                f"{self.single_label_share:.1%} of the batches hold only one class; raise batch_seconds, or "
+                "balance the classes with balance_by"
             )
         if self.is_estimate:
             lines.append(f"These figures are estimated from the first {MAX_WALKED_BATCHES:,} batches")
@@ -86,8 +99,6 @@ def make_schedule(
     if not 1 <= world_size <= MAX_WORLD_SIZE:
         raise InputError(f"world_size is {world_size}; give 1 to {MAX_WORLD_SIZE:,}")
     arguments = recipe.training_arguments
-    sizes = [float(mixing.amounts_of(corpus.seconds, recipe.mix_by).sum()) for corpus in corpora]
-    probabilities = [corpus.probability for corpus in corpora if corpus.probability is not None]
     data_seed = arguments.get("data_seed")
     batching = Batching(
         batch_seconds,
@@ -99,22 +110,24 @@ def make_schedule(
     )
     max_speeds = [np.broadcast_to(corpus.max_speeds, corpus.seconds.shape) for corpus in corpora]
     return Schedule(
-        [corpus.seconds for corpus in corpora],
-        mixing.resolve_shares(sizes, probabilities or None, recipe.temperature),
+        [corpus.played_seconds for corpus in corpora],
+        corpus_shares(corpora, recipe),
         batching,
         fastest=np.concatenate(max_speeds),
+        labels=_label_numbers(corpora) if recipe.classifies else None,
         mix_by=recipe.mix_by,
         epochs=arguments["num_train_epochs"],
         max_steps=arguments["max_steps"] if arguments["max_steps"] > 0 else None,
     )
 
 
-def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, normalization: str) -> Plan:
+def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, recipe: Recipe) -> Plan:
     """Return the plan of a schedule, by walking the same batches that training will draw."""
     clips = np.zeros((4, len(corpora)))  # (quarter of the run, corpus)
     seconds = np.zeros_like(clips)
     padded_seconds = 0.0
     batches = 0
+    single_label_batches = 0
     walked = min(len(schedule), MAX_WALKED_BATCHES)
     scale = len(schedule) / walked
     for batch in islice(schedule, walked):
@@ -126,6 +139,8 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, n
         if len(lengths):
             padded_seconds += lengths.max() * len(lengths)
             batches += 1
+            if schedule.labels is not None and np.ptp(schedule.labels[batch.rows]) == 0:
+                single_label_batches += 1
     amounts = seconds if schedule.mix_by == "seconds" else clips
     amounts = amounts[clips.any(axis=1)]  # a very short run has empty quarters
     shares = schedule.shares or amounts.sum(axis=0) / amounts.sum()
@@ -143,6 +158,8 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, n
             )
             for number, corpus in enumerate(corpora)
         ],
+        task=recipe.task,
+        groups=_measure_groups(corpora, recipe),
         mix_by=schedule.mix_by,
         world_size=world_size,
         batch_seconds=schedule.batching.batch_seconds,
@@ -152,7 +169,30 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, n
         clips_per_batch=float(clips.sum() / batches),
         padding=max(0.0, float(1 - seconds.sum() / padded_seconds)),
         share_drift=float(np.abs(shares_by_quarter - shares).max()),
-        normalization=normalization,
-        unusual_characters=find_unusual(text for corpus in corpora for text in corpus.texts),
+        normalization=recipe.normalization,
+        unusual_characters=[] if recipe.classifies else find_unusual(_all_targets(corpora)),
+        single_label_share=single_label_batches / batches,
         is_estimate=scale > 1,
     )
+
+
+def _all_targets(corpora: Sequence[ClipSet]) -> Iterator[str]:
+    return chain.from_iterable(corpus.targets for corpus in corpora)
+
+
+def _label_numbers(corpora: Sequence[ClipSet]) -> Labels:
+    return pa.array(_all_targets(corpora), pa.string()).dictionary_encode().indices.to_numpy()
+
+
+def _measure_groups(corpora: Sequence[ClipSet], recipe: Recipe) -> dict[str, GroupSizes]:
+    """Return the hours by each column of group_by, or else by those that hold categories."""
+    wanted = [name for name in recipe.group_by or () if name != "length"]
+    measured = []
+    for corpus in corpora:
+        names = [name for name in corpus.all_columns.column_names if name not in SCHEMA.names]
+        columns = {name: corpus.array(name) for name in ["seconds", *names]}
+        for name in wanted:
+            if name not in columns:
+                columns[name] = pa.array(corpus.group_names(name))
+        measured.append(measure_groups(pa.table(columns), wanted))
+    return sum_groups(measured)

@@ -31,9 +31,11 @@ def run_demo(output_dir: Path, flags: Sequence[str] = ()) -> str:
         raise
     if not result.finished:
         return _INTERRUPTED
-    if not (result.first_validation and result.latest_validation):
+    before = result.first_validation
+    after = result.latest_validation
+    if not (isinstance(before, ValidationResult) and isinstance(after, ValidationResult)):
         return f"The model is in {output_dir}"
-    return _compare(result.first_validation, result.latest_validation, output_dir)
+    return _compare(before, after, output_dir)
 
 
 def _compare(before: ValidationResult, after: ValidationResult, output_dir: Path) -> str:

@@ -1,7 +1,7 @@
 """Scoring a model on a corpus."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,7 +20,6 @@ from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.run_layout import is_run
 from klaam_pipeline.scoring.error_rates import Results, Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.scoring.summary import RATE_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -33,28 +32,37 @@ def require_free(folder: Path) -> None:
         )
 
 
-def evaluate(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, folder: Path | None) -> Results:
-    """Decode and score `corpus`, and return what metrics.json holds.
+def evaluate(
+    decoder: Decoder,
+    corpora: Sequence[ClipSet],
+    rules: ScoringRules,
+    folder: Path | None,
+    group_by: Sequence[str] = (),
+) -> Results:
+    """Decode and score the corpora, and return what metrics.json holds.
 
     The result files are written to `folder`. If that is None, nothing is written.
     """
-    hypotheses = [""] * len(corpus.seconds)
-    greedy_hypotheses = [""] * len(corpus.seconds)
-    for row, emissions in emit_corpus(decoder, corpus):
-        hypotheses[row] = join_words(decoder.decode(emissions))
-        if decoder.lm:
-            greedy_hypotheses[row] = join_words(decoder.decode_greedily(emissions))
+    hypotheses: list[str] = []
+    greedy_hypotheses: list[str] = []
+    for corpus in corpora:
+        first_row = len(hypotheses)
+        hypotheses += [""] * len(corpus.seconds)
+        greedy_hypotheses += [""] * len(corpus.seconds)
+        for row, emissions in emit_corpus(decoder, corpus):
+            hypotheses[first_row + row] = join_words(decoder.decode(emissions))
+            if decoder.lm:
+                greedy_hypotheses[first_row + row] = join_words(decoder.decode_greedily(emissions))
 
     details: Results = {"model": decoder.model.name, "dtype": dtype_name(decoder.model.dtype), "lm": None}
     if decoder.lm:
-        details["lm"] = _describe_lm(decoder, corpus)
-        greedy = Scores(utterances_of([corpus], greedy_hypotheses), rules).results()
-        details["greedy"] = {key: greedy[key] for key in RATE_NAMES if key in greedy}
+        details["lm"] = _describe_lm(decoder, corpora)
+        details["greedy"] = Scores(utterances_of(corpora, greedy_hypotheses), rules).rates()
 
-    scores = Scores(utterances_of([corpus], hypotheses), rules)
+    scores = Scores(utterances_of(corpora, hypotheses, group_by), rules)
     if folder is None:
-        return collect_metrics(scores, [corpus], details)
-    return write_evaluation(folder, scores, [corpus], details)
+        return collect_metrics(scores, corpora, details)
+    return write_evaluation(folder, scores, corpora, details)
 
 
 def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissions]]:
@@ -74,10 +82,10 @@ def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissi
         yield from progress.track(emitted, total=len(rows), description="Decoding clips")
 
 
-def _describe_lm(decoder: Decoder, corpus: ClipSet) -> Results:
-    """Return the language model's entry in the metrics, and warn if it was tuned on `corpus`."""
-    clips_digest = lm_weights.digest_ids(corpus.clips["id"][:])
-    tuned_on_these_clips = decoder.tuned is not None and decoder.tuned.clips_digest == clips_digest
+def _describe_lm(decoder: Decoder, corpora: Sequence[ClipSet]) -> Results:
+    """Return the language model's entry in the metrics, and warn if it was tuned on one of the corpora."""
+    digests = [lm_weights.digest_ids(corpus.column("id")) for corpus in corpora]
+    tuned_on_these_clips = decoder.tuned is not None and decoder.tuned.clips_digest in digests
     if tuned_on_these_clips:
         logger.warning("The language model's weights were tuned on these clips, which flatters the score")
     return {"file": str(decoder.lm), **asdict(decoder.weights), "tuned_on_these_clips": tuned_on_these_clips}

@@ -2,7 +2,7 @@
 
 import base64
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,52 +11,68 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.files import write_json, write_json_lines
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring.error_rates import Results, Scored, Scores, Utterance
+from klaam_pipeline.scoring.groups import further_columns
 
 WORST_CLIPS = 12
 
 
-def utterances_of(corpora: Sequence[ClipSet], hypotheses: Sequence[str]) -> list[Utterance]:
-    """Pair each clip with its hypothesis. `hypotheses` has those of all the corpora, end to end."""
-    remaining = iter(hypotheses)
-    utterances = []
+def describe_clips(corpora: Sequence[ClipSet], group_by: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield each clip's id, and all that a score can be grouped by."""
+    group_columns = further_columns(group_by)
     for corpus in corpora:
-        columns = [corpus.clips[name][:] for name in ("id", "references", "speaker", "seconds")]
-        origins = corpus.clips["corpus"][:]
+        origins = corpus.column("corpus")
         is_mixed = len(set(origins)) > 1  # as after `interleave`
-        for clip_id, references, speaker, seconds, origin in zip(*columns, origins, strict=True):
-            utterance = Utterance(
-                id=clip_id,
-                text=next(remaining),
-                references=tuple(references),
-                corpus=corpus.name,
-                speaker=f"{origin}/{speaker}" if is_mixed and speaker else speaker,
-                seconds=seconds,
-            )
-            utterances.append(utterance)
-    return utterances
+        columns = [corpus.column(name) for name in ("id", "speaker", "seconds")]
+        groups = map(corpus.group_names, group_columns)
+        for origin, clip_id, speaker, seconds, *values in zip(origins, *columns, *groups, strict=True):
+            yield {
+                "id": clip_id,
+                "corpus": corpus.name,
+                "speaker": f"{origin}/{speaker}" if is_mixed and speaker else speaker,
+                "seconds": seconds,
+                "groups": dict(zip(group_columns, values, strict=True)),
+            }
+
+
+def utterances_of(
+    corpora: Sequence[ClipSet], hypotheses: Sequence[str], group_by: Sequence[str] = ()
+) -> list[Utterance]:
+    """Pair each clip with its hypothesis. `hypotheses` has those of all the corpora, end to end."""
+    references = [tuple(texts) or ("",) for corpus in corpora for texts in corpus.column("references")]
+    clips = zip(describe_clips(corpora, group_by), hypotheses, references, strict=True)
+    return [Utterance(text=text, references=texts, **clip) for clip, text, texts in clips]
+
+
+def unscored_rows(corpora: Sequence[ClipSet]) -> Results:
+    return {
+        "rejected_rows": [row_id for corpus in corpora for row_id in corpus.rejected],
+        "too_long_rows": [row_id for corpus in corpora for row_id in corpus.too_long],
+    }
 
 
 def collect_metrics(scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:
     """Return what metrics.json holds: the error rates, `details` of the decoding, and the rejected rows."""
-    rejected_ids = [row_id for corpus in corpora for row_id in corpus.rejected]
-    too_long_ids = [row_id for corpus in corpora for row_id in corpus.too_long]
-    return scores.results() | details | {"rejected_rows": rejected_ids, "too_long_rows": too_long_ids}
+    return scores.results() | details | unscored_rows(corpora)
 
 
 def write_evaluation(folder: Path, scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:
     """Write the hypotheses, the worst clips and the metrics to `folder`, and return the metrics."""
     metrics = collect_metrics(scores, corpora, details)
     folder.mkdir(parents=True, exist_ok=True)
-    write_json_lines(folder / HYPOTHESES_NAME, [asdict(utterance) for utterance in scores.utterances])
+    write_json_lines(folder / HYPOTHESES_NAME, list(map(_as_row, scores.utterances)))
     write_json_lines(folder / WORST_CLIPS_NAME, _worst_clips(scores.rows, corpora))
     write_json(folder / METRICS_NAME, metrics)
     return metrics
 
 
+def _as_row(utterance: Utterance) -> dict[str, Any]:
+    return {key: value for key, value in asdict(utterance).items() if value != {}}
+
+
 def _worst_clips(rows: Sequence[Scored], corpora: Sequence[ClipSet]) -> list[dict[str, Any]]:
     """Return the clips with the highest WER. They hold their audio, so that a report needs no corpus."""
     clips_by_corpus = {corpus.name: corpus.clips for corpus in corpora}
-    ids_by_corpus = {corpus.name: corpus.clips["id"][:] for corpus in corpora}
+    ids_by_corpus = {corpus.name: corpus.column("id") for corpus in corpora}
     worst = []
     for row in heapq.nlargest(WORST_CLIPS, rows, key=_smoothed_wer):
         if not row.words[0].errors:
@@ -64,7 +80,7 @@ def _worst_clips(rows: Sequence[Scored], corpora: Sequence[ClipSet]) -> list[dic
         utterance = row.utterance
         index = ids_by_corpus[utterance.corpus].index(utterance.id)
         flac = clips_by_corpus[utterance.corpus][index]["audio"]["bytes"]
-        worst.append(asdict(utterance) | {"flac_base64": base64.b64encode(flac).decode()})
+        worst.append(_as_row(utterance) | {"flac_base64": base64.b64encode(flac).decode()})
     return worst
 
 

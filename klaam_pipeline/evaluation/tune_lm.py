@@ -54,7 +54,7 @@ class TuningResult:
 def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, lm: Path) -> TuningResult:
     """Search for the weights with the lowest WER on `corpus`, and save them if the model is local."""
     sample = _sample_evenly(corpus)
-    references = [rules(text) for text in sample.clips["text"][:]]
+    references = [rules(text) for text in sample.column("text")]
     emitted = list(emit_corpus(decoder, sample))
 
     def count_errors(decode: Callable[[Emissions], list[Word]]) -> tuple[int, int]:
@@ -76,7 +76,7 @@ def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, lm: Path) -> Tu
     is_local = folder.is_dir()
     if is_local:
         lm_digest = lm_weights.digest_file(lm)
-        clips_digest = lm_weights.digest_ids(corpus.clips["id"][:])
+        clips_digest = lm_weights.digest_ids(corpus.column("id"))
         TunedWeights(weights=best, lm_digest=lm_digest, clips_digest=clips_digest).save(folder)
     return TuningResult(
         weights=best,

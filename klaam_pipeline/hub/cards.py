@@ -6,14 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from huggingface_hub import CardData, DatasetCardData, EvalResult, ModelCardData
 
+from klaam_pipeline.clips.groups import MAX_SHOWN, measure_groups
 from klaam_pipeline.clips.prepared_folder import Manifest
+from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.corpora.hub_download import HUB_ID
 from klaam_pipeline.segment import Rejection
 
 CARD_NAME = "README.md"
-_TASK = "automatic-speech-recognition"
+_RECOGNITION = "automatic-speech-recognition"
+_CLASSIFICATION = "audio-classification"
+_RATE_NAMES = {"wer": "WER", "cer": "CER", "accuracy": "Accuracy"}
 _LANGUAGE = "ar"
 _TAG = "klaam-pipeline"
 _UNKNOWN_LICENSE = "unknown"
@@ -24,28 +30,28 @@ _MARKUP_CHARACTER = re.compile(r"[\\`*_\[\]<>|&#!~$]")
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusResult:
-    """A model's error rates on one evaluation corpus, as fractions."""
+    """A model's rates on one evaluation corpus or group, as fractions."""
 
     name: str
-    wer: float
-    cer: float
+    rates: dict[str, float]  # wer and cer, or accuracy
 
 
 def dataset_card(
     manifest: Manifest,
     *,
     shards: Mapping[str, Sequence[str]],
-    seconds: Sequence[float],
     rejections: Sequence[Rejection],
     license: str | None,
+    clips: pa.Table,
 ) -> str:
-    """Return a dataset's README. `shards` has each split's file names, and `seconds` each clip's length."""
+    """Return a dataset's README. `shards` has each split's file names, and `clips` the rows of all splits."""
+    has_text = pc.any(pc.not_equal(clips["text"], "")).as_py()
     # Every shard is named, so that an unfinished push fails to load and is not taken for the whole.
     data_files = [{"split": split, "path": list(names)} for split, names in shards.items()]
     card_data = DatasetCardData(
         language=[_LANGUAGE],
         license=license or _UNKNOWN_LICENSE,
-        task_categories=[_TASK],
+        task_categories=[_RECOGNITION if has_text else _CLASSIFICATION],
         tags=[_TAG],
         configs=[{"config_name": "default", "data_files": data_files}],
     )
@@ -67,16 +73,34 @@ def dataset_card(
     return _readme(
         card_data,
         f"# {_escape(manifest.name)}",
-        "Speech clips with transcripts, prepared with klaam-pipeline.",
+        f"Speech clips with {'transcripts' if has_text else 'labels'}, prepared with klaam-pipeline.",
         "## Splits",
         _table(["Split", "Clips", "Hours"], split_rows),
         "## Clip lengths",
-        _code_block(_histogram(seconds)),
+        _code_block(_histogram(clips["seconds"].to_pylist())),
+        "## Columns",
+        _columns_section(clips),
         "## Source and licence",
         f"Read from {_escape(source)}, in the `{manifest.format}` format. {_license_sentence(license)}",
         "## How it was cut",
         "\n".join(f"- {step}" for step in steps),
     )
+
+
+def _columns_section(clips: pa.Table) -> str:
+    standard = ", ".join(f"`{name}`" for name in SCHEMA.names)
+    others = [field for field in clips.schema if field.name not in SCHEMA.names]
+    if not others:
+        return f"Every clip has {standard}."
+    categories = measure_groups(clips)
+    rows = []
+    for field in others:
+        sizes = list(categories.get(field.name, {}).items())[:MAX_SHOWN]
+        hours = ", ".join(f"{_escape(name)} {size['hours']:,.2f}" for name, size in sizes)
+        rows.append(
+            (_escape(field.name), str(field.type), f"{len(clips) - clips[field.name].null_count:,}", hours)
+        )
+    return f"Besides {standard}:\n\n{_table(['Column', 'Type', 'Clips with a value', 'Hours'], rows)}"
 
 
 def model_card(
@@ -87,43 +111,50 @@ def model_card(
     normalization: str,
     recipe_yaml: str,
     license: str | None,
+    labels: Sequence[str] = (),
 ) -> str:
-    """Return a fine-tuned model's README."""
+    """Return a fine-tuned model's README. Only a classifier has `labels`."""
+    task = _CLASSIFICATION if labels else _RECOGNITION
+    kind = "A CTC speech recogniser"
+    method = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
+    if labels:
+        kind = f"A classifier ({_escape(', '.join(labels)[:1000])})"
+        method = "Each clip was scored whole, as the mean of its windows' logits."
     card_data = ModelCardData(
         language=[_LANGUAGE],
         license=license or _UNKNOWN_LICENSE,
         tags=[_TAG],
         library_name="transformers",
-        pipeline_tag=_TASK,
+        pipeline_tag=task,
         base_model=base_model if HUB_ID.fullmatch(base_model) else None,
         # Without results, a name would be written as a key of its own.
         model_name=repo_id.rpartition("/")[2] if results else None,
-        eval_results=_eval_results(results) or None,
+        eval_results=_eval_results(results, task) or None,
     )
-    usage = f'from transformers import pipeline\n\npipeline("{_TASK}", model="{repo_id}")("speech.wav")'
+    usage = f'from transformers import pipeline\n\npipeline("{task}", model="{repo_id}")("speech.wav")'
     return _readme(
         card_data,
         f"# {_escape(repo_id)}",
-        f"A CTC speech recogniser for 16 kHz audio, fine-tuned from {_escape(base_model)} "
+        f"{kind} for 16 kHz audio, fine-tuned from {_escape(base_model)} "
         f"with klaam-pipeline. {_license_sentence(license)}",
         _code_block(usage, "python"),
         "## Results",
-        _results_section(results, normalization),
+        _results_section(results, method),
         "## Recipe",
         _code_block(recipe_yaml, "yaml"),
     )
 
 
-def _eval_results(results: Sequence[CorpusResult]) -> list[EvalResult]:
+def _eval_results(results: Sequence[CorpusResult], task: str) -> list[EvalResult]:
     """Return the rates in percent, for the Hub's model index."""
     dataset_types = [re.sub(r"[^\w.-]", "_", corpus.name, flags=re.ASCII) for corpus in results]
     eval_results = []
     for corpus, dataset_type in zip(results, dataset_types, strict=True):
         # Arabic names of one length get the same type, and would be merged unless a config told them apart.
         is_ambiguous = dataset_types.count(dataset_type) > 1
-        for metric, rate in (("wer", corpus.wer), ("cer", corpus.cer)):
+        for metric, rate in corpus.rates.items():
             eval_result = EvalResult(
-                task_type=_TASK,
+                task_type=task,
                 dataset_name=corpus.name,
                 dataset_type=dataset_type,
                 dataset_config=corpus.name if is_ambiguous else None,
@@ -134,12 +165,11 @@ def _eval_results(results: Sequence[CorpusResult]) -> list[EvalResult]:
     return eval_results
 
 
-def _results_section(results: Sequence[CorpusResult], normalization: str) -> str:
+def _results_section(results: Sequence[CorpusResult], method: str) -> str:
     if not results:
         return "The model was not evaluated."
-    method = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
-    rows = [(_escape(corpus.name), f"{corpus.wer:.2%}", f"{corpus.cer:.2%}") for corpus in results]
-    return f"{method}\n\n{_table(['Corpus', 'WER', 'CER'], rows)}"
+    rows = [(_escape(corpus.name), *(f"{rate:.2%}" for rate in corpus.rates.values())) for corpus in results]
+    return f"{method}\n\n{_table(['Corpus', *(_RATE_NAMES[key] for key in results[0].rates)], rows)}"
 
 
 def _readme(card_data: CardData, *paragraphs: str) -> str:

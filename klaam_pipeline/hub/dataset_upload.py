@@ -41,15 +41,19 @@ class DatasetUpload:
         self._manifest = prepared_folder.read_manifest(folder)
         self.shards: list[Shard] = []
         shard_names = {}
-        seconds = []
+        tables = []
         for split, clips in prepared_folder.load(folder).items():
             split_shards = self._plan_shards(split, clips)
             self.shards += split_shards
             shard_names[split] = [shard.name for shard in split_shards]
-            seconds += clips["seconds"][:]
+            tables.append(clips.data.table)
         rejections = prepared_folder.read_rejections(folder)
         self.card = dataset_card(
-            self._manifest, shards=shard_names, seconds=seconds, rejections=rejections, license=license
+            self._manifest,
+            shards=shard_names,
+            clips=pa.concat_tables(tables),
+            rejections=rejections,
+            license=license,
         )
 
     @property

@@ -1,16 +1,21 @@
 """Uploading a finished run to the Hub as a model."""
 
 import json
-import re
 from dataclasses import replace
 from pathlib import Path
 
-from klaam_pipeline.config.load import load_recipe, to_yaml
+from klaam_pipeline.config.load import load_recipe, to_yaml, with_metadata_files
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.corpora.hub_download import is_hub_id
 from klaam_pipeline.hub.cards import CARD_NAME, CorpusResult, model_card
 from klaam_pipeline.hub.repository import Repository
-from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, NESTED_PROCESSOR_NAME, RECIPE_NAME, RESULTS_NAME
+from klaam_pipeline.run_layout import (
+    LM_WEIGHTS_NAME,
+    MODEL_CONFIG_NAME,
+    NESTED_PROCESSOR_NAME,
+    RECIPE_NAME,
+    RESULTS_NAME,
+)
 
 # This leaves out checkpoints, the pickled arguments, and transcripts of a corpus that may not be shared.
 _UPLOADED_PATTERNS = (
@@ -25,14 +30,13 @@ _UPLOADED_PATTERNS = (
     RESULTS_NAME,
 )
 _UNSHARED_ARGUMENTS = ("output_dir", "resume_from_checkpoint", "push_to_hub", "hub_model_id")
-_CORPUS_CER_KEY = re.compile(r"eval_(?P<corpus>.+)_cer", re.DOTALL)
 
 
 class ModelUpload:
     """The files and the card of a finished run, with no local path in them."""
 
     def __init__(self, folder: Path, repo_id: str, license: str | None) -> None:
-        recipe = _without_local_paths(load_recipe(folder / RECIPE_NAME))
+        recipe = _without_local_paths(with_metadata_files(load_recipe(folder / RECIPE_NAME), _shareable_path))
         self._recipe_yaml = to_yaml(recipe)
         self._files: dict[str, Path] = {}
         for pattern in _UPLOADED_PATTERNS:
@@ -40,7 +44,8 @@ class ModelUpload:
         self.card = model_card(
             repo_id,
             base_model=recipe.model_name_or_path,
-            results=_read_corpus_results(folder),
+            results=_read_corpus_results(folder, ("accuracy",) if recipe.classifies else ("wer", "cer")),
+            labels=_read_labels(folder) if recipe.classifies else (),
             normalization=recipe.protocol or recipe.normalization,
             recipe_yaml=self._recipe_yaml,
             license=license,
@@ -63,14 +68,20 @@ class ModelUpload:
         destination.commit("Add the model", {**self._files, **generated}, delete=stale)
 
 
-def _read_corpus_results(folder: Path) -> list[CorpusResult]:
+def _read_corpus_results(folder: Path, rates: tuple[str, ...]) -> list[CorpusResult]:
+    """Return the rates of each corpus and group, from the keys eval_<name>_<rate>."""
     run_results = json.loads((folder / RESULTS_NAME).read_bytes())
-    corpus_results = []
-    for key, cer in run_results.items():
-        if match := _CORPUS_CER_KEY.fullmatch(key):
-            name = match["corpus"]
-            corpus_results.append(CorpusResult(name=name, wer=run_results[f"eval_{name}_wer"], cer=cer))
-    return corpus_results
+    ending = f"_{rates[-1]}"
+    keys = [key.removeprefix("eval_") for key in run_results if key.startswith("eval_")]
+    names = [key.removesuffix(ending) for key in keys if key.endswith(ending)]
+    return [
+        CorpusResult(name=name, rates={rate: run_results[f"eval_{name}_{rate}"] for rate in rates})
+        for name in names
+    ]
+
+
+def _read_labels(folder: Path) -> list[str]:
+    return list(json.loads((folder / MODEL_CONFIG_NAME).read_bytes())["label2id"])
 
 
 def _without_local_paths(recipe: Recipe) -> Recipe:

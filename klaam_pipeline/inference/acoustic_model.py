@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
-from klaam_pipeline.errors import InputError, OutOfMemoryError
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 from klaam_pipeline.modeling import devices, fast_path, mms_adapters, precision, pretrained
 from klaam_pipeline.modeling.ctc.vocabulary import read_token_to_id
@@ -77,6 +76,10 @@ class AcousticModel:
             raise InputError(f"batch_seconds is {self.batch_seconds:g}; give more than 0")
 
         config = pretrained.load_config(name)
+        if pretrained.describes_classifier(config):
+            raise InputError(
+                f"{name}: is a classifier, and writes no text; use classify, or give a CTC model"
+            )
         model, missing_keys = pretrained.load_model(name, config)
         tokenizer = pretrained.load_tokenizer(name)
         # Only SpecAugment uses masked_spec_embed, so a checkpoint may lack it.
@@ -85,7 +88,9 @@ class AcousticModel:
                 f"{name}: has no trained CTC head and tokenizer; give a model fine-tuned for CTC"
             )
         mms_adapters.select_language(model, tokenizer, options.target_lang)
-        with self._explaining_out_of_memory("the model does not fit, so free memory or use another device"):
+        with devices.explaining_out_of_memory(
+            self._device, "the model does not fit, so free memory or use another device"
+        ):
             self._model = model.to(self._device).eval().requires_grad_(False)
 
         self._extractor = pretrained.load_feature_extractor(name, config)
@@ -184,22 +189,12 @@ class AcousticModel:
     @torch.inference_mode()
     def _launch(self, inputs: _Inputs) -> _RunningBatch:
         """Start the forward pass, without waiting for the device."""
-        with self._explaining_out_of_memory("lower batch_seconds"):
+        with devices.explaining_out_of_memory(self._device, "lower batch_seconds"):
             with precision.computing_in(self.dtype, self._device):
                 output = self._model(**devices.to_device(inputs.arguments, self._device))
             logits = output if self._featurizer else output.logits
             log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
         return _RunningBatch(inputs=inputs, log_probabilities=log_probabilities)
-
-    @contextmanager
-    def _explaining_out_of_memory(self, advice: str) -> Iterator[None]:
-        """Turn torch's out-of-memory errors into an OutOfMemoryError that gives `advice`."""
-        try:
-            yield
-        except RuntimeError as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            raise OutOfMemoryError(f"{self._device}: ran out of memory; {advice}") from error
 
 
 def _read_tokens(tokenizer: PreTrainedTokenizerBase, blank: int) -> dict[str, int]:

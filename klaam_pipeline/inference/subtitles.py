@@ -50,7 +50,10 @@ def to_srt(transcript: Transcript) -> str:
 
 
 def to_vtt(transcript: Transcript) -> str:
-    blocks = [f"{_time_line(cue)}\n{html.escape(cue.text, quote=False)}\n" for cue in _cues(transcript)]
+    blocks = []
+    for cue in _cues(transcript):
+        text = html.escape(cue.text, quote=False).replace("{", "&#123;")  # players take {i} for italics
+        blocks.append(f"{_time_line(cue)}\n{text}\n")
     return "\n".join(["WEBVTT\n", *blocks])
 
 

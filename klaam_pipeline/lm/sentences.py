@@ -6,8 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import pyarrow as pa
+
 from klaam_pipeline.clips import corpus, prepared_folder, summary
+from klaam_pipeline.clips.where import matching_rows, require_known_values
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.config.selection import Where, read_where
 from klaam_pipeline.corpora import text_files
 from klaam_pipeline.corpora.parsing import plain_text
 from klaam_pipeline.corpora.parsing.columns import Record, require_columns
@@ -23,7 +27,9 @@ logger = logging.getLogger(__name__)
 _MAX_SPLIT_NAME_WORDS = 4  # as in mgb2_test_non_overlap
 
 
-def read_sentences(location: str, split: str, options: CorpusOptions) -> Sequence[str]:
+def read_sentences(
+    location: str, split: str, options: CorpusOptions, where: Where | None = None
+) -> Sequence[str]:
     """Return the sentences of a prepared folder, a corpus, a text file or a folder of them.
 
     Only `split` is read, so that the model does not learn the text that it is scored on.
@@ -34,10 +40,14 @@ def read_sentences(location: str, split: str, options: CorpusOptions) -> Sequenc
         splits = prepared_folder.load(path)
         if split not in splits:
             raise corpus.no_such_split(location, split, splits)
-        return splits[split]["text"][:]
+        return _matching_text(splits[split].data.table, where, location)
     if not path.exists():  # it may be a Hub id
-        return _read_corpus(location, split, options)
+        return _read_corpus(location, split, options, where)
     source = text_files.open_text(path, options)
+    if where and find_format(source):
+        return _read_corpus(location, split, options, where)
+    if where:
+        logger.warning("%s: is text without a corpus's columns, so where does not apply to it", location)
     if path.is_file():
         return _read_file_of_split(source, split)
     text_file_names = source.with_suffix(".txt", ".txt.gz")
@@ -51,13 +61,21 @@ def _holds_out(options: CorpusOptions) -> bool:
     return bool(options.dev_share or options.test_share)
 
 
-def _read_corpus(location: str, split: str, options: CorpusOptions) -> list[str]:
+def _read_corpus(location: str, split: str, options: CorpusOptions, where: Where | None = None) -> list[str]:
     # A split that is held out depends on which rows have their audio, so it is made as `prepare` makes it.
     all_splits = corpus.read(location, options, split, needs_audio=_holds_out(options))
     chosen_split = all_splits.only(all_splits.resolve_split(split))
     if chosen_split.rejections:
         logger.warning("%s: rows left out\n%s", location, summary.by_reason(chosen_split.rejections))
-    return [segment.references[0] for segment in chosen_split.segments]
+    if not where:
+        return [segment.text for segment in chosen_split.segments]
+    return _matching_text(chosen_split.as_table(), where, location)
+
+
+def _matching_text(clips: pa.Table, where: Where | None, location: str) -> list[str]:
+    conditions = read_where(where)
+    require_known_values([clips], conditions, location)
+    return clips["text"].take(matching_rows(clips, conditions, location)).to_pylist()
 
 
 def _read_file_of_split(source: Source, split: str) -> list[str]:

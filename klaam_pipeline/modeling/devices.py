@@ -1,6 +1,8 @@
 """Choosing a device, and copying to it without waiting."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import InputError, OutOfMemoryError
 
 logger = logging.getLogger(__name__)
 
@@ -108,3 +110,14 @@ def _why_cuda_is_unusable() -> str:
         f'CUDA says "{cause}"; check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows a driver for CUDA '
         f"{torch.version.cuda}, which this torch is built for"
     )
+
+
+@contextmanager
+def explaining_out_of_memory(device: torch.device, advice: str) -> Iterator[None]:
+    """Turn torch's out-of-memory errors into an OutOfMemoryError that gives `advice`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(f"{device}: ran out of memory; {advice}") from error

@@ -9,12 +9,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from klaam_pipeline.frames import convolved_frames
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, EncoderParts, first_output, parts_of
+from klaam_pipeline.modeling.encoder_parts import (
+    OMNIASR,
+    WHISPER,
+    EncoderParts,
+    first_output,
+    is_classifier,
+    parts_of,
+)
 from klaam_pipeline.modeling.fast import encoder as fast
 from klaam_pipeline.modeling.masked_group_norm import mask_group_norm
-from klaam_pipeline.modeling.masking import spec_augment
+from klaam_pipeline.modeling.masking import spec_augment, valid_frames
 from klaam_pipeline.modeling.precision import computing_in
 
 
@@ -74,7 +82,7 @@ def _logits(
     head_only: bool = False,
     float32: bool = False,
 ) -> Tensor:
-    """Return the logits, as (clips, frames, tokens).
+    """Return the logits, as (clips, frames, tokens), or for a classifier as (clips, classes).
 
     Args:
         features: The model's padded input, or with `first_layer` the cached output of the layers below it.
@@ -92,9 +100,24 @@ def _logits(
                 encoded = _encode_cached(model, parts, features, lengths, time_mask, first_layer)
             else:
                 encoded = _encode(model, parts, features, lengths, time_mask)
+        if is_classifier(model):
+            is_waveform = features.ndim == 2
+            config = parts.config
+            frames = (
+                convolved_frames(lengths, config.conv_kernel, config.conv_stride) if is_waveform else lengths
+            )
+            # transformers projects each frame and then pools, which is the same at more cost.
+            return parts.head(model.projector(_mean_over_frames(encoded, list(frames))))
         if hasattr(model, "dropout"):
             encoded = model.dropout(encoded)
         return parts.head(encoded)
+
+
+def _mean_over_frames(encoded: Tensor, frames: Sequence[int]) -> Tensor:
+    """Return each clip's mean, as (clips, hidden size), without its padding."""
+    valid = upload(valid_frames(frames, encoded.shape[1]), encoded.device)[..., None]
+    mean = encoded.masked_fill(~valid, 0).sum(1, dtype=torch.float32) / valid.sum(1)
+    return mean.to(encoded.dtype)
 
 
 def _encode(
@@ -137,6 +160,8 @@ def _encode_with_transformers(
 ) -> Tensor:
     """Run the transformers forward pass, with our feature encoder if the model's path has it."""
     base = parts.base
+    if model.config.model_type == WHISPER:
+        return _encode_with_whisper(base, features, time_mask)
     positions = torch.arange(features.shape[1], device=features.device)
     mask = (positions < upload(torch.tensor(lengths), features.device)[:, None]).int()
     is_omniasr = model.config.model_type == OMNIASR
@@ -153,6 +178,17 @@ def _encode_with_transformers(
 
         patches.enter_context(base.subsampling.register_forward_hook(augment))  # omniASR has no SpecAugment
         return base(features[:, None], padding_mask=mask).last_hidden_state
+
+
+def _encode_with_whisper(encoder: PreTrainedModel, features: Tensor, time_mask: Tensor | None) -> Tensor:
+    """Run Whisper's encoder, which takes no padding mask and has no SpecAugment of its own."""
+
+    def augment(_module: nn.Module, _inputs: object, hidden: Tensor) -> Tensor:
+        return spec_augment(encoder, hidden.mT, time_mask, use_embedding=False).mT
+
+    spectrogram = features.reshape(len(features), -1, encoder.num_mel_bins).mT  # undoes the pairing of frames
+    with encoder.conv2.register_forward_hook(augment):
+        return encoder(spectrogram).last_hidden_state
 
 
 @contextmanager

@@ -8,15 +8,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 W2V_BERT = "wav2vec2-bert"
 OMNIASR = "omniasr_ctc"
+WHISPER = "whisper"
 TRAINABLE = ("wav2vec2", "hubert", "wavlm", W2V_BERT, OMNIASR)
+CLASSIFIERS = ("wav2vec2", "hubert", "wavlm", W2V_BERT, WHISPER)  # the families that have one
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderParts:
-    """The modules of a CTC model, in the order in which they run."""
+    """The modules of a CTC model or a classifier, in the order in which they run."""
 
     base: PreTrainedModel  # the whole encoder
-    feature_encoder: nn.Module | None  # w2v-BERT takes filterbanks instead
+    feature_encoder: nn.Module | None  # w2v-BERT and Whisper take filterbanks instead
     projection: list[nn.Module]
     positional_conv: Any  # a module with conv and activation; None in w2v-BERT
     before_layers: list[nn.Module]
@@ -42,7 +44,7 @@ class EncoderParts:
 
     def set_layerdrop(self, probability: float) -> None:
         self.config.layerdrop = probability
-        if hasattr(self.base, "layerdrop"):  # omniASR keeps a copy
+        if hasattr(self.base, "layerdrop"):  # omniASR and Whisper keep a copy
             self.base.layerdrop = probability
 
     def below_layers(self) -> list[nn.Module]:
@@ -52,7 +54,19 @@ class EncoderParts:
 
 
 def parts_of(model: PreTrainedModel) -> EncoderParts:
-    """Return the modules of a CTC model of any family in TRAINABLE."""
+    """Return the modules of a model of any family in TRAINABLE or CLASSIFIERS."""
+    if model.config.model_type == WHISPER:
+        encoder = model.encoder
+        return EncoderParts(
+            base=encoder,
+            feature_encoder=None,
+            projection=[encoder.conv1, encoder.conv2],
+            positional_conv=None,
+            before_layers=[encoder.embed_positions],
+            layers=encoder.layers,
+            after_layers=[encoder.layer_norm],
+            head=model.classifier,
+        )
     if model.config.model_type == OMNIASR:
         tower = model.base_model.audio_tower
         return EncoderParts(
@@ -77,8 +91,13 @@ def parts_of(model: PreTrainedModel) -> EncoderParts:
         before_layers=[encoder.dropout] if norm_comes_last else [*norms, encoder.dropout],
         layers=encoder.layers,
         after_layers=norms if norm_comes_last else [],
-        head=model.lm_head,
+        head=model.classifier if is_classifier(model) else model.lm_head,
     )
+
+
+def is_classifier(model: PreTrainedModel) -> bool:
+    """Return whether the model gives one row of logits for a whole clip."""
+    return hasattr(model, "classifier")
 
 
 def encoder_config(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -12,7 +12,7 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.devices import describe_device
 from klaam_pipeline.modeling.encoder import ForwardPath, set_path
-from klaam_pipeline.modeling.encoder_parts import TRAINABLE, W2V_BERT, parts_of
+from klaam_pipeline.modeling.encoder_parts import TRAINABLE, W2V_BERT, is_classifier, parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, without_tf32, zero_key_biases
@@ -180,8 +180,9 @@ class _PathCheck:
         """Return the logits and the gradients on the current path, keyed by their names in a message."""
         model = self._model.train(training)
         with computing_in(dtype, model.device):
-            padded = model(self._features, self._lengths).float()
-        logits = torch.cat([clip[:frames] for clip, frames in zip(padded, self._frames, strict=True)])
+            logits = model(self._features, self._lengths).float()
+        if not is_classifier(model):
+            logits = torch.cat([clip[:frames] for clip, frames in zip(logits, self._frames, strict=True)])
         results = {_LOGITS: logits.detach()}
         if self._parameters:
             direction = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))

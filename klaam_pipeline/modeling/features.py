@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, SequenceFeatureExtractor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.frames import convolved_frames
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, encoder_config
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, WHISPER, encoder_config
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 
 
@@ -21,13 +21,16 @@ class Featurizer:
         self.config = encoder_config(config)
         self.extractor = extractor
         self.takes_waveform = extractor.model_input_names[0] == "input_values"
-        self._filterbank = None if self.takes_waveform else Filterbank(extractor)
+        self.has_fixed_window = config.model_type == WHISPER
+        self._filterbank = None if self.takes_waveform or self.has_fixed_window else Filterbank(extractor)
         self._variance_epsilon = 1e-5 if config.model_type == OMNIASR else 1e-7  # as their extractors have
         self.min_samples = int(self.count_frames(np.arange(SAMPLE_RATE)).searchsorted(1))  # for one frame
 
     def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
         """Return the padded input, and each clip's length in it. One too short for a frame gains silence."""
         clips = [self._pad_to_one_frame(clip) for clip in clips]
+        if self.has_fixed_window:
+            return self._whisper_features(clips)
         if self._filterbank:
             return self._filterbank(clips)
         padded = np.empty((len(clips), max(map(len, clips))), np.float32)
@@ -37,6 +40,12 @@ class Featurizer:
             if self.extractor.do_normalize:
                 self._normalize(row[: len(clip)])
         return torch.from_numpy(padded), [len(clip) for clip in clips]
+
+    def _whisper_features(self, clips: list[Samples]) -> tuple[Tensor, list[int]]:
+        """Return spectrograms that fill the window, with the two frames of each position side by side."""
+        inputs = self.extractor(clips, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        positions = self.config.max_source_positions
+        return inputs["input_features"].mT.reshape(len(clips), positions, -1), [positions] * len(clips)
 
     def _pad_to_one_frame(self, clip: Samples) -> Samples:
         missing_samples = self.min_samples - len(clip)
@@ -56,6 +65,8 @@ class Featurizer:
 
     def count_encoder_frames(self, samples: ArrayLike) -> NDArray[np.int64]:
         """Return the number of frames in the encoder's layers, for each number of samples."""
+        if self.has_fixed_window:
+            return np.full(np.shape(samples), self.config.max_source_positions, np.int64)
         if self.takes_waveform:
             return convolved_frames(samples, self.config.conv_kernel, self.config.conv_stride)
         return convolved_frames(samples, [WINDOW_SAMPLES], [HOP_SAMPLES]) // self.extractor.stride

@@ -4,7 +4,7 @@ from transformers import PreTrainedModel
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.encoder_parts import WHISPER, parts_of
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.mms_adapters import has_adapters, is_per_language
 
@@ -22,10 +22,8 @@ def freeze(model: PreTrainedModel, recipe: Recipe) -> None:
     if recipe.freeze_layers:
         for module in [*parts.below_layers(), *parts.layers[: recipe.freeze_layers]]:
             module.requires_grad_(False)
-    if parts.feature_encoder and (recipe.freeze_feature_encoder or recipe.freeze_layers or adapters_only):
-        parts.conv_layers.requires_grad_(False)
-        if hasattr(model, "freeze_feature_encoder"):
-            model.freeze_feature_encoder()  # or else transformers asks for the gradient of the waveform
+    if recipe.freeze_feature_encoder or recipe.freeze_layers or adapters_only:
+        _freeze_feature_encoder(model)
     # DDP would wait for the gradient of a mask embedding that is never used.
     trains_mask = masks_time(model.config) and not recipe.freeze_layers
     for key, parameter in parts.base.named_parameters():
@@ -33,3 +31,14 @@ def freeze(model: PreTrainedModel, recipe: Recipe) -> None:
             parameter.requires_grad = False
         if adapters_only and not is_per_language(key):
             parameter.requires_grad = False
+
+
+def _freeze_feature_encoder(model: PreTrainedModel) -> None:
+    parts = parts_of(model)
+    if model.config.model_type == WHISPER:
+        for convolution in parts.projection:
+            convolution.requires_grad_(False)
+    elif parts.feature_encoder:
+        parts.conv_layers.requires_grad_(False)
+        if hasattr(model, "freeze_feature_encoder"):
+            model.freeze_feature_encoder()  # or else transformers asks for the gradient of the waveform

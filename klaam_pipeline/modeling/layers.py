@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_bidirectional_mask
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import W2V_BERT, EncoderParts, first_output
+from klaam_pipeline.modeling.encoder_parts import W2V_BERT, WHISPER, EncoderParts, first_output
 from klaam_pipeline.modeling.masking import valid_frames
 
 
@@ -26,7 +26,12 @@ def run_layers(parts: EncoderParts, hidden: Tensor, frames: Sequence[int], first
     if config.model_type == "wavlm":
         # All layers share the position bias of the lowest.
         bias = parts.layers[0].attention.compute_bias(hidden.shape[1], hidden.shape[1])  # type: ignore[union-attr, operator]
-        arguments = {"attention_mask": valid, "position_bias": bias.repeat(len(hidden), 1, 1)}
+        arguments: dict[str, Tensor | None] = {
+            "attention_mask": valid,
+            "position_bias": bias.repeat(len(hidden), 1, 1),
+        }
+    elif config.model_type == WHISPER:  # every clip fills its window
+        arguments = {"attention_mask": None}
     else:
         mask = create_bidirectional_mask(config=config, inputs_embeds=hidden, attention_mask=valid)
         arguments = {"attention_mask": mask}

@@ -6,15 +6,24 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.modeling import mms_adapters, pretrained
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, TRAINABLE, W2V_BERT, encoder_config
+from klaam_pipeline.modeling.encoder_parts import (
+    CLASSIFIERS,
+    OMNIASR,
+    TRAINABLE,
+    W2V_BERT,
+    WHISPER,
+    encoder_config,
+)
 from klaam_pipeline.modeling.features import count_adapter_frames
 
 _ADAPTER_SIZES = ("output_hidden_size", "num_adapter_layers", "adapter_kernel_size", "adapter_stride")
-_NOT_IN_OMNIASR = ("feat_proj_dropout", "final_dropout", "adapter_attn_dim")
+_NOT_IN_OMNIASR_OR_WHISPER = ("feat_proj_dropout", "final_dropout", "adapter_attn_dim")
+_WHISPER_KEYS = {"layerdrop": "encoder_layerdrop", "hidden_dropout": "dropout"}
 # omniASR comes without SpecAugment. These are wav2vec2's mask lengths.
 _OMNIASR_MASKING = {
     "mask_time_prob": 0.0,
@@ -28,8 +37,9 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     """Apply the recipe's keys to `config`, and refuse those that the model cannot honour."""
     name = recipe.model_name_or_path
     encoder = encoder_config(config)
-    if config.model_type not in TRAINABLE:
-        raise InputError(f"{name}: is a {config.model_type} model; give {pretrained.FAMILIES}")
+    if config.model_type not in (CLASSIFIERS if recipe.classifies else TRAINABLE):
+        families = f"{pretrained.FAMILIES}, or for classification Whisper"
+        raise InputError(f"{name}: is a {config.model_type} model; give {families}")
     overrides = {
         field.name: getattr(recipe, field.name)
         for field in fields(recipe)
@@ -43,11 +53,14 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
         raise InputError(f"{name}: has adapters of width {config.adapter_attn_dim}; drop adapter_attn_dim")
     _require_possible_adapter(name, config, overrides)
     if config.model_type == OMNIASR:
-        for key in _NOT_IN_OMNIASR:
-            value = overrides.pop(key, None)
-            if value:
-                raise InputError(f"{name}: is an omniASR model, which has no {key}; drop that key")
+        _drop_absent_keys(overrides, f"{name}: is an omniASR model")
         encoder.update({key: getattr(encoder, key, default) for key, default in _OMNIASR_MASKING.items()})
+    if config.model_type == WHISPER:
+        _drop_absent_keys(overrides, f"{name}: is a Whisper model")
+        overrides.setdefault("layerdrop", config.encoder_layerdrop)
+        overrides |= {
+            whisper_key: overrides[key] for key, whisper_key in _WHISPER_KEYS.items() if key in overrides
+        }
 
     config.ctc_zero_infinity = overrides.pop("ctc_zero_infinity")
     encoder.update(overrides)
@@ -57,7 +70,22 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     _require_feature_mask_fits(encoder, recipe)
     if recipe.add_adapter:
         _require_adapter_leaves_frames(encoder)
-    config.klaam_pipeline = _text_settings(recipe)
+    config.klaam_pipeline = _label_settings(recipe) if recipe.classifies else _text_settings(recipe)
+
+
+def _drop_absent_keys(overrides: dict[str, Any], model_is: str) -> None:
+    for key in _NOT_IN_OMNIASR_OR_WHISPER:
+        if overrides.pop(key, None):
+            raise InputError(f"{model_is}, which has no {key}; drop that key")
+
+
+def _label_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return what a saved classifier records, so that it is scored as it was in training."""
+    return {
+        "format_version": pretrained.MODEL_FORMAT_VERSION,
+        "label_column": recipe.label_column or DEFAULT_LABEL_COLUMN,
+        "window_seconds": recipe.window_seconds,
+    }
 
 
 def _text_settings(recipe: Recipe) -> dict[str, Any]:

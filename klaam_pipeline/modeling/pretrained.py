@@ -1,8 +1,9 @@
-"""Reading a CTC checkpoint, from a folder or from the Hub."""
+"""Reading a checkpoint, from a folder or from the Hub."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import transformers
@@ -21,7 +22,7 @@ from transformers import (
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.format_version import require_readable_version
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT
+from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, WHISPER
 from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, require_model
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
 
@@ -30,7 +31,11 @@ logger = logging.getLogger(__name__)
 FAMILIES = "wav2vec2, XLS-R, MMS, HuBERT, WavLM, w2v-BERT or omniASR CTC"
 MODEL_FORMAT_VERSION = 1  # of the settings under `klaam_pipeline` in a saved model's configuration
 # By name, since an older transformers has no omniASR.
-_DEFAULT_EXTRACTORS = {W2V_BERT: "SeamlessM4TFeatureExtractor", OMNIASR: "OmniASRFeatureExtractor"}
+_DEFAULT_EXTRACTORS = {
+    W2V_BERT: "SeamlessM4TFeatureExtractor",
+    OMNIASR: "OmniASRFeatureExtractor",
+    WHISPER: "WhisperFeatureExtractor",
+}
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -47,12 +52,18 @@ def load_config(name: str) -> PreTrainedConfig:
     return config
 
 
+def describes_classifier(config: PreTrainedConfig) -> bool:
+    """Return whether a checkpoint was saved with a head that labels a whole clip."""
+    endings = ("ForSequenceClassification", "ForAudioClassification")
+    return any(architecture.endswith(endings) for architecture in config.architectures or ())
+
+
 def load_model(
-    name: str, config: PreTrainedConfig, *, resizes_head: bool = False
+    name: str, config: PreTrainedConfig, auto_class: Any = AutoModelForCTC, *, resizes_head: bool = False
 ) -> tuple[PreTrainedModel, set[str]]:
     """Return the model, and the names of the weights that the checkpoint lacks."""
     with _loading(name):
-        model, report = AutoModelForCTC.from_pretrained(
+        model, report = auto_class.from_pretrained(
             expand_home(name),
             config=config,
             dtype=torch.float32,  # or else a half-precision checkpoint would run in half precision

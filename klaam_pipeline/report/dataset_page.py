@@ -12,7 +12,8 @@ from datasets import Dataset, concatenate_datasets
 from numpy.typing import NDArray
 
 from klaam_pipeline.clips import prepared_folder
-from klaam_pipeline.clips.schema import SCORE_COLUMN
+from klaam_pipeline.clips.groups import measure_groups
+from klaam_pipeline.clips.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.report.charts import histogram
 from klaam_pipeline.segment import Rejection
 from klaam_pipeline.text.normalization import normalize
@@ -32,9 +33,11 @@ def describe_dataset(folder: Path) -> dict[str, Any]:
     stride = max(len(playable_rows) // _CLIPS_TO_PLAY, 1)
     charts = [histogram("Clip lengths", "seconds", seconds.tolist())]
     played = {"Clips": _clips_to_play(all_clips, playable_rows[::stride])}
-    if SCORE_COLUMN in all_clips.column_names:
-        scores = np.array(all_clips[SCORE_COLUMN][:])
-        charts.append(histogram("How well the text fits", SCORE_COLUMN, scores.tolist()))
+    scores = (
+        all_clips.data.column(SCORE_COLUMN).to_numpy() if has_scores(all_clips.data.schema) else np.empty(0)
+    )
+    if np.isfinite(scores).any():  # NaN where a clip has none
+        charts.append(histogram("How well the text fits", SCORE_COLUMN, scores[np.isfinite(scores)].tolist()))
         worst_first = playable_rows[scores[playable_rows].argsort()]
         played["Clips that fit their text worst"] = _clips_to_play(all_clips, worst_first)
     return {
@@ -43,6 +46,7 @@ def describe_dataset(folder: Path) -> dict[str, Any]:
         "speakers": {split: len(set(clips["speaker"][:]) - {""}) for split, clips in splits.items()},
         "recordings": {split: len(set(clips["recording"][:])) for split, clips in splits.items()},
         "charts": charts,
+        "groups": measure_groups(all_clips.data.table),
         "rejections": _count_by_reason(prepared_folder.read_rejections(folder)),
         "characters": _rare_characters(all_clips),
         "played": played,

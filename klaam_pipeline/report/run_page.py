@@ -6,6 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from klaam_pipeline.files import read_lines
 from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.report.charts import Chart, Points, line_chart
@@ -19,9 +21,12 @@ from klaam_pipeline.run_layout import (
     WORST_CLIPS_NAME,
 )
 from klaam_pipeline.scoring import edits, summary
-from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION, Metrics
+from klaam_pipeline.scoring.groups import groupings
+from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION
 
 _CONFUSIONS_SHOWN = 12
+_CLASSES_SHOWN = 20
+_MAX_CURVES = 5  # of corpora or groups in one chart, which has eight colours
 
 Record = dict[str, Any]  # an object of a JSON file
 
@@ -37,27 +42,44 @@ def describe_training(folder: Path) -> dict[str, Any]:
         "step": state["global_step"],
         "latest": training_logs[-1] if training_logs else {},
         "left_out": Counter(clip["reason"] for clip in _read_records(folder / LEFT_OUT_NAME)),
-        "charts": _training_charts(history, [corpus["name"] for corpus in plan["corpora"]]),
+        "charts": _training_charts(history, plan),
     }
 
 
 def describe_evaluation(folder: Path) -> dict[str, Any]:
     """Return the variables of run.html about an evaluation."""
-    metrics: Metrics = json.loads((folder / METRICS_NAME).read_bytes())
+    metrics: Record = json.loads((folder / METRICS_NAME).read_bytes())
     require_readable_version(folder / METRICS_NAME, metrics["format_version"], FORMAT_VERSION)
-    word_confusions = _word_confusions(_read_records(folder / HYPOTHESES_NAME))
     worst_clips = _read_records(folder / WORST_CLIPS_NAME)
-    for clip in worst_clips:
-        clip["alignment"] = _align(clip)
-    return {
+    variables = {
         "metrics": metrics,
+        "groupings": groupings(metrics),
         "notes": list(summary.notes(metrics)),
-        "confusions": {
-            "Words": word_confusions.most_common(_CONFUSIONS_SHOWN),
-            "Letters": _letter_confusions(word_confusions).most_common(_CONFUSIONS_SHOWN),
-        },
         "worst_clips": worst_clips,
     }
+    if metrics.get("task") == "classification":
+        return variables | {"confusion": _confusion_matrix(metrics["labels"], metrics["confusion"])}
+    word_confusions = _word_confusions(_read_records(folder / HYPOTHESES_NAME))
+    for clip in worst_clips:
+        clip["alignment"] = _align(clip)
+    confusions = {
+        "Words": word_confusions.most_common(_CONFUSIONS_SHOWN),
+        "Letters": _letter_confusions(word_confusions).most_common(_CONFUSIONS_SHOWN),
+    }
+    return variables | {"confusions": confusions}
+
+
+def _confusion_matrix(labels: list[str], counts: list[list[int]]) -> Record:
+    """Return the rows of the classes with the most errors. A cell has its count and its share of the row."""
+    matrix = np.array(counts)
+    errors = matrix.sum(axis=0) + matrix.sum(axis=1) - 2 * matrix.diagonal()
+    shown = sorted(np.argsort(-errors, kind="stable")[:_CLASSES_SHOWN].tolist())
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    rows = [
+        (labels[row], [(counts[row][column], float(shares[row, column]), row == column) for column in shown])
+        for row in shown
+    ]
+    return {"labels": [labels[number] for number in shown], "rows": rows}
 
 
 def _latest_trainer_state(folder: Path) -> Record:
@@ -69,33 +91,42 @@ def _latest_trainer_state(folder: Path) -> Record:
     return max(states, key=lambda state: state["global_step"])
 
 
-def _training_charts(history: list[Record], train_corpora: list[str]) -> list[Chart]:
+def _training_charts(history: list[Record], plan: Record) -> list[Chart]:
     """Return the curves of a log history. Where there are several corpora, each gets a curve too."""
 
     def curve(key: str) -> Points:
         return [(entry["step"], entry[key]) for entry in history if key in entry]
 
     losses = {"train": curve("loss"), "dev": curve("eval_loss")}
-    if len(train_corpora) > 1:
-        losses |= {f"train: {name}": curve(f"loss_{name}") for name in train_corpora}
-    rates = {"WER": curve("eval_wer"), "CER": curve("eval_cer"), "MR-WER": curve("eval_mr_wer")}
-    eval_corpora = _evaluated_corpora(history)
+    if 1 < len(plan["corpora"]) <= _MAX_CURVES + 1:
+        losses |= {f"train: {corpus['name']}": curve(f"loss_{corpus['name']}") for corpus in plan["corpora"]}
+    classifies = plan.get("task") == "classification"
+    rate_names = (
+        {"accuracy": "accuracy", "f1": "F1"}
+        if classifies
+        else {"wer": "WER", "cer": "CER", "mr_wer": "MR-WER"}
+    )
+    rates = {name: curve(f"eval_{key}") for key, name in rate_names.items()}
+    main_rate, main_name = next(iter(rate_names.items()))
+    eval_corpora = _evaluated_corpora(history, "accuracy" if classifies else "cer")
     if len(eval_corpora) > 1:
-        rates |= {f"WER: {name}": curve(f"eval_{name}_wer") for name in eval_corpora}
+        rates |= {
+            f"{main_name}: {name}": curve(f"eval_{name}_{main_rate}") for name in eval_corpora[:_MAX_CURVES]
+        }
     charts = [
-        line_chart("CTC loss per target character", losses),
-        line_chart("Dev error rates, greedy", rates, percent=True),
+        line_chart("Cross-entropy per clip" if classifies else "CTC loss per target character", losses),
+        line_chart("Dev accuracy" if classifies else "Dev error rates, greedy", rates, percent=True),
         line_chart("Audio seconds per second", {"throughput": curve("audio_seconds_per_second")}),
         line_chart("Padding", {"padding": curve("padding")}, percent=True),
     ]
     return [chart for chart in charts if chart]
 
 
-def _evaluated_corpora(history: list[Record]) -> list[str]:
-    """Return the names in the history's keys eval_<name>_cer."""
+def _evaluated_corpora(history: list[Record], rate: str) -> list[str]:
+    """Return the corpora and groups in the history's keys eval_<name>_<rate>."""
     keys = dict.fromkeys(chain.from_iterable(history))
-    corpus_keys = [key for key in keys if key.endswith("_cer") and key != "eval_cer"]
-    return [key.removeprefix("eval_").removesuffix("_cer") for key in corpus_keys]
+    corpus_keys = [key for key in keys if key.endswith(f"_{rate}") and key != f"eval_{rate}"]
+    return [key.removeprefix("eval_").removesuffix(f"_{rate}") for key in corpus_keys]
 
 
 def _word_confusions(utterances: list[Record]) -> Counter[edits.Pair]:

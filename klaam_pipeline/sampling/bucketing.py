@@ -183,15 +183,21 @@ class BucketBatchSampler:
             sort_keys -= np.log(self._lengths)
         order = sort_keys.argsort()
         lengths = self._lengths.take(order, out=sort_keys, mode="clip")  # any other mode makes a copy
-        edges = [0]
-        start = 0
-        while start < len(lengths):
-            most_clips = min(int(self._batch_seconds / lengths[start]) + 1, self._max_clips)
-            candidates = lengths[start : start + most_clips]
-            padded_seconds = np.maximum.accumulate(candidates) * np.arange(1, len(candidates) + 1)
-            start += int(padded_seconds.searchsorted(self._batch_seconds, side="right"))
-            edges.append(start)
+        edges = fill_batches(lengths, self._batch_seconds, self._max_clips)
         return _Packing(order=order, edges=edges, rng=rng)
+
+
+def fill_batches(lengths: Lengths, batch_seconds: float, max_clips: int) -> list[int]:
+    """Return the edges of batches that take the clips in this order, each as many as fit."""
+    edges = [0]
+    start = 0
+    while start < len(lengths):
+        most_clips = min(int(batch_seconds / lengths[start]) + 1, max_clips)
+        candidates = lengths[start : start + most_clips]
+        padded_seconds = np.maximum.accumulate(candidates) * np.arange(1, len(candidates) + 1)
+        start += int(padded_seconds.searchsorted(batch_seconds, side="right"))
+        edges.append(start)
+    return edges
 
 
 def _halve_batches(packing: _Packing, lengths: Lengths, batch_count: int) -> list[int]:

@@ -13,9 +13,11 @@ import numpy as np
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling import mixing
-from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows
+from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows, require_room
+from klaam_pipeline.sampling.label_mixing import Labels, mixed_batches
 
 MAX_BATCHES = 100_000_000  # of 200 s, these are over five million hours
+_POOL_BATCHES = (8, 50)  # the least and the most that a classifier's batches are sorted within
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,20 @@ class Batching:
     group_by_length: bool = True
     max_clips: int | None = None
     speeds: Sequence[float] = (1.0,)  # speed perturbation: each draw of a clip is played at one of these
+
+    @property
+    def perturbs_speed(self) -> bool:
+        return any(speed != 1 for speed in self.speeds)
+
+    def draw_speeds(self, lengths: Lengths, max_speeds: Lengths, rng: np.random.Generator) -> Lengths:
+        """Return each clip's speed. It is drawn before bucketing, so that the budget holds as played."""
+        if not self.perturbs_speed:
+            return np.broadcast_to(1.0, lengths.shape)
+        speeds = rng.choice(self.speeds, len(lengths))
+        too_fast = speeds > max_speeds
+        too_slow = lengths / speeds > self.batch_seconds
+        speeds[too_fast | too_slow] = 1
+        return speeds
 
 
 @dataclass(frozen=True)
@@ -71,6 +87,11 @@ class _Stream:
     def first_pass(self) -> tuple[BucketBatchSampler, Lengths]:
         return self._plan_pass(0)
 
+    def count_batches(self, span: float) -> float:
+        """Return the batches of an epoch that ends at the due time `span`."""
+        sampler, _ = self.first_pass
+        return span * self.share / self.size * len(sampler)
+
     def batches(self, end_time: float) -> Iterator[_DueBatch]:
         """Yield the batches of the first pass, and of every later one that begins before `end_time`."""
         amount_drawn = 0.0
@@ -78,7 +99,7 @@ class _Stream:
             if pass_number > 0 and pass_number * self.size / self.share >= end_time:
                 return
             # Without speed perturbation the lengths never change, so one sampler serves every pass.
-            needs_new_speeds = pass_number > 0 and self._perturbs_speed
+            needs_new_speeds = pass_number > 0 and self.batching.perturbs_speed
             sampler, speeds = self._plan_pass(pass_number) if needs_new_speeds else self.first_pass
             for rows in sampler.batches(pass_number):
                 amount = float(self.amounts[rows].sum())
@@ -86,33 +107,76 @@ class _Stream:
                 yield _DueBatch(due_time, rows + self.first_row, speeds[rows])
                 amount_drawn += amount
 
-    @property
-    def _perturbs_speed(self) -> bool:
-        return any(speed != 1 for speed in self.batching.speeds)
-
     def _plan_pass(self, pass_number: int) -> tuple[BucketBatchSampler, Lengths]:
-        """Return a pass's sampler and each clip's speed.
-
-        Speeds are drawn before bucketing, so that the budget holds for the lengths as played.
-        """
+        """Return a pass's sampler and each clip's speed."""
         batching = self.batching
-        played_lengths = self.lengths
-        speeds = np.broadcast_to(1.0, self.lengths.shape)
-        if self._perturbs_speed:
-            rng = np.random.default_rng([self.seed, pass_number, 1])
-            speeds = rng.choice(batching.speeds, len(self.lengths))
-            too_fast = speeds > self.max_speeds
-            too_slow = self.lengths / speeds > batching.batch_seconds
-            speeds[too_fast | too_slow] = 1
-            played_lengths = self.lengths / speeds
+        rng = np.random.default_rng([self.seed, pass_number, 1])
+        speeds = batching.draw_speeds(self.lengths, self.max_speeds, rng)
         sampler = BucketBatchSampler(
-            played_lengths,
+            self.lengths / speeds if batching.perturbs_speed else self.lengths,
             batching.batch_seconds,
             seed=self.seed,
             group_by_length=batching.group_by_length,
             max_clips=batching.max_clips,
         )
         return sampler, speeds
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MixedStream:
+    """A classifier's batches. The corpora are interleaved clip by clip, and batched a pool at a time."""
+
+    streams: Sequence[_Stream]
+    lengths: Lengths
+    max_speeds: Lengths
+    labels: Labels
+    span: float  # the due time at which the first epoch ends
+    batching: Batching
+
+    def count_batches(self, span: float) -> float:
+        return len(self._first_epoch)
+
+    def batches(self, end_time: float) -> Iterator[_DueBatch]:
+        for epoch in takewhile(lambda epoch: epoch == 0 or epoch * self.span < end_time, count()):
+            planned = self._plan_epoch(epoch) if epoch else self._first_epoch
+            for number, (rows, speeds) in enumerate(planned):
+                yield _DueBatch((epoch + (number + 0.5) / len(planned)) * self.span, rows, speeds)
+
+    @cached_property
+    def _first_epoch(self) -> list[tuple[Rows, Lengths]]:
+        require_room(self.batching.batch_seconds, self.lengths.max())
+        return self._plan_epoch(0)
+
+    def _plan_epoch(self, epoch: int) -> list[tuple[Rows, Lengths]]:
+        batching = self.batching
+        amounts = [stream.amounts for stream in self.streams]
+        shares = [stream.share for stream in self.streams]
+        # A corpus with a share of 0 has no stream, and so is not counted in mix_rows.
+        all_rows = np.concatenate(
+            [stream.first_row + np.arange(len(stream.lengths)) for stream in self.streams]
+        )
+        rows = all_rows[mixing.mix_rows(amounts, shares, batching.seed, epoch)]
+        rng = np.random.default_rng([batching.seed, epoch, 3])
+        planned = []
+        for pool in np.array_split(rows, self._count_pools(rows)):
+            speeds = batching.draw_speeds(self.lengths[pool], self.max_speeds[pool], rng)
+            batches = mixed_batches(
+                self.lengths[pool] / speeds,
+                self.labels[pool],
+                batching.batch_seconds,
+                rng,
+                max_clips=batching.max_clips,
+                group_by_length=batching.group_by_length,
+            )
+            planned += [(pool[members], speeds[members]) for members in batches]
+        return planned
+
+    def _count_pools(self, rows: Rows) -> int:
+        """Keep a pool within one pass over each corpus, or else sorting would put a clip beside itself."""
+        by_seconds = self.lengths[rows].sum() / self.batching.batch_seconds
+        batches = max(by_seconds, len(rows) / (self.batching.max_clips or len(rows)))
+        most_passes = max(self.span * stream.share / stream.size for stream in self.streams)
+        return max(int(batches / np.clip(batches / most_passes, *_POOL_BATCHES)), 1)
 
 
 class Schedule:
@@ -128,6 +192,7 @@ class Schedule:
         corpora: The clip lengths of each corpus.
         shares: Each corpus's share of what `mix_by` counts, or None to pool them.
         fastest: For each clip, the highest speed at which it still has enough frames for CTC.
+        labels: For a classifier, each clip's class. Every batch then mixes the corpora and the classes.
         max_steps: The length of the run, in place of `epochs`.
     """
 
@@ -138,6 +203,7 @@ class Schedule:
         batching: Batching,
         *,
         fastest: Lengths | None = None,
+        labels: Labels | None = None,
         mix_by: str = "clips",
         epochs: float = 1.0,
         max_steps: int | None = None,
@@ -145,6 +211,7 @@ class Schedule:
         self.shares = shares
         self.batching = batching
         self.mix_by = mix_by
+        self.labels = labels
         self.lengths = np.concatenate(corpora)
         corpus_numbers = np.arange(len(corpora), dtype=np.min_scalar_type(len(corpora)))
         self.corpus_of_row = np.repeat(corpus_numbers, [len(lengths) for lengths in corpora])
@@ -157,16 +224,21 @@ class Schedule:
                 for corpus, share in enumerate(shares)
                 if share
             ]
-        self._streams = streams
-
         span = mixing.epoch_span([stream.size for stream in streams], [stream.share for stream in streams])
-        epoch_batches = 0.0
-        epoch_clips = 0.0
-        for stream in streams:
-            passes = span * stream.share / stream.size
-            sampler, _ = stream.first_pass
-            epoch_batches += passes * len(sampler)
-            epoch_clips += passes * len(stream.lengths)
+        self._streams: Sequence[_Stream | _MixedStream] = streams
+        if labels is not None:
+            mixed = _MixedStream(
+                streams=streams,
+                lengths=self.lengths,
+                max_speeds=self._max_speeds,
+                labels=labels,
+                span=span,
+                batching=batching,
+            )
+            self._streams = [mixed]
+
+        epoch_batches = sum(stream.count_batches(span) for stream in self._streams)
+        epoch_clips = sum(span * stream.share / stream.size * len(stream.lengths) for stream in streams)
         self.steps_per_epoch = epoch_batches / batching.step_batches
 
         _require_plannable(max_steps * batching.step_batches if max_steps else epochs * epoch_batches)

@@ -1,6 +1,7 @@
 """Confidence intervals and significance tests for error rates."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,13 @@ def resample(counts: CountTable) -> NDArray[np.float64]:
         rows = rng.integers(utterances, size=(len(chunk), utterances))
         totals.append(counts[rows].sum(axis=1))
     return rates(np.concatenate(totals))
+
+
+def resampled_weights(utterances: int) -> Iterator[NDArray[np.float64]]:
+    """Yield how many times each utterance is in each of the test sets that are drawn with replacement."""
+    rng = np.random.default_rng(_SEED)
+    for _ in range(RESAMPLES):
+        yield np.bincount(rng.integers(utterances, size=utterances), minlength=utterances).astype(np.float64)
 
 
 def interval(resampled: NDArray[np.float64]) -> list[float]:

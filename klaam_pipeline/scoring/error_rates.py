@@ -3,7 +3,8 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring import bootstrap, edits
 from klaam_pipeline.scoring.edits import EditCounts
+from klaam_pipeline.scoring.groups import group_columns
 from klaam_pipeline.scoring.metrics_schema import (
     FORMAT_VERSION,
     ErrorCounts,
@@ -37,6 +39,7 @@ class Utterance:
     corpus: str = ""
     speaker: str = ""
     seconds: float | None = None
+    groups: dict[str, str] = field(default_factory=dict, hash=False)  # its value of each group_by column
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,7 +91,7 @@ class Scores:
 
     def results(self) -> Results:
         """Return `metrics` as a dictionary that takes any further key."""
-        return {
+        results: Results = {
             "format_version": FORMAT_VERSION,
             "normalization": self.rules.name,
             **_summarize(self.rows, annotators=self._can_pool_annotators),
@@ -97,6 +100,23 @@ class Scores:
             "by_length": self._by_group(_length_group, sort_key=_LENGTH_GROUPS.index),
             "not_in_every_reference": self.incomplete,
         }
+        for column in group_columns(utterance.groups for utterance in self.utterances):
+            results.setdefault("group_by", []).append(column)
+            results[f"by_{column}"] = self._by_group(
+                partial(_value_of, column), annotators=self._can_pool_annotators
+            )
+        return results
+
+    def group_rates(self, columns: Sequence[str]) -> dict[str, Results]:
+        """Return the rates of each group that has words, by `<column>/<value>`, without intervals."""
+        standing = {"speaker": self._speaker_group, "length": _length_group}
+        rates: dict[str, Results] = {}
+        for column in columns:
+            groups = self._by_group(standing.get(column, partial(_value_of, column)), intervals=False)
+            rates |= {
+                f"{column}/{name}": dict(group) for name, group in groups.items() if group["wer"] is not None
+            }
+        return rates
 
     def compare(self, other: "Scores") -> dict[str, RateComparison]:
         """Return how another system's rates differ from these. Both must have scored the same utterances."""
@@ -118,6 +138,7 @@ class Scores:
         group_of: Callable[[Utterance], str],
         *,
         annotators: bool = False,
+        intervals: bool = True,
         sort_key: Callable[[str], Any] = str,
     ) -> dict[str, GroupMetrics]:
         """Return the rates of each group. An utterance whose group is "" belongs to none."""
@@ -126,7 +147,7 @@ class Scores:
             groups[group_of(row.utterance)].append(row)
         groups.pop("", None)
         names = sorted(groups, key=sort_key)
-        return {name: _summarize(groups[name], annotators=annotators) for name in names}
+        return {name: _summarize(groups[name], annotators=annotators, intervals=intervals) for name in names}
 
 
 def _normalized(utterance: Utterance, rules: ScoringRules) -> Utterance:
@@ -219,6 +240,10 @@ def _compare(two_systems: bootstrap.CountTable) -> RateComparison:
         "interval": bootstrap.interval(np.diff(bootstrap.resample(two_systems))),
         "p_value": bootstrap.p_value(two_systems),
     }
+
+
+def _value_of(column: str, utterance: Utterance) -> str:
+    return utterance.groups.get(column, "")
 
 
 def _length_group(utterance: Utterance) -> str:

@@ -64,7 +64,7 @@ class GroupMetrics(_CommonMetrics):
     """The error rates of one corpus, speaker or range of lengths.
 
     The keys mean what they do in `Metrics`. A rate is None if the group's references hold no words. Among
-    the groups, only corpora have the keys for several annotators.
+    the groups, only corpora and those of `group_by` have the keys for several annotators.
     """
 
     wer: float | None
@@ -144,6 +144,8 @@ class Metrics(_CommonMetrics):
         by_corpus: The rates of each corpus, where the references name one.
         by_speaker: The rates of each known speaker, named `corpus/speaker` if there are several corpora.
         by_length: The rates of each range of clip lengths, such as "2 to 5 s".
+        group_by: The further columns that were asked for. Each has a key such as `by_dialect`, shaped like
+            `by_speaker`. The clips that have no value form the group "(none)".
         not_in_every_reference: Ids that some annotator lacks.
 
     With several annotators, over the utterances that all of them have:
@@ -177,6 +179,7 @@ class Metrics(_CommonMetrics):
     by_corpus: dict[str, GroupMetrics]
     by_speaker: dict[str, GroupMetrics]
     by_length: dict[str, GroupMetrics]
+    group_by: NotRequired[list[str]]
     not_in_every_reference: list[str]
 
     model: NotRequired[str]

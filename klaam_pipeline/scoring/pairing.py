@@ -4,16 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from klaam_pipeline import audio
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring.alternatives import closest_reference
 from klaam_pipeline.scoring.error_rates import Results, Utterance
+from klaam_pipeline.scoring.groups import groups_from_cells
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.transcripts import Line, Transcripts
 from klaam_pipeline.scoring.word_assignment import assign_words_by_time
 
 _FOLDER_OR_SUFFIX = re.compile(rf"^.*[/\\]|(?:{'|'.join(map(re.escape, audio.SUFFIXES))})(?= at |$)", re.I)
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,9 @@ class Pairing:
     unpaired: Results
 
 
-def pair(system: Transcripts, references: Sequence[Transcripts], rules: ScoringRules) -> Pairing:
+def pair(
+    system: Transcripts, references: Sequence[Transcripts], rules: ScoringRules, group_by: Sequence[str] = ()
+) -> Pairing:
     """Pair a system's lines with the references by id, by time if they are CTM, or else in order."""
     if all(side.is_one_recording for side in (system, *references)):
         system, *references = map(_as_one_utterance, (system, *references))
@@ -36,12 +42,17 @@ def pair(system: Transcripts, references: Sequence[Transcripts], rules: ScoringR
         segments = [lines[0] for lines in reference_lines.values()]
         hypotheses, unpaired["words_outside_segments"] = assign_words_by_time(system, segments)
     else:
-        hypotheses = _with_reference_ids({line.id: line.text for line in system.lines}, reference_lines)
+        hypotheses = with_reference_ids({line.id: line.text for line in system.lines}, reference_lines)
     scored = {id: lines for id, lines in reference_lines.items() if not lines[0].ignored}
     unpaired["missing_in_hypothesis"] = [id for id in scored if id not in hypotheses]
     unpaired["missing_in_reference"] = [id for id in hypotheses if id not in reference_lines]
     _require_most_paired(system, references[0], unpaired, len(scored))
     utterances = [_to_utterance(hypotheses.get(id, ""), lines, rules) for id, lines in scored.items()]
+    if group_by:
+        system_cells = with_reference_ids({line.id: line.metadata for line in system.lines}, reference_lines)
+        cells = [{**system_cells.get(id, {}), **lines[0].metadata} for id, lines in scored.items()]
+        groups = groups_from_cells(cells, group_by, references[0].file)
+        utterances = [replace(row, groups=values) for row, values in zip(utterances, groups, strict=True)]
     return Pairing(utterances, unpaired)
 
 
@@ -82,7 +93,7 @@ def _lines_by_id(references: Sequence[Transcripts]) -> dict[str, list[Line]]:
     return lines_by_id
 
 
-def _with_reference_ids(hypotheses: dict[str, str], reference_ids: Collection[str]) -> dict[str, str]:
+def with_reference_ids(hypotheses: dict[str, _Value], reference_ids: Collection[str]) -> dict[str, _Value]:
     """If no id matches, pair by the audio's bare name, where that is unique. Folders differ by machine."""
     if any(id in hypotheses for id in reference_ids):
         return hypotheses

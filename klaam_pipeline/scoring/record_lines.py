@@ -7,7 +7,7 @@ from klaam_pipeline.corpora.parsing.columns import Record, match_columns, units_
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.text_files import HYPOTHESIS_COLUMNS, REFERENCE_COLUMNS, find_column
 from klaam_pipeline.scoring.transcripts import Line
-from klaam_pipeline.segment import RowError
+from klaam_pipeline.segment import Metadata, RowError
 
 _ID_COLUMNS = ("utt", "utterance", "key", "name", "uid")  # besides those that `prepare` knows
 
@@ -50,7 +50,15 @@ def to_line(record: Record, columns: dict[str, str], *, is_hypothesis: bool) -> 
         corpus=str(record.get("corpus") or ""),
         speaker=str(fields.get("speaker") or ""),
         seconds=seconds,
+        metadata=_other_cells(record),
     )
+
+
+def _other_cells(record: Record) -> Metadata:
+    """Return the cells that a score can be grouped by. hypotheses.jsonl has its own under `groups`."""
+    groups = record.get("groups")
+    cells = {**record, **groups} if isinstance(groups, dict) else record
+    return {name: cell for name, cell in cells.items() if name and not isinstance(cell, list | dict)}
 
 
 def _references(record: Record) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.errors import require_choice
 from klaam_pipeline.scoring.error_rates import Results, Scores
+from klaam_pipeline.scoring.groups import further_columns
 from klaam_pipeline.scoring.pairing import pair
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.score_texts import expects_buckwalter
@@ -28,6 +29,7 @@ def score_files(
     hypothesis_column: str | None = None,
     reference_column: str | None = None,
     split: str | None = None,
+    group_by: Sequence[str] | None = None,
 ) -> Results:
     """Return the error rates of a hypothesis file.
 
@@ -40,6 +42,7 @@ def score_files(
         encoding: The encoding of the files that are not UTF-8 and have no byte order mark.
         hypothesis_column, reference_column: The columns of text, where their names are not recognised.
         split: The split to read, where a reference is a corpus that has several.
+        group_by: Columns of the references, or else of the hypotheses, to break the rates down by.
 
     Raises:
         InputError: A file cannot be read, has a bad line, or shares too few ids with the references.
@@ -52,7 +55,8 @@ def score_files(
     files += [read_transcripts(file, reference_options, split=split) for file in references]
     files, converted_names = _convert_buckwalter(files, rules, script)
     reference_files = files[len(systems) :]
-    pairings = [pair(system, reference_files, rules) for system in files[: len(systems)]]
+    columns = further_columns(group_by)
+    pairings = [pair(system, reference_files, rules, columns) for system in files[: len(systems)]]
 
     scores = Scores(pairings[0].utterances, rules)
     results: Results = scores.results() | pairings[0].unpaired | {"read_as_buckwalter": converted_names}

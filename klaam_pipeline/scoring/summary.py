@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from klaam_pipeline import terminal
+from klaam_pipeline.scoring.groups import groupings
 from klaam_pipeline.scoring.metrics_schema import ErrorCounts, GroupMetrics
 
 RATE_NAMES = {"wer": "WER", "cer": "CER", "av_wer": "AV-WER", "mr_wer": "MR-WER"}
 _COUNTS_OF_RATE = {"wer": "words", "cer": "characters", "mr_wer": "mr_words"}
 _COUNT_HEADINGS = ("errors", "of", "ins", "del", "sub", "correct")
-_MAX_GROUPS = 20  # rows of one table; the JSON has all
+MAX_GROUPS = 20  # rows of one table; the JSON has all
 _IDS_SHOWN = 2
 
 # Metrics or its Comparison. A TypedDict cannot be indexed by a computed key, as these functions do.
@@ -25,9 +26,9 @@ def describe(metrics: AnyMetrics) -> str:
     if greedy := metrics.get("greedy"):
         rates = ", ".join(f"{RATE_NAMES[key]} {percent(rate)}" for key, rate in greedy.items())
         parts.append(f"Without the language model: {rates}")
-    for grouping in ("corpus", "speaker", "length"):
+    for grouping in groupings(metrics):
         groups = metrics[f"by_{grouping}"]
-        if len(groups) > 1:
+        if len(groups) > 1 or grouping in metrics.get("group_by", ()):
             parts.append(_group_table(grouping, groups))
     note_lines = list(notes(metrics))
     if comparison := metrics.get("comparison"):
@@ -41,8 +42,9 @@ def describe(metrics: AnyMetrics) -> str:
 def notes(metrics: AnyMetrics) -> Iterator[str]:
     """Yield a line for each kind of input that was left out, filled in or converted."""
     incomplete = "not scored" if metrics.get("normalization") == "mgb3" else "left out of AV-WER and MR-WER"
+    missing = "counted as wrong" if metrics.get("task") == "classification" else "taken as empty"
     descriptions = {
-        "missing_in_hypothesis": "Ids with no hypothesis, taken as empty",
+        "missing_in_hypothesis": f"Ids with no hypothesis, {missing}",
         "missing_in_reference": "Ids with no reference, not scored",
         "not_in_every_reference": f"Ids that some annotator lacks, {incomplete}",
         "rejected_rows": "Rows of the corpus that became no clip, not scored",
@@ -90,7 +92,7 @@ def _count_cells(counts: ErrorCounts | None) -> list[str]:
 
 def _group_table(grouping: str, groups: dict[str, GroupMetrics]) -> str:
     """Return a table of the groups with the most words, in their stored order."""
-    largest = sorted(groups, key=lambda name: -groups[name]["words"]["reference"])[:_MAX_GROUPS]
+    largest = sorted(groups, key=lambda name: -groups[name]["words"]["reference"])[:MAX_GROUPS]
     rows = [
         (
             name,

@@ -109,7 +109,8 @@ def _read_lines(source: Source, kind: str) -> _NumberedLines:
     return lines
 
 
-def _read_corpus(file: Path, source: Source, split: str | None) -> Transcripts:
+def read_split(file: Path, source: Source, split: str | None) -> tuple[list[Segment], str]:
+    """Return the segments of a corpus's split, which by default is dev or the only one, and its format."""
     format = detect_format(source)
     segments = list(_segments(file, source, format))
     splits = list(dict.fromkeys(segment.split for segment in segments))
@@ -120,19 +121,24 @@ def _read_corpus(file: Path, source: Source, split: str | None) -> Transcripts:
         raise InputError(
             f"{file}: has no {split or 'dev'} split; give --split with one of {', '.join(splits)}"
         )
+    return [segment for segment in segments if segment.split == chosen], format
+
+
+def _read_corpus(file: Path, source: Source, split: str | None) -> Transcripts:
+    segments, format = read_split(file, source, split)
     lines = [
         Line(
             id=without_direction_marks(segment.id),
-            text=segment.references[0],
+            text=segment.text,
             references=segment.references,
             speaker=segment.speaker,
             seconds=None if segment.end is None else segment.end - segment.start,
             recording=None if segment.end is None else Path(segment.recording).name,
             channel=str(segment.audio.channel or ""),
             start=segment.start,
+            metadata=segment.metadata,
         )
         for segment in segments
-        if segment.split == chosen
     ]
     is_one_recording = file.is_file() and format in _ONE_RECORDING_FORMATS
     return Transcripts(file=file, kind="corpus", lines=lines, is_one_recording=is_one_recording)

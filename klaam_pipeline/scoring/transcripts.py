@@ -1,8 +1,9 @@
 """The transcripts of one side of a score."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from klaam_pipeline.segment import Metadata
 from klaam_pipeline.text.alternatives import Choices
 from klaam_pipeline.text.buckwalter import to_arabic
 
@@ -22,6 +23,7 @@ class Line:
     channel: str = ""
     start: float = 0.0
     ignored: bool = False  # STM can mark a span as not to be scored
+    metadata: Metadata = field(default_factory=dict, hash=False)
 
     @property
     def as_references(self) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
     use_cpu = device.type == "cpu"
 
     values: dict[str, Any] = {"dataloader_num_workers": 0 if use_cpu else count_loader_workers()}
-    values |= _add_best_model_defaults(written, recipe.early_stopping_patience)
+    values |= _add_best_model_defaults(recipe)
     values["use_cpu"] = use_cpu
     values |= precision_arguments(recipe.dtype, written, device)
     # Trainer's push would send local paths and pickles, and into a public repository too.
@@ -100,8 +100,10 @@ def _choose_device(written: dict[str, Any]) -> torch.device:
     return device
 
 
-def _add_best_model_defaults(written: dict[str, Any], patience: int | None) -> dict[str, Any]:
+def _add_best_model_defaults(recipe: Recipe) -> dict[str, Any]:
     """If the best model is to be kept, add what that needs: a metric, and an evaluation at each save."""
+    written = recipe.training_arguments
+    patience = recipe.early_stopping_patience
     tracks_best_model = (
         patience
         or written.get("save_strategy") == "best"
@@ -117,8 +119,8 @@ def _add_best_model_defaults(written: dict[str, Any], patience: int | None) -> d
         "save_strategy": strategy,
         "eval_steps": steps,
         "save_steps": steps,
-        "metric_for_best_model": "wer",
-        "greater_is_better": False,
+        "metric_for_best_model": recipe.ranking_metric,
+        "greater_is_better": recipe.higher_is_better,
         "load_best_model_at_end": bool(patience),
     }
     return defaults | written

@@ -34,7 +34,7 @@ class BatchOutcome:
 
     contents: Contents
     losses: Tensor  # (clips,)
-    empty: Tensor  # (clips,), whether the model emitted only blanks
+    failures: Tensor  # (clips,), as the task marks them
 
 
 def copy_to_host(
@@ -43,7 +43,7 @@ def copy_to_host(
     """Copy all that the host needs of a step in one transfer, since each transfer waits for the device."""
     parts = [scalar.reshape(1) for scalar in scalars]
     for outcome in outcomes:
-        parts += [outcome.losses, outcome.empty]
+        parts += [outcome.losses, outcome.failures]
     joined = torch.cat([part.float() for part in parts]).cpu()
     copies = iter(joined.split([len(part) for part in parts]))
 
@@ -51,8 +51,8 @@ def copy_to_host(
     host_outcomes = []
     for outcome in outcomes:
         losses = next(copies)
-        empty = next(copies).bool()
-        host_outcomes.append(BatchOutcome(contents=outcome.contents, losses=losses, empty=empty))
+        failures = next(copies).bool()
+        host_outcomes.append(BatchOutcome(contents=outcome.contents, losses=losses, failures=failures))
     return numbers, host_outcomes
 
 
@@ -74,7 +74,9 @@ class TrainingMetrics(TrainerCallback):
         corpus_names: Sequence[str],
         clip_ids: Callable[[Rows], list[str]],
         sums: RunningSums,
+        failure_metric: str,
     ) -> None:
+        self._failure_metric = failure_metric
         self._schedule = schedule
         self._corpus_names = corpus_names
         self._clip_ids = clip_ids
@@ -128,7 +130,7 @@ class TrainingMetrics(TrainerCallback):
         recent = sums.since_log
         sums.since_log = {}
         metrics = self._compute_metrics(recent)
-        self._warn_of_blanks(metrics["empty"], int(recent["steps"]))
+        self._warn_of_blanks(metrics.get("empty", 0), int(recent["steps"]))
         return metrics
 
     def run_metrics(self) -> dict[str, float]:
@@ -152,7 +154,7 @@ class TrainingMetrics(TrainerCallback):
         if not skipped:
             per_clip["loss"] = outcome.losses.numpy()
             per_clip["labels"] = contents.labels
-            per_clip["empty"] = outcome.empty.numpy()
+            per_clip[self._failure_metric] = outcome.failures.numpy()
             per_clip["zeroed_clips"] = contents.unalignable
             if contents.unalignable.any():
                 self._zeroed_ids += self._clip_ids(contents.rows[contents.unalignable])
@@ -174,7 +176,7 @@ class TrainingMetrics(TrainerCallback):
             "loss": _ratio(sums, "loss", "labels"),
             "audio_seconds_per_second": _ratio(sums, "seconds", "wall_seconds"),
             "padding": max(1 - _ratio(sums, "seconds", "padded_seconds"), 0),
-            "empty": _ratio(sums, "empty", "clips"),
+            self._failure_metric: _ratio(sums, self._failure_metric, "clips"),
             "skipped_steps": int(run["skipped_steps"]),
             "zeroed_clips": int(run.get("zeroed_clips", 0)),
         }

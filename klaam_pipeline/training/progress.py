@@ -14,7 +14,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from klaam_pipeline import terminal
 from klaam_pipeline.training.metrics import TrainingMetrics
-from klaam_pipeline.training.validation_results import ValidationResult
+from klaam_pipeline.training.tasks.task import Evaluation
 
 _REDRAW_SECONDS = 0.25
 
@@ -80,7 +80,7 @@ class ProgressDisplay(TrainerCallback):
         if self._bar:
             self._bar.update("Trained", state)
 
-    def show_evaluation(self, evaluation: ValidationResult) -> None:
+    def show_evaluation(self, evaluation: Evaluation) -> None:
         self._print(f"\n{evaluation}\n")
 
     def _describe(self, logs: Mapping[str, float], state: TrainerState) -> str:

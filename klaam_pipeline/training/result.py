@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from klaam_pipeline.training.validation_results import ValidationResult
+    from klaam_pipeline.training.tasks.task import Evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +14,11 @@ class TrainingRun:
 
     Attributes:
         output_dir: The run's folder. Once the run has finished, it holds the model and `report.html`.
-        metrics: What `all_results.json` holds, such as `eval_wer`, `eval_cer` and `train_loss`. It is the
-            same on every rank, and is empty if the run was stopped.
+        metrics: What `all_results.json` holds, such as `eval_wer`, `eval_accuracy` and `train_loss`. It is
+            the same on every rank, and is empty if the run was stopped.
         finished: False if SIGTERM stopped the run. The same call then resumes it.
         step: The number of optimiser steps taken, including those before the run was resumed.
-        first_validation: The transcripts and scores of this call's first evaluation. None if it made none,
+        first_validation: The predictions and scores of this call's first evaluation. None if it made none,
             as when the run had already finished.
         latest_validation: Those of this call's latest evaluation, which may also be its first.
 
@@ -34,5 +34,5 @@ class TrainingRun:
     metrics: dict[str, Any]
     finished: bool
     step: int
-    first_validation: "ValidationResult | None" = field(default=None, repr=False)
-    latest_validation: "ValidationResult | None" = field(default=None, repr=False)
+    first_validation: "Evaluation | None" = field(default=None, repr=False)
+    latest_validation: "Evaluation | None" = field(default=None, repr=False)

@@ -18,8 +18,6 @@ from klaam_pipeline.data.plan import make_schedule, summarize
 from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
-from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint
-from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary
 from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.bucketing import require_room
@@ -29,7 +27,7 @@ from klaam_pipeline.training.checkpoints.resume import find_resume_point, requir
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import collect_settings
 from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
-from klaam_pipeline.training.loader.batches import Batches, Collator
+from klaam_pipeline.training.loader.batches import Batches
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
 from klaam_pipeline.training.model_setup import place_model, prepare_model
 from klaam_pipeline.training.precision import training_dtype
@@ -38,7 +36,10 @@ from klaam_pipeline.training.result import TrainingRun
 from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
 from klaam_pipeline.training.runtime.memory_probe import MemoryProbe, Workload
 from klaam_pipeline.training.runtime.stopping import Interrupted
-from klaam_pipeline.training.trainer import CTCTrainer
+from klaam_pipeline.training.tasks.classification import Classification
+from klaam_pipeline.training.tasks.recognition import Recognition
+from klaam_pipeline.training.tasks.task import Task
+from klaam_pipeline.training.trainer import SpeechTrainer
 from klaam_pipeline.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -69,13 +70,13 @@ def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRu
 
 def build_trainer(
     recipe: Recipe, args: TrainingArguments, callbacks: Sequence[TrainerCallback] = ()
-) -> CTCTrainer | None:
+) -> SpeechTrainer | None:
     """Return a trainer that is ready for its next step, or None if output_dir holds this run, finished."""
     folder = Path(args.output_dir)
     set_seed(args.seed)
-    checkpoint = load_checkpoint(recipe)
-    model = checkpoint.model
-    featurizer = Featurizer(model.config, checkpoint.feature_extractor)
+    task = Classification(recipe) if recipe.classifies else Recognition(recipe)
+    model = task.model
+    featurizer = task.featurizer
     place_model(model, featurizer, args, recipe)
     check_gain(recipe, featurizer)
 
@@ -83,8 +84,7 @@ def build_trainer(
     _require_scorable(evaluation, args)
     augmentation = Augmentation.of(recipe)
     train, left_out = select_trainable(train, recipe, featurizer.count_frames)
-    vocabulary = build_vocabulary((text for corpus in train for text in corpus.texts), checkpoint.head_rows)
-    processor = fit_to_vocabulary(checkpoint, vocabulary)
+    vocabulary = task.fit_head(train, evaluation)
     prepare_model(model, args, recipe)
     model.config.klaam_pipeline["longest_clip_seconds"] = _longest_seconds(train)
 
@@ -102,7 +102,7 @@ def build_trainer(
     if start.record:
         logger.info("Going on from %s", start.checkpoint)
         recipe = replace(recipe, batch_seconds=start.record.batch_seconds)
-    batch_seconds = _fit_to_memory(recipe, args, model, Collator(model, processor), train, evaluation)
+    batch_seconds = _fit_to_memory(recipe, args, task, train, evaluation)
     if start.record:
         record = replace(start.record, settings=settings)
     else:
@@ -112,27 +112,27 @@ def build_trainer(
     apply_schedule(args, recipe, schedule, parts_of(model).config.layerdrop, start)
     train_cache, eval_cache = _cache_layers(recipe, args, model, featurizer, train, evaluation)
     if args.should_save:
-        plan = summarize(schedule, train, args.world_size, recipe.normalization)
+        plan = summarize(schedule, train, args.world_size, recipe)
         logger.info("\n%s\n", plan)
         run_folder.remove_stale_files(folder, start)
         run_folder.write_start_files(folder, recipe, record, plan, left_out)
     validator = None
     if evaluation:
-        validator = Validator(evaluation, model, processor, batch_seconds, recipe, eval_cache)
-    return CTCTrainer(
-        model=model,
+        max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
+        validator = Validator(evaluation, task, batch_seconds, max_clips, eval_cache)
+    return SpeechTrainer(
+        task=task,
         args=args,
-        processor=processor,
         recipe=recipe,
         schedule=schedule,
-        batches=Batches(train, model, processor, augmentation, args.seed, train_cache),
+        batches=Batches(train, task.collate, augmentation, args.seed, train_cache),
         validator=validator,
         record=record,
         callbacks=callbacks,
     )
 
 
-def _run_until_stopped(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> TrainingRun:
+def _run_until_stopped(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> TrainingRun:
     """Run to the end, or until SIGTERM."""
     try:
         with trainer.stop_request.listening():
@@ -154,7 +154,7 @@ def _run_until_stopped(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> Tra
     )
 
 
-def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
+def _train_and_score(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> None:
     args = trainer.args
     results: dict[str, Any] = {"forward_path": trainer.model.forward_path}
     if args.do_train:
@@ -177,8 +177,7 @@ def _train_and_score(trainer: CTCTrainer, recipe: Recipe, folder: Path) -> None:
 def _fit_to_memory(
     recipe: Recipe,
     args: TrainingArguments,
-    model: PreTrainedModel,
-    collate: Collator,
+    task: Task,
     train: Sequence[ClipSet],
     evaluation: Sequence[ClipSet],
 ) -> float:
@@ -202,7 +201,7 @@ def _fit_to_memory(
     batches_per_step = args.world_size * args.gradient_accumulation_steps
     return find_batch_seconds(
         recipe.batch_seconds,
-        MemoryProbe(model, collate, workloads, args),
+        MemoryProbe(task, workloads, args),
         longest_clip=float(training.lengths[-1]),
         max_useful=float(training.lengths.sum() / batches_per_step),
     )
@@ -238,7 +237,7 @@ def _hub_repository(recipe: Recipe, folder: Path) -> Repository | None:
 
 
 def _longest_seconds(corpora: Sequence[ClipSet]) -> float:
-    return float(max(corpus.seconds.max() for corpus in corpora))
+    return float(max(corpus.played_seconds.max() for corpus in corpora))
 
 
 def _require_scorable(evaluation: Sequence[ClipSet], args: TrainingArguments) -> None:
@@ -246,6 +245,3 @@ def _require_scorable(evaluation: Sequence[ClipSet], args: TrainingArguments) ->
         raise InputError(
             "evaluation is asked for, but there is no dev split; list a corpus under eval in a recipe"
         )
-    for corpus in evaluation:
-        if not any(corpus.texts):
-            raise InputError(f"{corpus.name}: has no words to score once normalised; check its transcripts")

@@ -17,7 +17,6 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.filters import LeftOut
 from klaam_pipeline.data.plan import Plan
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.result_files import write_evaluation
 from klaam_pipeline.files import write_json, write_json_lines
 from klaam_pipeline.modeling import mms_adapters
 from klaam_pipeline.report.page import write_report
@@ -30,11 +29,10 @@ from klaam_pipeline.run_layout import (
     RESULTS_NAME,
     TRAINER_STATE_NAME,
 )
-from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.training.checkpoints import folders
 from klaam_pipeline.training.checkpoints.resume import ResumePoint
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
-from klaam_pipeline.training.trainer import CTCTrainer
+from klaam_pipeline.training.trainer import SpeechTrainer
 
 # The loader workers of a killed run hold its lock until they notice, which takes up to 5 s.
 LOCK_WAIT_SECONDS = 12
@@ -96,7 +94,7 @@ def write_start_files(
     write_json_lines(folder / LEFT_OUT_NAME, [asdict(clip) for clip in left_out])
 
 
-def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
+def save_model(folder: Path, trainer: SpeechTrainer, recipe: Recipe) -> None:
     """Save the final model so that each file appears complete. Every rank calls this."""
     partial = folder / _PARTIAL_MODEL_NAME
     if trainer.args.should_save:
@@ -106,7 +104,7 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
         if not trainer.args.should_save:
             return
         trainer.state.save_to_json(str(partial / TRAINER_STATE_NAME))
-        if mms_adapters.has_adapters(trainer.model.config):
+        if mms_adapters.has_adapters(trainer.model.config) and not recipe.classifies:
             mms_adapters.write_adapter(partial, recipe.target_lang or mms_adapters.ARABIC)
     folders.follow_umask(partial)
     for pattern in _OPTIONAL_MODEL_FILES:
@@ -118,12 +116,11 @@ def save_model(folder: Path, trainer: CTCTrainer, recipe: Recipe) -> None:
     partial.rmdir()
 
 
-def write_results(folder: Path, trainer: CTCTrainer, results: dict[str, Any]) -> None:
+def write_results(folder: Path, trainer: SpeechTrainer, results: dict[str, Any]) -> None:
     """Write the last evaluation and the report, and then all_results.json, which marks the run finished."""
     validation = trainer.latest_validation
     if trainer.validator and validation:
-        scores = Scores(validation.utterances, validation.rules)
-        write_evaluation(folder, scores, trainer.validator.corpora, {"lm": None})
+        trainer.task.write_evaluation(folder, validation, trainer.validator.corpora)
     write_report(folder)
     write_json(folder / RESULTS_NAME, results)
 

@@ -1,4 +1,4 @@
-"""A Trainer for CTC models that follows a schedule of bucketed batches."""
+"""A Trainer that follows a schedule of bucketed batches, for any task."""
 
 import math
 import time
@@ -14,9 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import (
-    PreTrainedModel,
     PrinterCallback,
-    ProcessorMixin,
     TrainerCallback,
     TrainerControl,
     TrainingArguments,
@@ -25,30 +23,27 @@ from transformers import (
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import OutOfMemoryError
-from klaam_pipeline.modeling.ctc.loss import clip_losses
-from klaam_pipeline.modeling.ctc.setup import save_processor
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
-from klaam_pipeline.modeling.encoder_parts import blank_id
-from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training.checkpoints.averaging import Averager
 from klaam_pipeline.training.checkpoints.best_model import BestModelTracker
 from klaam_pipeline.training.checkpoints.restoring import ApplyArgumentsOnResume
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.saving import save_checkpoint
-from klaam_pipeline.training.loader.batches import Batch, Batches, RankShare, make_loader
+from klaam_pipeline.training.loader.batches import Batches, RankShare, make_loader
+from klaam_pipeline.training.loader.collator import Batch
 from klaam_pipeline.training.metrics import BatchOutcome, TrainingMetrics, copy_to_host
 from klaam_pipeline.training.nan_guard import NanGuard
 from klaam_pipeline.training.progress import ProgressDisplay
 from klaam_pipeline.training.runtime.launch_checks import require_supported_fsdp
 from klaam_pipeline.training.runtime.signals import StopRequest
 from klaam_pipeline.training.runtime.stopping import GracefulStop, Interrupted
+from klaam_pipeline.training.tasks.task import Evaluation, Task
 from klaam_pipeline.training.trainer_internals import TrainerWithHooks
 from klaam_pipeline.training.validation import Validator
-from klaam_pipeline.training.validation_results import ValidationResult
 
 
-class CTCTrainer(TrainerWithHooks):
+class SpeechTrainer(TrainerWithHooks):
     """Trainer sees the whole run as one epoch, so a step's batches do not depend on where it was resumed."""
 
     control: TrainerControl
@@ -56,9 +51,8 @@ class CTCTrainer(TrainerWithHooks):
     def __init__(
         self,
         *,
-        model: PreTrainedModel,
+        task: Task,
         args: TrainingArguments,
-        processor: ProcessorMixin,
         recipe: Recipe,
         schedule: Schedule,
         batches: Batches,
@@ -66,11 +60,11 @@ class CTCTrainer(TrainerWithHooks):
         record: RunRecord,
         callbacks: Sequence[TrainerCallback] = (),
     ) -> None:
-        self.processor = processor
+        self.task = task
         self.validator = validator
         self.stop_request = StopRequest()
-        self.first_validation: ValidationResult | None = None
-        self.latest_validation: ValidationResult | None = None
+        self.first_validation: Evaluation | None = None
+        self.latest_validation: Evaluation | None = None
         self._recipe = recipe
         self._schedule = schedule
         self._record = record
@@ -78,10 +72,12 @@ class CTCTrainer(TrainerWithHooks):
         self._step_outcomes: list[BatchOutcome] = []
         self._stop_votes = torch.zeros(())  # ranks that had been asked to stop when the step began
 
-        self._metrics = TrainingMetrics(schedule, batches.names, batches.ids, record.sums)
+        self._metrics = TrainingMetrics(
+            schedule, batches.names, batches.ids, record.sums, task.failure_metric
+        )
         self._display = ProgressDisplay(args, self._metrics)
         self._best_model = BestModelTracker(recipe.early_stopping_patience)
-        self._averager = Averager(recipe.average_checkpoints, args) if recipe.average_checkpoints else None
+        self._averager = Averager(recipe, args) if recipe.average_checkpoints else None
         self._nan_guard = NanGuard(args, batches.ids)
         self._graceful_stop = GracefulStop(self.stop_request)
         # The user's callbacks see the restored state and the previous best score; ours decide last.
@@ -90,12 +86,10 @@ class CTCTrainer(TrainerWithHooks):
             ordered.append(self._averager)
         ordered += [self._nan_guard, self._graceful_stop]
 
-        args.disable_tqdm = (
-            True  # Trainer then adds its plain printer, and not a bar that depends on the place
-        )
+        args.disable_tqdm = True  # Trainer then adds its plain printer, which is removed below
         eval_dataset = validator.batches if validator else None
         super().__init__(
-            model=model, args=args, train_dataset=batches, eval_dataset=eval_dataset, callbacks=ordered
+            model=task.model, args=args, train_dataset=batches, eval_dataset=eval_dataset, callbacks=ordered
         )
         self.remove_callback(PrinterCallback)
         require_supported_fsdp(self.accelerator)
@@ -142,7 +136,6 @@ class CTCTrainer(TrainerWithHooks):
     ) -> Tensor:
         """Return the batch's part of the mean loss per label, over all ranks and accumulated batches."""
         contents = inputs["contents"]
-        config = self.model.config
         # Dropout then depends on the batch alone, and not on the rank or on where the run was resumed.
         set_seed((self._first_seed + contents.number) % 2**32)
         logits = model(
@@ -153,12 +146,9 @@ class CTCTrainer(TrainerWithHooks):
             head_only=self.state.global_step < self._recipe.freeze_encoder_steps,
         )
         clip_count = len(contents.rows)  # 0 on a rank that has only a stand-in clip
-        losses = clip_losses(logits, inputs["frames"], inputs["labels"], inputs["label_counts"], config)
-        losses = losses[:clip_count]
-        is_valid = upload(valid_frames(inputs["frames"], logits.shape[1]), logits.device)
-        emits_label = (logits.argmax(-1) != blank_id(config)) & is_valid
-        is_empty = ~emits_label.any(-1)[:clip_count]
-        self._step_outcomes.append(BatchOutcome(contents=contents, losses=losses.detach(), empty=is_empty))
+        losses = self.task.losses(logits, inputs)[:clip_count]
+        failures = self.task.failures(logits, inputs)[:clip_count]
+        self._step_outcomes.append(BatchOutcome(contents=contents, losses=losses.detach(), failures=failures))
         return losses.sum() * self.args.world_size / num_items_in_batch  # DDP averages the ranks
 
     def check_gradient(self, norm: Tensor) -> None:
@@ -232,7 +222,7 @@ class CTCTrainer(TrainerWithHooks):
     def save_model(self, output_dir: str) -> None:
         super().save_model(output_dir)
         if self.args.should_save:
-            save_processor(self.processor, Path(output_dir))
+            self.task.save_preprocessor(Path(output_dir))
 
     def write_checkpoint(self) -> None:
         record = replace(
@@ -244,7 +234,7 @@ class CTCTrainer(TrainerWithHooks):
         save_checkpoint(self, record, self._averager, self._recipe.training_arguments["save_total_limit"])
         self._metrics.restart_clock()
 
-    def _validate(self, *, exact: bool) -> ValidationResult:
+    def _validate(self, *, exact: bool) -> Evaluation:
         assert self.validator is not None
         step = self.state.global_step
         if self.args.load_best_model_at_end and not self.is_in_train:

@@ -1,13 +1,13 @@
 """Greedy transcripts of the evaluation corpora, their scores, and the table that shows them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from klaam_pipeline import terminal
-from klaam_pipeline.scoring.error_rates import Utterance
+from klaam_pipeline.scoring.error_rates import Scores, Utterance
 from klaam_pipeline.scoring.metric import ErrorRates
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.scoring.summary import RATE_NAMES
+from klaam_pipeline.scoring.summary import MAX_GROUPS, RATE_NAMES
 
 SAMPLES_SHOWN = 3  # for each corpus
 BLANKS_ADVICE = (
@@ -25,17 +25,24 @@ class ValidationResult:
         utterances: Each clip's references and greedy transcript, before normalisation.
         rules: The normalisation that was applied for scoring.
         metrics: `loss`, `wer`, `cer` and `empty` (the share of empty transcripts) of all corpora together,
-            and each corpus's rates as `<corpus>_wer` and so on.
+            and each corpus's rates as `<corpus>_wer` and so on, and each group's as `<column>/<value>_wer`.
+        groups: The name of each group of `group_by`, such as `dialect/Najdi`, and its number of clips.
     """
 
     step: int
     utterances: list[Utterance]
     rules: ScoringRules
     metrics: dict[str, float]
+    groups: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def score(
-        cls, step: int, utterances: list[Utterance], rules: ScoringRules, other_metrics: dict[str, float]
+        cls,
+        step: int,
+        utterances: list[Utterance],
+        rules: ScoringRules,
+        other_metrics: dict[str, float],
+        group_by: Sequence[str] = (),
     ) -> "ValidationResult":
         """Compute the error rates of `utterances`, and add them to `other_metrics`."""
         pooled_rates = _compute_rates(utterances, rules)
@@ -44,7 +51,11 @@ class ValidationResult:
         for corpus, corpus_utterances in corpora.items():
             rates = _compute_rates(corpus_utterances, rules) if len(corpora) > 1 else pooled_rates
             metrics |= {f"{corpus}_{name}": rate for name, rate in rates.items()}
-        return cls(step=step, utterances=utterances, rules=rules, metrics=metrics)
+        groups = {}
+        for name, group in Scores(utterances, rules).group_rates(group_by).items() if group_by else ():
+            groups[name] = group["utterances"]
+            metrics |= {f"{name}_wer": group["wer"], f"{name}_cer": group["cer"]}
+        return cls(step=step, utterances=utterances, rules=rules, metrics=metrics, groups=groups)
 
     def __str__(self) -> str:
         corpora = _group_by_corpus(self.utterances)
@@ -65,11 +76,13 @@ class ValidationResult:
         def make_row(label: str, prefix: str, clip_count: int) -> list[str]:
             values = [self.metrics.get(f"{prefix}{rate}") for rate in rates]
             cells = ["-" if value is None else f"{value:.1%}" for value in values]
-            return [label, *cells, f"{clip_count:,}", f"{self.metrics[f'{prefix}empty']:.0%}"]
+            empty = self.metrics.get(f"{prefix}empty")
+            return [label, *cells, f"{clip_count:,}", "-" if empty is None else f"{empty:.0%}"]
 
         rows = [make_row(corpus, f"{corpus}_", len(utterances)) for corpus, utterances in corpora.items()]
         if len(corpora) > 1:
             rows.append(make_row("all", "", len(self.utterances)))
+        rows += [make_row(name, f"{name}_", count) for name, count in self.groups.items()][: 2 * MAX_GROUPS]
         return terminal.table(["corpus", *(RATE_NAMES[rate] for rate in rates), "clips", "empty"], rows)
 
 

@@ -8,6 +8,7 @@ import pytest
 from klaam_pipeline import build_dataset
 from klaam_pipeline.clips import cache_key, prepared_folder
 from klaam_pipeline.clips.model_pass import ModelPass
+from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Rejection, Word
@@ -58,7 +59,7 @@ NO_CHANGES = {"words": (Word("نعم", 1, 2),), "seconds": 2.0}
 
 
 def key(segment=SEGMENT, rejections=(REJECTION,), bounds=(0.3, 20), aligning=None, corpus="talks"):
-    settings = cache_key.settings_key(corpus, Bounds(*bounds), aligning, has_scores=True)
+    settings = cache_key.settings_key(corpus, Bounds(*bounds), aligning, SCHEMA)
     return cache_key.corpus_key("/absent", [cache_key.job_key([[segment]], settings)], rejections)
 
 

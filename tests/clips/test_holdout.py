@@ -66,7 +66,7 @@ def test_a_recipe_sets_the_same_clips_apart_for_training_and_evaluation(tmp_path
         write(tmp_path / "r.yaml", text), [f"--data_root={tmp_path}", f"--cache_dir={tmp_path}"]
     )
     (train,), (dev,) = load_data(recipe)
-    assert len(train.texts) == 4
+    assert len(train.targets) == 4
     assert sorted(train.clips["id"][:] + dev.clips["id"][:]) == list("01234")
     assert "in both" not in caplog.text
 

@@ -38,10 +38,10 @@ def test_evaluate_without_a_folder_writes_nothing_and_returns_the_same_metrics(
 ):
     monkeypatch.chdir(tmp_path)
     decoder = Decoder(str(speller), DecodingOptions())
-    metrics = evaluate(decoder, five_clips, decoder.model.rules, None)
+    metrics = evaluate(decoder, [five_clips], decoder.model.rules, None)
     assert not list(tmp_path.iterdir())
     assert metrics["utterances"] == 5
-    assert evaluate(decoder, five_clips, decoder.model.rules, tmp_path / "out") == metrics
+    assert evaluate(decoder, [five_clips], decoder.model.rules, tmp_path / "out") == metrics
     assert read_metrics(tmp_path / "out") == metrics
 
 

@@ -38,7 +38,7 @@ def test_dataset_card_metadata_names_every_shard(tmp_path):
 
 
 def test_model_card_metadata_has_the_base_model_and_the_rates_in_percent():
-    card = read_model_card([CorpusResult(name="mgb 3", wer=0.56661, cer=0.2)], license="mit")
+    card = read_model_card([CorpusResult(name="mgb 3", rates={"wer": 0.56661, "cer": 0.2})], license="mit")
     result = {
         "task": {"type": "automatic-speech-recognition"},
         "dataset": {"name": "mgb 3", "type": "mgb_3"},
@@ -63,14 +63,17 @@ def test_model_card_of_an_unevaluated_local_model_claims_nothing():
 
 
 def test_model_card_keeps_corpora_with_arabic_names_apart():
-    results = [CorpusResult(name="مصر", wer=0.1, cer=0.01), CorpusResult(name="نجد", wer=0.2, cer=0.02)]
+    results = [
+        CorpusResult(name="مصر", rates={"wer": 0.1, "cer": 0.01}),
+        CorpusResult(name="نجد", rates={"wer": 0.2, "cer": 0.02}),
+    ]
     eval_results = read_model_card(results).data.eval_results
     rates = [(result.dataset_name, result.metric_value) for result in eval_results]
     assert rates == [("مصر", 10), ("مصر", 1), ("نجد", 20), ("نجد", 2)]
 
 
 def test_card_keeps_a_users_text_as_text():
-    card = read_model_card([CorpusResult(name=MARKUP, wer=0.1, cer=0.1)], license=MARKUP)
+    card = read_model_card([CorpusResult(name=MARKUP, rates={"wer": 0.1, "cer": 0.1})], license=MARKUP)
     assert card.data.license == MARKUP
     assert card.data.eval_results[0].dataset_name == MARKUP
     assert "private" not in card.data

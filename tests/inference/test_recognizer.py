@@ -24,7 +24,7 @@ ACCEPTED_FORMS = '"array": ..., "sampling_rate": ...} or {"bytes": ..., "path": 
 def test_recognizer_has_a_documented_keyword_and_the_default_of_each_decoding_option():
     parameters = inspect.signature(Recognizer).parameters
     defaults = {name: parameter.default for name, parameter in parameters.items() if name != "model"}
-    assert defaults == asdict(DecodingOptions())
+    assert defaults == asdict(DecodingOptions()) | {"audio_track": None}
     for name in parameters:
         assert f" {name}: " in Recognizer.__doc__
 

@@ -112,7 +112,7 @@ def test_alternatives_are_counted_as_sclite_counts_them(tmp_path):
     report = run_process(
         "sctk", "sclite", "-r", references, "stm", "-h", hypotheses, "ctm", "-o", "rsum", "stdout"
     )
-    totals = re.findall(r"\d+", re.search(r"\| Sum .*", report.stdout)[0])
+    totals = re.findall(r"\d+", re.search(r"\|\s*Sum .*", report.stdout)[0])
     ours = score(references=references, hypotheses=hypotheses)["words"]
     assert [ours[key] for key in ("hits", "substitutions", "deletions", "insertions")] == list(
         map(int, totals[2:6])

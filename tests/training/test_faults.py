@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from klaam_pipeline import audio
+from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import DivergenceError, OutOfMemoryError
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from klaam_pipeline.training.runtime import host_memory
@@ -92,7 +92,7 @@ def test_clips_that_ctc_zeroes_are_counted_and_named(tiny_recipe, tmp_path, monk
     trainer = trainer_for(tiny_recipe, tmp_path, "--max_steps=1", "--use_cpu")
     loader = trainer.get_train_dataloader()
     ids = loader.dataset.ids(next(iter(loader.sampler)).rows)
-    monkeypatch.setattr(audio, "from_flac", lambda _: np.ones(400, np.float32))  # one frame each
+    monkeypatch.setattr(prepared_folder, "from_flac", lambda *_: np.ones(400, np.float32))  # one frame each
     results = trainer.fit()
     assert results["train_loss"] == 0
     assert results["train_zeroed_clips"] == len(ids)

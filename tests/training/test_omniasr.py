@@ -48,9 +48,9 @@ def test_omniasr_starts_with_the_labels_and_loss_of_transformers(tiny_recipe, tm
     (corpus, _), _ = load_data(load_recipe(tiny_recipe))
     clips = [audio.from_flac(clip["bytes"]) for clip in corpus.clips[:4]["audio"]]
     processor = transformers.AutoProcessor.from_pretrained(start)
-    inputs = processor(clips, corpus.texts[:4], sampling_rate=16_000, padding=True, return_tensors="pt")
+    inputs = processor(clips, corpus.targets[:4], sampling_rate=16_000, padding=True, return_tensors="pt")
     batch = trainer.train_dataset[PlannedBatch.as_recorded(np.arange(4))]
-    assert " " in "".join(corpus.texts[:4])
+    assert " " in "".join(corpus.targets[:4])
     assert torch.equal(batch["labels"][:, :-1], inputs["labels"])
     assert trainer.model.forward_path == path
     loss = trainer.compute_loss(trainer.model.eval(), batch, num_items_in_batch=1)

@@ -43,7 +43,7 @@ def test_only_trainer_internals_uses_private_names_of_trainer():
     for file in Path(klaam_pipeline.__file__).parent.rglob("*.py"):
         source = file.read_text(encoding="utf-8")
         handles_a_trainer = any(
-            name in source for name in ("CTCTrainer", "TrainerWithHooks", "TrainerCallback")
+            name in source for name in ("SpeechTrainer", "TrainerWithHooks", "TrainerCallback")
         )
         if file != INTERNALS_FILE and (handles_a_trainer or file.name == "arguments.py"):
             assert not private_names_in(file) & private_to_trainer, file

@@ -8,13 +8,14 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import joblib
+import pyarrow as pa
 
 from klaam_pipeline import terminal
 from klaam_pipeline.clips import cache_key
 from klaam_pipeline.clips.model_pass import ModelPass
+from klaam_pipeline.clips.schema import make_schema
 from klaam_pipeline.clips.sharding.worker import Job, run_job
 from klaam_pipeline.clips.slicing import Bounds
-from klaam_pipeline.corpora.formats.prepared_rows import has_score
 from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Segment
@@ -26,7 +27,11 @@ Recording = list[Segment]  # those of one split that share their audio
 
 
 def make_jobs(
-    segments: Sequence[Segment], corpus: str, bounds: Bounds, aligning: ModelPass | None = None
+    segments: Sequence[Segment],
+    corpus: str,
+    bounds: Bounds,
+    aligning: ModelPass | None = None,
+    metadata: pa.Schema | None = None,
 ) -> list[Job]:
     """Divide segments into jobs, alike on every machine. Each job's file is a bare name: its cache key."""
     recordings: dict[tuple[str, AudioRef], Recording] = defaultdict(list)
@@ -35,8 +40,8 @@ def make_jobs(
     ordered = sorted(recordings.values(), key=_storage_order)
     # A power of two, so that mending a few rows leaves the other jobs as they were.
     segments_per_job = 2 ** math.floor(math.log2(max(len(segments) / TARGET_JOBS, 1)))
-    has_scores = aligning is not None or all(map(has_score, segments))
-    settings = cache_key.settings_key(corpus, bounds, aligning, has_scores=has_scores)
+    schema = make_schema(metadata or pa.schema([]), aligned=aligning is not None)
+    settings = cache_key.settings_key(corpus, bounds, aligning, schema)
     return [
         Job(
             file=Path(f"{cache_key.job_key(batch, settings)[:32]}.arrow"),
@@ -44,7 +49,7 @@ def make_jobs(
             corpus=corpus,
             bounds=bounds,
             aligning=aligning,
-            has_scores=has_scores,
+            schema=schema,
         )
         for batch in _batches(ordered, segments_per_job)
     ]

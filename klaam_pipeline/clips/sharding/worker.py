@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from klaam_pipeline import audio
 from klaam_pipeline.audio.archives import ContainerError, open_members
 from klaam_pipeline.clips.model_pass import ModelPass
-from klaam_pipeline.clips.schema import SCHEMA, SCORE_COLUMN, SCORED_SCHEMA
+from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds, Clip, cut
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.files import atomic_write, write_json
@@ -44,11 +44,7 @@ class Job:
     corpus: str
     bounds: Bounds
     aligning: ModelPass | None
-    has_scores: bool  # from `aligning`, or from the earlier preparation of every segment
-
-    @property
-    def schema(self) -> pa.Schema:
-        return SCORED_SCHEMA if self.has_scores else SCHEMA
+    schema: pa.Schema
 
     @property
     def split(self) -> str:
@@ -167,14 +163,12 @@ def _cut_member(segments: list[Segment], content: BinaryIO, bounds: Bounds) -> I
 def _to_row(clip: Clip, corpus: str) -> dict[str, Any]:
     segment = clip.segment
     end = round(segment.source_start + clip.end, 7)
-    align_score = clip.align_score
     if isinstance(segment, PreparedSegment):
         corpus = segment.corpus or corpus
         if segment.end is None and segment.source_end is not None:  # it has not been split since
             end = segment.source_end
-        if align_score is None:
-            align_score = segment.align_score
-    return {
+    row = {
+        **segment.metadata,
         "id": segment.id,
         "corpus": corpus,
         "recording": segment.recording,
@@ -183,7 +177,9 @@ def _to_row(clip: Clip, corpus: str) -> dict[str, Any]:
         "end": end,
         "seconds": clip.seconds,
         "audio": {"bytes": clip.flac or audio.to_flac(clip.samples), "path": None},
-        "text": segment.references[0],
+        "text": segment.text,
         "references": list(segment.references),
-        SCORE_COLUMN: align_score,
     }
+    if clip.align_score is not None:
+        row[SCORE_COLUMN] = clip.align_score
+    return row

@@ -14,6 +14,7 @@ from klaam_pipeline.audio.archives import ContainerError, holds_samples, map_arr
 from klaam_pipeline.audio.decode import MIN_SOURCE_RATE
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats import prepared_rows
+from klaam_pipeline.corpora.parsing import arrow_columns
 from klaam_pipeline.corpora.parsing.columns import Record, read_records, require_columns
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
@@ -28,6 +29,7 @@ WORKING_DIR_KEY = "klaam_working_dir"  # in a state.json of ours: where relative
 
 _STRING_TYPES = (pa.string(), pa.large_string())
 _BINARY_TYPES = (pa.binary(), pa.large_binary())
+_PREPARED_FIELDS = ("id", "text", "recording", "speaker")
 _JSON_ERRORS = (OSError, ValueError, KeyError, TypeError)
 
 
@@ -191,7 +193,7 @@ def _read_shard(source: Source, shard: _Shard, holds_whole_recordings: bool) -> 
     is_prepared = source.options.start_column is None and prepared_rows.are_prepared(
         shard.table.column_names, audio_is_embedded=any(shard.is_embedded)
     )
-    records = list(_records(source, shard))
+    records = list(_records(source, shard, is_prepared))
     if is_prepared:
         rows = read_records(source, shard.file, records, locate, ready_cut=True)
         yield from _restore_prepared(source, shard, rows)
@@ -202,20 +204,27 @@ def _read_shard(source: Source, shard: _Shard, holds_whole_recordings: bool) -> 
     yield from read_records(source, shard.file, by_path, locate)
 
 
-def _records(source: Source, shard: _Shard) -> Iterator[tuple[Origin, Record] | Rejection]:
+def _records(source: Source, shard: _Shard, is_prepared: bool) -> Iterator[tuple[Origin, Record] | Rejection]:
     """Yield each row without reading its audio. A row's number, from 1, stands for its line."""
     audio_column = shard.columns["audio"]
+    schema = shard.table.schema
+    if is_prepared:  # its other columns are metadata, whatever they are called
+        wanted = [name for field, name in shard.columns.items() if field in _PREPARED_FIELDS]
+    else:
+        wanted = [*shard.columns.values(), *arrow_columns.scalar_names(schema)]
     # The dataset's own division into splits wins over a column of splits.
-    names = {name for field, name in shard.columns.items() if field != "split"} - {audio_column}
+    skipped = [audio_column, shard.columns.get("split", "")]
+    table = shard.table.select([name for name in schema.names if name in wanted and name not in skipped])
+    records = arrow_columns.to_records(table, schema, schema.names if is_prepared else skipped)
     rates = shard.audio_field("sampling_rate") if holds_samples(shard.audio.type) else None
     file_name = source.relative(shard.file)
-    for row, record in enumerate(shard.table.select(sorted(names)).to_pylist()):
+    for row, record in enumerate(records):
         origin = Origin(file_name, row + 1)
         if not shard.is_embedded[row]:
             yield origin, record | {audio_column: shard.paths[row]}
         elif rates is not None and not (rates[row].as_py() or 0) >= MIN_SOURCE_RATE:
             message = f"its sampling_rate is {rates[row].as_py()}; give the rate of its array in Hz"
-            yield origin.reject(str(record.get(shard.columns.get("id"), "")), Reason.MALFORMED, message)
+            yield origin.reject(str(record.get(shard.columns.get("id", ""), "")), Reason.MALFORMED, message)
         else:
             yield origin, record | {audio_column: _embedded_audio(shard, row)}
 
@@ -234,15 +243,20 @@ def _locate(source: Source, shard: _Shard, path: str) -> AudioRef:
 
 
 def _restore_prepared(source: Source, shard: _Shard, rows: Iterator[Row]) -> Iterator[Row]:
-    names = [name for name in prepared_rows.COLUMNS if name in shard.table.column_names]
-    records = shard.table.select(names).to_pylist()
-    texts = shard.table[shard.columns["text"]].to_pylist()
+    schema = shard.table.schema
+    names = arrow_columns.scalar_names(schema)
+    if "references" in schema.names and "references" not in names:
+        names.append("references")
+    records = arrow_columns.to_records(shard.table.select(names), schema)
     for row in rows:
         if isinstance(row, Segment):
-            index = row.origin.line - 1
-            text = row.references[0]
+            record = records[row.origin.line - 1]
+            stored_text = record.get(shard.columns.get("text", ""))
+            text = row.text
             # A prepared transcript is in its native script, even if that looks like Buckwalter.
-            if source.options.script == "auto" and isinstance(texts[index], str):
-                text = texts[index].strip()
-            row = prepared_rows.restore(row, records[index], text)
+            if source.options.script == "auto" and isinstance(stored_text, str):
+                text = stored_text.strip()
+            for field in ("audio", *_PREPARED_FIELDS):
+                record.pop(shard.columns.get(field, ""), None)
+            row = prepared_rows.restore(row, record, text)
         yield row

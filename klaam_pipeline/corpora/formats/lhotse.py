@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.corpora.audio_index import audio_in
-from klaam_pipeline.corpora.parsing.columns import Record, in_native_script, to_row
+from klaam_pipeline.corpora.parsing.columns import Record, in_native_script, other_cells, to_row
 from klaam_pipeline.corpora.parsing.json_lines import is_list, read_objects
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.parsing.wav_scp import Pipe, read_pipe
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError
+from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment
 
 # The key that tells each kind of manifest, in the order in which they are looked for.
 _KIND_BY_KEY = {'"supervisions"': "cuts", '"sources"': "recordings", '"recording_id"': "supervisions"}
@@ -133,7 +134,12 @@ def _read_cut(
             "start": round(offset + parse_seconds(supervision["start"]), 6),
             "words": [_timed_word(item) for item in alignment.get("word", [])],
         }
-        rows.append(to_row(source, origin, record, split, partial(source.audio.at, named_in=file)))
+        row = to_row(source, origin, record, split, partial(source.audio.at, named_in=file))
+        if isinstance(row, Segment):
+            described = {key: supervision[key] for key in ("language", "gender") if key in supervision}
+            cells = {**(cut.get("custom") or {}), **(supervision.get("custom") or {}), **described}
+            row = replace(row, metadata=other_cells(cells, ()))
+        rows.append(row)
     return rows
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from klaam_pipeline.corpora.formats import prepared_rows
 from klaam_pipeline.corpora.language_folders import in_one_config
+from klaam_pipeline.corpora.parsing import arrow_columns
 from klaam_pipeline.corpora.parsing.columns import Record, read_records, require_columns
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.format_version import require_readable_version
@@ -56,10 +58,10 @@ def _pushed_settings(file: Path, parquet: pq.ParquetFile) -> dict[str, Any]:
 
 
 def _read_pushed(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:
-    names = ["id", "recording", "speaker", "start", "references"]
+    names = [*arrow_columns.scalar_names(parquet.schema_arrow), "references"]
     split = source.split_of(file)
     for origin, member, record in _records(source, file, parquet, names, "audio"):
-        yield Segment(
+        segment = Segment(
             id=record["id"],
             origin=origin,
             split=split,
@@ -67,10 +69,10 @@ def _read_pushed(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterato
             audio=AudioRef(file, member._replace(name=record["id"])),
             start=0.0,
             end=None,
-            references=tuple(record["references"]),
+            references=(),
             speaker=record["speaker"],
-            source_start=record["start"],
         )
+        yield prepared_rows.restore(segment, record, record["text"])
 
 
 def _read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:
@@ -79,7 +81,8 @@ def _read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator
     columns = require_columns(file, tuple(schema.names), source.options, "audio", "text")
     audio_column = columns["audio"]
     audio_type = schema.field(audio_column).type
-    names = [name for name in columns.values() if name != audio_column]
+    wanted = dict.fromkeys([*columns.values(), *arrow_columns.scalar_names(schema)])
+    names = [name for name in wanted if name != audio_column]
     if audio_type in (pa.string(), pa.large_string()) or _holds_only_paths(parquet, audio_column):
         records = _records(source, file, parquet, [audio_column, *names], audio_column)
         return read_records(source, file, ((origin, record) for origin, _, record in records))
@@ -119,7 +122,8 @@ def _records(
     file_name = source.relative(file)
     line = 0
     for group in range(parquet.num_row_groups):
-        records = parquet.read_row_group(group, columns=names).to_pylist()
+        table = parquet.read_row_group(group, columns=names)
+        records = arrow_columns.to_records(table, parquet.schema_arrow, [audio_column])
         for position, record in enumerate(records):
             line += 1
             member = Member(group=group, position=position, name=f"{file.stem}_{line}", column=audio_column)

@@ -1,4 +1,4 @@
-"""Rows that `prepare` wrote, which come back in a dataset that was filtered, mixed or edited since."""
+"""Rows that `prepare` wrote, which come back from the Hub or in a dataset that was filtered or mixed."""
 
 import math
 from collections import Counter
@@ -6,10 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 
 from klaam_pipeline.corpora.parsing.columns import Record
-from klaam_pipeline.segment import Row, Segment
+from klaam_pipeline.segment import CLIP_COLUMNS, Row, Segment
 
-# What a prepared row holds besides the columns of any corpus.
-COLUMNS = ("corpus", "start", "end", "seconds", "references", "align_score")
 _SEGMENT_FIELDS = tuple(field.name for field in fields(Segment))
 
 
@@ -20,7 +18,6 @@ class PreparedSegment(Segment):
     corpus: str
     source_end: float | None  # where the clip ended in its recording
     seconds: float | None  # as the row says; the audio may have been replaced since
-    align_score: float | None
 
 
 def are_prepared(column_names: Collection[str], *, audio_is_embedded: bool) -> bool:
@@ -31,21 +28,17 @@ def are_prepared(column_names: Collection[str], *, audio_is_embedded: bool) -> b
     return audio_is_embedded or "references" in column_names
 
 
-def has_score(segment: Segment) -> bool:
-    return isinstance(segment, PreparedSegment) and segment.align_score is not None
-
-
 def restore(segment: Segment, record: Record, text: str) -> PreparedSegment:
     """Return `segment` with the transcript `text`, and with what its prepared row says of it."""
     values = {name: getattr(segment, name) for name in _SEGMENT_FIELDS}
     values["references"] = _references(text, record.get("references"))
     values["source_start"] = _number(record.get("start")) or 0.0
+    values["metadata"] = {name: value for name, value in record.items() if name not in CLIP_COLUMNS}
     return PreparedSegment(
         **values,
         corpus=str(record.get("corpus") or ""),
         source_end=_number(record.get("end")),
         seconds=_number(record.get("seconds")),
-        align_score=_number(record.get("align_score")),
     )
 
 
@@ -63,9 +56,11 @@ def number_repeats(rows: Iterable[Row]) -> Iterator[Row]:
 
 def _references(text: str, stored: object) -> tuple[str, ...]:
     """Keep the stored references only while `text` is still the first of them."""
+    if stored == [] and not text:  # it was prepared for its label
+        return ()
     if not isinstance(stored, list) or not stored or not all(isinstance(item, str) for item in stored):
         return (text,)
-    return tuple(stored) if stored[0].strip() == text else (text,)
+    return tuple(stored) if stored[0].strip() == text.strip() else (text,)
 
 
 def _number(value: object) -> float | None:

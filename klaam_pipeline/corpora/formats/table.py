@@ -46,7 +46,8 @@ def why_unreadable(file: Path, encoding: str | None = None) -> str:
         return str(error)
     found = f"begins with {first_line[:80]!r}" if first_line else "is empty"
     return (
-        f"{file}: {found}, and has no header that names audio and text; give --audio_column and --text_column"
+        f"{file}: {found}, and has no header that names audio and text; give --audio_column and "
+        "--text_column, or for classification --label_column"
     )
 
 

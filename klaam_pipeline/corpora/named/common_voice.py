@@ -10,7 +10,7 @@ from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import read_records
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.segment import Reason, Row, Segment
+from klaam_pipeline.segment import Metadata, Reason, Row, Segment
 
 _TABLE_NAMES = ("dev.tsv", "test.tsv", "train.tsv", "validated.tsv")
 
@@ -36,13 +36,20 @@ def read(source: Source) -> Iterator[Row]:
             raise InputError(why_unreadable(file, source.encoding))
         for row in read_records(source, file, csv_rows.records(source, file, layout)):
             if isinstance(row, Segment):
-                row = replace(row, id=row.audio.path.stem, recording=row.audio.path.stem)
+                name = row.audio.path.stem
+                row = replace(row, id=name, recording=name, metadata=_with_dialect(row.metadata))
                 if row.split != "train":
                     held_out_speakers.add(row.speaker)
                 elif file.name.lower() == "validated.tsv" and row.speaker in held_out_speakers:
                     message = "its speaker is in dev or test, so it is kept out of train"
                     row = row.reject(Reason.FILTERED, message)
             yield row
+
+
+def _with_dialect(metadata: Metadata) -> Metadata:
+    """Add the speaker's variant of the language as `dialect`, or else the accent."""
+    cells = [metadata[name] for name in ("dialect", "variant", "accents", "accent") if name in metadata]
+    return {**metadata, "dialect": next(filter(None, cells), None)} if cells else metadata
 
 
 def _is_header(names: Sequence[str]) -> bool:

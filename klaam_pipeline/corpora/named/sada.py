@@ -9,6 +9,13 @@ from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Row, Segment
 
+_COLUMN_NAMES = {
+    "speakerdialect": "dialect",
+    "speakergender": "gender",
+    "speakerage": "age",
+    "environment": "environment",
+}
+
 
 def find(source: Source) -> list[Path]:
     is_sada = any(csv_rows.find_header(source, file, _is_header) for file in source.with_suffix(".csv"))
@@ -17,9 +24,11 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source) -> Iterator[Row]:
     for row in table.read(source):
-        if isinstance(row, Segment) and row.speaker:
+        if isinstance(row, Segment):
+            metadata = {_COLUMN_NAMES.get(name.lower(), name): cell for name, cell in row.metadata.items()}
             # Speakers are numbered anew in each programme.
-            row = replace(row, speaker=f"{row.recording}/{row.speaker}")
+            speaker = f"{row.recording}/{row.speaker}" if row.speaker else ""
+            row = replace(row, speaker=speaker, metadata=metadata)
         yield row
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from klaam_pipeline.corpora.parsing.word_times import WrittenWord, complete_time
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError, Segment, Word
+from klaam_pipeline.segment import AudioRef, Metadata, Origin, Reason, Rejection, Row, RowError, Segment, Word
 from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _COLUMN_NAMES = {
     "start": "start offset starttime segmentstart begin starts startsec startseconds startms starttimems "
     "offsetms beginms البداية",
     "end": "end endtime segmentend stop ends endsec endseconds endms endtimems النهاية",
-    "duration": "duration durations durationsec durationseconds durationms المدة",
+    "duration": "duration segmentlength durations durationsec durationseconds durationms المدة",
     "id": "id uttid utteranceid segmentid segid",
     "speaker": "speaker speakerid clientid spk spkid المتحدث",
     "recording": "recording recordingid",
@@ -39,6 +39,8 @@ _COLUMN_NAMES = {
     "channel": "channel",
     "skip": "skipme",  # NeMo's
 }
+_OTHER_TRANSCRIPTS = ("groundtruthtext", "written", "aswritten")
+_PANDAS_INDEX = re.compile(r"|Unnamed: 0|__index_level_\d+__")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MILLISECONDS = ("ms", "msec", "millis", "milliseconds")  # how a name such as startMs or duration[ms] ends
 
@@ -67,7 +69,32 @@ def match_columns(names: tuple[str, ...], options: CorpusOptions) -> dict[str, s
 
 
 def has_audio_and_text(names: Iterable[str], options: CorpusOptions) -> bool:
-    return {"audio", "text"} <= match_columns(tuple(names), options).keys()
+    """Return whether the columns make a corpus. Where labels are asked for, they may stand for the text."""
+    names = tuple(names)
+    columns = match_columns(names, options)
+    return "audio" in columns and ("text" in columns or options.label_column in names)
+
+
+def holds_transcripts(name: str) -> bool:
+    """Return whether a column is named as one of transcripts."""
+    return _column_key(name) in (*_COLUMN_NAMES["text"].split(), *_OTHER_TRANSCRIPTS)
+
+
+def other_cells(record: Record, used: Collection[str]) -> Metadata:
+    """Return a record without the `used` columns, and with None for an empty cell."""
+    return {name: None if record[name] == "" else record[name] for name in _other_names(tuple(record), used)}
+
+
+def _other_names(names: tuple[str, ...], used: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in used and not _PANDAS_INDEX.fullmatch(name))
+
+
+@cache
+def _metadata_names(names: tuple[str, ...], options: CorpusOptions, timed: bool) -> tuple[str, ...]:
+    """Return the columns that no field takes. A channel may be a broadcaster, and so is kept."""
+    unused = ("channel",) if timed else ("channel", "start", "end", "duration", "words")
+    used = {column for field, column in match_columns(names, options).items() if field not in unused}
+    return _other_names(names, used)
 
 
 def require_columns(
@@ -76,7 +103,8 @@ def require_columns(
     """Return `match_columns`, or raise if a `needed` field or a column that an option names is missing."""
     columns = match_columns(names, options)
     for field in _COLUMN_NAMES:
-        is_required = field in needed or getattr(options, f"{field}_column", None)
+        is_needed = field in needed and not (field == "text" and options.label_column in names)
+        is_required = is_needed or getattr(options, f"{field}_column", None)
         if is_required and field not in columns:
             found = ", ".join(names)[:300]
             raise InputError(f"{file}: has no {field} column among {found}; name it with --{field}_column")
@@ -156,7 +184,7 @@ def _reject_shared_audio(rows: list[Row], cells: list[Record], *, has_starts: bo
     texts_of = defaultdict(set)
     for row in rows:
         if isinstance(row, Segment):
-            texts_of[row.audio].add(row.references)
+            texts_of[row.audio].add(row.references if row.text else (row.id,))
     advice = "has no start; name that column with --start_column"
     if has_starts:
         advice = "lacks its start or its end; give both"
@@ -171,7 +199,7 @@ def _reject_shared_audio(rows: list[Row], cells: list[Record], *, has_starts: bo
 
 def in_native_script(source: Source, file: Path, rows: list[Row]) -> Iterator[Row]:
     """Yield the rows of one file, with their text converted to Arabic script if it is Buckwalter."""
-    texts = [row.references[0] for row in rows if isinstance(row, Segment)]
+    texts = [row.text for row in rows if isinstance(row, Segment)]
     is_buckwalter = is_buckwalter_file(file, texts, source.options.script)
     for row in rows:
         if is_buckwalter and isinstance(row, Segment):
@@ -186,7 +214,8 @@ def to_row(
     """Return the segment that a record describes, or its rejection. A split column overrides `split`."""
     id = ""
     try:
-        columns = match_columns(tuple(record), source.options)
+        names = tuple(record)
+        columns = match_columns(names, source.options)
         fields = _filled_fields(record, columns)
         id = str(fields.get("id", ""))
         if "skip" in columns and _label(record[columns["skip"]]).lower() not in ("", "0", "false"):
@@ -200,6 +229,10 @@ def to_row(
         words = parse_words(fields.get("words"), start, end) if timed else ()
     except RowError as error:
         return error.at(origin, id)
+    kept = _metadata_names(names, source.options, timed)
+    metadata = {name: None if record[name] == "" else record[name] for name in kept}
+    if timed and isinstance(fields.get("words"), str | int | float):  # a count, and no word times
+        metadata[columns["words"]] = record[columns["words"]]
     audio_name = source.name_of(audio)
     recording = str(fields.get("recording", audio_name))
     return Segment(
@@ -213,6 +246,7 @@ def to_row(
         references=(str(fields.get("text", "")),),
         speaker=str(fields.get("speaker", "")),
         words=words,
+        metadata=metadata,
     )
 
 

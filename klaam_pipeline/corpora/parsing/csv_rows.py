@@ -7,7 +7,7 @@ from pathlib import Path
 
 from klaam_pipeline.corpora.parsing.columns import Record
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.segment import Origin, Reason, Rejection
+from klaam_pipeline.segment import Cell, Origin, Reason, Rejection
 
 _DELIMITER_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}  # in the order they are tried
 _MAX_TITLE_LINES = 20
@@ -59,7 +59,7 @@ def records(source: Source, file: Path, layout: Layout) -> Iterator[tuple[Origin
             message = f"has {len(cells)} cells for {width} columns; quote any text that holds a {delimiter}"
             yield origin.reject("", Reason.MALFORMED, message)
         else:
-            padded_cells = cells + [""] * width
+            padded_cells = map(Cell, cells + [""] * width)
             yield origin, dict(zip(layout.names, padded_cells, strict=False))
 
 

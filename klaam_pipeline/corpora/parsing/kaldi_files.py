@@ -104,7 +104,7 @@ def join_spans(
                 audio=span.in_audio(locate(span.recording)),
                 start=span.start,
                 end=span.end,
-                references=tuple(entry.value for entry in entries if entry.value),
+                references=tuple(entry.value for entry in entries if entry.value) or ("",),
             )
         except RowError as error:
             yield error.at(origin, id)

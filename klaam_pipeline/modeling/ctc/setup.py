@@ -24,6 +24,7 @@ from klaam_pipeline.modeling.ctc.vocabulary import BLANK, SCRIPTS, make_tokenize
 from klaam_pipeline.modeling.encoder import install_forward
 from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, blank_id, parts_of
 from klaam_pipeline.modeling.freezing import freeze
+from klaam_pipeline.modeling.missing_weights import initialize_missing_weights
 from klaam_pipeline.modeling.model_config import configure
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
@@ -51,7 +52,7 @@ def load_checkpoint(recipe: Recipe) -> Checkpoint:
     model, missing = pretrained.load_model(name, config, resizes_head=adds_adapter)
     if adds_adapter:
         missing = {key for key in missing if ".adapter." not in key}
-    _initialize_missing_weights(model, missing, recipe)
+    initialize_missing_weights(model, missing, recipe)
 
     tokenizer = None
     token_to_id = {}
@@ -153,22 +154,3 @@ def _extend_omniasr(checkpoint: Checkpoint, new_tokens: list[str]) -> ProcessorM
     character_to_id = {character: tokenizer.convert_tokens_to_ids(character) for character in characters}
     copy_nearest_weights(model.ctc_head, character_to_id, old_head, checkpoint.head_rows)
     return transformers.OmniASRCTCProcessor(checkpoint.feature_extractor, tokenizer)
-
-
-def _initialize_missing_weights(model: PreTrainedModel, missing: set[str], recipe: Recipe) -> None:
-    """Initialise the mask embedding and new adapters. Refuse a checkpoint that lacks other weights."""
-    name = recipe.model_name_or_path
-    required = sorted(
-        key for key in missing if not mms_adapters.is_per_language(key) and "masked_spec_embed" not in key
-    )
-    if required:
-        raise InputError(
-            f"{name}: lacks {len(required)} of the encoder's weights, such as {required[0]}; "
-            "download it again"
-        )
-    if recipe.adapter_attn_dim and not any(".adapter_layer" in key for key, _ in model.named_modules()):
-        raise InputError(f"{name}: has no place for adapters; give MMS or XLS-R, or drop adapter_attn_dim")
-    if any("masked_spec_embed" in key for key in missing):
-        # base-960h lacks it, and some releases of transformers leave it as uninitialised memory.
-        nn.init.uniform_(model.base_model.masked_spec_embed)
-    mms_adapters.initialize_new_adapters(model, missing)

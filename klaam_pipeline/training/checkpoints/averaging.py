@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_json
 from klaam_pipeline.format_version import require_readable_version
+from klaam_pipeline.training.tasks.task import Evaluation
 from klaam_pipeline.training.tensor_files import write_tensors
-from klaam_pipeline.training.validation_results import ValidationResult
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +33,17 @@ Costs = dict[int, float | None]  # by step; lower is better, and None is not eva
 
 
 class Averager(TrainerCallback):
-    """Holds the trained weights of up to `count` steps on disk. Every rank calls every method.
+    """Holds the trained weights of `average_checkpoints` steps on disk. Every rank calls every method.
 
     Each checkpoint links to the files that were held when it was saved, so a resumed run has the same ones.
     """
 
-    def __init__(self, count: int, args: TrainingArguments) -> None:
-        self._count = count
+    def __init__(self, recipe: Recipe, args: TrainingArguments) -> None:
+        self._count = recipe.average_checkpoints
         self._args = args
         self._folder = Path(args.output_dir, _WORKING_NAME)
-        self._metric = (args.metric_for_best_model or "wer").removeprefix("eval_")
+        self._metric = recipe.ranking_metric
+        self._higher_is_better = recipe.higher_is_better
         self._costs: Costs = {}
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
@@ -66,7 +68,7 @@ class Averager(TrainerCallback):
         if control.should_save and args.eval_strategy == "no":
             self.keep_if_among_best(model, state.global_step, None)
 
-    def keep_if_among_best(self, model: nn.Module, step: int, evaluation: ValidationResult | None) -> None:
+    def keep_if_among_best(self, model: nn.Module, step: int, evaluation: Evaluation | None) -> None:
         """Keep the model's current weights if they are among the best, or without scores among the last."""
         previous = self._costs
         cost = self._cost(evaluation) if evaluation else None
@@ -85,7 +87,7 @@ class Averager(TrainerCallback):
             index = {"format_version": FORMAT_VERSION, "costs": self._costs}
             write_json(checkpoint / FOLDER_NAME / _INDEX_NAME, index)
 
-    def apply(self, model: nn.Module, evaluate: Callable[[], ValidationResult] | None) -> dict[str, Any]:
+    def apply(self, model: nn.Module, evaluate: Callable[[], Evaluation] | None) -> dict[str, Any]:
         """Give the model the mean of the kept weights, unless that scores worse.
 
         Return the entries for all_results.json.
@@ -117,7 +119,7 @@ class Averager(TrainerCallback):
             "the mean" if keeps_mean else f"step {unaveraged.step}",
         )
         results: dict[str, Any] = {"average_steps": steps, "average_used": keeps_mean}
-        for name in ("wer", "cer", self._metric):
+        for name in filter(averaged.metrics.__contains__, ("wer", "cer", "accuracy", self._metric)):
             results[f"average_{name}"] = averaged.metrics[name]
             results[f"unaveraged_{name}"] = unaveraged.metrics[name]
         return results
@@ -127,13 +129,13 @@ class Averager(TrainerCallback):
         if self._args.should_save:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _cost(self, evaluation: ValidationResult) -> float:
+    def _cost(self, evaluation: Evaluation) -> float:
         if self._metric not in evaluation.metrics:
             raise InputError(
                 f"metric_for_best_model is {self._metric!r}; use one of {', '.join(evaluation.metrics)}"
             )
         score = evaluation.metrics[self._metric]
-        return -score if self._args.greater_is_better else score
+        return -score if self._higher_is_better else score
 
     def _select_best(self, costs: Costs) -> Costs:
         """Return the `count` best steps. Evaluated steps come first, and of equally good ones the later."""

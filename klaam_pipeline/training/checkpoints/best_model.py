@@ -52,7 +52,7 @@ class BestModelTracker(TrainerCallback):
         """Count the evaluations since the best one in the log, so that the count survives resuming."""
         if not (self._patience and state.best_global_step):
             return False
-        evaluated_steps = [entry["step"] for entry in state.log_history if "eval_wer" in entry]
+        evaluated_steps = [entry["step"] for entry in state.log_history if "eval_loss" in entry]
         return sum(step > state.best_global_step for step in evaluated_steps) >= self._patience
 
 

@@ -14,7 +14,7 @@ from klaam_pipeline.training.checkpoints.run_settings import CorpusRecord, RunSe
 IGNORED_ON_RESUME = frozenset({
     # These count only through the clips, sounds and batches that they select, which are compared instead.
     *(field.name for field in fields(Recipe) if field.name.startswith("dataset_")),
-    "train_split_name", "eval_split_name", "data_root", "noise_dir", "reverb_dir",
+    "train_split_name", "eval_split_name", "data_root", "noise_dir", "reverb_dir", "where", "balance_by",
     "batch_seconds", "gradient_accumulation_steps",
     # Folders.
     "output_dir", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
@@ -34,7 +34,7 @@ IGNORED_ON_RESUME = frozenset({
     "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id",
     # Evaluating.
     "do_eval", "eval_accumulation_steps", "eval_delay", "eval_do_concat_batches", "eval_on_start",
-    "eval_steps", "eval_strategy", "eval_use_gather_object", "per_device_eval_batch_size",
+    "eval_steps", "eval_strategy", "eval_use_gather_object", "per_device_eval_batch_size", "group_by",
     # Saving and pushing.
     "save_on_each_node", "save_only_model", "save_steps", "save_strategy", "save_total_limit",
     "average_checkpoints", "restore_callback_states_from_checkpoint",
@@ -46,11 +46,11 @@ IGNORED_ON_RESUME = frozenset({
 MUST_MATCH = frozenset({
     # The order of the data.
     "seed", "data_seed", "mix_by", "temperature", "group_by_length", "per_device_train_batch_size",
-    "speed_perturbation",
+    "speed_perturbation", "crop_seconds",
     # The model's shape, and which of its weights are trained.
     "model_name_or_path", "target_lang", "num_hidden_layers", "freeze_feature_encoder", "freeze_layers",
     "adapters_only", "adapter_attn_dim", "add_adapter", "output_hidden_size", "num_adapter_layers",
-    "adapter_kernel_size", "adapter_stride",
+    "adapter_kernel_size", "adapter_stride", "task", "label_column",
     # The stored optimiser and scheduler.
     "optim", "optim_args", "optim_target_modules", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay",
     "lr_scheduler_type", "lr_scheduler_kwargs",
@@ -82,7 +82,7 @@ def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Cha
         changed.pop("model_name_or_path", None)
 
     forbidden = [phrase for key, phrase in changed.items() if key in must_match]
-    forbidden += _vocabulary_changes(earlier.vocabulary, current.vocabulary)
+    forbidden += _vocabulary_changes(earlier.vocabulary, current.vocabulary, recipe.classifies)
     forbidden += _change(
         "ranks x gradient_accumulation_steps", earlier.batches_per_step, current.batches_per_step
     )
@@ -116,11 +116,13 @@ def _changed_values(earlier: dict[str, Any], current: dict[str, Any], recipe: Re
     return changed
 
 
-def _vocabulary_changes(earlier: list[str], current: list[str]) -> Iterator[str]:
+def _vocabulary_changes(earlier: list[str], current: list[str], classifies: bool) -> Iterator[str]:
     if earlier != current:
-        gained = "".join(token for token in current if token not in earlier)
-        lost = "".join(token for token in earlier if token not in current)
-        yield f"the vocabulary gains {gained or 'nothing'} and loses {lost or 'nothing'}"
+        separator = ", " if classifies else ""
+        gained = separator.join(token for token in current if token not in earlier)
+        lost = separator.join(token for token in earlier if token not in current)
+        subject = "the list of labels" if classifies else "the vocabulary"
+        yield f"{subject} gains {gained or 'nothing'} and loses {lost or 'nothing'}"
 
 
 def _corpus_changes(role: str, earlier: list[CorpusRecord], current: list[CorpusRecord]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
@@ -32,8 +32,6 @@ _STORED_AS_WRITTEN: dict[str, Any] = {
     "fsdp": None,
     "fsdp_config": None,
 }
-# What a run ranks its evaluations by. TrainingArguments has None until a best model is asked for.
-_BEST_MODEL_DEFAULTS: dict[str, Any] = {"metric_for_best_model": "wer", "greater_is_better": False}
 _NOT_SETTINGS = ("train", "eval", "training_arguments")  # fields of Recipe that are stored in another form
 
 
@@ -55,7 +53,7 @@ class RunSettings:
     values: dict[str, Any]  # every recipe key and training argument, defaults included
     batches_per_step: int  # ranks x gradient_accumulation_steps
     sharded: bool  # under FSDP
-    vocabulary: list[str]
+    vocabulary: list[str]  # or a classifier's labels
     train_corpora: list[CorpusRecord]
     eval_corpora: list[CorpusRecord]
     noise_files: str | None  # a hash of the files in noise_dir
@@ -69,7 +67,7 @@ def collect_settings(
     *,
     train: Sequence[ClipSet],
     evaluation: Sequence[ClipSet],
-    vocabulary: Mapping[str, int],
+    vocabulary: Sequence[str],
     augmentation: Augmentation,
 ) -> RunSettings:
     """Return the settings in effect. Call this before the schedule is applied to `args`."""
@@ -94,7 +92,7 @@ def written_values(recipe: Recipe) -> dict[str, Any]:
             defaults[field.name] = field.default_factory()
         elif field.default is not MISSING:
             defaults[field.name] = field.default
-    defaults |= _STORED_AS_WRITTEN | _BEST_MODEL_DEFAULTS
+    defaults |= _STORED_AS_WRITTEN | _ranking(recipe)
     return _as_stored(defaults | recipe.training_arguments | _recipe_keys(recipe))
 
 
@@ -103,10 +101,15 @@ def _arguments_in_effect(recipe: Recipe, args: TrainingArguments) -> dict[str, A
     values["mixed_precision"] = args.mixed_precision
     for key, default in _STORED_AS_WRITTEN.items():
         values[key] = recipe.training_arguments.get(key, default)
-    for key, default in _BEST_MODEL_DEFAULTS.items():
+    for key, default in _ranking(recipe).items():
         if values[key] is None:
             values[key] = default
     return values
+
+
+def _ranking(recipe: Recipe) -> dict[str, Any]:
+    """Return what a run ranks its evaluations by. TrainingArguments has None until a best model is wanted."""
+    return {"metric_for_best_model": recipe.ranking_metric, "greater_is_better": recipe.higher_is_better}
 
 
 def _recipe_keys(recipe: Recipe) -> dict[str, Any]:
@@ -126,9 +129,9 @@ def _record_corpus(corpus: ClipSet) -> CorpusRecord:
     flac_sizes = [pc.binary_length(chunk.field("bytes")).to_numpy() for chunk in audio.chunks]
     return CorpusRecord(
         name=corpus.name,
-        probability=corpus.probability,
-        clips=_hash(json.dumps(corpus.clips["id"][:]).encode()),
-        transcripts=_hash(json.dumps(corpus.texts).encode()),
+        probability=corpus.probability if corpus.share is None else corpus.share,
+        clips=_hash(json.dumps(corpus.column("id")).encode()),
+        transcripts=_hash(json.dumps(corpus.targets).encode()),
         audio=_hash(np.concatenate([corpus.seconds, *flac_sizes]).astype("<f8").tobytes()),
     )
 

@@ -4,39 +4,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
 from datasets import concatenate_datasets
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
-from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
+from transformers import TrainingArguments
 
 from klaam_pipeline import audio
 from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.frames import ctc_frames_needed
-from klaam_pipeline.modeling.ctc.collator import pad_labels
-from klaam_pipeline.modeling.ctc.vocabulary import encode, read_token_to_id
-from klaam_pipeline.modeling.encoder_parts import blank_id
-from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.schedule import PlannedBatch, Schedule
+from klaam_pipeline.sampling.windows import count_windows
 from klaam_pipeline.training.loader.augmentation import Augmentation, draw_time_mask
-from klaam_pipeline.training.loader.layer_cache import STORED_DTYPE, CachedFrames
+from klaam_pipeline.training.loader.collator import Batch, Collator
+from klaam_pipeline.training.loader.layer_cache import CachedFrames
 from klaam_pipeline.training.runtime.signals import leave_sigterm_to_parent
 
 # A rank with no clips still takes part in the step, with this much silence that counts for nothing.
 _PLACEHOLDER_SAMPLES = audio.SAMPLE_RATE
 _AUGMENTATION_STREAM = 2  # keeps these random draws apart from others that use the same seed
-
-# The tensors are features, labels and any time_mask. lengths, frames and label_counts are lists, which stay
-# on the host. With first_layer above 0, the features are cached frames.
-Batch = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,48 +40,6 @@ class Contents:
     unalignable: NDArray[np.bool_]  # whether a clip has too few frames for its labels
 
 
-class Collator:
-    """Collation of decoded clips and normalised texts, for the forward pass of `install_forward`.
-
-    `CTCCollator` is its counterpart for dataset rows and a plain transformers model.
-    """
-
-    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
-        self.featurizer = Featurizer(model.config, processor.feature_extractor)
-        self.vocabulary = read_token_to_id(processor.tokenizer, blank_id(model.config), script="native")
-
-    def __call__(self, examples: Sequence[tuple[audio.Samples, str]]) -> Batch:
-        """Collate pairs of a clip and its text."""
-        clips, texts = zip(*examples, strict=True)
-        features, lengths = self.featurizer(clips)
-        targets = self._targets([len(clip) for clip in clips], texts)
-        return {"features": features, "lengths": lengths, "first_layer": 0, **targets}
-
-    def of_cached(
-        self, cached: list[Tensor], samples: Sequence[int], texts: Sequence[str], layers: int
-    ) -> Batch:
-        """Collate the cached output of the lowest `layers`. `samples` holds the length of each clip."""
-        features = pad_sequence(cached, batch_first=True)
-        lengths = [len(frames) for frames in cached]
-        targets = self._targets(samples, texts)
-        return {"features": features, "lengths": lengths, "first_layer": layers, **targets}
-
-    def zero_frames(self, samples: int) -> Tensor:
-        """Return zeros in the shape of a clip's cached frames."""
-        frames = self.featurizer.count_encoder_frames(max(samples, self.featurizer.min_samples))
-        return torch.zeros(int(frames), self.featurizer.config.hidden_size, dtype=STORED_DTYPE)
-
-    def _targets(self, samples: Sequence[int], texts: Sequence[str]) -> Batch:
-        """Return what the CTC loss needs besides the logits."""
-        token_ids = [encode(text, self.vocabulary) for text in texts]
-        width = max(map(len, token_ids)) + 1  # so that a batch of empty texts has a column too
-        return {
-            "frames": np.maximum(self.featurizer.count_frames(samples), 1).tolist(),
-            "labels": pad_labels(token_ids, width),
-            "label_counts": [len(text) for text in texts],
-        }
-
-
 class Batches(Dataset[Batch]):
     """A dataset that is indexed by a planned batch, whose rows count through the corpora laid end to end.
 
@@ -102,80 +50,98 @@ class Batches(Dataset[Batch]):
     def __init__(
         self,
         corpora: Sequence[ClipSet],
-        model: PreTrainedModel,
-        processor: ProcessorMixin,
+        collate: Collator,
         augmentation: Augmentation | None = None,
         seed: int = 0,
         cache: CachedFrames | None = None,
     ) -> None:
         self.names = [corpus.name for corpus in corpora]
-        self.collate = Collator(model, processor)
+        self.collate = collate
         self._clips = concatenate_datasets(
             [corpus.clips.select_columns(["id", "audio"]) for corpus in corpora]
         )
         # One array, unlike a list of strings, is not copied page by page into every loader worker.
-        self._texts = np.array([text for corpus in corpora for text in corpus.texts], np.dtypes.StringDType())
-        self._seconds = np.concatenate([corpus.seconds for corpus in corpora])
+        self._targets = np.array(
+            [target for corpus in corpora for target in corpus.targets], np.dtypes.StringDType()
+        )
+        self._samples = np.concatenate([corpus.samples for corpus in corpora])
+        self._crop = corpora[0].crop_samples or int(self._samples.max())
+        self._offsets = np.concatenate([corpus.first_samples for corpus in corpora])
+        if cache:  # it has a row for each window
+            self._windows = count_windows(self._samples, self._crop)
+            self._first_windows = self._windows.cumsum() - self._windows
         self._augmentation = augmentation
         self._seed = seed
         self._cache = cache
-        self._masks_time = masks_time(model.config)
+        self._masks_time = masks_time(collate.featurizer.config)
 
     def __len__(self) -> int:
-        return len(self._texts)
+        return len(self._targets)
 
     def ids(self, rows: Rows) -> list[str]:
         """Return the clip id of each row."""
         return list(self._clips.select_columns("id")[rows.tolist()]["id"])
 
     def __getitem__(self, planned: PlannedBatch) -> Batch:
-        texts = self._texts[planned.rows].tolist()
+        targets = self._targets[planned.rows].tolist()
         rngs = [
             np.random.default_rng([self._seed, planned.number, index, _AUGMENTATION_STREAM])
-            for index in range(len(texts))
+            for index in range(len(targets))
         ]
         if self._cache:
-            batch, samples = self._from_cache(planned, texts, self._cache)
+            batch, samples = self._from_cache(planned, targets, rngs, self._cache)
         else:
             with _one_thread():
-                batch, samples = self._from_audio(planned, texts, rngs)
+                batch, samples = self._from_audio(planned, targets, rngs)
         if self._augmentation:
             self._augment_features(batch, samples, rngs, self._augmentation)
-        frames = batch["frames"][: len(texts)]
-        unalignable = [count < ctc_frames_needed(text) for text, count in zip(texts, frames, strict=True)]
         batch["contents"] = Contents(
             number=planned.number,
             rows=planned.rows,
             seconds=samples / audio.SAMPLE_RATE,
-            labels=np.array([len(text) for text in texts], np.int64),
-            unalignable=np.array(unalignable, bool),
+            labels=np.array(batch["label_counts"][: len(targets)], np.int64),
+            unalignable=np.array(batch["unalignable"][: len(targets)], bool),
         )
         return batch
 
     def _from_audio(
-        self, planned: PlannedBatch, texts: list[str], rngs: list[np.random.Generator]
+        self, planned: PlannedBatch, targets: list[str], rngs: list[np.random.Generator]
     ) -> tuple[Batch, NDArray[np.int64]]:
         """Return the batch, and each clip's number of samples after speed perturbation."""
         stored = self._clips[planned.rows.tolist()]
-        clips = list(map(decode_clip, stored["id"], (cell["bytes"] for cell in stored["audio"])))
+        starts = map(self._draw_start, planned.rows, rngs)
+        clips = [
+            decode_clip(id, cell["bytes"], start, self._crop)
+            for id, cell, start in zip(stored["id"], stored["audio"], starts, strict=True)
+        ]
         if self._augmentation:
             clips = list(map(self._augmentation, clips, planned.speeds, rngs))
         samples = np.array([len(clip) for clip in clips], np.int64)
         if not clips:
             placeholder = np.zeros(_PLACEHOLDER_SAMPLES, np.float32)
             return self.collate([(placeholder, "")]), samples
-        return self.collate(list(zip(clips, texts, strict=True))), samples
+        return self.collate(list(zip(clips, targets, strict=True))), samples
 
     def _from_cache(
-        self, planned: PlannedBatch, texts: list[str], cache: CachedFrames
+        self, planned: PlannedBatch, targets: list[str], rngs: list[np.random.Generator], cache: CachedFrames
     ) -> tuple[Batch, NDArray[np.int64]]:
         """Return the batch of cached frames, and each clip's number of samples."""
-        samples = np.rint(self._seconds[planned.rows] * audio.SAMPLE_RATE).astype(np.int64)
-        if not texts:
+        samples = np.minimum(self._samples[planned.rows], self._crop)
+        if not targets:
             placeholder = self.collate.zero_frames(_PLACEHOLDER_SAMPLES)
             return self.collate.of_cached([placeholder], [_PLACEHOLDER_SAMPLES], [""], cache.layers), samples
-        cached = [cache.read(row) for row in planned.rows.tolist()]
-        return self.collate.of_cached(cached, samples.tolist(), texts, cache.layers), samples
+        cached = list(map(cache.read, map(self._draw_window, planned.rows, rngs)))
+        return self.collate.of_cached(cached, samples.tolist(), targets, cache.layers), samples
+
+    def _draw_start(self, row: int, rng: np.random.Generator) -> int:
+        """Return the first sample to read: a random one if the clip is longer than a crop."""
+        spare = self._samples[row] - self._crop
+        return int(rng.integers(spare + 1) if spare > 0 else self._offsets[row])
+
+    def _draw_window(self, row: int, rng: np.random.Generator) -> int:
+        """Return the cache's row for a clip: that of a random window if it has several."""
+        windows = self._windows[row]
+        return int(self._first_windows[row] + (rng.integers(windows) if windows > 1 else 0))
 
     def _augment_features(
         self,

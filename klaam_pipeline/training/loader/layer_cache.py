@@ -108,7 +108,7 @@ class LayerCache:
         return [self._reader(shards) for shards in shard_groups]
 
     def _plan_shards(self, corpora: Sequence[ClipSet]) -> list[_Shard]:
-        return [shard for corpus in corpora for shard in self._split_corpus(corpus)]
+        return [shard for corpus in corpora for shard in self._split_corpus(corpus.in_windows())]
 
     def _reader(self, shards: list[_Shard]) -> CachedFrames:
         sizes = [len(shard.rows) for shard in shards]
@@ -134,15 +134,12 @@ class LayerCache:
 
         A clip's hash decides whether it ends a shard, so adding or dropping a clip changes few shards.
         """
-        stored = corpus.clips.select_columns("audio")
-        clips = chain.from_iterable(batch["audio"] for batch in stored.iter(_MEAN_SHARD_CLIPS))
         start = 0
         shard_hash = hashlib.sha256()
-        for end, clip in enumerate(clips, start=1):
-            clip_digest = hashlib.sha256(clip["bytes"]).digest()
+        for end, clip_digest in enumerate(_digest_clips(corpus), start=1):
             shard_hash.update(clip_digest)
             is_boundary = clip_digest[0] % _MEAN_SHARD_CLIPS == 0
-            if is_boundary or end - start == _MAX_SHARD_CLIPS or end == len(stored):
+            if is_boundary or end - start == _MAX_SHARD_CLIPS or end == len(corpus.seconds):
                 file = self.folder / f"{shard_hash.hexdigest()[:32]}.safetensors"
                 yield _Shard(file=file, corpus=corpus, rows=range(start, end))
                 start = end
@@ -179,15 +176,23 @@ class LayerCache:
 
     def _compute(self, shard: _Shard) -> None:
         """Run the frozen layers on a shard's clips, and write its file."""
-        stored = shard.corpus.clips.select_columns(["id", "audio"])[shard.rows.start : shard.rows.stop]
+        stored = shard.corpus.clips.select_columns(["id", "audio"])
+        first_samples = shard.corpus.first_samples
         batch_seconds = inference_batch_seconds(self._model.device)
         outputs = {}
         for indices in BucketBatchSampler(np.minimum(shard.seconds, batch_seconds), batch_seconds):
-            clips = [decode_clip(stored["id"][index], stored["audio"][index]["bytes"]) for index in indices]
+            rows = [shard.rows[index] for index in indices]
+            clips = [
+                decode_clip(
+                    clip["id"], clip["audio"]["bytes"], int(first_samples[row]), shard.corpus.crop_samples
+                )
+                for row, clip in zip(rows, map(stored.__getitem__, rows), strict=True)
+            ]
             for index, output in zip(indices, self._run_layers(clips), strict=True):
                 if not output.isfinite().all():
+                    clip_id = stored[shard.rows[index]]["id"]
                     raise InputError(
-                        f"{stored['id'][index]}: the output of layer {self._layers} is not finite in "
+                        f"{clip_id}: the output of layer {self._layers} is not finite in "
                         "float16; check the clip, or drop cache_frozen_layers"
                     )
                 outputs[str(index)] = output
@@ -213,6 +218,19 @@ class LayerCache:
                 "that use the device, or drop cache_frozen_layers"
             ) from error
         return [output.to(STORED_DTYPE).cpu().clone() for output in outputs]
+
+
+def _digest_clips(corpus: ClipSet) -> Iterator[bytes]:
+    """Yield a hash of each row's audio. A long clip is hashed once for all its windows."""
+    tables = corpus.clips.select_columns("audio").with_format("arrow").iter(_MEAN_SHARD_CLIPS)
+    cells = chain.from_iterable(table["audio"] for table in tables)
+    for cell, first_sample in zip(cells, corpus.first_samples.tolist(), strict=True):
+        if not first_sample:
+            digest = hashlib.sha256(cell["bytes"].as_buffer()).digest()
+        if corpus.offsets is None:
+            yield digest
+        else:
+            yield hashlib.sha256(digest + f"{first_sample}+{corpus.crop_samples}".encode()).digest()
 
 
 def _is_whole(file: Path) -> bool:

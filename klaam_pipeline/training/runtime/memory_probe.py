@@ -10,19 +10,19 @@ from functools import cached_property
 import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import TrainingArguments
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device
 from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.precision import computing_in
 from klaam_pipeline.sampling.bucketing import Lengths
-from klaam_pipeline.training.loader.batches import Batch, Collator
+from klaam_pipeline.training.loader.collator import Batch
 from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.runtime import fsdp, host_memory
+from klaam_pipeline.training.tasks.task import Task
 
 _HOST_OVERHEAD = 1.25  # the allocator's, over the bytes of live tensors
 
@@ -48,10 +48,10 @@ class Workload:
         cached_layers: int = 0,
     ) -> "Workload":
         """Describe `corpora`, with each clip as long as speed perturbation can make it."""
-        seconds = np.sort(np.concatenate([corpus.seconds for corpus in corpora]))
+        seconds = np.sort(np.concatenate([corpus.played_seconds for corpus in corpora]))
         return cls(
             lengths=seconds / min(slowest_speed, 1),
-            max_labels=max(len(text) for corpus in corpora for text in corpus.texts),
+            max_labels=max(len(text) for corpus in corpora for text in corpus.targets),
             max_clips=max_clips,
             is_training=is_training,
             cached_layers=cached_layers,
@@ -78,17 +78,17 @@ class MemoryProbe:
 
     def __init__(
         self,
-        model: PreTrainedModel,
-        collate: Collator,
+        task: Task,
         workloads: Sequence[Workload],
         args: TrainingArguments,
     ) -> None:
         self.device = args.device
-        self._model = model
-        self._collate = collate
+        self._task = task
+        self._model = task.model
+        self._collate = task.collate
         self._workloads = workloads
         self._args = args
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._trained = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
 
     @contextmanager
     def worst_case_model(self) -> Iterator[None]:
@@ -153,9 +153,7 @@ class MemoryProbe:
         dtype = training_dtype(self._args) if is_training else torch.float32  # as the last evaluation is
         with torch.set_grad_enabled(is_training), computing_in(dtype, self.device):
             logits = model(batch["features"], batch["lengths"], time_mask, first_layer=batch["first_layer"])
-            losses = clip_losses(
-                logits, batch["frames"], batch["labels"], batch["label_counts"], model.config
-            )
+            losses = self._task.losses(logits, batch)
         if is_training:
             losses.sum().backward()
 

@@ -13,7 +13,7 @@ from klaam_pipeline.modeling.ctc.head_init import nearest_token
 from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, encode, make_tokenizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
-from klaam_pipeline.training.loader.batches import Collator
+from klaam_pipeline.training.tasks.recognition import TextCollator
 from tests import making
 
 ALPHABET = "ءآأؤإئابةتثجحخدذرزسشصضطظعغفقكلمنهوىي"
@@ -86,7 +86,7 @@ def test_a_recipe_adds_and_sizes_w2v_berts_adapter(tmp_path, head, kernel, strid
     assert trained == {"adapter", "weight", "bias"}
     assert model.lm_head.in_features == 16
     assert len(model.base_model.adapter.layers) == layers
-    collate = Collator(model, processor)
+    collate = TextCollator(model, processor)
     for samples in (100, 5_040, 5_360, 5_680, 30_000):  # each has an even number of windows
         batch = collate([(noise(samples), "ا")])
         assert logits_of(model, batch).shape[1] == batch["frames"][0]
@@ -131,7 +131,7 @@ def test_frames_and_logits_match_transformers_in_any_batch(tmp_path, encoder):
     model, processor = load(making.tiny_model(tmp_path, encoder))
     reference = AutoModelForCTC.from_pretrained(tmp_path)
     reference.lm_head = model.lm_head
-    collate = Collator(model, processor)
+    collate = TextCollator(model, processor)
     clips = [noise(samples) for samples in (100, 880, 5_000, 5_200, 5_500, 30_000)]
     batch = collate([(clip, "ا") for clip in clips])
     for clip, frames, logits in zip(clips, batch["frames"], logits_of(model, batch), strict=True):
@@ -146,7 +146,7 @@ def test_frames_and_logits_match_transformers_in_any_batch(tmp_path, encoder):
 
 def test_padding_changes_the_group_norm_of_transformers(tiny_model):
     reference = AutoModelForCTC.from_pretrained(tiny_model)
-    collate = Collator(*load(tiny_model))
+    collate = TextCollator(*load(tiny_model))
 
     def first_clips_logits(*lengths):
         batch = collate([(noise(samples), "ا") for samples in lengths])
@@ -173,7 +173,7 @@ def test_an_arabic_checkpoint_keeps_its_head_and_gains_letters(tmp_path, tokens,
     assert sorted(vocabulary, key=vocabulary.get) == [*meanings.split(), "ز", "پ"]
     assert model.config.pad_token_id == len(tokens) - 1
     assert processor.tokenizer.pad_token_id == len(tokens) - 1
-    batch = Collator(model, processor)([(noise(30_000), "ا")])
+    batch = TextCollator(model, processor)([(noise(30_000), "ا")])
     before = AutoModelForCTC.from_pretrained(tmp_path)(batch["features"]).logits
     after = logits_of(model, batch)
     torch.testing.assert_close(after[..., : len(tokens)], before, atol=1e-4, rtol=0)
@@ -190,7 +190,7 @@ def test_new_adapters_change_nothing_until_they_are_trained(tmp_path):
     making.tiny_model(tmp_path, "xls-r")
     plain, processor = load(tmp_path)
     adapted, _ = load(tmp_path, adapter_attn_dim=4)
-    batch = Collator(plain, processor)([(noise(9_000), "ا")])
+    batch = TextCollator(plain, processor)([(noise(9_000), "ا")])
     assert torch.equal(logits_of(adapted, batch), logits_of(plain, batch))
     assert adapted.base_model.encoder.layers[0].adapter_layer.linear_1.weight.std() > 0.01
 
@@ -216,18 +216,18 @@ def test_checkpoints_mask_feature_length_must_fit_once_masking_is_on(tmp_path):
     with pytest.raises(InputError, match="mask_feature_length is 64"):
         load(tmp_path, mask_feature_prob=0.1)
     model, processor = load(tmp_path, mask_feature_prob=1.0, mask_feature_length=32)
-    batch = Collator(model, processor)([(noise(9_000), "ا")])
+    batch = TextCollator(model, processor)([(noise(9_000), "ا")])
     assert logits_of(model.train(), batch).isfinite().all()
 
 
 def test_base_960h_writes_arabic_before_any_training(real_data):
     model, processor = load("facebook/wav2vec2-base-960h", ALPHABET)
     samples = np.array([399, 400, 3_280, 16_000])
-    assert Collator(model, processor).featurizer.count_frames(samples).tolist() == [0, 1, 10, 49]
+    assert TextCollator(model, processor).featurizer.count_frames(samples).tolist() == [0, 1, 10, 49]
     assert wav2vec2_frames(samples).tolist() == [0, 1, 10, 49]
     assert model.base_model.masked_spec_embed.isfinite().all()
     speech = np.concatenate(list(audio.stream(real_data / "english/ljspeech/wavs/LJ001-0002.wav")))
-    path = logits_of(model, Collator(model, processor)([(speech, "ا")]))[0].argmax(-1)
+    path = logits_of(model, TextCollator(model, processor)([(speech, "ا")]))[0].argmax(-1)
     last_word = processor.tokenizer.decode(path).split()[-1]  # "modern"
     assert last_word.startswith("م")
     assert last_word.endswith("رن")

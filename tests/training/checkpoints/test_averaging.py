@@ -6,6 +6,7 @@ import torch
 
 from klaam_pipeline import InputError
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
+from klaam_pipeline.training.checkpoints.integrity import CHECKSUMS_NAME
 from klaam_pipeline.training.validation import Validator
 from tests.training.running import SendSigterm, logs, run_recipe, stored, train, weights
 
@@ -85,6 +86,7 @@ def test_a_stopped_and_moved_run_averages_the_same_bits(tiny_recipe, tmp_path, f
     assert averaging_results(tmp_path / "moved") == unbroken
     assert len(logs(tmp_path / "moved", "eval_wer")) == len(logs(tmp_path / "unbroken", "eval_wer"))
 
+    (checkpoint / CHECKSUMS_NAME).unlink()  # or else the edits below would be found as damage
     index = checkpoint / "averaging/steps.json"
     readable = index.read_text()
     index.write_text(readable.replace('"format_version": 1', '"format_version": 2'))

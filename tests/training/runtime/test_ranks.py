@@ -52,10 +52,10 @@ def one_large_batch(tiny_recipe, flags, tmp_path_factory):
     model.freeze_feature_encoder()
     (corpus,), _ = load_data(load_recipe(tiny_recipe, flags[1:]))
     loss = 0
-    for row, text in zip(corpus.clips, corpus.texts, strict=True):
+    for row, text in zip(corpus.clips, corpus.targets, strict=True):
         samples = processor(audio=audio.from_flac(row["audio"]["bytes"]), sampling_rate=16_000).input_values
         labels = processor.tokenizer([text], return_tensors="pt").input_ids
-        loss += model(torch.tensor(samples[0])[None], labels=labels).loss / sum(map(len, corpus.texts))
+        loss += model(torch.tensor(samples[0])[None], labels=labels).loss / sum(map(len, corpus.targets))
     loss.backward()
     stepped_weights = {
         name: weight.detach() - weight.grad

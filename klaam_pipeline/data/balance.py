@@ -1,0 +1,95 @@
+"""Giving each value of a column its share of training, by making each a corpus of the mix."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from klaam_pipeline.clips.groups import group_names, list_values
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.selection import Balance
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.sampling import mixing
+
+MAX_VALUES = 1_000
+
+_Parts = list[tuple[str, ClipSet]]  # each with its value of the column
+
+
+def corpus_shares(corpora: Sequence[ClipSet], recipe: Recipe) -> list[float] | None:
+    """Return each corpus's share of the run, or None if the corpora are simply pooled."""
+    balanced = [corpus.share for corpus in corpora if corpus.share is not None]
+    probabilities = [corpus.probability for corpus in corpora if corpus.probability is not None]
+    sizes = [_size(corpus, recipe) for corpus in corpora]
+    return balanced or mixing.resolve_shares(sizes, probabilities or None, recipe.temperature)
+
+
+def apply_balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:
+    """Return the corpora with their shares, and each balanced one as a corpus for each value.
+
+    A corpus's own balance_by divides its share. The recipe's divides the whole run.
+    """
+    if not any(corpus.balance for corpus in corpora):
+        return list(corpora)
+    sizes = [_size(corpus, recipe) for corpus in corpora]
+    shares = corpus_shares(corpora, recipe) or [size / sum(sizes) for size in sizes]
+    corpora = [replace(corpus, share=share) for corpus, share in zip(corpora, shares, strict=True)]
+    groups = [corpora] if recipe.balance_by else [[corpus] for corpus in corpora]
+    return [part for group in groups for part in _balance(group, recipe)]
+
+
+def _balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:
+    """Divide the corpora's joint share among the values. Within a value, they keep their proportions."""
+    balance = corpora[0].balance
+    if balance is None:
+        return list(corpora)
+    parts = [part for corpus in corpora for part in _divide(corpus, balance.column, recipe)]
+    natural: dict[str, float] = defaultdict(float)
+    for value, part in parts:
+        natural[value] += part.share or 0.0
+    present = [value for value, share in natural.items() if share]
+    wanted = _wanted_shares(balance, present, ", ".join(corpus.name for corpus in corpora))
+    scale = sum(natural.values()) / (sum(wanted.values()) or 1)
+    return [
+        replace(part, share=part.share and part.share / natural[value] * wanted[value] * scale)
+        for value, part in parts
+    ]
+
+
+def _divide(corpus: ClipSet, column: str, recipe: Recipe) -> _Parts:
+    """Return the clips of each value, with the share that they have before balancing."""
+    encoded = corpus.array(column).combine_chunks().dictionary_encode()
+    if len(encoded.dictionary) > MAX_VALUES:
+        raise InputError(
+            f"{corpus.name}: {column} has {len(encoded.dictionary):,} values, over the limit of "
+            f"{MAX_VALUES:,}; give balance_by a column of categories"
+        )
+    codes = encoded.indices.to_numpy()
+    parts = []
+    for code, value in sorted(enumerate(group_names(encoded.dictionary)), key=lambda item: item[1]):
+        part = corpus.select(np.flatnonzero(codes == code))
+        share = (corpus.share or 0.0) * _size(part, recipe) / _size(corpus, recipe)
+        parts.append((value, replace(part, name=f"{corpus.name}/{value}", share=share)))
+    return parts
+
+
+def _wanted_shares(balance: Balance, values: list[str], where: str) -> dict[str, float]:
+    if balance.shares is None or not values:
+        return dict.fromkeys(values, 1.0)
+    for value in balance.shares:
+        if value not in values:
+            known = list_values(pa.chunked_array([values]))
+            raise InputError(f"{where}: no clip to train on has {balance.column}={value}; use {known}")
+    if unnamed := [value for value in values if value not in balance.shares]:
+        raise InputError(
+            f"{where}: balance_by gives no share to {list_values(pa.chunked_array([unnamed]))}; give each "
+            "one, which may be 0, or leave their clips out with where"
+        )
+    return balance.shares
+
+
+def _size(corpus: ClipSet, recipe: Recipe) -> float:
+    return float(mixing.amounts_of(corpus.played_seconds, recipe.mix_by).sum())

@@ -1,0 +1,83 @@
+"""Choosing a corpus's clips as a recipe asks, and reading each one's target."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from klaam_pipeline.clips.groups import require_column
+from klaam_pipeline.clips.where import matching_rows, require_known_values
+from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.selection import Condition, read_balance, read_where
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.segment import NO_GROUP
+from klaam_pipeline.text.normalization import TextEdits
+
+logger = logging.getLogger(__name__)
+
+
+def text_edits(recipe: Recipe) -> TextEdits:
+    return TextEdits.of(recipe.chars_to_ignore, recipe.replacements)
+
+
+def select_evaluation(
+    corpora: Sequence[ClipSet], entries: Sequence[CorpusEntry], recipe: Recipe
+) -> list[ClipSet]:
+    pairs = zip(corpora, entries, strict=True)
+    selected = [select(corpus, entry, recipe, for_training=False) for corpus, entry in pairs]
+    return list(map(_without_unlabelled, selected)) if recipe.classifies else selected
+
+
+def select(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe, *, for_training: bool) -> ClipSet:
+    """Apply where and the limit on clips, and add each clip's target."""
+    conditions = read_where(entry.where)
+    require_known_values([corpus.all_columns], conditions, corpus.name)
+    corpus = matching(corpus, conditions + read_where(recipe.where))
+    limit = recipe.max_train_samples if for_training else recipe.max_eval_samples
+    if limit and limit < len(corpus.seconds):
+        # A class's clips often lie together, so the first ones would all be of one class.
+        spread = np.arange(limit) * len(corpus.seconds) // limit
+        corpus = corpus.select(spread if recipe.classifies else range(limit))
+    balance = read_balance(entry.balance_by or recipe.balance_by) if for_training else None
+    if balance:
+        require_column(corpus.all_columns, balance.column, "balance_by", corpus.name)
+    return replace(corpus, targets=_targets(corpus, entry, recipe), balance=balance)
+
+
+def matching(corpus: ClipSet, conditions: Sequence[Condition]) -> ClipSet:
+    if not conditions:
+        return corpus
+    table = corpus.all_columns if corpus.rows is None else corpus.all_columns.take(corpus.rows)
+    rows = matching_rows(table, conditions, corpus.name)
+    logger.info("%s: where keeps %s of %s clips", corpus.name, f"{len(rows):,}", f"{len(table):,}")
+    return corpus.select(rows)
+
+
+def _targets(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe) -> list[str]:
+    """Return each clip's label, or its text as the model is to write it."""
+    if recipe.classifies:
+        column = recipe.label_column_of(entry) or ""
+        require_column(corpus.all_columns, column, "label_column", corpus.name)
+        return corpus.group_names(column)
+    texts = corpus.column("text")
+    if not any(texts):
+        raise InputError(
+            f"{corpus.name}: has no transcripts; name their column with --text_column, or train a "
+            "classifier with --task classification"
+        )
+    edits = text_edits(recipe)
+    return [edits.normalize(text, recipe.normalization) for text in texts]
+
+
+def _without_unlabelled(corpus: ClipSet) -> ClipSet:
+    """Set the clips that have no label aside, where the metrics list them."""
+    is_labelled = np.array(corpus.targets) != NO_GROUP
+    if is_labelled.all():
+        return corpus
+    if not is_labelled.any():
+        raise InputError(f"{corpus.name}: no clip has a label to score against; use classify to label them")
+    unlabelled = corpus.array("id").filter(~is_labelled).to_pylist()
+    logger.warning("%s: %d clips have no label, and are not scored", corpus.name, len(unlabelled))
+    return replace(corpus.select(np.flatnonzero(is_labelled)), rejected=[*corpus.rejected, *unlabelled])

@@ -1,0 +1,1 @@
+"""Giving an encoder a head that labels a whole clip."""

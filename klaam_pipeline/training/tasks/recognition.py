@@ -1,0 +1,127 @@
+"""Speech recognition with a CTC head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedModel, ProcessorMixin
+
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.selection import text_edits
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluation
+from klaam_pipeline.frames import ctc_frames_needed
+from klaam_pipeline.inference.alphabet import Alphabet
+from klaam_pipeline.modeling.ctc.collator import pad_labels
+from klaam_pipeline.modeling.ctc.loss import clip_losses
+from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint, save_processor
+from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, encode, read_token_to_id
+from klaam_pipeline.modeling.devices import upload
+from klaam_pipeline.modeling.encoder_parts import blank_id
+from klaam_pipeline.modeling.features import Featurizer
+from klaam_pipeline.modeling.masking import valid_frames
+from klaam_pipeline.scoring.error_rates import Scores
+from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.training.loader.collator import Batch, Collator
+from klaam_pipeline.training.tasks.task import Task
+from klaam_pipeline.training.validation_results import ValidationResult
+
+
+class TextCollator(Collator):
+    """Collation of normalised texts. `CTCCollator` is its counterpart for a plain transformers model."""
+
+    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
+        super().__init__(Featurizer(model.config, processor.feature_extractor))
+        self.vocabulary = read_token_to_id(processor.tokenizer, blank_id(model.config), script="native")
+
+    def encode(self, samples: Sequence[int], targets: Sequence[str]) -> Batch:
+        token_ids = [encode(text, self.vocabulary) for text in targets]
+        width = max(map(len, token_ids)) + 1  # so that a batch of empty texts has a column too
+        frames = np.maximum(self.featurizer.count_frames(samples), 1).tolist()
+        return {
+            "frames": frames,
+            "labels": pad_labels(token_ids, width),
+            "label_counts": [len(text) for text in targets],
+            "unalignable": [
+                count < ctc_frames_needed(text) for text, count in zip(targets, frames, strict=True)
+            ],
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DecodedClip:
+    """All that is kept of a clip once its batch is decoded."""
+
+    hypothesis: str
+    loss: float
+    is_unalignable: bool
+
+
+class Recognition(Task):
+    """The targets are characters, and evaluation decodes greedily."""
+
+    failure_metric = "empty"
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._checkpoint = load_checkpoint(recipe)
+        self.model = self._checkpoint.model
+        self.featurizer = Featurizer(self.model.config, self._checkpoint.feature_extractor)
+        self._rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
+        self._group_by = recipe.group_by or []
+
+    def fit_head(self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> list[str]:
+        for corpus in evaluation:
+            if not any(corpus.targets):
+                raise InputError(
+                    f"{corpus.name}: has no words to score once normalised; check its transcripts"
+                )
+        texts = (text for corpus in train for text in corpus.targets)
+        vocabulary = build_vocabulary(texts, self._checkpoint.head_rows)
+        self.processor = fit_to_vocabulary(self._checkpoint, vocabulary)
+        self.collate = collate = TextCollator(self.model, self.processor)
+        self._alphabet = Alphabet(collate.vocabulary, self.model.config.vocab_size, frame_seconds=0)
+        return list(vocabulary)
+
+    def losses(self, logits: Tensor, batch: Batch) -> Tensor:
+        return clip_losses(logits, batch["frames"], batch["labels"], batch["label_counts"], self.model.config)
+
+    def failures(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Mark the clips for which the model emits only blanks."""
+        is_valid = upload(valid_frames(batch["frames"], logits.shape[1]), logits.device)
+        emits_label = (logits.argmax(-1) != blank_id(self.model.config)) & is_valid
+        return ~emits_label.any(-1)
+
+    def predict(self, logits: Tensor, batch: Batch) -> list[_DecodedClip]:
+        losses = self.losses(logits, batch).tolist()
+        best_tokens = logits.argmax(-1).cpu().numpy()
+        return [
+            _DecodedClip(
+                hypothesis=self._alphabet.text(best_tokens[index, :frames]),
+                loss=losses[index],
+                is_unalignable=batch["unalignable"][index],
+            )
+            for index, frames in enumerate(batch["frames"])
+        ]
+
+    def score(
+        self, step: int, corpora: Sequence[ClipSet], predictions: Sequence[_DecodedClip]
+    ) -> ValidationResult:
+        label_count = sum(len(text) for corpus in corpora for text in corpus.targets)
+        metrics = {
+            "loss": sum(clip.loss for clip in predictions) / label_count,
+            "zeroed_clips": sum(clip.is_unalignable for clip in predictions),
+            "samples": len(predictions),
+        }
+        utterances = utterances_of(corpora, [clip.hypothesis for clip in predictions], self._group_by)
+        return ValidationResult.score(step, utterances, self._rules, metrics, self._group_by)
+
+    def write_evaluation(
+        self, folder: Path, evaluation: ValidationResult, corpora: Sequence[ClipSet]
+    ) -> None:
+        write_evaluation(folder, Scores(evaluation.utterances, evaluation.rules), corpora, {"lm": None})
+
+    def save_preprocessor(self, folder: Path) -> None:
+        save_processor(self.processor, folder)
