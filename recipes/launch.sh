@@ -14,4 +14,6 @@ klaam-pipeline plan "${flags[@]}" >/dev/null
 
 # accelerate gives each process one thread, which suits GPUs only.
 command -v nvidia-smi >/dev/null || export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)}
-exec accelerate launch "$root/run_recognition.py" "${flags[@]}"
+script=run_recognition.py
+! grep -q "^task: classification" "$1/recipe.yaml" || script=run_classifier.py
+exec accelerate launch "$root/$script" "${flags[@]}"

@@ -175,6 +175,19 @@ def tiny_omniasr(folder, space="▁", letters=LETTERS):
     return folder
 
 
+def tiny_whisper(folder):
+    """A random Whisper with the real window of 30 s."""
+    import transformers
+
+    transformers.set_seed(0)
+    shape = {"d_model": 32, "init_std": 0.1, "decoder_layers": 1, "encoder_layers": 2}
+    for side in ("encoder", "decoder"):
+        shape |= {f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
+    transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**shape)).save_pretrained(folder)
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+    return folder
+
+
 def attention_mask(batch):
     import torch
 

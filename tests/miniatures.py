@@ -115,13 +115,14 @@ def masc(root):
 
 def sada(root):
     header = "FileName,SegmentID,SegmentLength,SegmentStart,SegmentEnd,GroundTruthText,ProcessedText,Speaker"
+    header += ",SpeakerDialect,SpeakerGender,SpeakerAge,Environment"
     for table in ("train", "valid"):
         append(root / f"{table}.csv", header)
     for split, name in recordings("6k_SBA"):
         audio(root / f"batch_1/{name}.wav")
         for start, end, text in LINES:
             times = f"{end - start},{start},{end}"
-            row = f'batch_1/{name}.wav,{name}-seg_{start},{times},"{text}, x",{text},Speaker1'
+            row = f'batch_1/{name}.wav,{name}-seg_{start},{times},"{text}, x",{text},Speaker1,Najdi,Male,Adult,Clean'
             append(root / ("train.csv" if split == "train" else "valid.csv"), row)
 
 
@@ -133,6 +134,26 @@ def fleurs(root):
             append(
                 folder / f"{split}.tsv", f'{number}\t{name}{number}.wav\t"{text}.\t{text}\tx |\t24000\tMALE'
             )
+
+
+def adi5(root):
+    for split, name in recordings("show"):
+        for start, end, _ in LINES:
+            audio(
+                root / split / ["EGY", "NOR"][int(name[-1])] / f"{name}__{start:.2f}_{end:.2f}.wav",
+                end - start,
+            )
+
+
+def adi17(root):
+    for split, name in recordings("2Xw_Q"):
+        dialect = ["ALG", "EGY"][int(name[-1])]
+        audio(root / f"videos/{name}.wav")
+        append(root / f"data/{split}/utt2lang", f"{name} {dialect}")
+        for start, end, _ in LINES:
+            id = f"{name}_{round(start * 100):06}-{round(end * 100):06}"
+            append(root / f"data/{split}/segments", f"{id} {name} {start} {end}")
+            append(root / f"data/{split}_segments/utt2lang", f"{id} {dialect}")
 
 
 def dialects(root):

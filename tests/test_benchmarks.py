@@ -50,12 +50,22 @@ def test_training_gives_each_peer_about_our_audio_per_step():
     [
         ("planning", ["--clips=10000"], r"BucketBatchSampler +\d"),
         ("prepare", ["--minutes=0.5", "--formats=mp3"], r"lhotse \(default\) +\d"),
+        pytest.param("metadata", ["--clips=50"], r"with where.* +\d", marks=pytest.mark.slow),
+        pytest.param(
+            "classifier", ["--model=tiny", "--clips=40"], "transformers, so", marks=pytest.mark.slow
+        ),
         pytest.param("loader", ["--clips=300", "--batches=3"], "After 300 rows", marks=pytest.mark.slow),
         pytest.param("start", ["--clips=10"], r"Memory then.* \d+ MiB", marks=pytest.mark.slow),
     ],
 )
 def test_the_others_run_to_their_end(name, flags, last_line):
     assert re.match(last_line, benchmark(name, "--rounds=1", *flags).splitlines()[-1])
+
+
+@linux_only
+@pytest.mark.slow
+def test_many_files():
+    assert figures(benchmark("many_files", "--files", "30"), "30")[0] >= 0
 
 
 @pytest.mark.slow

@@ -5,18 +5,20 @@ import os
 import pytest
 
 from tests import miniatures
-from tests.making import ROOT, run_process, spelling_corpus, tiny_model, write
+from tests.making import ROOT, run_process, spelling_corpus, tiny_model, tiny_whisper, write
 
 LAYOUTS = {**miniatures.CORPORA, "dialects": miniatures.dialects}
+CLASSIFIERS = {"adi5": miniatures.adi5, "adi17": miniatures.adi17}
 
 
 def test_every_recipe_is_tested():
     assert {file.parent.name for file in ROOT.glob("recipes/*/recipe.yaml")} == {
         *LAYOUTS,
+        *CLASSIFIERS,
         "commands",
         "open_vocabulary",
     }
-    for name in LAYOUTS:
+    for name in [*LAYOUTS, *CLASSIFIERS]:
         script = ROOT / "recipes" / name / "run.sh"
         assert script.read_text().replace(name, "mgb3") == (ROOT / "recipes/mgb3/run.sh").read_text()
         assert os.access(script, os.X_OK)
@@ -49,6 +51,20 @@ def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path, cli,
     assert results["eval_cer"] > 0
     assert (name in ("mgb3", "dialects")) == any(key.endswith("mr_wer") for key in results)
     assert (tmp_path / "my run/report.html").exists()
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_classifiers_recipe_prepares_trains_and_evaluates(name, tmp_path, cli):
+    CLASSIFIERS[name](tmp_path / "corpus")
+    flags = [f"--recipe={ROOT}/recipes/{name}/recipe.yaml", f"--model={tiny_whisper(tmp_path / 'model')}"]
+    flags += [
+        f"--data_root={tmp_path}/corpus",
+        f"--cache_dir={tmp_path}/cache",
+        f"--output_dir={tmp_path}/run",
+    ]
+    code, _, err = cli("train", *flags, "--max_steps=2", "--freeze_layers=1", "--preprocessing_num_workers=1")
+    assert code == 0, err
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["utterances"] == 4
 
 
 def test_a_recipe_without_its_folders_prints_its_usage():

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,16 +20,20 @@ GAP_SECONDS = 0.5
 LETTERS = list("ابتثجحخدذرزسشصضطظعغفقكلمنهويأةى")
 _WORDS_PER_SECOND = 2.2
 
+Columns = Mapping[str, Sequence[object]]
 
-def draw_lengths(clips: int) -> NDArray[np.float64]:
-    """Return clip lengths that follow PERCENTILES, in random order."""
-    lengths = np.interp(np.linspace(0, 100, clips), list(PERCENTILES), list(PERCENTILES.values()))
+
+def draw_lengths(clips: int, percentiles: Mapping[float, float] = PERCENTILES) -> NDArray[np.float64]:
+    """Return clip lengths that follow the percentiles, in random order."""
+    lengths = np.interp(np.linspace(0, 100, clips), list(percentiles), list(percentiles.values()))
     np.random.default_rng(0).shuffle(lengths)
     return lengths
 
 
-def write_recording(file: Path, lengths: NDArray[np.float64], rate: int, channels: int) -> None:
-    """Write a recording of noise, with train.jsonl beside it."""
+def write_recording(
+    file: Path, lengths: NDArray[np.float64], rate: int, channels: int, columns: Columns | None = None
+) -> None:
+    """Write a recording of noise, with train.jsonl beside it. The rows take the columns' values in turn."""
     rng = np.random.default_rng(0)
     starts = (lengths + GAP_SECONDS).cumsum() - lengths - GAP_SECONDS
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -41,25 +46,27 @@ def write_recording(file: Path, lengths: NDArray[np.float64], rate: int, channel
             "start": round(start, 3),
             "duration": round(seconds, 3),
             "text": _text(seconds, rng),
+            **{name: values[number % len(values)] for name, values in (columns or {}).items()},
         }
-        for start, seconds in zip(starts.tolist(), lengths.tolist(), strict=True)
+        for number, (start, seconds) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True))
     )
     file.with_name("train.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
-def write_prepared(folder: Path, lengths: NDArray[np.float64], copies: int = 1) -> Path:
+def write_prepared(
+    folder: Path, lengths: NDArray[np.float64], copies: int = 1, columns: Columns | None = None
+) -> Path:
     """Write a prepared folder. Its copies are hard links, so a corpus of any size fits on the disk."""
     from klaam_pipeline import build_dataset
     from klaam_pipeline.clips import prepared_folder
-    from klaam_pipeline.clips.schema import SCHEMA
 
-    write_recording(folder / "source/noise.wav", lengths, 16_000, 1)
-    build_dataset(folder / "source", folder / "once")
+    write_recording(folder / "source/noise.wav", lengths, 16_000, 1, columns)
+    once = build_dataset(folder / "source", folder / "once", max_seconds=max(math.ceil(lengths.max()), 20))
     manifest = prepared_folder.read_manifest(folder / "once")
     prepared = folder / "prepared"
     prepared.mkdir()
     shards = sorted(folder.glob("once/train/*.arrow")) * copies
-    prepared_folder.write_split(prepared / "train", shards, SCHEMA, manifest.fingerprint)
+    prepared_folder.write_split(prepared / "train", shards, once["train"].data.schema, manifest.fingerprint)
     clips = copies * manifest.clips["train"]
     seconds = copies * manifest.seconds["train"]
     prepared_folder.write_metadata(

@@ -115,10 +115,9 @@ def test_an_interleaved_dataset_keeps_its_repeats_and_corpora(clips, build, tmp_
     small = prepare_corpus(tmp_path / "small", [(10, 11), (12, 13)]).add_column("align_score", [0.5, 0.5])
     mix = interleave([clips, small], [0.5, 0.5])
     rebuilt = build(mix)["train"]
-    assert rebuilt.remove_columns("id")[:] == mix.remove_columns(["id", "align_score"])[:]
+    assert rebuilt.remove_columns("id")[:] == mix.remove_columns("id")[:]
     assert [id.partition("#")[0] for id in rebuilt["id"]] == mix["id"][:]
     assert len(set(rebuilt["id"])) == 12
-    assert "Only some clips have an align_score" in prepared_folder.read_manifest(tmp_path / "out").notes[0]
 
 
 def test_clips_with_wider_bounds_are_kept_for_training_and_evaluation(tmp_path):

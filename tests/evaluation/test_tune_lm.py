@@ -56,7 +56,7 @@ def test_tune_returns_the_error_rates_that_evaluate_gives(five_clips, tmp_path):
     result = tune(decoder, five_clips, decoder.model.rules, lm)
 
     tuned_decoder = Decoder(str(model), options)
-    metrics = evaluate(tuned_decoder, five_clips, decoder.model.rules, None)
+    metrics = evaluate(tuned_decoder, [five_clips], decoder.model.rules, None)
     assert result.weights == tuned_decoder.weights
     assert result.clips == 5
     assert result.greedy_wer == metrics["greedy"]["wer"]

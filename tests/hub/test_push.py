@@ -12,7 +12,7 @@ import pytest
 from klaam_pipeline import build_dataset
 from klaam_pipeline.clips import prepared_folder
 from tests.hub.server import TOKEN, Hub, Repo
-from tests.making import recording, run_process, spelling_corpus, tone
+from tests.making import recording, run_process, spelling_corpus, tone, write
 
 CLI = """
 import sys
@@ -67,6 +67,18 @@ def refused(result):
     assert result.returncode == 2, result.stderr
     assert "Traceback" not in result.stderr
     return result.stderr
+
+
+def test_metadata_survives_a_push_and_a_pull(hub, tmp_path):
+    recording(tmp_path / "talks/a.wav")
+    rows = "audio,start,end,dialect,age,align_score\na.wav,0,1,<b>Najdi,30,0.5\na.wav,1,2,Hijazi,,"
+    pushed = build_dataset(write(tmp_path / "talks/rows.csv", rows), tmp_path / "clips")["train"]
+    succeeded(hub.run("push", tmp_path / "clips", "clips"))
+    assert "| age | int64 | 1 |" in hub.repos["dataset", "me/clips"].files["README.md"].decode()
+    succeeded(hub.run("prepare", "me/clips", "--output_dir", "pulled"))
+    pulled = prepared_folder.load(tmp_path / "pulled")["train"]
+    assert pulled[:] == pushed[:]
+    assert pulled.features == pushed.features
 
 
 def test_push_load_train_and_push_the_model(hub, prepared, tiny_model, tmp_path):

@@ -82,7 +82,7 @@ def _results(predictions: list[Prediction], where: object) -> Results:
 def _shared_names(
     hypothesis: Path, hypotheses: Collection[Labelled], reference: Path, references: Collection[Labelled]
 ) -> dict[str, str]:
-    """Return the dialect of each of ADI-5's numbers, if only one side has them. Refuse unlike labels."""
+    """Return the dialects of ADI-5's numbers, if one side has those. Refuse unlike labels."""
     predicted = {label for clip in hypotheses for label in clip.probabilities or [clip.label]}
     right = {clip.label for clip in references}
     if not predicted.isdisjoint(right):
