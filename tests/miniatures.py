@@ -122,7 +122,8 @@ def sada(root):
         audio(root / f"batch_1/{name}.wav")
         for start, end, text in LINES:
             times = f"{end - start},{start},{end}"
-            row = f'batch_1/{name}.wav,{name}-seg_{start},{times},"{text}, x",{text},Speaker1,Najdi,Male,Adult,Clean'
+            row = f'batch_1/{name}.wav,{name}-seg_{start},{times},"{text}, x",{text},Speaker1'
+            row += ",Najdi,Male,Adult,Clean"
             append(root / ("train.csv" if split == "train" else "valid.csv"), row)
 
 

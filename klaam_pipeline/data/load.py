@@ -8,12 +8,13 @@ from itertools import product
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
 from klaam_pipeline.clips import build, corpus, holdout, prepared_folder, summary
 from klaam_pipeline.clips.groups import require_column, scalar_columns
 from klaam_pipeline.clips.metadata import add_columns
-from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.where import require_known_values
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.options import CorpusOptions
@@ -180,7 +181,7 @@ class _Loader:
         columns = clips.data.table.drop_columns("audio")
         location = self._locate(entry)
         if entry.metadata_file and isinstance(location, Path) and prepared_folder.is_prepared(location):
-            columns = _with_metadata_file(columns, corpus.find_metadata_file(location, entry.metadata_file))
+            columns = _with_metadata_file(columns, location, entry.metadata_file)
         rejections = [] if for_training else _rejections(folders, splits)
         too_long = _row_names(row for row in rejections if row.reason == Reason.TOO_LONG)
         if too_long:
@@ -236,7 +237,7 @@ class _Loader:
         if for_training:
             bounds = whole.default_bounds.overridden(recipe.min_seconds, recipe.max_seconds)
         else:
-            bounds = whole.widened(EVAL_BOUNDS)
+            bounds = Bounds(0.0, LONGEST_CLIP_SECONDS) if recipe.classifies else whole.widened(EVAL_BOUNDS)
         one_split = whole.only(whole.resolve_split(split))
         folder = build.prepare(
             one_split, bounds, cache_dir=recipe.cache_dir, num_workers=recipe.preprocessing_num_workers
@@ -268,6 +269,10 @@ def _corpus_options(entry: CorpusEntry, recipe: Recipe) -> CorpusOptions:
     return replace(CorpusOptions(**options), label_column=recipe.label_column_of(entry))
 
 
-def _with_metadata_file(columns: pa.Table, file: Path) -> pa.Table:
-    cells = read_metadata(file, columns["id"].to_pylist(), columns["recording"].to_pylist())
-    return add_columns(columns, cells)
+def _with_metadata_file(columns: pa.Table, folder: Path, name: str) -> pa.Table:
+    """Add a file's columns to some of a prepared folder's. The file may be about its other splits."""
+    everything = pa.concat_tables([clips.data.table for clips in prepared_folder.load(folder).values()])
+    ids = everything["id"].to_pylist()
+    cells = read_metadata(corpus.find_metadata_file(folder, name), ids, everything["recording"].to_pylist())
+    with_cells = add_columns(everything.drop_columns("audio"), cells)
+    return with_cells.take(pc.index_in(columns["id"], everything["id"]))

@@ -170,7 +170,7 @@ def test_lm_takes_where(cli, sada, tmp_path):
 def test_a_metadata_file_serves_a_prepared_folder(plan, tmp_path):
     rows = [{"id": f"sada-train-{number}", "region": "west"} for number in range(7)]
     file = write_rows(tmp_path / "regions.jsonl", rows)
-    assert plan("--metadata_file", file, "--where=region=west")["corpora"][0]["clips"] == 7
+    assert plan("--metadata_file", file, "--balance_by=region")["corpora"][0]["clips"] == 7
 
 
 def test_a_recogniser_refuses_a_corpus_of_labels(cli, tmp_path):

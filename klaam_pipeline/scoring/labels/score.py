@@ -74,7 +74,7 @@ def _results(predictions: list[Prediction], where: object) -> Results:
     classes = {row.reference for row in predictions} | {row.label for row in predictions}
     if len(classes) > MAX_CLASSES:
         raise InputError(
-            f"{where}: has {len(classes):,} classes, over the limit of {MAX_CLASSES:,}; check the label column"
+            f"{where}: has {len(classes):,} classes, over the limit of {MAX_CLASSES:,}; check the labels"
         )
     return LabelScores(predictions).results()
 

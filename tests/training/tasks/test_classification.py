@@ -218,6 +218,14 @@ def test_classify_picks_clips_out_of_a_pile(learnt, cli, tmp_path):
     )
 
 
+def test_a_clip_of_minutes_is_scored_whole(learnt, tmp_path):
+    rng = np.random.default_rng(3)
+    recording(tmp_path / "long/low/1.wav", sound("low", 130, rng))
+    recording(tmp_path / "long/high/1.wav", sound("high", 1, rng))
+    metrics = kp.evaluate(tmp_path / "long", model=learnt, cache_dir=tmp_path / "cache")
+    assert metrics["by_length"]["over 20 s"]["accuracy"] == 1
+
+
 def test_a_long_recording_is_labelled_by_most_of_it(learnt):
     rng = np.random.default_rng(2)
     samples = np.concatenate([sound("high", 3, rng), sound("low", 40, rng)])
