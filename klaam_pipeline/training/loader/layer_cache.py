@@ -217,7 +217,9 @@ class LayerCache:
                 f"{model.device}: ran out of memory while caching the frozen layers; stop other programs "
                 "that use the device, or drop cache_frozen_layers"
             ) from error
-        return [output.to(STORED_DTYPE).cpu().clone(memory_format=torch.contiguous_format) for output in outputs]
+        return [
+            output.to(STORED_DTYPE).cpu().clone(memory_format=torch.contiguous_format) for output in outputs
+        ]
 
 
 def _digest_clips(corpus: ClipSet) -> Iterator[bytes]:
