@@ -62,6 +62,7 @@ def main() -> None:
                 cache_dir=arguments.cache_dir,
                 output_dir=output_dir,
             )
+        assert run.finished, "the run was stopped"
         assert isinstance(run.latest_validation, ClassificationResult)
         predictions += [replace(clip, corpus="") for clip in run.latest_validation.predictions]
     print(describe(LabelScores(predictions).results()))

@@ -145,7 +145,7 @@ def evaluate(
 
     Args:
         corpus: A path, a Hub id or a `datasets.Dataset` with audio and text.
-        model: The folder or Hub id of a CTC model or a classifier. With `recipe`, by default its run's.
+        model: The folder or Hub id of a CTC model, Whisper or a classifier. With `recipe`, its run's.
         recipe: A recipe file or a run's folder, in place of `corpus`. Its evaluation is repeated: the same
             corpora, selection, groups and scoring rules, unless a keyword gives others.
         data_root: The folder that the recipe's corpus paths start from, if it does not say.
@@ -154,7 +154,7 @@ def evaluate(
         split: The split to score. By default dev, or the only one.
         output_dir: Where to write `metrics.json`, `hypotheses.jsonl` and `report.html`. By default nowhere.
         normalization: A text profile, such as "spoken", or "none". By default, the model's text profile.
-        protocol: "mgb2" or "mgb3", to score by that challenge's rules instead.
+        protocol: "mgb2", "mgb3" or "leaderboard", to score by those rules instead.
         lm: An ARPA language model, for beam search. By default decoding is greedy.
         lm_weight, word_bonus, unknown_penalty, beam_size: The beam search's settings, as for `Recognizer`.
         device, batch_seconds, target_lang, fast_path: As for `Recognizer`.
@@ -226,7 +226,7 @@ def score(
         hypotheses: A transcript for each utterance, or a `pathlib.Path` to a transcript file.
         compare: Another system's hypotheses, for a paired significance test.
         normalization: A text profile, such as "spoken", or "none". By default "default".
-        protocol: "mgb2" or "mgb3", to score by that challenge's rules instead.
+        protocol: "mgb2", "mgb3" or "leaderboard", to score by those rules instead.
         script: "buckwalter" or "native". By default it is detected.
         encoding: The files' encoding, where it is not UTF-8 or Windows-1256 and has no byte order mark.
         hypothesis_column, reference_column: The columns of text, where their names are not recognised.

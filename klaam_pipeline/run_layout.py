@@ -18,6 +18,7 @@ MODEL_CONFIG_NAME = "config.json"
 METRICS_NAME = "metrics.json"
 HYPOTHESES_NAME = "hypotheses.jsonl"
 WORST_CLIPS_NAME = "worst_clips.jsonl"
+LEADERBOARD_NAME = "leaderboard.jsonl"  # only from `evaluate --protocol leaderboard`
 REPORT_NAME = "report.html"
 RESULTS_NAME = "all_results.json"  # written last, so it marks a finished run
 LM_WEIGHTS_NAME = "lm_weights.json"  # added by `tune`

@@ -58,6 +58,10 @@ class Reason(StrEnum):
     REPEATED_CAPTION = "repeated_caption"
     FILTERED = "filtered"
     MISALIGNED = "misaligned"
+    # What Whisper makes up, which only `label` rejects.
+    REPEATED_PHRASE = "repeated_phrase"
+    IMPOSSIBLE_RATE = "impossible_rate"
+    OTHER_LANGUAGE = "other_language"
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,7 +78,7 @@ def evaluate_model(
     """Score any model on a recipe's evaluation corpora. The rules default to the model's own."""
     from klaam_pipeline.data.load import load_evaluation
     from klaam_pipeline.evaluation.evaluate import evaluate
-    from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.inference.any_decoder import load_decoder
     from klaam_pipeline.modeling import pretrained
     from klaam_pipeline.report.page import write_report
 
@@ -86,8 +86,8 @@ def evaluate_model(
         metrics = _evaluate_classifier(recipe, model, decoding, rules, folder)
     else:
         corpora = load_evaluation(recipe)
-        decoder = Decoder(model, decoding)
-        metrics = evaluate(decoder, corpora, rules or decoder.model.rules, folder, recipe.group_by or ())
+        decoder = load_decoder(model, decoding)
+        metrics = evaluate(decoder, corpora, rules or decoder.rules, folder, recipe.group_by or ())
     if folder:
         write_report(folder)
     return metrics

@@ -12,6 +12,7 @@ import numpy as np
 import soundfile
 
 ROOT = Path(__file__).parents[1]
+TALK = ROOT / "klaam_pipeline/demo/corpora/programmes/wav/synthetic_01.opus"  # speech, to a detector
 LETTERS = "ابسلم"
 NO_DROPOUT = ["layerdrop", "attention_dropout", "activation_dropout", "hidden_dropout", "final_dropout"]
 
@@ -176,13 +177,23 @@ def tiny_omniasr(folder, space="▁", letters=LETTERS):
 
 
 def tiny_whisper(folder):
-    """A random Whisper with the real window of 30 s."""
+    """A random Whisper with the real window of 30 s, whose tokens are bytes."""
+    import tokenizers
     import transformers
 
     transformers.set_seed(0)
     shape = {"d_model": 32, "init_std": 0.1, "decoder_layers": 1, "encoder_layers": 2}
     for side in ("encoder", "decoder"):
         shape |= {f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    names = ["endoftext", "startoftranscript", "en", "ar", "transcribe", "notimestamps"]
+    special = [f"<|{name}|>" for name in names]
+    vocabulary = {token: number for number, token in enumerate([*alphabet, *special])}
+    tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[])
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    shape |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 256)
+    shape |= {"vocab_size": len(vocabulary), "decoder_start_token_id": 257, "begin_suppress_tokens": [256]}
     transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**shape)).save_pretrained(folder)
     transformers.WhisperFeatureExtractor().save_pretrained(folder)
     return folder

@@ -17,6 +17,7 @@ def test_every_recipe_is_tested():
         *CLASSIFIERS,
         "commands",
         "open_vocabulary",
+        "self_training",
     }
     for name in [*LAYOUTS, *CLASSIFIERS]:
         script = ROOT / "recipes" / name / "run.sh"
@@ -95,6 +96,28 @@ def test_the_open_vocabulary_recipe_runs_from_start_to_end(real_data, tmp_path):
         metrics = json.loads((run / "scores" / corpus / "metrics.json").read_text())
         assert metrics["lm"]["tuned_on_these_clips"] is False
         assert metrics["greedy"]["cer"] > 0
+
+
+@pytest.mark.slow
+def test_self_training_runs_its_rounds_and_repeats_nothing(tmp_path):
+    corpora = ROOT / "klaam_pipeline/demo/corpora"
+    model = tiny_model(tmp_path / "model", "w2v-bert", head=False)
+    flags = [f"--model={model}", "--num_hidden_layers=2", "--freeze_layers=2", "--output_hidden_size=16"]
+    flags += ["--max_steps=2", "--learning_rate=1e-6", "--rounds", "2", "--min_confidence=0.001"]
+    command = [ROOT / "recipes/self_training/run.sh", corpora / "programmes", corpora, "my runs", *flags]
+    weights = tmp_path / "my runs/round-2/model.safetensors"
+    written = set()
+    for _ in range(2):
+        result = run_process(*command, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
+        assert result.returncode == 0, result.stderr
+        written.add(weights.stat().st_mtime_ns)
+    assert len(written) == 1
+    assert "programmes evaluates on them: 1" in result.stdout
+    assert json.loads((tmp_path / "my runs/round-2/plan.json").read_text())["corpora"][1]["teachers"] == [
+        "round-1"
+    ]
+    table = json.loads((tmp_path / "my runs/comparison/comparison.json").read_text())
+    assert table["systems"] == ["round-0", "round-1", "round-2"]
 
 
 def test_the_commands_recipe(real_data, tiny_model, tmp_path):

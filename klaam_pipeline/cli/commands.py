@@ -1,6 +1,7 @@
 """What each command calls and prints. Each imports what it needs, so that --help is instant."""
 
 import json
+import logging
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import asdict, fields
@@ -17,6 +18,8 @@ from klaam_pipeline.run_layout import REPORT_NAME
 if TYPE_CHECKING:
     from klaam_pipeline.cli.outputs import Outputs
     from klaam_pipeline.inference.recognizer import Recognizer
+
+logger = logging.getLogger(__name__)
 
 Options = TypeVar("Options", CorpusOptions, DecodingOptions)
 
@@ -123,13 +126,45 @@ def transcribe(arguments: Namespace) -> None:
     outputs.write_all(_recognizer(arguments).transcribe_all(outputs.files))
 
 
+def compare(arguments: Namespace) -> None:
+    from klaam_pipeline.comparison import output
+    from klaam_pipeline.comparison.compare import compare
+
+    rules = workflows.chosen_rules(arguments.protocol, arguments.normalization)
+    comparison = compare(arguments.systems, arguments.reference, rules, arguments.group_by or ())
+    print(_as_json(comparison.results) if arguments.json else output.describe(comparison.results))
+    if arguments.output_dir:
+        logger.info("The report is %s", output.write_page(arguments.output_dir, comparison))
+
+
+def label(arguments: Namespace) -> None:
+    from klaam_pipeline.clips.slicing import Bounds
+    from klaam_pipeline.labeling import run
+
+    options = run.LabelOptions(
+        model=arguments.model,
+        decoding=_options(DecodingOptions, arguments),
+        bounds=Bounds(arguments.min_seconds, arguments.max_seconds),
+        check_model=arguments.check_model,
+        track=_track(arguments),
+        dev=arguments.dev,
+        exclude=arguments.exclude or (),
+        cache_dir=arguments.cache_dir,
+        overwrite=arguments.overwrite,
+    )
+    manifest = run.label(arguments.audio, arguments.output_dir, options)
+    if manifest:
+        print(run.describe(arguments.output_dir, manifest))
+        if arguments.strict and "corrupt_audio" in manifest.rejected:
+            raise InputError("some recordings could not be read; mend them, or leave out --strict")
+
+
 def classify(arguments: Namespace) -> None:
-    from klaam_pipeline.audio.tracks import track_specifier
     from klaam_pipeline.cli.label_output import require_label_file, write_labels
     from klaam_pipeline.evaluation.classify_files import classify_files, classify_prepared, find_inputs
     from klaam_pipeline.inference.label_model import LabelModel
 
-    track = track_specifier(CorpusOptions(audio_track=arguments.audio_track).audio_track)
+    track = _track(arguments)
     files, prepared_folders = find_inputs(arguments.audio)
     require_label_file(arguments.output)
     model = LabelModel(arguments.model, _options(DecodingOptions, arguments))
@@ -176,6 +211,12 @@ def report(arguments: Namespace) -> None:
     from klaam_pipeline.report.page import write_report
 
     print(write_report(arguments.folder))
+
+
+def _track(arguments: Namespace) -> str:
+    from klaam_pipeline.audio.tracks import track_specifier
+
+    return track_specifier(CorpusOptions(audio_track=arguments.audio_track).audio_track)
 
 
 def _describe(metrics: Mapping[str, Any]) -> str:

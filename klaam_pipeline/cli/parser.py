@@ -54,7 +54,9 @@ def make_parser() -> ArgumentParser:
     _add_train(subparsers)
     _add_evaluate(subparsers)
     _add_score(subparsers)
+    _add_compare(subparsers)
     _add_transcribe(subparsers)
+    _add_label(subparsers)
     _add_classify(subparsers)
     _add_align(subparsers)
     _add_lm(subparsers)
@@ -218,7 +220,7 @@ def _add_evaluate(subparsers: Subparsers) -> None:
         help="the folder for the metrics, hypotheses and report",
     )
     files.add_argument("source", nargs="?", help=_CORPUS)
-    files.add_argument("--model", help="a CTC model or a classifier, as a folder or a Hub id")
+    files.add_argument("--model", help="a CTC model, Whisper or a classifier, as a folder or a Hub id")
     files.add_argument(
         "--recipe",
         metavar="FILE",
@@ -286,6 +288,32 @@ def _add_score(subparsers: Subparsers) -> None:
     _add_text_flags(parser)
 
 
+def _add_compare(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "compare",
+        "show two or more systems side by side, with paired intervals against the first",
+        usage="system system [system ...] [options]",
+        examples=[
+            "runs/a runs/b --group_by dialect --output_dir comparison",
+            "old.txt new.txt --reference dev.txt",
+        ],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument(
+        "systems", type=Path, nargs="+", help="runs, output folders of evaluate, or files of hypotheses"
+    )
+    files.add_argument(
+        "--reference", type=Path, metavar="FILE", help="the references, for files that lack them"
+    )
+    files.add_argument("--json", action="store_true", help="print JSON, with rates as fractions")
+    files.add_argument(
+        "--output_dir", type=Path, metavar="DIR", help="write that JSON and a report.html here"
+    )
+    _add_group_by_flag(files, GROUP_BY_HELP)
+    _add_scoring_flags(parser, default_normalization="the one that the folders were scored with")
+
+
 def _add_transcribe(subparsers: Subparsers) -> None:
     parser = _add_command(
         subparsers,
@@ -302,6 +330,57 @@ def _add_transcribe(subparsers: Subparsers) -> None:
     _add_model_flag(files)
     _add_output_flags(files, formats=["txt", "srt", "vtt", "ctm", "json"])
     _add_decoding_flags(parser, without=())
+
+
+def _add_label(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "label",
+        "turn untranscribed audio into a corpus of model-labelled clips (pseudo-labels)",
+        usage="audio [audio ...] --model MODEL --output_dir DIR [options]",
+        examples=[
+            "archive/ --model runs/mgb5 --lm arabic.arpa.gz --dev corpora/mgb5 --output_dir corpora/archive",
+            "archive/ --model openai/whisper-large-v3-turbo --check_model runs/mgb5 --output_dir labels",
+        ],
+    )
+    files = parser.add_argument_group(_INPUT_AND_OUTPUT)
+    files.add_argument("audio", type=Path, nargs="+", help="audio files, or folders of them")
+    files.add_argument(
+        "--model", required=True, help="the teacher: a CTC model or Whisper, as a folder or a Hub id"
+    )
+    files.add_argument(
+        "--output_dir",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="a new folder, or an earlier one to complete",
+    )
+    files.add_argument("--overwrite", action="store_true", help="replace labels that have other settings")
+    files.add_argument("--strict", action="store_true", help="exit with code 2 if a recording is corrupt")
+    files.add_argument("--audio_track", type=int, metavar="N", help=AUDIO_TRACK_HELP)
+
+    clips = parser.add_argument_group("clips")
+    clips.add_argument(
+        "--min_seconds", type=float, default=0.3, metavar="NUMBER", help=f"the shortest {_DEFAULT}"
+    )
+    clips.add_argument(
+        "--max_seconds", type=float, default=20.0, metavar="NUMBER", help=f"the longest {_DEFAULT}"
+    )
+    clips.add_argument(
+        "--check_model", metavar="MODEL", help="a second model, whose CER from the teacher is kept"
+    )
+    clips.add_argument(
+        "--dev",
+        metavar="CORPUS",
+        help="a transcribed corpus, whose dev split suggests a threshold; it is excluded",
+    )
+    clips.add_argument(
+        "--exclude", action="append", metavar="CORPUS", help="leave out this corpus's dev and test recordings"
+    )
+    clips.add_argument(
+        "--cache_dir", metavar="DIR", help="the folder for --dev's clips; by default under HF_HOME"
+    )
+    _add_decoding_flags(parser, without=("vad",))
 
 
 def _add_classify(subparsers: Subparsers) -> None:
@@ -331,7 +410,9 @@ def _add_classify(subparsers: Subparsers) -> None:
         metavar="NUMBER",
         help="the length of the windows that long audio is scored in; by default the model's crop_seconds",
     )
-    _add_decoding_flags(parser, without=("lm", "beam_size", "target_lang", "window_seconds", *_LM_WEIGHTS))
+    _add_decoding_flags(
+        parser, without=("lm", "beam_size", "target_lang", "window_seconds", "vad", *_LM_WEIGHTS)
+    )
 
 
 def _add_align(subparsers: Subparsers) -> None:
@@ -357,7 +438,7 @@ def _add_align(subparsers: Subparsers) -> None:
         help=f"the maximum duration of one utterance in the output {_DEFAULT}",
     )
     _add_text_flags(parser)
-    _add_decoding_flags(parser, without=("lm", "beam_size", *_LM_WEIGHTS))
+    _add_decoding_flags(parser, without=("lm", "beam_size", "vad", *_LM_WEIGHTS))
 
 
 def _add_lm(subparsers: Subparsers) -> None:
@@ -439,7 +520,7 @@ def _add_report(subparsers: Subparsers) -> None:
         subparsers, "report", "rebuild a folder's report.html", usage="folder", examples=["runs/mgb3"]
     )
     files = parser.add_argument_group("input")
-    files.add_argument("folder", type=Path, help="the output folder of prepare, train or evaluate")
+    files.add_argument("folder", type=Path, help="the output folder of prepare, label, train or evaluate")
 
 
 def _add_recipe_flag(parser: ArgumentParser) -> None:
@@ -457,7 +538,7 @@ def _add_evaluation_flags(parser: ArgumentParser, files: Group, without: Collect
         "--cache_dir", metavar="DIR", help="the folder for prepared clips; by default under HF_HOME"
     )
     _add_scoring_flags(parser, default_normalization="the one that the model was trained with")
-    _add_decoding_flags(parser, without=("window_seconds", *without))
+    _add_decoding_flags(parser, without=("window_seconds", "vad", *without))
     parser.set_defaults(dtype="float32")  # so that a score depends neither on the hardware nor on batching
     add_setting_flags(parser, fields(CorpusOptions))
 
@@ -471,7 +552,11 @@ def _add_group_by_flag(group: Group, description: str) -> None:
 
 
 def _add_model_flag(group: Group) -> None:
-    group.add_argument("--model", required=True, help="a fine-tuned CTC model: a folder or a Hub id")
+    group.add_argument(
+        "--model",
+        required=True,
+        help="a fine-tuned CTC model, or to transcribe also Whisper: a folder or a Hub id",
+    )
 
 
 def _add_decoding_flags(parser: ArgumentParser, without: Collection[str]) -> None:

@@ -6,8 +6,10 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
+from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.clips import cache_key, prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
 from klaam_pipeline.clips.from_dataset import as_corpus_folder
@@ -19,6 +21,7 @@ from klaam_pipeline.clips.sharding.jobs import make_jobs, run_jobs
 from klaam_pipeline.clips.sharding.worker import Job, ShardStats
 from klaam_pipeline.clips.sharding.workspace import Workspace
 from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.clips.teachers import count_teachers, describe_teachers
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.errors import InputError
 
@@ -222,6 +225,9 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         notes.append(f"Clips that ended just past their recording and were clamped to it: {clamped:,}")
     if tracks:
         notes.append(summary.describe_tracks(tracks))
+    stored = [map_arrow_file(file) for stats_by_file in shards.values() for file in stats_by_file]
+    if teachers := count_teachers(pa.concat_tables(stored)):
+        notes.append(describe_teachers(teachers))
     if settings.aligning:
         notes += _alignment_notes([draft / split for split in shards], corpus)
 

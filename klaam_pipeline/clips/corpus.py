@@ -162,6 +162,10 @@ def read(
     notes = typed.notes
     if untranscribed := sum(not segment.references for segment in segments):
         notes.append(f"Clips without text, which serve only for classification: {untranscribed:,}")
+        if format == "class_folders":
+            notes.append(
+                "Each folder is taken for a class. To transcribe the audio, use klaam-pipeline label"
+            )
     corpus = Corpus(
         source=source_name,
         name=name,

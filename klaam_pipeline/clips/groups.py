@@ -56,7 +56,7 @@ def list_values(values: pa.ChunkedArray) -> str:
 
 def measure_groups(table: pa.Table, columns: Sequence[str] | None = None) -> dict[str, GroupSizes]:
     """Return the sizes of each column's groups. By default, the columns are those that hold categories."""
-    return {column: _group_sizes(table, column) for column in columns or _categories(table)}
+    return {column: _group_sizes(table, column) for column in columns or find_categories(table)}
 
 
 def sum_groups(measured: Sequence[Mapping[str, GroupSizes]]) -> dict[str, GroupSizes]:
@@ -80,7 +80,7 @@ def describe_groups(sizes_by_column: Mapping[str, GroupSizes]) -> list[str]:
     return tables
 
 
-def _categories(table: pa.Table) -> list[str]:
+def find_categories(table: pa.Table) -> list[str]:
     """Return the usual columns that have any value, and then other text columns with a few values."""
     filled = [name for name in scalar_columns(table) if table[name].null_count < len(table)]
     columns = [name for name in _ALWAYS_SHOWN if name in filled]

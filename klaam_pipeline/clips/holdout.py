@@ -8,6 +8,8 @@ from dataclasses import replace
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Segment
 
+# Two corpora may both have a recording "1" by chance, but not a name as long as a YouTube id.
+DISTINCTIVE_NAME_LENGTH = 8
 _MAX_NAMED_LEAKS = 5
 
 _Groups = dict[str, list[Segment]]

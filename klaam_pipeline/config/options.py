@@ -145,8 +145,11 @@ class DecodingOptions:
         "training clip, from 6 to 20",
         _DECODING,
     )
+    vad: bool = setting(
+        True, "cut long audio at its pauses; without it, plain windows cover it all", _DECODING
+    )
     target_lang: str | None = setting(
-        None, "MMS: the language adapter to use; by default ara, if the model has it", _DECODING
+        None, "the language adapter of MMS, or the language of Whisper; by default Arabic", _DECODING
     )
     fast_path: bool | None = setting(
         None, "use the optimised forward pass, which gives the same output; on where it applies", _DECODING

@@ -42,7 +42,7 @@ WHERE_HELP = "use only the clips that match, as in dialect=Najdi,Hijazi or 'seco
 GROUP_BY_HELP = "the columns to break every score down by, such as dialect gender"
 CORPUS_LISTS = ("train", "eval")
 NORMALIZATIONS = ("default", "diacritized", "folded", "spoken")
-PROTOCOLS = ("mgb2", "mgb3")
+PROTOCOLS = ("mgb2", "mgb3", "leaderboard")
 MIX_UNITS = ("clips", "seconds")
 
 _Speed = Annotated[float, Range(at_least=0.5, at_most=2)]

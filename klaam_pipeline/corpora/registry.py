@@ -11,6 +11,7 @@ from pathlib import Path
 
 from klaam_pipeline.audio.tracks import track_specifier
 from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN, CorpusOptions
+from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.formats import (
     arrow,
     class_folders,
@@ -153,10 +154,10 @@ def _no_transcripts_error(source: Source) -> InputError:
     formats = f"the format {requested}" if requested else f"any format ({', '.join(FORMATS)})"
     kinds = Counter(file.suffix.lower() or "without a suffix" for file in source.files).most_common(8)
     found = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds) or "none"
-    return InputError(
-        f"{source.path}: found no transcripts in {formats}; its files are: {found}. Give the folder that "
-        "holds the transcripts"
-    )
+    advice = "Give the folder that holds the transcripts"
+    if any(is_audio(file.name) for file in source.files):
+        advice += ", or if there are none, make some with klaam-pipeline label"
+    return InputError(f"{source.path}: found no transcripts in {formats}; its files are: {found}. {advice}")
 
 
 def _check_other_formats(

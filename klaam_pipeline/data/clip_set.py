@@ -1,7 +1,9 @@
 """One split of one corpus, as training and evaluation use it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from datasets import Dataset
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.clips.groups import group_names
+from klaam_pipeline.clips.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers
 from klaam_pipeline.config.selection import Balance
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.windows import Counts, place_windows
@@ -21,6 +24,7 @@ class ClipSet:
     """One split of one corpus, with what the model is to predict for each clip."""
 
     name: str
+    location: Path | str  # a Hub id is a string
     clips: Dataset
     seconds: Lengths
     targets: list[str]  # normalised text, or class labels
@@ -52,6 +56,14 @@ class ClipSet:
     def played_seconds(self) -> Lengths:
         """The length of each clip in a batch, where a long one is cropped."""
         return np.minimum(self.seconds, self.crop_seconds) if self.crop_seconds else self.seconds
+
+    @property
+    def teachers(self) -> Counter[str]:
+        """How many of the clips each model labelled."""
+        columns = [
+            name for name in (TEACHER_COLUMN, CONFIDENCE_COLUMN) if name in self.all_columns.column_names
+        ]
+        return count_teachers(pa.table({name: self.array(name) for name in columns}))
 
     def array(self, column: str) -> pa.ChunkedArray:
         values = self.all_columns[column]

@@ -38,8 +38,6 @@ logger = logging.getLogger(__name__)
 
 # Training's bounds would drop the longest clips from a test set, and change its score.
 EVAL_BOUNDS = Bounds(0.0, 120.0)
-# Two corpora may both have a recording "1" by chance, but not a name as long as a YouTube id.
-_DISTINCTIVE_NAME_LENGTH = 8
 
 
 def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
@@ -148,7 +146,7 @@ def _distinct(clip_set: ClipSet, column: str) -> set[str]:
 
 def _distinctive_names(recordings: set[str]) -> set[str]:
     names = (PurePosixPath(recording).name for recording in recordings)
-    return {name for name in names if len(name) >= _DISTINCTIVE_NAME_LENGTH}
+    return {name for name in names if len(name) >= holdout.DISTINCTIVE_NAME_LENGTH}
 
 
 class _Loader:
@@ -188,6 +186,7 @@ class _Loader:
             logger.warning("%s: %d long clips are missing from its score", entry.name, len(too_long))
         return ClipSet(
             name=entry.name,
+            location=location,
             clips=clips,
             seconds=as_lengths(columns["seconds"].to_numpy()),
             targets=[],

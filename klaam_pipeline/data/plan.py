@@ -33,6 +33,7 @@ class CorpusPlan:
     clip_share: float
     audio_share: float
     repeats: float  # times that the run goes through the corpus
+    teachers: list[str]  # the models that labelled some of its clips
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Plan:
             lines.append(
                 f"In every quarter of the run the shares hold within {100 * self.share_drift:.1f} points"
             )
+        for corpus in self.corpora:
+            if corpus.teachers:
+                lines.append(
+                    terminal.printable(f"{corpus.name} is model-labelled, by {', '.join(corpus.teachers)}")
+                )
         if self.single_label_share:
             lines.append(
                 f"{self.single_label_share:.1%} of the batches hold only one class; raise batch_seconds, or "
@@ -155,6 +161,7 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, r
                 clip_share=float(clips[:, number].sum() / clips.sum()),
                 audio_share=float(seconds[:, number].sum() / seconds.sum()),
                 repeats=float(scale * clips[:, number].sum() / len(corpus.seconds)),
+                teachers=sorted(corpus.teachers),
             )
             for number, corpus in enumerate(corpora)
         ],

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from klaam_pipeline.clips.groups import require_column
+from klaam_pipeline.clips.teachers import NOT_A_TEST_SET, describe_teachers
 from klaam_pipeline.clips.where import matching_rows, require_known_values
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.config.selection import Condition, read_balance, read_where
@@ -27,6 +28,9 @@ def select_evaluation(
 ) -> list[ClipSet]:
     pairs = zip(corpora, entries, strict=True)
     selected = [select(corpus, entry, recipe, for_training=False) for corpus, entry in pairs]
+    for corpus in selected:
+        if corpus.teachers and not recipe.classifies:
+            logger.warning("%s: %s. %s", corpus.name, describe_teachers(corpus.teachers), NOT_A_TEST_SET)
     return list(map(_without_unlabelled, selected)) if recipe.classifies else selected
 
 
@@ -64,8 +68,8 @@ def _targets(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe) -> list[str]:
     texts = corpus.column("text")
     if not any(texts):
         raise InputError(
-            f"{corpus.name}: has no transcripts; name their column with --text_column, or train a "
-            "classifier with --task classification"
+            f"{corpus.name}: has no transcripts; name their column with --text_column, make some with "
+            "klaam-pipeline label, or train a classifier with --task classification"
         )
     edits = text_edits(recipe)
     return [edits.normalize(text, recipe.normalization) for text in texts]

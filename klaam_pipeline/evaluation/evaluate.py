@@ -1,7 +1,7 @@
 """Scoring a model on a corpus."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,11 +11,13 @@ from klaam_pipeline import audio, terminal
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.evaluation.leaderboard import write_leaderboard_manifest
 from klaam_pipeline.evaluation.result_files import collect_metrics, utterances_of, write_evaluation
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
+from klaam_pipeline.inference.any_decoder import AnyDecoder
 from klaam_pipeline.inference.decoder import Decoder
-from klaam_pipeline.inference.transcript import join_words
+from klaam_pipeline.inference.transcript import Transcript, join_words
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.run_layout import is_run
 from klaam_pipeline.scoring.error_rates import Results, Scores
@@ -33,7 +35,7 @@ def require_free(folder: Path) -> None:
 
 
 def evaluate(
-    decoder: Decoder,
+    decoder: AnyDecoder,
     corpora: Sequence[ClipSet],
     rules: ScoringRules,
     folder: Path | None,
@@ -43,26 +45,58 @@ def evaluate(
 
     The result files are written to `folder`. If that is None, nothing is written.
     """
-    hypotheses: list[str] = []
-    greedy_hypotheses: list[str] = []
-    for corpus in corpora:
-        first_row = len(hypotheses)
-        hypotheses += [""] * len(corpus.seconds)
-        greedy_hypotheses += [""] * len(corpus.seconds)
-        for row, emissions in emit_corpus(decoder, corpus):
-            hypotheses[first_row + row] = join_words(decoder.decode(emissions))
-            if decoder.lm:
-                greedy_hypotheses[first_row + row] = join_words(decoder.decode_greedily(emissions))
-
     details: Results = {"model": decoder.model.name, "dtype": dtype_name(decoder.model.dtype), "lm": None}
-    if decoder.lm:
-        details["lm"] = _describe_lm(decoder, corpora)
-        details["greedy"] = Scores(utterances_of(corpora, greedy_hypotheses), rules).rates()
+    if isinstance(decoder, Decoder):
+        decoded = [texts for corpus in corpora for texts in _decode_clips(decoder, corpus)]
+        hypotheses = [text for text, _ in decoded]
+        if decoder.lm:
+            details["lm"] = _describe_lm(decoder, corpora)
+            details["greedy"] = Scores(utterances_of(corpora, [text for _, text in decoded]), rules).rates()
+    else:
+        hypotheses = [
+            transcript.text for corpus in corpora for transcript in transcribe_clips(decoder, corpus)
+        ]
 
-    scores = Scores(utterances_of(corpora, hypotheses, group_by), rules)
+    utterances = utterances_of(corpora, hypotheses, group_by)
+    scores = Scores(utterances, rules)
     if folder is None:
         return collect_metrics(scores, corpora, details)
-    return write_evaluation(folder, scores, corpora, details)
+    metrics = write_evaluation(folder, scores, corpora, details)
+    if rules.protocol == "leaderboard":
+        write_leaderboard_manifest(folder, corpora, utterances)
+    return metrics
+
+
+def transcribe_clips(decoder: AnyDecoder, corpus: ClipSet) -> list[Transcript]:
+    """Return each clip's transcript, with its confidences. Clips of similar length share batches."""
+    rows = np.argsort(-corpus.seconds, kind="stable")
+    clips = map(_sample_reader(corpus), rows.tolist())
+    transcripts = []
+    with terminal.progress_bar() as progress:
+        results = decoder.transcribe_each(([clip] for clip in clips), vad=False)
+        for result in progress.track(results, total=len(rows), description="Decoding clips"):
+            assert isinstance(result, Transcript), "the clips are decoded already"
+            transcripts.append(result)
+    return [transcripts[position] for position in rows.argsort()]
+
+
+def _decode_clips(decoder: Decoder, corpus: ClipSet) -> list[tuple[str, str]]:
+    """Return each clip's text, and if there is a language model also its text without it."""
+    texts = [("", "")] * len(corpus.seconds)
+    for row, emissions in emit_corpus(decoder, corpus):
+        greedy = join_words(decoder.decode_greedily(emissions)) if decoder.lm else ""
+        texts[row] = (join_words(decoder.decode(emissions)), greedy)
+    return texts
+
+
+def _sample_reader(corpus: ClipSet) -> Callable[[int], audio.Samples]:
+    clips = corpus.clips.select_columns(["id", "audio"])
+
+    def samples_of(row: int) -> audio.Samples:
+        clip = clips[row]
+        return prepared_folder.decode_clip(clip["id"], clip["audio"]["bytes"])
+
+    return samples_of
 
 
 def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissions]]:
@@ -70,14 +104,8 @@ def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissi
 
     The longest clips come first, so that batches need little padding and a lack of memory shows at once.
     """
-    clips = corpus.clips.select_columns(["id", "audio"])
-
-    def samples_of(row: int) -> audio.Samples:
-        clip = clips[row]
-        return prepared_folder.decode_clip(clip["id"], clip["audio"]["bytes"])
-
     rows = np.argsort(-corpus.seconds, kind="stable").tolist()
-    emitted = decoder.model.emit_each(rows, samples_of)
+    emitted = decoder.model.emit_each(rows, _sample_reader(corpus))
     with terminal.progress_bar() as progress:
         yield from progress.track(emitted, total=len(rows), description="Decoding clips")
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from klaam_pipeline import audio
 from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.evaluation.result_files import WORST_CLIPS, describe_clips, unscored_rows
+from klaam_pipeline.evaluation.result_files import WORST_CLIPS, describe_clips, unscored_rows, with_categories
 from klaam_pipeline.files import write_json, write_json_lines
 from klaam_pipeline.inference.label_model import to_probabilities
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
@@ -47,7 +47,7 @@ def write_label_evaluation(
     metrics = LabelScores(predictions).results() | details | unscored_rows(corpora)
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
-        write_json_lines(folder / HYPOTHESES_NAME, [asdict(prediction) for prediction in predictions])
+        write_json_lines(folder / HYPOTHESES_NAME, with_categories(list(map(asdict, predictions)), corpora))
         write_json_lines(folder / WORST_CLIPS_NAME, _surest_mistakes(predictions, corpora))
         write_json(folder / METRICS_NAME, metrics)
     return metrics

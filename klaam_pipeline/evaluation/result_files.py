@@ -4,9 +4,11 @@ import base64
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from klaam_pipeline.clips.groups import find_categories
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.files import write_json, write_json_lines
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
@@ -59,10 +61,25 @@ def write_evaluation(folder: Path, scores: Scores, corpora: Sequence[ClipSet], d
     """Write the hypotheses, the worst clips and the metrics to `folder`, and return the metrics."""
     metrics = collect_metrics(scores, corpora, details)
     folder.mkdir(parents=True, exist_ok=True)
-    write_json_lines(folder / HYPOTHESES_NAME, list(map(_as_row, scores.utterances)))
+    write_json_lines(
+        folder / HYPOTHESES_NAME, with_categories(list(map(_as_row, scores.utterances)), corpora)
+    )
     write_json_lines(folder / WORST_CLIPS_NAME, _worst_clips(scores.rows, corpora))
     write_json(folder / METRICS_NAME, metrics)
     return metrics
+
+
+def with_categories(rows: list[dict[str, Any]], corpora: Sequence[ClipSet]) -> list[dict[str, Any]]:
+    """Add each clip's dialect and the like to its row's `groups`, for `score` and `compare` to group by."""
+    remaining = iter(rows)
+    for corpus in corpora:
+        values = {column: corpus.group_names(column) for column in find_categories(corpus.all_columns)}
+        for index, row in enumerate(islice(remaining, len(corpus.seconds))):
+            if values:
+                row["groups"] = {column: names[index] for column, names in values.items()} | row.get(
+                    "groups", {}
+                )
+    return rows
 
 
 def _as_row(utterance: Utterance) -> dict[str, Any]:

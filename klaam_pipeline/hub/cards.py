@@ -13,6 +13,7 @@ from huggingface_hub import CardData, DatasetCardData, EvalResult, ModelCardData
 from klaam_pipeline.clips.groups import MAX_SHOWN, measure_groups
 from klaam_pipeline.clips.prepared_folder import Manifest
 from klaam_pipeline.clips.schema import SCHEMA
+from klaam_pipeline.clips.teachers import count_teachers
 from klaam_pipeline.corpora.hub_download import HUB_ID
 from klaam_pipeline.segment import Rejection
 
@@ -61,6 +62,11 @@ def dataset_card(
     ]
     reason_counts = Counter(rejection.reason for rejection in rejections)
     reasons = ", ".join(f"`{reason}` {count:,}" for reason, count in reason_counts.most_common())
+    contents = "transcripts" if has_text else "labels"
+    if teachers := count_teachers(clips):
+        contents = f"model-labelled transcripts, by {_escape(', '.join(sorted(teachers)))}"
+        if teachers.total() < len(clips):
+            contents = f"transcripts, some of them {contents.replace(' transcripts', '')}"
     source = manifest.source if HUB_ID.fullmatch(manifest.source) else manifest.name
     steps = [
         f"Each segment was cut at its timestamps to 16 kHz mono FLAC, and kept if it lasts from "
@@ -73,7 +79,7 @@ def dataset_card(
     return _readme(
         card_data,
         f"# {_escape(manifest.name)}",
-        f"Speech clips with {'transcripts' if has_text else 'labels'}, prepared with klaam-pipeline.",
+        f"Speech clips with {contents}, prepared with klaam-pipeline.",
         "## Splits",
         _table(["Split", "Clips", "Hours"], split_rows),
         "## Clip lengths",
@@ -112,6 +118,7 @@ def model_card(
     recipe_yaml: str,
     license: str | None,
     labels: Sequence[str] = (),
+    teachers: Sequence[str] = (),
 ) -> str:
     """Return a fine-tuned model's README. Only a classifier has `labels`."""
     task = _CLASSIFICATION if labels else _RECOGNITION
@@ -137,6 +144,11 @@ def model_card(
         f"# {_escape(repo_id)}",
         f"{kind} for 16 kHz audio, fine-tuned from {_escape(base_model)} "
         f"with klaam-pipeline. {_license_sentence(license)}",
+        *(
+            [f"Some of its training text is model-labelled, by {_escape(', '.join(teachers))}."]
+            if teachers
+            else []
+        ),
         _code_block(usage, "python"),
         "## Results",
         _results_section(results, method),

@@ -13,8 +13,10 @@ from klaam_pipeline.run_layout import (
     LM_WEIGHTS_NAME,
     MODEL_CONFIG_NAME,
     NESTED_PROCESSOR_NAME,
+    PLAN_NAME,
     RECIPE_NAME,
     RESULTS_NAME,
+    is_run,
 )
 
 # This leaves out checkpoints, the pickled arguments, and transcripts of a corpus that may not be shared.
@@ -46,6 +48,7 @@ class ModelUpload:
             base_model=recipe.model_name_or_path,
             results=_read_corpus_results(folder, ("accuracy",) if recipe.classifies else ("wer", "cer")),
             labels=_read_labels(folder) if recipe.classifies else (),
+            teachers=_read_teachers(folder),
             normalization=recipe.protocol or recipe.normalization,
             recipe_yaml=self._recipe_yaml,
             license=license,
@@ -78,6 +81,11 @@ def _read_corpus_results(folder: Path, rates: tuple[str, ...]) -> list[CorpusRes
         CorpusResult(name=name, rates={rate: run_results[f"eval_{name}_{rate}"] for rate in rates})
         for name in names
     ]
+
+
+def _read_teachers(folder: Path) -> list[str]:
+    corpora = json.loads((folder / PLAN_NAME).read_bytes())["corpora"] if is_run(folder) else []
+    return sorted({teacher for corpus in corpora for teacher in corpus.get("teachers", ())})
 
 
 def _read_labels(folder: Path) -> list[str]:

@@ -17,7 +17,7 @@ from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 from klaam_pipeline.modeling import devices, fast_path, mms_adapters, precision, pretrained
 from klaam_pipeline.modeling.ctc.vocabulary import read_token_to_id
 from klaam_pipeline.modeling.encoder import install_forward
-from klaam_pipeline.modeling.encoder_parts import TRAINABLE, blank_id
+from klaam_pipeline.modeling.encoder_parts import TRAINABLE, WHISPER, blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.scoring.protocols import ScoringRules
@@ -69,6 +69,7 @@ class AcousticModel:
     def __init__(self, name: str, options: DecodingOptions) -> None:
         self.name = name
         self._device = devices.choose_device(options.device)
+        self.reader_threads = devices.count_reader_threads(self._device)
         self.dtype = precision.choose_dtype(options.dtype, self._device)
         default_seconds = devices.inference_batch_seconds(self._device)
         self.batch_seconds = default_seconds if options.batch_seconds is None else options.batch_seconds
@@ -80,6 +81,8 @@ class AcousticModel:
             raise InputError(
                 f"{name}: is a classifier, and writes no text; use classify, or give a CTC model"
             )
+        if config.model_type == WHISPER:
+            raise InputError(f"{name}: is a Whisper model, and this needs a CTC model, such as a wav2vec2")
         model, missing_keys = pretrained.load_model(name, config)
         tokenizer = pretrained.load_tokenizer(name)
         # Only SpecAugment uses masked_spec_embed, so a checkpoint may lack it.

@@ -1,15 +1,17 @@
-"""Computing the emissions of recordings of any length, in overlapping windows."""
+"""Computing the emissions of recordings of any length, cut at pauses and else in overlapping windows."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.acoustic_model import AcousticModel
-from klaam_pipeline.inference.alphabet import Emissions
+from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Emissions
+from klaam_pipeline.inference.read_ahead import read_ahead
 
 MIN_WINDOW_SECONDS = 4.0
 MAX_WINDOW_SECONDS = 120.0
@@ -17,6 +19,10 @@ OVERLAP_SECONDS = 3.0  # at most a third of a window
 _MIN_DEFAULT_WINDOW_SECONDS = 6.0
 _MAX_DEFAULT_WINDOW_SECONDS = 20.0
 _SEAM_FRAMES = 3  # that should be blank on each side of a seam
+_MARGIN_SECONDS = 1.0  # of a long pause, kept with the speech on each side
+_MIN_GAP_SECONDS = 1.0  # the shortest rest of a pause that is decoded apart
+_PAUSE = np.empty(0, np.float32)  # stands between a recording's blocks where it is cut
+_BLOCKS_AHEAD = 200  # about a stretch's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +32,7 @@ class _Window:
     recording: int
     first_sample: int
     samples: Samples
+    ends_in_pause: bool = False  # the next one then does not overlap it
     error: AudioError | None = None  # in an empty last window, if decoding stopped there
 
 
@@ -53,30 +60,104 @@ class EmissionStream:
                 yield pending[: overlap_start + seam]
             pending = emissions[seam:]
             pending_first_frame = first_frame + seam
+            if window.ends_in_pause:
+                yield self._ending_a_word(pending, len(window.samples) // self._model.frame_samples - seam)
+                pending = None
         if pending is not None:
             yield pending
 
+    def _ending_a_word(self, emissions: Emissions, frames: int) -> Emissions:
+        """Return exactly `frames` frames, the last a word's end. Convolutions give one or two too few."""
+        alphabet = self._model.alphabet
+        kept = emissions[: frames - 1]
+        ending = np.full((frames - len(kept), alphabet.size), IMPOSSIBLE, np.float32)
+        ending[:, alphabet.blank] = np.log(0.01)
+        ending[:, alphabet.pause_ids[-1]] = np.log(0.99)
+        return np.concatenate([kept, ending])
 
-def stream_each(
-    model: AcousticModel, recordings: Iterable[Iterable[Samples]], window_seconds: float | None
-) -> Iterator[EmissionStream]:
-    """Return a stream for each recording. Read them in order, since short recordings share batches."""
+
+def choose_window_seconds(model: AcousticModel, window_seconds: float | None) -> float:
     if window_seconds is None:
         window_seconds = _default_window_seconds(model)
     if not MIN_WINDOW_SECONDS <= window_seconds <= MAX_WINDOW_SECONDS:
         raise InputError(
             f"window_seconds is {window_seconds:g}; give {MIN_WINDOW_SECONDS:g} to {MAX_WINDOW_SECONDS:g}"
         )
+    return window_seconds
+
+
+def stream_each(
+    model: AcousticModel, recordings: Iterable[Iterable[Samples]], window_seconds: float, *, vad: bool
+) -> Iterator[EmissionStream]:
+    """Return a stream for each recording. Read them in order, since short recordings share batches.
+
+    With `vad`, a recording that is longer than a window is cut at its pauses. No audio is passed over.
+    """
     size = _samples_in_whole_frames(window_seconds, model)
     overlap = _samples_in_whole_frames(min(OVERLAP_SECONDS, window_seconds / 3), model)
 
+    if vad:
+        speech.load_detector()
+        with_pauses = (_mark_pauses(blocks, window_seconds) for blocks in recordings)
+        recordings = read_ahead(with_pauses, model.reader_threads, _BLOCKS_AHEAD)
+
     def all_windows() -> Iterator[_Window]:
         for number, blocks in enumerate(recordings):
-            yield from _cut_windows(number, blocks, size, overlap)
+            yield from _cut_windows(number, blocks, size, overlap, model.frame_samples)
 
     emitted = model.emit_each(all_windows(), lambda window: window.samples)
     by_recording = groupby(emitted, key=lambda pair: pair[0].recording)
     return (EmissionStream(windows, model) for _, windows in by_recording)
+
+
+def read_start(blocks: Iterable[Samples], samples: int) -> tuple[bool, Iterator[Samples]]:
+    """Return whether a recording has more than so many samples, and all its blocks again."""
+    remaining = iter(blocks)
+    start: list[Samples] = []
+    try:
+        for block in remaining:
+            start.append(block)
+            if sum(map(len, start)) > samples:
+                return True, chain(start, remaining)
+    except AudioError as error:
+        return False, chain(start, _raising(error))
+    return False, iter(start)
+
+
+def _raising(error: AudioError) -> Iterator[Samples]:
+    yield from ()
+    raise error
+
+
+def _mark_pauses(blocks: Iterable[Samples], window_seconds: float) -> Iterator[Samples]:
+    """Yield a recording's samples, with `_PAUSE` wherever it is to be cut."""
+    is_long, blocks = read_start(blocks, round(window_seconds * SAMPLE_RATE))
+    if not is_long:
+        yield from blocks
+        return
+    for stretch in speech.find_speech(blocks):
+        cuts = _choose_cuts(stretch, window_seconds)
+        for start, end in pairwise([0.0, *cuts, stretch.seconds]):
+            yield stretch.cut(start, end)
+            follows_speech = bool(stretch.runs) and not stretch.ends_in_speech
+            if end < stretch.seconds or (
+                follows_speech and stretch.seconds - stretch.runs[-1].end < _MARGIN_SECONDS
+            ):
+                yield _PAUSE
+
+
+def _choose_cuts(stretch: speech.Stretch, window_seconds: float) -> list[float]:
+    """Return the middle of each pause between utterances, and of a long pause both ends."""
+    groups = speech.group_utterances(stretch.runs, window_seconds - 2 * speech.PAUSE_SECONDS)
+    spans = speech.with_margins(groups, stretch.seconds, _MARGIN_SECONDS)
+    if not spans:
+        return []
+    cuts = [spans[0][0]] if spans[0][0] >= _MIN_GAP_SECONDS else []
+    for (_, end), (start, _) in pairwise(spans):
+        cuts += [end, start] if start - end >= _MIN_GAP_SECONDS else [(end + start) / 2]
+    if stretch.seconds - spans[-1][1] >= _MIN_GAP_SECONDS:
+        cuts.append(spans[-1][1])
+    return cuts
 
 
 def _default_window_seconds(model: AcousticModel) -> float:
@@ -90,8 +171,10 @@ def _samples_in_whole_frames(seconds: float, model: AcousticModel) -> int:
     return frames * model.frame_samples
 
 
-def _cut_windows(recording: int, blocks: Iterable[Samples], size: int, overlap: int) -> Iterator[_Window]:
-    """Yield one recording's windows. `size` and `overlap` are in samples.
+def _cut_windows(
+    recording: int, blocks: Iterable[Samples], size: int, overlap: int, frame: int
+) -> Iterator[_Window]:
+    """Yield one recording's windows. `size`, `overlap` and `frame` are in samples.
 
     An AudioError is passed on in a window, not raised, so that the recordings after it are still read.
     """
@@ -102,6 +185,13 @@ def _cut_windows(recording: int, blocks: Iterable[Samples], size: int, overlap: 
         for block in blocks:
             if not np.isfinite(block).all():
                 raise AudioError("it holds NaN or infinite samples")
+            if block is _PAUSE and len(pending) >= 2 * frame:
+                cut = len(pending) // frame * frame
+                yield _Window(
+                    recording=recording, first_sample=first_sample, samples=pending[:cut], ends_in_pause=True
+                )
+                pending = pending[cut:]
+                first_sample += cut
             pending = np.concatenate([pending, block])
             while len(pending) > size:
                 yield _Window(recording=recording, first_sample=first_sample, samples=pending[:size])

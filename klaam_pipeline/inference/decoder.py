@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from klaam_pipeline.audio import AudioError, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
+from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, load_tuned
+from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.pauses import late_cut_seconds
 from klaam_pipeline.segment import Word
 
@@ -35,6 +38,8 @@ class Decoder:
             raise InputError(f"{next(iter(overrides))} is given, but no language model; give one with lm")
 
         self.model = AcousticModel(model, options)
+        self.rules = self.model.rules
+        self.window_seconds = choose_window_seconds(self.model, options.window_seconds)
         self.lm = Path(options.lm) if options.lm else None
         self.tuned: TunedWeights | None = None
         self._beam_search: BeamSearch | None = None
@@ -57,6 +62,18 @@ class Decoder:
     def decode_greedily(self, emissions: Emissions, first_frame: int = 0) -> list[Word]:
         """Return the words of `emissions` without the language model."""
         return self.model.alphabet.words(greedy_path(emissions), emissions, first_frame)
+
+    def transcribe_each(
+        self, recordings: Iterable[Iterable[Samples]], *, vad: bool
+    ) -> Iterator[Transcript | AudioError]:
+        """Yield each recording's transcript, or the error that stopped its decoding."""
+        for stream in stream_each(self.model, recordings, self.window_seconds, vad=vad):
+            try:
+                words = tuple(self.decode_stream(stream))
+            except AudioError as error:
+                yield error
+            else:
+                yield Transcript(words=words, seconds=stream.seconds)
 
     def decode_stream(self, pieces: Iterable[Emissions]) -> Iterator[Word]:
         """Yield a recording's words. It is decoded in stretches cut at pauses, which bounds the memory."""

@@ -13,19 +13,20 @@ from klaam_pipeline.clips.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECOND
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alignment.aligner import Aligner
+from klaam_pipeline.inference.any_decoder import load_decoder
 from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording, as_recording
-from klaam_pipeline.inference.chunking import EmissionStream, stream_each
+from klaam_pipeline.inference.chunking import stream_each
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Alignment, Transcript
 
 
 class Recognizer:
-    """A CTC model that transcribes recordings of any length, and aligns known text to them.
+    """A CTC model or Whisper, which transcribes recordings of any length. A CTC model also aligns text.
 
     The keywords are the flags of `klaam-pipeline transcribe`.
 
     Args:
-        model: A checkpoint fine-tuned for CTC: a folder, or an id on the Hugging Face Hub.
+        model: A checkpoint fine-tuned for CTC, or of Whisper: a folder, or an id on the Hugging Face Hub.
         lm: An ARPA language model, plain or gzipped, for beam search. Without it, decoding is greedy.
         lm_weight: The weight of the language model's log probability. By default as tuned, or 0.5.
         word_bonus: What each word adds to a hypothesis's score. By default as tuned, or 1.
@@ -36,7 +37,8 @@ class Recognizer:
         batch_seconds: The audio in one batch. By default 240 on a GPU and 20 on a CPU.
         window_seconds: The length, from 4 to 120, of the overlapping windows that long audio is cut into.
             By default that of the model's longest training clip, kept between 6 and 20.
-        target_lang: The language adapter of an MMS model. By default "ara" where there is one.
+        vad: Whether to cut long audio at its pauses. Without it, all of it goes through plain windows.
+        target_lang: The language adapter of an MMS model, or Whisper's language. By default Arabic.
         fast_path: Whether to use the faster forward pass, which gives the same output. By default it is
             used where it applies.
         audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
@@ -63,6 +65,7 @@ class Recognizer:
         dtype: str = "auto",
         batch_seconds: float | None = None,
         window_seconds: float | None = None,
+        vad: bool = True,
         target_lang: str | None = None,
         fast_path: bool | None = None,
         audio_track: int | None = None,
@@ -78,10 +81,11 @@ class Recognizer:
             dtype=dtype,
             batch_seconds=batch_seconds,
             window_seconds=window_seconds,
+            vad=vad,
             target_lang=target_lang,
             fast_path=fast_path,
         )
-        self._decoder = Decoder(os.fspath(model), self._options)
+        self._decoder = load_decoder(os.fspath(model), self._options)
 
     def transcribe(self, audio: AudioInput, sampling_rate: int = SAMPLE_RATE) -> Transcript:
         """Transcribe one recording of any length.
@@ -172,24 +176,20 @@ class Recognizer:
         """
         recording = as_recording(audio, sampling_rate, self._track)
         bounds = Bounds(min(DEFAULT_MIN_SECONDS, max_seconds), max_seconds)
-        stream = next(self._streams([recording]))
+        decoder = self._decoder
+        if not isinstance(decoder, Decoder):
+            raise InputError(f"{decoder.model.name}: is a Whisper model, and aligning needs a CTC model")
+        stream = next(stream_each(decoder.model, [recording.read()], decoder.window_seconds, vad=False))
         try:
             emissions = np.concatenate(list(stream))
-            return Aligner(self._decoder.model).align(emissions, stream.seconds, text, bounds)
+            return Aligner(decoder.model).align(emissions, stream.seconds, text, bounds)
         except AudioError as error:
             raise recording.explain(error) from None
         except UnalignableError as error:
             raise InputError(f"{recording.name}: {error}") from None
 
-    def _streams(self, recordings: Sequence[Recording]) -> Iterator[EmissionStream]:
-        samples = (recording.read() for recording in recordings)
-        return stream_each(self._decoder.model, samples, self._options.window_seconds)
-
     def _transcribe_each(self, recordings: Sequence[Recording]) -> Iterator[Transcript | InputError]:
-        for recording, stream in zip(recordings, self._streams(recordings), strict=True):
-            try:
-                words = tuple(self._decoder.decode_stream(stream))
-            except AudioError as error:
-                yield recording.explain(error)
-            else:
-                yield Transcript(words=words, seconds=stream.seconds)
+        samples = (recording.read() for recording in recordings)
+        results = self._decoder.transcribe_each(samples, vad=self._options.vad)
+        for recording, result in zip(recordings, results, strict=True):
+            yield recording.explain(result) if isinstance(result, AudioError) else result

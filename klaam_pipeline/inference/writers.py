@@ -50,7 +50,7 @@ def _recording_row(transcript: Transcript, audio: Path) -> dict[str, Any]:
         "audio": _absolute_path(audio),
         "seconds": transcript.seconds,
         "text": transcript.text,
-        "words": _word_rows(transcript.words),
+        "words": word_rows(transcript.words),
     }
 
 
@@ -62,11 +62,11 @@ def _utterance_row(utterance: AlignedUtterance, audio: Path) -> dict[str, Any]:
         "end": utterance.end,
         "text": utterance.text,
         "score": utterance.score,
-        "words": _word_rows(utterance.words),
+        "words": word_rows(utterance.words),
     }
 
 
-def _word_rows(words: Sequence[Word]) -> list[dict[str, Any]]:
+def word_rows(words: Sequence[Word]) -> list[dict[str, Any]]:
     return [
         {"word": word.text, "start": word.start, "end": word.end, "confidence": word.confidence}
         for word in words

@@ -1,6 +1,7 @@
 """Choosing a device, and copying to it without waiting."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -121,3 +122,9 @@ def explaining_out_of_memory(device: torch.device, advice: str) -> Iterator[None
         if not is_out_of_memory(error):
             raise
         raise OutOfMemoryError(f"{device}: ran out of memory; {advice}") from error
+
+
+def count_reader_threads(device: torch.device) -> int:
+    """Return how many recordings to read at once. A thread finds speech at about 400 times real time."""
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 2 if device.type == "cpu" else min(max(cores - 1, 2), 8)

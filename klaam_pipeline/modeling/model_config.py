@@ -38,7 +38,7 @@ def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
     name = recipe.model_name_or_path
     encoder = encoder_config(config)
     if config.model_type not in (CLASSIFIERS if recipe.classifies else TRAINABLE):
-        families = f"{pretrained.FAMILIES}, or for classification Whisper"
+        families = f"{pretrained.FAMILIES}. Whisper trains only as a classifier, since recognition needs CTC"
         raise InputError(f"{name}: is a {config.model_type} model; give {families}")
     overrides = {
         field.name: getattr(recipe, field.name)

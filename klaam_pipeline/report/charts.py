@@ -41,8 +41,10 @@ class Chart:
     bars: list[Bar] = field(default_factory=list)
 
 
-def line_chart(title: str, series: Mapping[str, Points], percent: bool = False) -> Chart | None:
-    """Return a chart of values over training steps, or None if no value is finite."""
+def line_chart(
+    title: str, series: Mapping[str, Points], percent: bool = False, *, thresholds_from: float | None = None
+) -> Chart | None:
+    """Return a chart over training steps, or over thresholds up to 1. It is None if no value is finite."""
     curves = {}
     for name, points in series.items():
         finite_points = [(step, value) for step, value in points if math.isfinite(value)]
@@ -52,14 +54,16 @@ def line_chart(title: str, series: Mapping[str, Points], percent: bool = False) 
         return None
     last_step, highest_value = np.concatenate(list(curves.values())).max(axis=0).tolist()
     x_axis = _tick_values(last_step, integers=True)
+    if thresholds_from is not None:
+        x_axis = [round(1 - distance, 6) for distance in reversed(_tick_values(1 - thresholds_from))]
     y_axis = _tick_values(highest_value)
     lines: dict[str, Points] = {}
     for name, points in curves.items():
         lines[name] = [(_x_position(step, x_axis), _y_position(value, y_axis)) for step, value in points]
     return Chart(
         title=title,
-        x_label="step",
-        x_ticks=[(_x_position(step, x_axis), f"{step:,.0f}") for step in x_axis],
+        x_label="step" if thresholds_from is None else "lowest confidence kept",
+        x_ticks=[(_x_position(step, x_axis), f"{step:,.10g}") for step in x_axis],
         y_ticks=[
             (_y_position(value, y_axis), f"{100 * value:g}%" if percent else f"{value:,g}")
             for value in y_axis
@@ -111,7 +115,7 @@ def _downsample(points: Points) -> Points:
 
 
 def _x_position(value: float, axis: list[float]) -> float:
-    return round(LEFT + (RIGHT - LEFT) * value / axis[-1], 1)
+    return round(LEFT + (RIGHT - LEFT) * (value - axis[0]) / (axis[-1] - axis[0]), 1)
 
 
 def _y_position(value: float, axis: list[float]) -> float:

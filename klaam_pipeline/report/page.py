@@ -7,10 +7,12 @@ import jinja2
 
 from klaam_pipeline import terminal
 from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.clips.labelled_folder import is_labelled
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_text
 from klaam_pipeline.report import charts
 from klaam_pipeline.report.dataset_page import describe_dataset
+from klaam_pipeline.report.label_page import describe_labels
 from klaam_pipeline.report.run_page import describe_evaluation, describe_training
 from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME, is_run
 from klaam_pipeline.scoring import summary
@@ -19,10 +21,9 @@ from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 
 def write_report(folder: Path) -> Path:
-    """Write the report of a prepared dataset, a run or an evaluation into its folder, and return the file."""
+    """Write the report of a dataset, a run or an evaluation into its folder, and return the file."""
     try:
-        template_name, variables = _describe(folder)
-        html = _template_environment().get_template(template_name).render(variables)
+        html = render(*_describe(folder))
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, jinja2.UndefinedError) as error:
@@ -33,17 +34,25 @@ def write_report(folder: Path) -> Path:
     return folder / REPORT_NAME
 
 
+def render(template_name: str, variables: dict[str, Any]) -> str:
+    return _template_environment().get_template(template_name).render(variables)
+
+
 def _describe(folder: Path) -> tuple[str, dict[str, Any]]:
     """Return the name of the folder's template, and its variables."""
     if prepared_folder.is_prepared(folder):
         return "data.html", describe_dataset(folder)
+    if is_labelled(folder):
+        return "labelled.html", describe_labels(folder)
     variables: dict[str, Any] = {}
     if is_run(folder):
         variables |= describe_training(folder)
     if (folder / METRICS_NAME).is_file():
         variables |= describe_evaluation(folder)
     if not variables:
-        raise InputError(f"{folder}: has nothing to report; give an output_dir of prepare, train or evaluate")
+        raise InputError(
+            f"{folder}: has nothing to report; give an output_dir of prepare, label, train or evaluate"
+        )
     return "run.html", variables | {"title": folder.resolve().name}
 
 

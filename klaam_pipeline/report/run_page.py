@@ -34,7 +34,7 @@ Record = dict[str, Any]  # an object of a JSON file
 def describe_training(folder: Path) -> dict[str, Any]:
     """Return the variables of run.html about training. An unfinished run is shown to its last checkpoint."""
     plan = json.loads((folder / PLAN_NAME).read_bytes())
-    state = _latest_trainer_state(folder)
+    state = latest_trainer_state(folder)
     history = state["log_history"]
     training_logs = [entry for entry in history if "loss" in entry]
     return {
@@ -82,7 +82,7 @@ def _confusion_matrix(labels: list[str], counts: list[list[int]]) -> Record:
     return {"labels": [labels[number] for number in shown], "rows": rows}
 
 
-def _latest_trainer_state(folder: Path) -> Record:
+def latest_trainer_state(folder: Path) -> Record:
     """Return the state with the most steps, of the final model or of a checkpoint."""
     files = [*folder.glob(TRAINER_STATE_NAME), *folder.glob(f"{CHECKPOINT_PREFIX}*/{TRAINER_STATE_NAME}")]
     states = [json.loads(file.read_bytes()) for file in files]

@@ -97,7 +97,7 @@ class Scores:
             **_summarize(self.rows, annotators=self._can_pool_annotators),
             "by_corpus": self._by_group(lambda utterance: utterance.corpus, annotators=True),
             "by_speaker": self._by_group(self._speaker_group),
-            "by_length": self._by_group(_length_group, sort_key=_LENGTH_GROUPS.index),
+            "by_length": self._by_group(length_group, sort_key=_LENGTH_GROUPS.index),
             "not_in_every_reference": self.incomplete,
         }
         for column in group_columns(utterance.groups for utterance in self.utterances):
@@ -109,7 +109,7 @@ class Scores:
 
     def group_rates(self, columns: Sequence[str]) -> dict[str, Results]:
         """Return the rates of each group that has words, by `<column>/<value>`, without intervals."""
-        standing = {"speaker": self._speaker_group, "length": _length_group}
+        standing = {"speaker": self._speaker_group, "length": length_group}
         rates: dict[str, Results] = {}
         for column in columns:
             groups = self._by_group(standing.get(column, partial(_value_of, column)), intervals=False)
@@ -246,7 +246,7 @@ def _value_of(column: str, utterance: Utterance) -> str:
     return utterance.groups.get(column, "")
 
 
-def _length_group(utterance: Utterance) -> str:
+def length_group(utterance: Utterance) -> str:
     if utterance.seconds is None:
         return ""
     return _LENGTH_GROUPS[bisect_right(_LENGTH_EDGES, max(utterance.seconds, 0)) - 1]

@@ -1,18 +1,22 @@
 """How text is normalised and aligned before errors are counted."""
 
 import re
+import string
 from dataclasses import dataclass, field
 
 from klaam_pipeline.errors import require_choice
 from klaam_pipeline.text.normalization import PROFILES, TextEdits, normalize
 
-PROTOCOLS = ("mgb2", "mgb3")
+PROTOCOLS = ("mgb2", "mgb3", "leaderboard")
 NO_NORMALIZATION = "none"
 
 _MGB3_FOLDS = str.maketrans("أإآةى", "اااهي")
 _MGB2_FOLDS = str.maketrans("ؤئ", "ءء")
 # MGB-3's Arabic-script files mark broken words and pauses. Its Buckwalter files, which are scored, do not.
 _MGB3_MARKS = re.compile(r"(?<=[\u0621-\u0652])#(?!\S)|(?<!\S)\.\.\.(?!\S)")
+_LEADERBOARD_DELETED = string.punctuation + "،؛؟ء" + "".join(map(chr, range(0x064B, 0x0653)))
+_LEADERBOARD_EDITS = str.maketrans("پڤآأإؤئ٠١٢٣٤٥٦٧٨٩", "بفاااوي0123456789", _LEADERBOARD_DELETED)
+_WAW_AND_NEXT_WORD = re.compile(r"(?<!\S)و (\S+)")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,14 @@ class ScoringRules:
         require_choice("normalization", self.normalization, [*PROFILES, NO_NORMALIZATION])
         if self.protocol is not None:
             require_choice("protocol", self.protocol, PROTOCOLS)
+
+    @staticmethod
+    def names() -> list[str]:
+        return [*PROTOCOLS, *PROFILES, NO_NORMALIZATION]
+
+    @classmethod
+    def named(cls, name: str) -> "ScoringRules":
+        return cls(protocol=name) if name in PROTOCOLS else cls(normalization=name)
 
     @property
     def name(self) -> str:
@@ -44,6 +56,8 @@ class ScoringRules:
             return " ".join(folded.split())
         if self.protocol == "mgb2":
             return normalize(text.replace("#", ""), "folded").translate(_MGB2_FOLDS)
+        if self.protocol == "leaderboard":
+            return _WAW_AND_NEXT_WORD.sub(r"و\1", " ".join(text.translate(_LEADERBOARD_EDITS).split()))
         if self.normalization == NO_NORMALIZATION:
             return " ".join(text.split())
         return self.edits.normalize(text, self.normalization)

@@ -8,7 +8,7 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.errors import require_choice
 from klaam_pipeline.scoring.error_rates import Results, Scores
 from klaam_pipeline.scoring.groups import further_columns
-from klaam_pipeline.scoring.pairing import pair
+from klaam_pipeline.scoring.pairing import Pairing, pair
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.score_texts import expects_buckwalter
 from klaam_pipeline.scoring.transcript_files import read_transcripts
@@ -47,20 +47,20 @@ def score_files(
     Raises:
         InputError: A file cannot be read, has a bad line, or shares too few ids with the references.
     """
-    require_choice("script", script, ("auto", "buckwalter", "native"))
-    systems = [hypothesis, other] if other else [hypothesis]
-    system_options = CorpusOptions(encoding=encoding, script=script, text_column=hypothesis_column)
-    reference_options = CorpusOptions(encoding=encoding, script=script, text_column=reference_column)
-    files = [read_transcripts(file, system_options, is_hypothesis=True, split=split) for file in systems]
-    files += [read_transcripts(file, reference_options, split=split) for file in references]
-    files, converted_names = _convert_buckwalter(files, rules, script)
-    reference_files = files[len(systems) :]
-    columns = further_columns(group_by)
-    pairings = [pair(system, reference_files, rules, columns) for system in files[: len(systems)]]
-
+    pairings, hypothesis_kind, converted_names = pair_files(
+        [hypothesis, other] if other else [hypothesis],
+        references,
+        rules,
+        script,
+        encoding=encoding,
+        hypothesis_column=hypothesis_column,
+        reference_column=reference_column,
+        split=split,
+        group_by=further_columns(group_by),
+    )
     scores = Scores(pairings[0].utterances, rules)
     results: Results = scores.results() | pairings[0].unpaired | {"read_as_buckwalter": converted_names}
-    if not results["wer"] and files[0].kind in ("jsonl", "table") and not hypothesis_column:
+    if not results["wer"] and hypothesis_kind in ("jsonl", "table") and not hypothesis_column:
         message = "%s: has no error at all; if its text is the reference, give --hypothesis_column"
         logger.warning(message, hypothesis)
     if len(references) > 1:
@@ -70,6 +70,33 @@ def score_files(
         comparison = scores.compare(Scores(pairings[1].utterances, rules))
         results["comparison"] = {"file": str(other), **comparison, **pairings[1].unpaired}
     return results
+
+
+def pair_files(
+    systems: Sequence[Path],
+    references: Sequence[Path],
+    rules: ScoringRules,
+    script: str = "auto",
+    *,
+    encoding: str | None = None,
+    hypothesis_column: str | None = None,
+    reference_column: str | None = None,
+    split: str | None = None,
+    group_by: Sequence[str] = (),
+) -> tuple[list[Pairing], str, list[str]]:
+    """Return each system's pairing, the kind of the first's file, and the files that were Buckwalter."""
+    require_choice("script", script, ("auto", "buckwalter", "native"))
+    system_options = CorpusOptions(encoding=encoding, script=script, text_column=hypothesis_column)
+    reference_options = CorpusOptions(encoding=encoding, script=script, text_column=reference_column)
+    files = [read_transcripts(file, system_options, is_hypothesis=True, split=split) for file in systems]
+    files += [read_transcripts(file, reference_options, split=split) for file in references]
+    files, converted_names = _convert_buckwalter(files, rules, script)
+    reference_files = files[len(systems) :]
+    for file in reference_files:
+        if any(line.metadata.get("teacher") and "confidence" in line.metadata for line in file.lines):
+            logger.warning("%s: is model-labelled, so a score against it is not accuracy", file.file)
+    pairings = [pair(system, reference_files, rules, group_by) for system in files[: len(systems)]]
+    return pairings, files[0].kind, converted_names
 
 
 def _convert_buckwalter(

@@ -49,6 +49,7 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
         args = TrainingArguments(**values)
     except ValueError as error:
         raise InputError(f"the training arguments are not valid: {error}") from error
+    args.do_eval = written["do_eval"]  # eval_strategy turns it on, and here it is the final evaluation
     launch_checks.require_joined(args.world_size)
     if args.n_gpu > 1:
         logger.warning(

@@ -119,7 +119,7 @@ def save_model(folder: Path, trainer: SpeechTrainer, recipe: Recipe) -> None:
 def write_results(folder: Path, trainer: SpeechTrainer, results: dict[str, Any]) -> None:
     """Write the last evaluation and the report, and then all_results.json, which marks the run finished."""
     validation = trainer.latest_validation
-    if trainer.validator and validation:
+    if trainer.validator and validation and trainer.args.do_eval:
         trainer.task.write_evaluation(folder, validation, trainer.validator.corpora)
     write_report(folder)
     write_json(folder / RESULTS_NAME, results)

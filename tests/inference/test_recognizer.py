@@ -39,11 +39,14 @@ def test_recognizer_passes_each_keyword_on(monkeypatch, tmp_path):
         "dtype": "bfloat16",
         "batch_seconds": 11.0,
         "window_seconds": 5.0,
+        "vad": False,
         "target_lang": "ary",
         "fast_path": False,
     }
     received = []
-    monkeypatch.setattr(recognizer_module, "Decoder", lambda model, options: received.append(asdict(options)))
+    monkeypatch.setattr(
+        recognizer_module, "load_decoder", lambda model, options: received.append(asdict(options))
+    )
     Recognizer("model", lm=tmp_path / "lm.arpa", **keywords)
     assert received == [keywords | {"lm": str(tmp_path / "lm.arpa")}]
 

@@ -13,7 +13,7 @@ from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alignment.forced_alignment import alignment_score, forced_align, frames_needed
 from klaam_pipeline.inference.alignment.viterbi import ANY_WORD
 from klaam_pipeline.inference.alphabet import Emissions, greedy_path
-from klaam_pipeline.inference.chunking import stream_each
+from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
 from klaam_pipeline.inference.transcript import AlignedUtterance, Alignment
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.pauses import Words, pause_spans, split_to_length, split_where
@@ -75,7 +75,9 @@ class Aligner:
 
     def split(self, samples: Samples, text: str, bounds: Bounds) -> list[Piece]:
         """Cut a long clip and its text into pieces within `bounds`."""
-        stream = next(stream_each(self._model, [[samples]], window_seconds=None))
+        stream = next(
+            stream_each(self._model, [[samples]], choose_window_seconds(self._model, None), vad=False)
+        )
         emissions = np.concatenate(list(stream))
         alignment = self.align(emissions, stream.seconds, text, bounds)
         return [Piece(utterance.start, utterance.end, utterance.text) for utterance in alignment.utterances]

@@ -1,0 +1,1 @@
+"""Runs, evaluations and hypothesis files, side by side."""

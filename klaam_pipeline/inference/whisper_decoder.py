@@ -1,0 +1,162 @@
+"""Transcribing recordings of any length with Whisper, a window of speech at a time."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
+from klaam_pipeline.config.options import DecodingOptions
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.inference import speech
+from klaam_pipeline.inference.chunking import read_start
+from klaam_pipeline.inference.speech import Run, Stretch
+from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.inference.whisper import WhisperModel, WhisperOutput
+from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.segment import Word
+
+MAX_PAUSE_SECONDS = 2.0  # inside one window; Whisper invents words in a longer silence
+_MARGIN_SECONDS = 0.25
+_MIN_WINDOW_SECONDS = 4.0
+_QUIET_SAMPLES = 1_600  # the span whose loudness decides where speech without a pause is cut
+_CTC_OPTIONS = ("lm", "lm_weight", "word_bonus", "unknown_penalty", "fast_path")
+
+
+@dataclass(frozen=True)
+class WhisperTranscript(Transcript):
+    """A transcript whose words share out the time of the speech by their lengths."""
+
+    outputs: tuple[WhisperOutput, ...] = field(repr=False)  # of each window
+    is_arabic: bool = True  # whether that is the language that was set
+
+
+@dataclass
+class _Progress:
+    """What is known so far of one recording."""
+
+    samples: int = 0
+    outputs: list[WhisperOutput] = field(default_factory=list)
+    words: list[Word] = field(default_factory=list)
+    error: AudioError | None = None
+
+    def result(self, is_arabic: bool) -> Transcript | AudioError:
+        seconds = self.samples / SAMPLE_RATE
+        if self.error:
+            return AudioError(f"cannot be decoded past {seconds:.1f} s ({self.error})")
+        return WhisperTranscript(tuple(self.words), seconds, tuple(self.outputs), is_arabic)
+
+
+class WhisperDecoder:
+    """Whisper, with the methods of `Decoder` that need no CTC."""
+
+    rules = ScoringRules()
+
+    def __init__(self, name: str, options: DecodingOptions) -> None:
+        for option in _CTC_OPTIONS:
+            if getattr(options, option) not in (None, False):
+                raise InputError(f"{name}: is a Whisper model, and {option} needs a CTC model; leave it out")
+        self.model = WhisperModel(name, options)
+        longest = self.model.window_samples / SAMPLE_RATE
+        self.window_seconds = longest if options.window_seconds is None else options.window_seconds
+        if not _MIN_WINDOW_SECONDS <= self.window_seconds <= longest:
+            raise InputError(
+                f"window_seconds is {self.window_seconds:g}; give {_MIN_WINDOW_SECONDS:g} to {longest:g}"
+            )
+        self._window_samples = int(self.window_seconds * SAMPLE_RATE)
+
+    def transcribe_each(
+        self, recordings: Iterable[Iterable[Samples]], *, vad: bool
+    ) -> Iterator[Transcript | AudioError]:
+        """Yield each recording's transcript, or the error that stopped its decoding."""
+        unfinished: deque[_Progress] = deque()
+        windows: deque[tuple[_Progress, Stretch]] = deque()
+
+        def all_windows() -> Iterator[Samples]:
+            for blocks in recordings:
+                progress = _Progress()
+                unfinished.append(progress)
+                try:
+                    for window in self._windows(blocks, progress, vad):
+                        windows.append((progress, window))
+                        yield window.samples
+                except AudioError as error:
+                    progress.error = error
+
+        for output in self.model.transcribe_each(all_windows()):
+            progress, window = windows.popleft()
+            while unfinished[0] is not progress:
+                yield unfinished.popleft().result(self.model.is_arabic)
+            progress.outputs.append(output)
+            progress.words += _spread_words(output, window)
+        for progress in unfinished:
+            yield progress.result(self.model.is_arabic)
+
+    def _windows(self, blocks: Iterable[Samples], progress: _Progress, vad: bool) -> Iterator[Stretch]:
+        """Yield the parts of a recording that Whisper is given. One that fits the window is given whole."""
+        is_long, blocks = read_start(_counted(blocks, progress), self._window_samples)
+        if not (vad and is_long):
+            yield from _cut_where_quiet(blocks, 0, self._window_samples)
+            return
+        longest = self.window_seconds - 2 * _MARGIN_SECONDS
+        for stretch in speech.find_speech(blocks):
+            groups = speech.pack(speech.group_utterances(stretch.runs, longest), longest, MAX_PAUSE_SECONDS)
+            spans = speech.with_margins(groups, stretch.seconds, _MARGIN_SECONDS)
+            for runs, (start, end) in zip(groups, spans, strict=True):
+                first_sample = stretch.first_sample + round(start * SAMPLE_RATE)
+                for window in _cut_where_quiet([stretch.cut(start, end)], first_sample, self._window_samples):
+                    moved = [Run("", run.start - start, run.end - start) for run in runs]
+                    yield replace(window, runs=moved) if len(runs) > 1 else window
+
+
+def _counted(blocks: Iterable[Samples], progress: _Progress) -> Iterator[Samples]:
+    for block in blocks:
+        if not np.isfinite(block).all():
+            raise AudioError("it holds NaN or infinite samples")
+        progress.samples += len(block)
+        yield block
+
+
+def _cut_where_quiet(blocks: Iterable[Samples], first_sample: int, size: int) -> Iterator[Stretch]:
+    """Yield windows that end at the quietest moment of their last third. Digital silence is passed over."""
+    pending = np.empty(0, np.float32)
+    for block in blocks:
+        pending = np.concatenate([pending, block])
+        while len(pending) > size:
+            spans = size // 3 // _QUIET_SAMPLES
+            tail_start = size - spans * _QUIET_SAMPLES
+            loudness = np.abs(pending[tail_start:size]).reshape(spans, -1).mean(axis=1)
+            cut = tail_start + int(loudness.argmin()) * _QUIET_SAMPLES + _QUIET_SAMPLES // 2
+            yield from _unless_silent(pending[:cut], first_sample)
+            pending = pending[cut:]
+            first_sample += cut
+    yield from _unless_silent(pending, first_sample)
+
+
+def _unless_silent(samples: Samples, first_sample: int) -> Iterator[Stretch]:
+    if len(samples) >= _QUIET_SAMPLES and samples.any():
+        yield Stretch(
+            first_sample=first_sample, samples=samples, runs=[Run("", 0, len(samples) / SAMPLE_RATE)]
+        )
+
+
+def _spread_words(output: WhisperOutput, window: Stretch) -> Sequence[Word]:
+    """Lay the words over the window's speech in proportion to their letters."""
+    texts = output.text.split()
+    speech_ends = np.cumsum([run.end - run.start for run in window.runs])
+    letters = np.cumsum([0, *map(len, texts)])
+    edges = letters / max(letters[-1], 1) * speech_ends[-1]
+
+    def times(positions: np.ndarray, side: str) -> list[float]:
+        runs = np.minimum(speech_ends.searchsorted(positions, side), len(window.runs) - 1)  # type: ignore[call-overload]
+        run_ends = np.array([run.end for run in window.runs])
+        return (
+            (window.first_sample / SAMPLE_RATE + run_ends[runs] - (speech_ends[runs] - positions))
+            .round(3)
+            .tolist()
+        )
+
+    confidence = round(output.confidence, 4)
+    spans = zip(texts, times(edges[:-1], "right"), times(edges[1:], "left"), strict=True)
+    return [Word(text, start, end, confidence) for text, start, end in spans]

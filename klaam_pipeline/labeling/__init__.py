@@ -1,0 +1,1 @@
+"""Turning untranscribed recordings into a model-labelled corpus."""

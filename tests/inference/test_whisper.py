@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import transformers
+
+import klaam_pipeline as kp
+from klaam_pipeline import audio
+from tests.making import TALK, read_rows, recording, spelling_corpus, tiny_whisper, tone, write
+
+
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    return tiny_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+def test_the_real_whisper_writes_what_generate_does(real_data):
+    files = sorted(real_data.glob("commonvoice-ar/**/*.mp3"))[:4]
+    recognizer = kp.Recognizer("openai/whisper-tiny", dtype="float32")
+    pipeline = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    for file, transcript in recognizer.transcribe_all(files):
+        samples = np.concatenate(list(audio.stream(file)))
+        expected = pipeline(samples, generate_kwargs={"language": "ar", "task": "transcribe", "num_beams": 1})
+        assert transcript.text == expected["text"].strip()
+        assert 0.1 < transcript.words[0].confidence < 1
+
+
+def test_long_short_silent_and_broken_files_share_batches(whisper, tmp_path):
+    recording(tmp_path / "a.wav", np.concatenate(list(audio.stream(TALK)))[: 13 * 16_000])
+    write(tmp_path / "b.wav", "no audio")
+    recording(tmp_path / "c.wav", np.zeros(16_000))
+    recording(tmp_path / "d.wav", tone(1))
+    recognizer = kp.Recognizer(whisper, window_seconds=6, dtype="float32")
+    long, broken, silent, short = (result for _, result in recognizer.transcribe_all(tmp_path))
+    assert len(long.outputs) > 1
+    times = [time for word in long.words for time in (word.start, word.end)]
+    assert times == sorted(times)
+    assert 11 < times[-1] <= long.seconds == 13
+    assert "b.wav: cannot be decoded" in str(broken)
+    assert silent.text == ""
+    assert short.text == recognizer.transcribe(tone(1)).text != ""
+
+
+def test_evaluate_takes_whisper(whisper, tmp_path):
+    corpus = spelling_corpus(tmp_path / "tones", {"dev": 3}, seed=0)
+    metrics = kp.evaluate(corpus, model=whisper, output_dir=tmp_path / "out", cache_dir=tmp_path / "cache")
+    assert metrics["utterances"] == len(read_rows(tmp_path / "out/hypotheses.jsonl")) == 3
+    assert metrics["cer"] > 0.9
+
+
+def test_what_needs_ctc_says_so(whisper, tiny_recipe, cli, tmp_path):
+    file = recording(tmp_path / "a.wav")
+    text = write(tmp_path / "a.txt", "نعم")
+    for command in (
+        ["transcribe", file, "--lm", text],
+        ["align", file, text],
+        ["train", "--recipe", tiny_recipe, "--output_dir", tmp_path / "run"],
+        ["tune", tiny_recipe.with_name("small"), "--lm", text, "--cache_dir", tmp_path / "cache"],
+    ):
+        code, _, logged = cli(*command, "--model", whisper)
+        assert code == 2
+        assert "CTC" in logged.splitlines()[-1]
+        assert "Whisper" in logged.splitlines()[-1]
