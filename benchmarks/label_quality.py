@@ -62,7 +62,7 @@ def confidence(arguments: argparse.Namespace) -> None:
 
 
 def count_errors(segments: list[Segment], rows: list[Row]) -> list[tuple[float, edits.EditCounts]]:
-    """Return each clip's confidence and errors. Its true words are those aligned with its own in the recording."""
+    """Return each clip's confidence and errors, against the true words that align with its own."""
     words_by_clip = [normalize(row["text"], "folded").split() for row in rows]
     clip_of_word = iter([number for number, words in enumerate(words_by_clip) for _ in words])
     reference = normalize(" ".join(segment.text for segment in segments), "folded")

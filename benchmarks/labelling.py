@@ -1,4 +1,4 @@
-"""How fast `label` is beside `transcribe`, or with Whisper beside the transformers pipeline, and its memory."""
+"""Time `label` beside `transcribe`, or beside the transformers pipeline for Whisper, and give its memory."""
 
 import argparse
 import time
@@ -77,9 +77,8 @@ def main() -> None:
     for hours in arguments.hours or ():
         with TemporaryDirectory() as scratch:
             write_long_recording(arguments.folder, Path(scratch, "long.wav"), hours)
-            print(
-                f"{hours:g} h: {isolated(partial(peak_memory, arguments.model, Path(scratch))):,.0f} MiB at the peak"
-            )
+            peak = isolated(partial(peak_memory, arguments.model, Path(scratch)))
+            print(f"{hours:g} h: {peak:,.0f} MiB at the peak")
     if arguments.hours:
         return
     is_whisper = pretrained.load_config(arguments.model).model_type == WHISPER

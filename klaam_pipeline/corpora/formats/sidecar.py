@@ -16,6 +16,7 @@ from klaam_pipeline.segment import Origin, Row, RowError, Segment
 
 _ABOUT_THE_CORPUS = re.compile("readme|licen[cs]e|copying|notice|changes", re.IGNORECASE)
 _TWO_NUMBERS = re.compile(r"\s*\d[\d.]*\s+\d[\d.]*\s")
+_TWO_TIME_CELLS = re.compile(r'\s*("?\d+\.\d+"?[\t;,]){2}')  # labels that a spreadsheet saved again
 
 
 def find(source: Source) -> list[Path]:
@@ -64,6 +65,8 @@ def _read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
 
 def _has_times(lines: list[str]) -> bool:
     lines = [line for line in lines if line.strip()]
+    if any(map(_TWO_TIME_CELLS.match, lines)):
+        return True
     if len(lines) == 1:  # one sentence may begin with a time of day
         return False
     return plain_text.has_times(lines) or (bool(lines) and all(map(_TWO_NUMBERS.match, lines)))

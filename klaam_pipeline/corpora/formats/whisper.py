@@ -95,6 +95,8 @@ def _read_table(file: Path, encoding: str | None) -> list[Cue]:
         if _is_header(line):
             continue
         start, end, text, *_ = [*line.split("\t", 2), "", ""]
+        if start.startswith('"'):  # a spreadsheet quoted every cell, which Whisper does not
+            text = text.strip().removeprefix('"').removesuffix('"').replace('""', '"')
         try:
             start_time, end_time = (parse_seconds(time.strip('"')) for time in (start, end))
             cues.append(Cue(line=number, start=start_time, end=end_time, lines=as_lines(text)))

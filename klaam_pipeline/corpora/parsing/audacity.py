@@ -11,11 +11,11 @@ _FREQUENCY_RANGE = "\\"  # begins the line below a label that was made in a spec
 
 
 def is_label_track(lines: list[str]) -> bool:
-    """Return whether most of these lines are labels. Two whole numbers and a space may begin a sentence."""
+    """Return whether half of these lines are labels. Two whole numbers and a space may begin a sentence."""
     lines = [line for line in lines if line.strip() and not line.startswith(_FREQUENCY_RANGE)]
     labels = [label for label in map(_LABEL.fullmatch, lines) if label]
     certain = [label for label in labels if label[2] == "\t" or not (label[1] + label[3]).isdecimal()]
-    return len(certain) > len(lines) / 2
+    return bool(certain) and len(certain) >= len(lines) / 2
 
 
 def parse_cues(lines: list[str]) -> list[Cue]:

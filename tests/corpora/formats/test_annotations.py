@@ -63,6 +63,14 @@ def test_both_forms_of_textgrid_come_back_as_written(intervals, long):
     assert [(interval.start, interval.end, interval.text) for interval in tier.intervals] == intervals
 
 
+@pytest.mark.parametrize("size", [0, 1, 7])
+def test_a_textgrid_tier_with_a_wrong_size_is_read_whole(size):
+    tiers = {"sara": [(0, 1, "أهلا"), (1, 99, "بكم")], "omar": [(0, 99, "نعم")]}
+    text = textgrid(tiers).replace("intervals: size = 2", f"intervals: size = {size}")
+    texts = [[interval.text for interval in tier.intervals] for tier in parse_tiers(text)]
+    assert texts == [["أهلا", "بكم"], ["نعم"]]
+
+
 def test_textgrid_tiers_name_their_speakers(tmp_path):
     write(tmp_path / "a.wav", "")
     tiers = {"sara": [(0, 1, ""), (1, 2, "أهلا\nبكم")], "omar": [(1, 2, "نعم")], "phones": [(1, 2, "a")]}

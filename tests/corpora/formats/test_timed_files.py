@@ -84,3 +84,26 @@ def test_the_arabic_speech_corpus_is_read_from_its_orthographic_list(tmp_path):
     write(tmp_path / "orthographic-transcript.txt", '"ARA NORM  0002.wav" "^m qAl"\n')
     write(tmp_path / "phonetic-transcript.txt", '"ARA NORM  0002.wav" "^ u0 mm a"\n')
     assert spans(tmp_path) == [(0, None, "ثم قال")]
+
+
+@pytest.mark.parametrize("separator", [",", ";", '"\t"'])
+def test_labels_that_a_spreadsheet_saved_again_are_not_taken_for_words(tmp_path, separator):
+    write(tmp_path / "a.wav", "")
+    write(tmp_path / "a.txt", separator.join(["1.000000", "2.500000", "أهلا"]))
+    segments, rejected = read(tmp_path)
+    assert segments == []
+    assert [(file, line) for file, line, _ in rejected] == [("a.txt", 1)]
+
+
+def test_one_damaged_label_of_two_costs_only_itself(tmp_path):
+    write(tmp_path / "a.wav", "")
+    write(tmp_path / "a.txt", "1.0\tn/a\tأهلا\n4.0\t6.0\tبكم\n")
+    (segment,), rejected = read(tmp_path)
+    assert (segment.start, segment.end, segment.references) == (4, 6, ("بكم",))
+    assert [line for _, line, _ in rejected] == [1]
+
+
+def test_whispers_table_may_have_every_cell_quoted(tmp_path):
+    write(tmp_path / "a.wav", "")
+    write(tmp_path / "a.tsv", '"start"\t"end"\t"text"\n"1000"\t"2500"\t"قال ""نعم"""\n')
+    assert spans(tmp_path) == [(1, 2.5, 'قال "نعم"')]
