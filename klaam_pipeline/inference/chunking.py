@@ -22,7 +22,7 @@ _SEAM_FRAMES = 3  # that should be blank on each side of a seam
 _MARGIN_SECONDS = 1.0  # of a long pause, kept with the speech on each side
 _MIN_GAP_SECONDS = 1.0  # the shortest rest of a pause that is decoded apart
 _PAUSE = np.empty(0, np.float32)  # stands between a recording's blocks where it is cut
-_BLOCKS_AHEAD = 200  # about a stretch's
+_BLOCKS_AHEAD = 48  # half are pauses, so this is 2 to 8 minutes of audio
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
-from klaam_pipeline.pauses import late_cut_seconds, pause_before, split_to_length, split_where
+from klaam_pipeline.pauses import (
+    late_cut_seconds,
+    pause_before,
+    split_at_long_pauses,
+    split_to_length,
+    split_where,
+)
 from klaam_pipeline.segment import Word
 
 PAUSE_SECONDS = 0.3  # a pause this long ends an utterance; a shorter one only if that is too long
@@ -21,6 +27,7 @@ _CONTEXT_SAMPLES = 64
 _CHUNK_SAMPLES = 256 * _FRAME_SAMPLES
 _STRETCH_SAMPLES = 240 * SAMPLE_RATE
 _MIN_SPEECH_MS = 100
+_MIN_LONE_SECONDS = 0.25  # a shorter sound between long pauses is a knock or a first note
 _TARGET_PEAK = 0.5  # silero misses quiet speech, so that is turned up first
 _MAX_GAIN = 30.0
 
@@ -140,7 +147,8 @@ class _Detector:
             speech_pad_ms=0,
             audio_length_samples=len(samples),
         )
-        return [Run("", found["start"] / SAMPLE_RATE, found["end"] / SAMPLE_RATE) for found in timestamps]
+        runs = [Run("", found["start"] / SAMPLE_RATE, found["end"] / SAMPLE_RATE) for found in timestamps]
+        return _without_lone_sounds(runs)
 
     def _run_model(self, context: Samples, chunk: Samples) -> NDArray[np.float32]:
         """Return each frame's probability of speech. silero's own loop cannot carry on from a state."""
@@ -153,6 +161,12 @@ class _Detector:
             ["speech_probs", "hn", "cn"], inputs
         )
         return probabilities.reshape(-1)
+
+
+def _without_lone_sounds(runs: list[Run]) -> list[Run]:
+    slices = split_at_long_pauses(runs, lambda seconds: seconds >= _MIN_UTTERANCE_SECONDS)
+    groups = (runs[indices] for indices in slices)
+    return [run for group in groups if group[-1].end - group[0].start >= _MIN_LONE_SECONDS for run in group]
 
 
 def load_detector() -> None:

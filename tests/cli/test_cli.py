@@ -34,7 +34,6 @@ def test_help_imports_nothing_heavy(command):
         ("score --hypothesis h --reference r", "h: file not found"),
         ("transcribe . --model m", "holds no audio files"),
         ("transcribe a.wav --model .", "cannot be loaded"),
-        ("transcribe a.wav --model . --lm_weight 1", "no language model"),
         ("transcribe a.wav --model . --beam_size 0", "beam_size is 0"),
         ("transcribe a.wav b.wav --model m --format srt", "give --output_dir"),
         ("align a.wav a.txt --model m", "a.wav: file not found"),

@@ -51,6 +51,7 @@ def test_shares_of_clips_and_of_audio(recipe, cli, mix_by, clips, audio):
         "clip_share": pytest.approx(clips),
         "audio_share": pytest.approx(audio),
         "repeats": pytest.approx(audio * 10 / 0.05),
+        "teachers": [],
     }
 
 

@@ -171,3 +171,8 @@ def test_out_of_memory_while_moving_the_model_says_so(speller, monkeypatch):
 def test_an_encoder_without_a_head_is_refused(tmp_path):
     with pytest.raises(InputError, match="no trained CTC head"):
         Recognizer(making.tiny_model(tmp_path, head=False))
+
+
+def test_a_weight_without_a_language_model_is_refused(speller):
+    with pytest.raises(InputError, match="lm_weight is given, but no language model"):
+        Recognizer(speller, lm_weight=1)
