@@ -52,7 +52,8 @@ def coverage(arguments: argparse.Namespace) -> None:
 
 def confidence(arguments: argparse.Namespace) -> None:
     """Give the true CER of the clips above and below the median confidence."""
-    clips = [clip for segments, rows in read_recordings(arguments) for clip in count_errors(segments, rows)]
+    labelled = [(segments, rows) for segments, rows in read_recordings(arguments) if rows]
+    clips = [clip for segments, rows in labelled for clip in count_errors(segments, rows)]
     middle = median(clip_confidence for clip_confidence, _ in clips)
     for name, is_better in (("better", True), ("worse", False)):
         half = [counts for clip_confidence, counts in clips if (clip_confidence > middle) == is_better]

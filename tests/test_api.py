@@ -120,7 +120,7 @@ def test_evaluate_scores_a_dataset_against_its_own_text(clips, speller, tmp_path
 
 
 def test_evaluate_has_a_keyword_for_every_option():
-    decoding = {field.name for field in fields(DecodingOptions)} - {"window_seconds"}
+    decoding = {field.name for field in fields(DecodingOptions)} - {"window_seconds", "vad"}  # for long audio
     assert decoding <= inspect.signature(kp.evaluate).parameters.keys()
     assert CorpusKeywords.__annotations__.keys() == {field.name for field in fields(CorpusOptions)}
 
