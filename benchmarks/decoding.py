@@ -127,7 +127,7 @@ def main(model: Path, corpus: Path) -> None:
         splits = build_dataset(corpus / "mgb3", cache_dir=scratch)
         dev = splits["dev"].to_list()
         all_clips = concatenate_datasets(list(splits.values())).to_list()
-        recognizer = Recognizer(model)
+        recognizer = Recognizer(model, vad=False)
         measure_long_audio(recognizer, dev)
         measure_beam_search(model, corpus, dev, scratch)
         measure_word_times(recognizer, corpus, dev)

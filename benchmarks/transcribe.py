@@ -66,8 +66,8 @@ def timed(transcribe: Callable[[Path], str], file: Path) -> Result:
     return Result(seconds=time.monotonic() - started, hypothesis=text)
 
 
-def run_ours(dtype: str, model: str, file: Path) -> Result:
-    recognizer = Recognizer(model, window_seconds=WINDOW_SECONDS, dtype=dtype)
+def run_ours(dtype: str, model: str, file: Path, *, vad: bool) -> Result:
+    recognizer = Recognizer(model, window_seconds=WINDOW_SECONDS, dtype=dtype, vad=vad)
     return timed(lambda file: recognizer.transcribe(file).text, file)
 
 
@@ -96,6 +96,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--split", default="train")
     parser.add_argument("--minutes", type=float, default=60, help="in all")
     parser.add_argument("--recordings", type=int, default=3)
+    parser.add_argument("--no_vad", dest="vad", action="store_false", help="decode in plain windows")
     return parser.parse_args()
 
 
@@ -117,9 +118,13 @@ def table_rows(
 def main() -> None:
     arguments = parse_arguments()
     dtype = dtype_name(choose_dtype(arguments.dtype, choose_device(None)))
-    contenders = {"ours": partial(run_ours, dtype), "pipeline": partial(run_pipeline, dtype)}
+    ours = partial(run_ours, vad=arguments.vad)
+    contenders: dict[str, Callable[[str, Path], Result]] = {
+        "ours": partial(ours, dtype),
+        "pipeline": partial(run_pipeline, dtype),
+    }
     if dtype != "float32":
-        contenders["in float32, ours"] = partial(run_ours, "float32")
+        contenders["in float32, ours"] = partial(ours, "float32")
 
     results: dict[str, list[Result]] = {name: [] for name in contenders}
     references = []
