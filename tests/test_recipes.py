@@ -73,6 +73,7 @@ def test_a_recipe_without_its_folders_prints_its_usage():
     assert (result.returncode, "CORPUS_DIR OUTPUT_DIR" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_open_vocabulary_recipe_runs_from_start_to_end(real_data, tmp_path):
     """On the first clips of each corpus, with a tiny model."""
     source, corpora = real_data / "arabic", tmp_path / "my corpora"
@@ -120,6 +121,7 @@ def test_self_training_runs_its_rounds_and_repeats_nothing(tmp_path):
     assert table["systems"] == ["round-0", "round-1", "round-2"]
 
 
+@pytest.mark.slow
 def test_the_commands_recipe(real_data, tiny_model, tmp_path):
     flags = [
         "--model_name_or_path",

@@ -41,6 +41,7 @@ def test_the_fast_path_has_the_same_losses_and_saves_the_same_plain_model(tiny_r
     assert stored(stock_run / "all_results.json")["forward_path"] == "transformers"
 
 
+@pytest.mark.slow
 def test_compiled_layers_are_not_compiled_again_for_new_shapes(tiny_recipe, tmp_path, stock_run):
     """The backend traces both passes as inductor does, and needs no C++ compiler."""
     torch.compiler.reset()

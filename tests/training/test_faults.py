@@ -31,7 +31,7 @@ SPOILING = """
 import sys
 from klaam_pipeline import audio, cli
 decode = audio.from_flac
-audio.from_flac = lambda data: decode(data) * (float("nan") if len(data) == {size} else 1)
+audio.from_flac = lambda data, *span: decode(data, *span) * (float("nan") if len(data) == {size} else 1)
 sys.exit(cli.main(["train", *sys.argv[1:]]))
 """
 

@@ -170,6 +170,7 @@ def test_an_interrupted_cache_resumes_and_gives_the_same_bits(recipe, tmp_path, 
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "unbroken"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_ranks_share_a_cache_and_average_as_one_does(recipe, tmp_path):
     flags = [*CACHED, "--logging_steps=1", "--mask_time_prob=0.1", "--dataloader_num_workers=1"]
     flags += [

@@ -84,7 +84,7 @@ def train_on_two_machines(tmp_path, *flags):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     tiny_recipe, flags, one_large_batch, tmp_path, ranks
 ):
@@ -137,6 +137,7 @@ def test_fsdp_matches_one_rank_and_resumes_from_a_frozen_start(tiny_recipe, tmp_
     assert "Going on from" in job.printed
 
 
+@pytest.mark.slow
 def test_slurms_warning_stops_the_ranks_and_spares_their_launcher(tiny_recipe, tmp_path):
     """The stand-in for srun notes its cores, and is then the task that Slurm would signal."""
     srun = f'#!/usr/bin/env bash\necho "$SRUN_CPUS_PER_TASK" > {tmp_path}/cores\nSLURM_NODEID=0 exec "$@"\n'
