@@ -36,7 +36,7 @@ def main(model: str, source: Path) -> None:
                     recording.write(samples)
             transcript = Path(scratch, "out/long.txt")
             flags = ["--model", model, "--output_dir", transcript.parent]
-            transcribing = peak_mebibytes("transcribe", file, *flags)
+            transcribing = peak_mebibytes("transcribe", file, "--no_vad", *flags)
             aligning = peak_mebibytes("align", file, transcript, *flags)
             words = len(transcript.read_text("utf-8").split())
         print(f"{minutes} min, {words:,} words: transcribe {transcribing:.0f}, align {aligning:.0f} MiB")
