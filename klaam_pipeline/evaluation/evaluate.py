@@ -20,6 +20,7 @@ from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Transcript, join_words
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.run_layout import is_run
+from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.scoring.error_rates import Results, Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
 
@@ -54,7 +55,7 @@ def evaluate(
             details["greedy"] = Scores(utterances_of(corpora, [text for _, text in decoded]), rules).rates()
     else:
         hypotheses = [
-            transcript.text for corpus in corpora for transcript in transcribe_clips(decoder, corpus)
+            transcript.text for corpus in corpora for transcript in _transcribe_clips(decoder, corpus)
         ]
 
     utterances = utterances_of(corpora, hypotheses, group_by)
@@ -67,10 +68,14 @@ def evaluate(
     return metrics
 
 
-def transcribe_clips(decoder: AnyDecoder, corpus: ClipSet) -> list[Transcript]:
-    """Return each clip's transcript, with its confidences. Clips of similar length share batches."""
+def read_longest_first(corpus: ClipSet) -> tuple[Rows, Iterator[audio.Samples]]:
+    """Return the rows in an order in which clips of similar length share batches, and their audio."""
     rows = np.argsort(-corpus.seconds, kind="stable")
-    clips = map(_sample_reader(corpus), rows.tolist())
+    return rows, map(_sample_reader(corpus), rows.tolist())
+
+
+def _transcribe_clips(decoder: AnyDecoder, corpus: ClipSet) -> list[Transcript]:
+    rows, clips = read_longest_first(corpus)
     transcripts = []
     with terminal.progress_bar() as progress:
         results = decoder.transcribe_each(([clip] for clip in clips), vad=False)

@@ -1,6 +1,5 @@
 """From the speech in a recording to labelled clips."""
 
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.any_decoder import AnyDecoder
 from klaam_pipeline.inference.transcript import Transcript, join_words
 from klaam_pipeline.inference.whisper_decoder import MAX_PAUSE_SECONDS, WhisperDecoder, WhisperTranscript
+from klaam_pipeline.labeling.confidence import confidence_of, transcribe_each
 from klaam_pipeline.labeling.inventions import find_invention
 from klaam_pipeline.pauses import split_to_length
 from klaam_pipeline.scoring import edits
@@ -52,13 +52,6 @@ class LabelledClip:
     fault: tuple[Reason, str] | None = None
 
 
-def confidence_of(words: Sequence[Word]) -> float:
-    """Return the geometric mean of the words' confidences, weighted by their letters."""
-    letters = sum(len(word.text) for word in words)
-    summed = sum(len(word.text) * math.log(max(word.confidence, 1e-4)) for word in words)
-    return round(math.exp(summed / letters), 4) if letters else 0.0
-
-
 @dataclass(frozen=True)
 class Labeller(Generic[Owner]):
     """A teacher, and perhaps a second model that checks it."""
@@ -91,18 +84,17 @@ class Labeller(Generic[Owner]):
         """Yield each piece with its clips, in order. `Owner` is whatever the caller needs back."""
         waiting: deque[tuple[Owner, Piece]] = deque()
 
-        def audio() -> Iterator[list[Samples]]:
+        def audio() -> Iterator[Samples]:
             for owner, piece in pieces:
                 waiting.append((owner, piece))
-                yield [piece.samples]
+                yield piece.samples
 
-        for transcript in self.teacher.transcribe_each(audio(), vad=False):
-            assert isinstance(transcript, Transcript), "the pieces are decoded already"
+        for transcript in transcribe_each(self.teacher, audio()):
             owner, piece = waiting.popleft()
             if isinstance(transcript, WhisperTranscript):
                 yield owner, piece, [self._from_whisper(piece, transcript)]
             else:
-                yield owner, piece, self._from_words(piece, transcript.words)
+                yield owner, piece, self._from_words(piece, transcript)
 
     def check(self, labelled: Sequence[tuple[Piece, list[LabelledClip]]]) -> None:
         """Give each sound clip the CER of the second model's text against the teacher's, in place."""
@@ -114,11 +106,8 @@ class Labeller(Generic[Owner]):
         ]
         if self.checker is None or not places:
             return
-        audio = ([_samples_of(clips[index], piece)] for piece, clips, index in places)
-        for (_, clips, index), other in zip(
-            places, self.checker.transcribe_each(audio, vad=False), strict=True
-        ):
-            assert isinstance(other, Transcript), "the pieces are decoded already"
+        audio = (_samples_of(clips[index], piece) for piece, clips, index in places)
+        for (_, clips, index), other in zip(places, transcribe_each(self.checker, audio), strict=True):
             counts = edits.count_characters(
                 normalize(clips[index].text, "folded"), normalize(other.text, "folded")
             )
@@ -132,12 +121,13 @@ class Labeller(Generic[Owner]):
             start=round(piece.start, 3),
             end=round(piece.end, 3),
             text=transcript.text,
-            confidence=confidence_of(transcript.words),
+            confidence=confidence_of(transcript),
             fault=fault or find_invention(transcript, piece.speech_seconds),
         )
 
-    def _from_words(self, piece: Piece, words: Sequence[Word]) -> list[LabelledClip]:
+    def _from_words(self, piece: Piece, transcript: Transcript) -> list[LabelledClip]:
         """Return the piece as a clip, or if it is too long as several that are cut between words."""
+        words: Sequence[Word] = transcript.words
         start, end = 0.0, piece.end - piece.start
         # A word at an edge that is not a pause may be only half a word.
         if piece.starts_in_speech and len(words) > 1:
@@ -154,15 +144,20 @@ class Labeller(Generic[Owner]):
             longest = self.bounds.max_seconds - 2 * margin - _SLACK_SECONDS
             groups = list(split_to_length(words, min(1.0, longest), longest))
             spans = [(max(first, start), last) for first, last in speech.with_margins(groups, end, margin)]
-        return [self._clip(piece.start, group, span) for group, span in zip(groups, spans, strict=True)]
+        return [
+            self._clip(piece.start, group, span, confidence_of(transcript, span))
+            for group, span in zip(groups, spans, strict=True)
+        ]
 
-    def _clip(self, offset: float, words: Sequence[Word], span: speech.Span) -> LabelledClip:
+    def _clip(
+        self, offset: float, words: Sequence[Word], span: speech.Span, confidence: float
+    ) -> LabelledClip:
         start, end = (round(offset + seconds, 3) for seconds in span)
         return LabelledClip(
             start=start,
             end=end,
             text=join_words(words),
-            confidence=confidence_of(words),
+            confidence=confidence,
             words=[
                 replace(word, start=round(offset + word.start, 3), end=round(offset + word.end, 3))
                 for word in words

@@ -1,9 +1,9 @@
 """How well a teacher's confidence foretells its errors, on a transcribed dev set."""
 
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.evaluation.evaluate import transcribe_clips
+from klaam_pipeline.evaluation.evaluate import read_longest_first
 from klaam_pipeline.inference.any_decoder import AnyDecoder
-from klaam_pipeline.labeling.clips import confidence_of
+from klaam_pipeline.labeling.confidence import confidence_of, transcribe_each
 from klaam_pipeline.report.label_page import DevClip, error_curve
 from klaam_pipeline.scoring import edits
 
@@ -14,10 +14,12 @@ _MIN_KEPT_SHARE = 1 / 3  # of the dev set's characters
 def measure_dev_clips(teacher: AnyDecoder, corpus: ClipSet) -> list[DevClip]:
     """Return the confidence and the errors of each clip for which the teacher would give a label."""
     clips = []
-    for reference, transcript in zip(corpus.column("text"), transcribe_clips(teacher, corpus), strict=True):
-        counts = edits.count_characters(teacher.rules(reference), teacher.rules(transcript.text))
+    references = corpus.column("text")
+    rows, samples = read_longest_first(corpus)
+    for row, transcript in zip(rows, transcribe_each(teacher, samples), strict=True):
+        counts = edits.count_characters(teacher.rules(references[row]), teacher.rules(transcript.text))
         if transcript.words and counts.length:
-            clips.append((confidence_of(transcript.words), counts.errors, counts.length))
+            clips.append((confidence_of(transcript), counts.errors, counts.length))
     return clips
 
 
