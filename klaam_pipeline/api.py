@@ -52,6 +52,8 @@ class CorpusKeywords(TypedDict, total=False):
     label_column: str | None
     keep_columns: list[str] | None
     metadata_file: str | None
+    revision: str | None
+    max_hours: float | None
 
 
 def train(

@@ -6,6 +6,7 @@ from pathlib import Path
 RECIPE_NAME = "recipe.yaml"
 PLAN_NAME = "plan.json"
 RECORD_NAME = "klaam_run.json"
+REJECTED_CLIPS_NAME = "rejected.jsonl"  # of streamed corpora
 LEFT_OUT_NAME = "left_out.jsonl"
 
 # Written during training.

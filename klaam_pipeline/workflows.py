@@ -57,11 +57,13 @@ def prepare_corpus(
 
 def plan_run(recipe: Recipe, world_size: int) -> Plan:
     """Return what a recipe would train on, without loading its model."""
+    from klaam_pipeline.data import revisions
     from klaam_pipeline.data.filters import select_trainable
     from klaam_pipeline.data.load import load_data
     from klaam_pipeline.data.plan import make_schedule, summarize
     from klaam_pipeline.frames import wav2vec2_frames
 
+    recipe = revisions.pin(recipe, revisions.find_commits(recipe))
     corpora, _ = load_data(recipe)
     corpora, _ = select_trainable(corpora, recipe, wav2vec2_frames)
     batch_seconds = recipe.batch_seconds

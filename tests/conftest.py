@@ -62,6 +62,15 @@ def cli(capsys):
     return run
 
 
+@pytest.fixture
+def loopback_hub(monkeypatch, tmp_path):
+    """A Hub on loopback that this process takes for the real one. Nothing waits before it tries again."""
+    from tests.hub.serving import serving_this_process
+
+    with serving_this_process(monkeypatch, tmp_path) as hub:
+        yield hub
+
+
 @pytest.fixture(scope="session")
 def speller(tmp_path_factory):
     return making.exact_speller(tmp_path_factory.mktemp("speller"))

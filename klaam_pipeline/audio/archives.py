@@ -126,17 +126,17 @@ def _parquet_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
                 position = None
             while position != member.position:
                 position, cell = next(cells)
-            yield io.BytesIO(_encoded_audio(cell))
+            yield io.BytesIO(encoded_audio(cell))
 
 
 def _arrow_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
     column = map_arrow_file(file)[members[0].column]
-    read_cell = _samples_as_wav if holds_samples(column.type) else _encoded_audio
+    read_cell = _samples_as_wav if holds_samples(column.type) else encoded_audio
     for member in members:
         yield io.BytesIO(read_cell(column[member.position]))
 
 
-def _encoded_audio(cell: pa.Scalar) -> bytes:
+def encoded_audio(cell: pa.Scalar) -> bytes:
     """Return the file that a cell of an Audio column, or of a binary column, holds."""
     value = cell.as_py()
     content = value.get("bytes") if isinstance(value, dict) else value

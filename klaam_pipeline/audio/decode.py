@@ -71,6 +71,18 @@ def stream(
         raise failure
 
 
+def count_seconds(file: Path | BinaryIO, track: str = "") -> float:
+    """Return a recording's length: from its header where that is exact, or else as far as it decodes."""
+    if sound := _open_with_libsndfile(file):
+        with sound:
+            return sound.frames / sound.samplerate
+    samples = 0
+    with suppress(AudioError):
+        for block in stream(file, track=track):
+            samples += len(block)
+    return samples / SAMPLE_RATE
+
+
 def stream_array(array: ArrayLike, rate: int) -> Iterator[Samples]:
     """Yield an array of floats or PCM integers as `stream` does. Of two axes, the shorter is the channels."""
     samples = np.asarray(array)
@@ -160,20 +172,27 @@ def _decode(
     file: Path | BinaryIO, track: str, on_track: TrackListener | None
 ) -> Generator[Block, None, None]:
     """Decode with libsndfile where it can, and otherwise with FFmpeg."""
-    # libsndfile stops at the length it expects, and for MP3 without a length header that is a guess.
-    if not _may_be_mp3(file):
-        try:
-            sound = soundfile.SoundFile(file)
-        except (soundfile.SoundFileError, TypeError, UnicodeError):
-            pass
-        else:
-            with sound:
-                if sound.format != "MP3" and 0 < sound.frames < _UNKNOWN_FRAMES:
-                    yield from _libsndfile_blocks(sound)
-                    return
+    if sound := _open_with_libsndfile(file):
+        with sound:
+            yield from _libsndfile_blocks(sound)
+        return
     if _SHORTENED_MU_LAW.match(_first_bytes(file, _SPHERE_HEADER_BYTES)):
         raise AudioError("it is mu-law SPHERE, compressed with shorten", "convert it with sph2pipe -p -f wav")
     yield from ffmpeg.decode_blocks(file, track, on_track)
+
+
+def _open_with_libsndfile(file: Path | BinaryIO) -> soundfile.SoundFile | None:
+    # libsndfile stops at the length it expects, and for MP3 without a length header that is a guess.
+    if _may_be_mp3(file):
+        return None
+    try:
+        sound = soundfile.SoundFile(file)
+    except (soundfile.SoundFileError, TypeError, UnicodeError):
+        return None
+    if sound.format != "MP3" and 0 < sound.frames < _UNKNOWN_FRAMES:
+        return sound
+    sound.close()
+    return None
 
 
 def _first_bytes(file: Path | BinaryIO, count: int) -> bytes:

@@ -204,7 +204,39 @@ def lm(arguments: Namespace) -> None:
 def push(arguments: Namespace) -> None:
     from klaam_pipeline.hub.push import push
 
-    print(push(arguments.folder, arguments.repo_id, arguments.public, arguments.license, arguments.dry_run))
+    print(
+        push(
+            arguments.folder,
+            arguments.repo_id,
+            arguments.public,
+            arguments.license,
+            arguments.dry_run,
+            arguments.hub_revision,
+        )
+    )
+
+
+def cache(arguments: Namespace) -> None:
+    from klaam_pipeline.clips import cache_folders
+    from klaam_pipeline.clips.prepared_folder import cache_folder
+
+    root = cache_folder(arguments.cache_dir)
+    unused_days = 0.0 if arguments.remove_all else arguments.unused_days
+    chosen = cache_folders.choose(root, arguments.remove or (), unused_days)
+    kept = []
+    for folder in chosen:
+        if cache_folders.remove(root, folder.name):
+            logger.info("Removed %s", folder.name)
+        else:
+            kept.append(folder.name)
+    folders = cache_folders.list_folders(root)
+    print(
+        _as_json([asdict(folder) for folder in folders])
+        if arguments.json
+        else cache_folders.describe(root, folders)
+    )
+    if kept and arguments.remove:
+        raise InputError(f"{', '.join(kept)}: is in use, and was not removed; wait for the run that uses it")
 
 
 def report(arguments: Namespace) -> None:

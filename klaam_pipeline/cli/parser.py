@@ -63,6 +63,7 @@ def make_parser() -> ArgumentParser:
     _add_tune(subparsers)
     _add_push(subparsers)
     _add_report(subparsers)
+    _add_cache(subparsers)
     return parser
 
 
@@ -511,8 +512,33 @@ def _add_push(subparsers: Subparsers) -> None:
     )
     upload.add_argument("--license", metavar="NAME", help="the Hub's name for the licence, such as cc-by-4.0")
     upload.add_argument(
+        "--hub_revision",
+        "--revision",
+        metavar="BRANCH",
+        help="the branch to push to, which is created if need be; by default main",
+    )
+    upload.add_argument(
         "--dry_run", action="store_true", help="show what would be uploaded, and upload nothing"
     )
+
+
+def _add_cache(subparsers: Subparsers) -> None:
+    parser = _add_command(
+        subparsers,
+        "cache",
+        "list the cached folders with their size and last use, and remove some",
+        usage="[options]",
+        examples=["--json", "--remove mgb3-0123456789abcdef", "--unused_days 30"],
+    )
+    listing = parser.add_argument_group("listing")
+    listing.add_argument("--cache_dir", metavar="DIR", help="the cache; by default under HF_HOME")
+    listing.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    removal = parser.add_argument_group("removal (a folder that is in use always stays)")
+    removal.add_argument("--remove", nargs="+", metavar="NAME", help="remove these folders")
+    removal.add_argument(
+        "--unused_days", type=float, metavar="N", help="remove the folders not used for N days"
+    )
+    removal.add_argument("--remove_all", action="store_true", help="remove every folder")
 
 
 def _add_report(subparsers: Subparsers) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,12 @@ from pathlib import Path
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
+from klaam_pipeline import disk_space, terminal
 from klaam_pipeline.audio.archives import map_arrow_file
-from klaam_pipeline.clips import cache_key, prepared_folder, summary
+from klaam_pipeline.clips import amounts, cache_key, prepared_folder, summary
 from klaam_pipeline.clips.corpus import Corpus, read
 from klaam_pipeline.clips.from_dataset import as_corpus_folder
+from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.lost_audio import require_no_lost_audio
 from klaam_pipeline.clips.model_pass import ModelPass, describe_scores
 from klaam_pipeline.clips.prepared_folder import cache_folder
@@ -28,6 +31,7 @@ from klaam_pipeline.errors import InputError
 logger = logging.getLogger(__name__)
 
 MAX_WORKERS = 1024
+_FLAC_BYTES_PER_SECOND = 19_000  # of speech; a quiet recording takes less
 
 PathLike = str | os.PathLike[str]
 
@@ -64,6 +68,8 @@ def build_dataset(
     label_column: str | None = None,
     keep_columns: list[str] | None = None,
     metadata_file: str | None = None,
+    revision: str | None = None,
+    max_hours: float | None = None,
 ) -> DatasetDict:
     """Cut a corpus into 16 kHz mono clips, and return them by split.
 
@@ -103,6 +109,8 @@ def build_dataset(
         label_column: The column of class labels. With it, clips need no text and may last an hour.
         keep_columns: The corpus's other columns to keep, such as `dialect`. By default all are kept.
         metadata_file: A table or JSON lines with more columns for each id, recording or audio file.
+        revision: A Hub dataset's branch, tag or commit. By default it is the latest on main.
+        max_hours: Prepare only a fixed random sample of this many hours of train, and download no more.
 
     Returns:
         A memory-mapped `Dataset` for each split. Its columns are `id`, `corpus`, `recording`, `speaker`,
@@ -110,8 +118,8 @@ def build_dataset(
         the other columns of the corpus.
 
     Raises:
-        InputError: A setting is wrong, the corpus cannot be read, no row became a clip, or `output_dir`
-            holds other files.
+        InputError: A setting is wrong, the corpus cannot be read, no row became a clip, the disk is too
+            small, or `output_dir` holds other files.
         HubUnreachableError: `source` is a Hub id, and the Hub does not answer.
 
     Example:
@@ -141,6 +149,8 @@ def build_dataset(
         label_column=label_column,
         keep_columns=keep_columns,
         metadata_file=metadata_file,
+        revision=revision,
+        max_hours=max_hours,
     )
     if not isinstance(source, str | os.PathLike):
         source = as_corpus_folder(source, cache_dir, options)
@@ -149,7 +159,11 @@ def build_dataset(
     folder = prepare(corpus, bounds, output_dir, cache_dir, num_workers, overwrite=overwrite)
     needs_attention = prepared_folder.read_rejections(folder) or prepared_folder.read_manifest(folder).notes
     logger.log(logging.WARNING if needs_attention else logging.INFO, "%s", summary.describe(folder))
-    return prepared_folder.load(folder)
+    splits = prepared_folder.load(folder)
+    if output_dir is None:
+        for clips in splits.values():
+            weakref.finalize(clips.data, Lease(folder).release)
+    return splits
 
 
 def read_split(source: PathLike, options: CorpusOptions, split: str | None) -> Corpus:
@@ -183,6 +197,7 @@ def prepare(
             prepared_folder.update_messages(workspace.folder, corpus.rejections)
             return workspace.folder
         jobs = [replace(job, file=workspace.shards / job.file) for job in jobs]
+        _require_space(workspace.folder, corpus.source, jobs)
         run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
 
         def assemble(draft: Path) -> None:
@@ -193,6 +208,15 @@ def prepare(
 
         workspace.finish(assemble)
     return workspace.folder
+
+
+def _require_space(folder: Path, source: str, jobs: list[Job]) -> None:
+    """Say how much disk the clips that are still to be cut need, and refuse if there is less."""
+    recordings = [segments for job in jobs if not job.stats_file.exists() for segments in job.recordings]
+    seconds = amounts.estimate_seconds(recordings)
+    task = f"preparing about {terminal.duration(seconds)} of {source}"
+    advice = "give another output_dir or cache_dir, take a part with max_hours, or train with --streaming"
+    disk_space.require(folder, seconds * _FLAC_BYTES_PER_SECOND, task, advice)
 
 
 def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) -> None:

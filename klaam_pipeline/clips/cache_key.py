@@ -6,6 +6,7 @@ would, and not when a record gains a field or a message is reworded.
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -39,13 +40,15 @@ def job_key(recordings: Sequence[Sequence[Segment]], settings: str) -> str:
     segments = [segment for recording in recordings for segment in recording]
     audio = [recording[0].audio for recording in recordings]
     files = dict.fromkeys(reference.file for reference in audio)
+    # A link counts as its target, which for a Hub dataset is the same in every commit that keeps the file.
+    names = {file: os.path.realpath(file) if file.is_symlink() else str(file) for file in files}
     prepared = [segment for segment in segments if isinstance(segment, PreparedSegment)]
     # By column, which is several times faster than a dict for each segment. Word times have already split
     # the long segments, and now matter only where they may trim a whole file.
     return _hash(
         {
             "settings": settings,
-            "audio": [_audio_values(reference) for reference in audio],
+            "audio": [_audio_values(reference, names[reference.file]) for reference in audio],
             "audio_files": [_file_values(file) for file in files],
             "segments_per_recording": [len(recording) for recording in recordings],
             "id": [segment.id for segment in segments],
@@ -88,8 +91,8 @@ def _aligner_values(aligning: ModelPass) -> dict[str, object]:
     }
 
 
-def _audio_values(audio: AudioRef) -> dict[str, object]:
-    values: dict[str, object] = {"file": str(audio.file), "channel": audio.channel, "track": audio.track}
+def _audio_values(audio: AudioRef, file_name: str) -> dict[str, object]:
+    values: dict[str, object] = {"file": file_name, "channel": audio.channel, "track": audio.track}
     if member := audio.member:
         values["group"] = member.group
         values["position"] = member.position

@@ -9,21 +9,23 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from klaam_pipeline.clips import holdout, prepared_folder, summary
+from klaam_pipeline.audio.archives import TAR_SUFFIXES
+from klaam_pipeline.clips import amounts, holdout, prepared_folder, summary
 from klaam_pipeline.clips.metadata import type_metadata
 from klaam_pipeline.clips.schema import make_schema
 from klaam_pipeline.clips.slicing import DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.split_and_join import join_neighbours, split_at_pauses
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora import hub_download
 from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
+from klaam_pipeline.corpora.hub_download import Snapshot
+from klaam_pipeline.corpora.hub_listing import is_hub_id, is_tar, list_dataset
 from klaam_pipeline.corpora.metadata_file import read_metadata
 from klaam_pipeline.corpora.registry import detect_labelled_format, read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.segment import Rejection, Segment
+from klaam_pipeline.segment import Reason, Rejection, Segment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Corpus:
     rejections: list[Rejection]
     metadata_schema: pa.Schema
     default_bounds: Bounds  # the defaults, unless its audio was cut into clips before
+    reader: Source
     notes: tuple[str, ...] = ()  # what was changed or noticed on the way
 
     @property
@@ -47,7 +50,7 @@ class Corpus:
 
     def resolve_split(self, split: str) -> str:
         """Return our name for a split. `validation` is dev, and a Hub split of another name is train."""
-        return canonical_split(split) or ("train" if hub_download.is_hub_id(self.source) else split)
+        return canonical_split(split) or ("train" if is_hub_id(self.source) else split)
 
     def only(self, split: str) -> "Corpus":
         """Return one split, with the rejected rows of every file but those of other splits."""
@@ -137,8 +140,9 @@ def read(
     """Read a corpus's transcripts. Of a Hub dataset, only `split` is downloaded where one is named."""
     shares = {"dev": options.dev_share, "test": options.test_share}
     shares = {name: share for name, share in shares.items() if share}
-    if hub_download.is_hub_id(location):
-        source = hub_download.download(str(location), options, None if shares else split)
+    snapshot = Snapshot(list_dataset(str(location), options)) if is_hub_id(location) else None
+    if snapshot:
+        source = _hub_source(snapshot, options, None if shares else split)
         source_name = str(location)
         name = Path(location).name
     else:
@@ -158,14 +162,12 @@ def read(
         raise _no_clips_error(source_name, rejections)
     if options.metadata_file:
         segments = _with_more_metadata(segments, find_metadata_file(source.root, options.metadata_file))
+    if options.max_hours:
+        segments, rejections = _sample(segments, rejections, source, snapshot)
+    if snapshot and needs_audio:
+        snapshot.fetch(segment.audio.file for segment in segments)
     typed = type_metadata(segments, options, source_name)
-    notes = typed.notes
-    if untranscribed := sum(not segment.references for segment in segments):
-        notes.append(f"Clips without text, which serve only for classification: {untranscribed:,}")
-        if format == "class_folders":
-            notes.append(
-                "Each folder is taken for a class. To transcribe the audio, use klaam-pipeline label"
-            )
+    notes = typed.notes + _reading_notes(segments, format, options)
     corpus = Corpus(
         source=source_name,
         name=name,
@@ -176,9 +178,40 @@ def read(
         metadata_schema=typed.schema,
         default_bounds=_default_bounds(source),
         notes=tuple(notes),
+        reader=source,
     )
     corpus = replace(corpus, default_bounds=corpus.widened(corpus.default_bounds))
     return _hold_out_and_check_leaks(corpus, shares)
+
+
+def _sample(
+    segments: list[Segment], rejections: list[Rejection], source: Source, snapshot: Snapshot | None
+) -> tuple[list[Segment], list[Rejection]]:
+    """Apply max_hours."""
+    if snapshot and source.with_suffix(*TAR_SUFFIXES):  # a manifest names the unfetched tars' audio too
+        rejections = [row for row in rejections if row.reason != Reason.MISSING_AUDIO or is_tar(row.file)]
+    fetch = snapshot.fetch if snapshot else None
+    return amounts.sample_hours(segments, source.options.max_hours or 0, source.root, fetch), rejections
+
+
+def _reading_notes(segments: list[Segment], format: str, options: CorpusOptions) -> list[str]:
+    notes = []
+    if options.max_hours:
+        notes.append(f"Of train, max_hours takes a sample of up to about {options.max_hours:g} h")
+    if untranscribed := sum(not segment.references for segment in segments):
+        notes.append(f"Clips without text, which serve only for classification: {untranscribed:,}")
+        if format == "class_folders":
+            notes.append(
+                "Each folder is taken for a class. To transcribe the audio, use klaam-pipeline label"
+            )
+    return notes
+
+
+def _hub_source(snapshot: Snapshot, options: CorpusOptions, split: str | None) -> Source:
+    split_of_file = snapshot.listing.files_of(split)
+    if options.max_hours:
+        split_of_file = amounts.sample_shards(snapshot, split_of_file, options)
+    return snapshot.source(split_of_file, options)
 
 
 def find_metadata_file(corpus_folder: Path, name: str) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -41,8 +42,8 @@ def require_column(table: pa.Table, column: str, setting: str, corpus: object) -
 def group_names(values: pa.ChunkedArray) -> list[str]:
     """Return the name of each clip's group."""
     distinct = values.unique()
-    names = pa.array(map(group_name, distinct.to_pylist()), pa.string())
-    return names.take(pc.index_in(values, distinct)).to_pylist()
+    names = np.array([group_name(value) for value in distinct.to_pylist()], object)
+    return names[pc.index_in(values, distinct).to_numpy()].tolist()  # clips of one group share its string
 
 
 def list_values(values: pa.ChunkedArray) -> str:

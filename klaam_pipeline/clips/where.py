@@ -17,14 +17,20 @@ _COMPARISONS = {">=": "greater_equal", "<=": "less_equal", ">": "greater", "<": 
 
 def matching_rows(table: pa.Table, conditions: Sequence[Condition], corpus: object) -> np.ndarray:
     """Return the rows that meet every condition, or raise if there are none."""
-    matches = np.ones(len(table), bool)
-    for condition in conditions:
-        require_column(table, condition.column, "where", corpus)
-        matches &= _meets(table[condition.column], condition, corpus).to_numpy(zero_copy_only=False)
+    matches = meets_all(table, conditions, corpus)
     if not matches.any():
         wanted = " and ".join(map(str, conditions))
         raise InputError(f"{corpus}: none of its {len(table):,} clips has {wanted}; loosen where")
     return np.flatnonzero(matches)
+
+
+def meets_all(table: pa.Table, conditions: Sequence[Condition], corpus: object) -> np.ndarray:
+    """Return whether each row meets every condition."""
+    matches = np.ones(len(table), bool)
+    for condition in conditions:
+        require_column(table, condition.column, "where", corpus)
+        matches &= _meets(table[condition.column], condition, corpus).to_numpy(zero_copy_only=False)
+    return matches
 
 
 def require_known_values(tables: Sequence[pa.Table], conditions: Sequence[Condition], corpus: object) -> None:

@@ -87,6 +87,7 @@ def save_recipe(recipe: Recipe, file: Path) -> None:
         data_root=_absolute(recipe.data_root),
         cache_dir=recipe.cache_dir and _absolute(recipe.cache_dir),
         model_name_or_path=absolute_if_local(recipe.model_name_or_path),
+        vocabulary_file=recipe.vocabulary_file and _absolute(recipe.vocabulary_file),
         overwrite_output_dir=False,
         training_arguments=arguments,
     )

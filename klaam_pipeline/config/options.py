@@ -65,6 +65,12 @@ class CorpusOptions:
         "the subset to read: a Hub dataset's config, a language folder, or MASC's clean or noisy",
         _READING,
     )
+    revision: str | None = setting(
+        None, "a Hub dataset's branch, tag or commit; by default the latest on main", _READING
+    )
+    max_hours: Positive | None = setting(
+        None, "use only a fixed random sample of this many hours of train, and fetch no more", _READING
+    )
     channel: _Channel | None = setting(
         None, "the audio channel to keep, counted from 1; by default all are mixed to mono", _READING
     )

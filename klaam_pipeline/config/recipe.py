@@ -69,6 +69,7 @@ class CorpusEntry(CorpusOptions):
     probability: Probability | None = None
     where: Where | None = field(default=None, hash=False)
     balance_by: BalanceBy | None = field(default=None, hash=False)
+    streaming: bool | None = None  # by default as the recipe's
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,6 +107,16 @@ class Recipe:
     )
     max_eval_samples: PositiveCount | None = setting(
         None, "use only the first N clips of each evaluation corpus", DATA
+    )
+    max_hours: Positive | None = setting(
+        None, "use only a fixed random sample of N hours of each training corpus, and fetch no more", DATA
+    )
+    streaming: bool = setting(
+        False, "read the training corpora's Parquet or tar shards in place, with no prepared copy", DATA
+    )
+    stream_cache_gb: Positive = setting(10.0, "the most disk that streamed audio may take, in GB", DATA)
+    vocabulary_file: str | None = setting(
+        None, "a vocab.json or a text with more characters for the model, or a list of more labels", MODEL
     )
     where: Where | None = setting(None, WHERE_HELP, DATA)
     group_by: list[str] | None = setting(None, GROUP_BY_HELP, EVALUATION)
@@ -334,6 +345,10 @@ class Recipe:
         default = self.label_column or DEFAULT_LABEL_COLUMN if self.classifies else None
         return entry.label_column or default
 
+    def streams(self, entry: CorpusEntry) -> bool:
+        """Tell whether a training corpus is to be streamed."""
+        return self.streaming if entry.streaming is None else entry.streaming
+
     def dataset_entry(self) -> CorpusEntry | None:
         """Return the corpus that `dataset_name` names, with the options for reading it."""
         if not self.dataset_name:
@@ -355,6 +370,12 @@ class Recipe:
         if not self.freeze_layers:
             raise SettingError(
                 "cache_frozen_layers is set, but no layer is frozen; set freeze_layers too",
+                "cache_frozen_layers",
+            )
+        if any(map(self.streams, self.train or filter(None, [self.dataset_entry()]))):
+            raise SettingError(
+                "cache_frozen_layers stores more for each clip than its audio takes, which streaming is to "
+                "avoid; remove one of them",
                 "cache_frozen_layers",
             )
         for key in _WAVEFORM_AUGMENTATION:

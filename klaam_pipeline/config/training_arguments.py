@@ -55,14 +55,13 @@ _UNSUPPORTED = {
     "neftune_noise_alpha": (None, "remove it: a speech model has no token embeddings to add noise to"),
 }
 
-_PUSHED_ONCE = "push_to_hub uploads the final model once, to the main branch"
+_PUSHED_ONCE = "push_to_hub uploads the final model once"
 _BUCKETED = "batches are sized by batch_seconds and ordered by group_by_length"
 _EVALUATION_PRECISION = "evaluation does not read it; dtype sets the precision of training"
 _EVALUATION_LOOP = "evaluation decodes each batch at once, and always reports all its metrics"
 _COLUMNS = "batches are built from the audio and text columns"
 # Keys that are accepted with a warning, and the reason that it gives.
 NO_EFFECT = {
-    "hub_revision": _PUSHED_ONCE,
     "hub_strategy": _PUSHED_ONCE,
     "hub_always_push": _PUSHED_ONCE,
     "train_sampling_strategy": _BUCKETED,

@@ -42,23 +42,41 @@ class AudioIndex:
 
     A lookup raises RowError if the audio is missing or ambiguous. `named_in` is the transcript file that
     refers to the audio; of several files with one name, the nearest to it is chosen.
+
+    Attributes:
+        vacant_paths: Where audio was looked for in vain.
     """
 
-    def __init__(self, list_files: Callable[[], list[Path]]) -> None:
+    # Path.is_file would raise on overlong names.
+    def __init__(
+        self, list_files: Callable[[], list[Path]], is_file: Callable[[Path], bool] = os.path.isfile
+    ) -> None:
         self._list_files = list_files
+        self._is_file = is_file
+        self.vacant_paths: list[Path] = []
+
+    @property
+    def has_searched(self) -> bool:
+        """Whether any audio was looked for by its name, among all the files."""
+        return "_by_stem" in vars(self)
 
     def at(self, written: str, named_in: Path) -> AudioRef:
         """Return the audio for a path or a bare name, as it is written in the transcript."""
         path = as_path(written)
-        for folder in [*named_in.parents, Path.cwd()]:
-            if os.path.isfile(folder / path):  # noqa: PTH113, Path.is_file raises on overlong names
+        folders = [*named_in.parents, Path.cwd()]
+        for folder in folders:
+            if self._is_file(folder / path):
                 return AudioRef(Path(os.path.normpath(folder / path)))
         namesakes = self._with_stem(path.stem if is_audio(path.name) else path.name)
         # Numbered files recur in every folder, so the same name in another folder may be other speech.
         if len(path.parts) > 1:
             beside = namesakes.inside(named_in.parent)
             namesakes = beside if beside.refs else namesakes.in_folder_called(path.parent.name)
-        return namesakes.preferring(path.suffix).nearest(written, named_in)
+        try:
+            return namesakes.preferring(path.suffix).nearest(written, named_in)
+        except RowError:
+            self.vacant_paths += {folder / path for folder in folders}
+            raise
 
     def named(self, recording: str, named_in: Path, otherwise: str = "") -> AudioRef:
         """Return the audio file, with any suffix, that is called `recording` or else `otherwise`."""

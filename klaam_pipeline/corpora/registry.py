@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -187,6 +187,11 @@ def read_corpus(source: Source, format: str) -> Iterator[Row]:
     if source.options.word_times:
         ctm_file = source.root / Path(source.options.word_times).expanduser()
         rows = ctm.with_word_times(source, [ctm_file], rows)
+    yield from check_rows(source, rows)
+
+
+def check_rows(source: Source, rows: Iterable[Row]) -> Iterator[Row]:
+    """Yield a reader's rows, with a rejection in place of each segment that has a fault."""
     accepted: dict[tuple[str, str], Segment] = {}  # by split and id
     first_split_of_id: dict[str, str] = {}
     renamed = 0

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,8 @@ class Source:
     """A folder of corpus files, or one file, with the options for reading it.
 
     `listed`, where it is not empty, names the only files to read and the split of each. Without
-    `needs_audio`, no audio is looked for, and no row is rejected for lacking it.
+    `needs_audio`, no audio is looked for, and no row is rejected for lacking it. `remote_audio` are files
+    that count as present, though they have yet to be downloaded.
     """
 
     def __init__(
@@ -41,7 +42,9 @@ class Source:
         listed: Mapping[Path, str] | None = None,
         *,
         needs_audio: bool = True,
+        remote_audio: Sequence[Path] = (),
     ) -> None:
+        self._remote_audio = remote_audio
         self.needs_audio = needs_audio
         self.options = options
         self.encoding = codec_name(options.encoding)
@@ -66,7 +69,12 @@ class Source:
 
     @cached_property
     def audio(self) -> AudioIndex:
-        return AudioIndex(self._files_nearby) if self.needs_audio else AssumedAudio()
+        if not self.needs_audio:
+            return AssumedAudio()
+        if self.is_from_hub:
+            files = {*self.files, *self._remote_audio}
+            return AudioIndex(lambda: list(files), lambda path: Path(os.path.normpath(path)) in files)
+        return AudioIndex(self.files_nearby)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if file.name.lower().endswith(suffixes)]
@@ -130,7 +138,7 @@ class Source:
             self._folder_splits[name] = None if is_title(name) else split
         return self._folder_splits[name]
 
-    def _files_nearby(self) -> list[Path]:
+    def files_nearby(self) -> list[Path]:
         """Return the files among which audio is looked for."""
         files = list(self.files if self.path.is_dir() else _walk(self.root))
         # One split or annotator of MGB-3 keeps its audio in a wav folder above it.

@@ -33,8 +33,8 @@ def _is_used(option: str, source: Source, format: str, find_files: Callable[[Sou
         return format in _WITH_COLUMNS
     if option == "encoding":
         return format not in _BINARY_FORMATS
-    if option == "config" and source.is_from_hub:
-        return True
+    if option == "revision" or (option == "config" and source.is_from_hub):
+        return source.is_from_hub
     if option == "config" and format in _WITH_LANGUAGE_FOLDERS:
         folders = [name.lower() for name in find_files(source)[0].parts]
         return str(source.options.config).lower() in folders

@@ -92,4 +92,4 @@ def _wanted_shares(balance: Balance, values: list[str], where: str) -> dict[str,
 
 
 def _size(corpus: ClipSet, recipe: Recipe) -> float:
-    return float(mixing.amounts_of(corpus.played_seconds, recipe.mix_by).sum())
+    return float(mixing.amounts_of(corpus.played_seconds, recipe.mix_by).sum()) * corpus.scale

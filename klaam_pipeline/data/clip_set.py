@@ -1,10 +1,10 @@
 """One split of one corpus, as training and evaluation use it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,16 @@ from datasets import Dataset
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.clips.groups import group_names
+from klaam_pipeline.clips.leases import Lease
+from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers
 from klaam_pipeline.config.selection import Balance
+from klaam_pipeline.data.texts import MappedTexts, iterate, take
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.windows import Counts, place_windows
 from klaam_pipeline.segment import NO_GROUP
+
+_ANY_LENGTH = Bounds(0, LONGEST_CLIP_SECONDS)  # a prepared folder was cut to its bounds already
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +32,12 @@ class ClipSet:
     location: Path | str  # a Hub id is a string
     clips: Dataset
     seconds: Lengths
-    targets: list[str]  # normalised text, or class labels
+    targets: Sequence[str]  # normalised text, or class labels
     # Every column but the audio, before any selection. A selected Dataset reads a column row by row.
     all_columns: pa.Table
     rows: Rows | None = None  # of all_columns; None is all
+    bounds: Bounds = _ANY_LENGTH  # those that apply unless the recipe sets others
+    leases: Sequence[Lease] = ()  # of its folders in the cache
     probability: float | None = None  # as the recipe gives it
     balance: Balance | None = None
     share: float | None = None  # of the run, once balance_by has been applied
@@ -39,6 +46,21 @@ class ClipSet:
     max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
     crop_seconds: float | None = None  # the most of a clip that the model hears at once
     offsets: Counts | None = None  # the first sample of each row, where the rows are windows of clips
+
+    @property
+    def scale(self) -> float:
+        """How many times as large the corpus is as these clips, which of a streamed one may be a sample."""
+        return 1.0
+
+    @property
+    def known_columns(self) -> pa.Table | None:
+        """The columns of the whole corpus, if they can be read without its audio."""
+        return self.all_columns
+
+    @property
+    def known_targets(self) -> Iterable[str]:
+        """All the targets that can be read without the audio."""
+        return self.targets
 
     @property
     def samples(self) -> Counts:
@@ -67,10 +89,18 @@ class ClipSet:
 
     def array(self, column: str) -> pa.ChunkedArray:
         values = self.all_columns[column]
-        return values if self.rows is None else values.take(self.rows)
+        return values if self.rows is None else take(values, self.rows)
 
     def column(self, column: str) -> list[Any]:
         return self.array(column).to_pylist()
+
+    def values(self, column: str) -> Iterator[Any]:
+        """Yield what `column` returns, without holding it all."""
+        return iterate(self.all_columns[column], self.rows)
+
+    def keep_targets(self, targets: Iterable[str]) -> Sequence[str]:
+        """Return texts in the form in which this kind of corpus holds them."""
+        return list(targets)
 
     def group_names(self, column: str) -> list[str]:
         """Return each clip's value of a column, as a name. A corpus may lack the column altogether."""
@@ -78,14 +108,14 @@ class ClipSet:
             return [NO_GROUP] * len(self.seconds)
         return group_names(self.array(column))
 
-    def select(self, rows: Sequence[int] | Rows) -> "ClipSet":
+    def select(self, rows: Sequence[int] | Rows) -> Self:
         """Return these rows. No audio is read or copied."""
         rows = np.asarray(rows, np.intp)
         return replace(
             self,
-            clips=self.clips.select(rows, keep_in_memory=True),
+            clips=self._select_audio(rows),
             seconds=self.seconds[rows],
-            targets=[self.targets[row] for row in rows.tolist()] if self.targets else [],
+            targets=self._select_targets(rows),
             rows=rows if self.rows is None else self.rows[rows],
             max_speeds=self.max_speeds[rows] if isinstance(self.max_speeds, np.ndarray) else self.max_speeds,
         )
@@ -96,3 +126,11 @@ class ClipSet:
             return self
         clips, offsets, _ = place_windows(self.samples, self.crop_samples)
         return replace(self.select(clips), seconds=self.played_seconds[clips], offsets=offsets)
+
+    def _select_audio(self, rows: Rows) -> Dataset:
+        return self.clips.select(rows, keep_in_memory=True)
+
+    def _select_targets(self, rows: Rows) -> Sequence[str]:
+        if isinstance(self.targets, MappedTexts):
+            return self.targets.select(rows)
+        return np.array(self.targets, object)[rows].tolist() if self.targets else []

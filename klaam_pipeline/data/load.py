@@ -1,37 +1,42 @@
 """Loading the clips that a recipe names. A corpus is prepared on first use."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
-from functools import cache
-from itertools import product
-from pathlib import Path, PurePosixPath
+from functools import cache, partial
+from itertools import groupby, product
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from klaam_pipeline.clips import build, corpus, holdout, prepared_folder, summary
+from klaam_pipeline.clips import amounts, build, corpus, holdout, prepared_folder, summary
 from klaam_pipeline.clips.groups import require_column, scalar_columns
+from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.metadata import add_columns
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
+from klaam_pipeline.clips.stamps import Stamps
 from klaam_pipeline.clips.where import require_known_values
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.config.selection import Where, read_where
-from klaam_pipeline.corpora import hub_download
+from klaam_pipeline.corpora.hub_listing import list_dataset
 from klaam_pipeline.corpora.metadata_file import read_metadata
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.concatenate import concatenate
+from klaam_pipeline.data.revisions import locate
 from klaam_pipeline.data.selection import matching, select, select_evaluation, text_edits
+from klaam_pipeline.data.streamed.opening import open_streamed
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.run_layout import RECIPE_NAME
 from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.scoring.groups import further_columns
 from klaam_pipeline.scoring.protocols import PROTOCOLS
 from klaam_pipeline.segment import Reason, Rejection
+from klaam_pipeline.streaming.shards import splits_on_disk
 from klaam_pipeline.text.normalization import PROFILES
 
 logger = logging.getLogger(__name__)
@@ -85,12 +90,19 @@ def training_text(run: Path, where: Where | None = None) -> list[str]:
     conditions = read_where(where)
     require_known_values([corpus.all_columns for corpus in train], conditions, run)
     edits = text_edits(recipe)
+    for clip_set in train:
+        if clip_set.scale != 1:
+            raise InputError(
+                f"{run}: only a sample of {clip_set.name}'s text is at hand; give that corpus itself"
+            )
     return [edits.replace(text) for corpus in train for text in matching(corpus, conditions).column("text")]
 
 
 def _require_known_values(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
     names = ", ".join(dict.fromkeys(corpus.name for corpus in corpora))
-    require_known_values([corpus.all_columns for corpus in corpora], read_where(recipe.where), names)
+    tables = [corpus.known_columns for corpus in corpora]
+    if all(table is not None for table in tables):
+        require_known_values(tables, read_where(recipe.where), names)
 
 
 def _require_group_columns(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
@@ -128,25 +140,21 @@ def _warn_of_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> N
     """Warn of recordings that are in a training corpus and in an evaluation corpus."""
     if not evaluation:
         return
-    recordings = {id(clip_set): _distinct(clip_set, "recording") for clip_set in [*train, *evaluation]}
     for train_set, eval_set in product(train, evaluation):
-        train_names = recordings[id(train_set)]
-        eval_names = recordings[id(eval_set)]
-        if _distinct(train_set, "corpus").isdisjoint(_distinct(eval_set, "corpus")):
-            train_names = _distinctive_names(train_names)
-            eval_names = _distinctive_names(eval_names)
-        if leaked := train_names & eval_names:
+        is_same_corpus = not set(train_set.values("corpus")).isdisjoint(eval_set.values("corpus"))
+        eval_names = set(_recording_names(eval_set, is_same_corpus))
+        if leaked := eval_names.intersection(_recording_names(train_set, is_same_corpus)):
             between = f"train's {train_set.name} and eval's {eval_set.name}"
             logger.warning("%s", holdout.describe_leak(leaked, between))
 
 
-def _distinct(clip_set: ClipSet, column: str) -> set[str]:
-    return set(clip_set.array(column).unique().to_pylist())
-
-
-def _distinctive_names(recordings: set[str]) -> set[str]:
-    names = (PurePosixPath(recording).name for recording in recordings)
-    return {name for name in names if len(name) >= holdout.DISTINCTIVE_NAME_LENGTH}
+def _recording_names(clip_set: ClipSet, is_same_corpus: bool) -> Iterator[str]:
+    """Return the recordings, or for a comparison with another corpus those of their last names that tell."""
+    recordings = (recording for recording, _ in groupby(clip_set.values("recording")))
+    if is_same_corpus:
+        return recordings
+    names = (recording.rpartition("/")[2] for recording in recordings)
+    return (name for name in names if len(name) >= holdout.DISTINCTIVE_NAME_LENGTH)
 
 
 class _Loader:
@@ -155,6 +163,8 @@ class _Loader:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._read = cache(corpus.read)
+        self._stamps = cache(partial(Stamps, prepared_folder.cache_folder(recipe.cache_dir)))
+        self._leases: dict[Path, Lease] = {}
 
     def splits(self, entry: CorpusEntry) -> list[str]:
         """Return the splits that a corpus has, without cutting it."""
@@ -163,28 +173,45 @@ class _Loader:
         if isinstance(location, Path) and prepared_folder.is_prepared(location):
             return list(prepared_folder.read_manifest(location).clips)
         if isinstance(location, str) and not (options.dev_share or options.test_share):
-            return hub_download.hub_splits(location, options.config)
-        return self._read(location, options).splits
+            return list_dataset(location, options).splits
+        if isinstance(location, Path) and self._streams(entry):
+            return splits_on_disk(location, options)
+        stamps = self._stamps(location, options)
+        splits = stamps.recall("splits")
+        if splits is None:
+            whole = self._read(location, options)
+            splits = whole.splits
+            stamps.remember("splits", splits, whole)
+        return splits
 
     def open(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
         """Return all the clips of an entry's split, without their targets."""
+        splits = self._splits_to_load(entry, for_training)
+        location = self._locate(entry)
+        if for_training and self._streams(entry):
+            return open_streamed(location, entry, _corpus_options(entry, self._recipe), splits, self._recipe)
+        if entry.streaming and not for_training:
+            logger.warning(
+                "%s: is prepared and not streamed, since evaluation reads it many times", entry.name
+            )
+        cache_root = prepared_folder.cache_folder(self._recipe.cache_dir).resolve()
+        if isinstance(location, Path) and location.resolve().parent == cache_root:
+            self._leases[location] = Lease(location.resolve())
         folders = set()
         datasets = []
-        splits = self._splits_to_load(entry, for_training)
         for split in splits:
             folder, dataset = self._load_split(entry, split, for_training)
             folders.add(folder)
             datasets.append(dataset)
         clips = concatenate(datasets)
         columns = clips.data.table.drop_columns("audio")
-        location = self._locate(entry)
         if entry.metadata_file and isinstance(location, Path) and prepared_folder.is_prepared(location):
             columns = _with_metadata_file(columns, location, entry.metadata_file)
         rejections = [] if for_training else _rejections(folders, splits)
         too_long = _row_names(row for row in rejections if row.reason == Reason.TOO_LONG)
         if too_long:
             logger.warning("%s: %d long clips are missing from its score", entry.name, len(too_long))
-        return ClipSet(
+        clip_set = ClipSet(
             name=entry.name,
             location=location,
             clips=clips,
@@ -193,9 +220,22 @@ class _Loader:
             all_columns=columns,
             crop_seconds=self._recipe.window_seconds,
             probability=entry.probability,
+            leases=[self._leases[folder] for folder in {*folders, Path(location)} if folder in self._leases],
             rejected=_row_names(rejections),
             too_long=too_long,
         )
+        max_hours = entry.max_hours or self._recipe.max_hours
+        if max_hours and for_training and location in folders:
+            return clip_set.select(
+                amounts.sample_clips(clip_set.column("recording"), clip_set.seconds, max_hours)
+            )
+        return clip_set
+
+    def _streams(self, entry: CorpusEntry) -> bool:
+        """Tell whether a corpus is to be read from its shards. A prepared folder is read in place anyway."""
+        location = self._locate(entry)
+        is_prepared = isinstance(location, Path) and prepared_folder.is_prepared(location)
+        return self._recipe.streams(entry) and not is_prepared
 
     def _splits_to_load(self, entry: CorpusEntry, for_training: bool) -> list[str]:
         """Return each split that an entry names, as in `train+validation`, or else the default one."""
@@ -217,8 +257,11 @@ class _Loader:
             folder = self._prepare(location, options, split, for_training)
             (clips,) = prepared_folder.load(folder).values()
             return folder, clips
-        # A prepared folder holds one config, so naming it changes nothing. The other two apply later.
-        if replace(options, config=None, label_column=None, metadata_file=None) != CorpusOptions():
+        # A prepared folder holds one config, so naming it changes nothing. The others apply later.
+        if (
+            replace(options, config=None, label_column=None, metadata_file=None, max_hours=None)
+            != CorpusOptions()
+        ):
             raise InputError(
                 f"{location}: is already prepared; give the options that read it to prepare instead"
             )
@@ -229,6 +272,24 @@ class _Loader:
         return location, splits[split]
 
     def _prepare(self, location: Path | str, options: CorpusOptions, split: str, for_training: bool) -> Path:
+        """Return a split's prepared folder. It is cut, and its transcripts are read, only if need be."""
+        recipe = self._recipe
+        stamps = self._stamps(location, options)
+        question = [split, [recipe.min_seconds, recipe.max_seconds] if for_training else recipe.task]
+        name = stamps.recall(question)
+        folder = prepared_folder.cache_folder(recipe.cache_dir).resolve() / (name or "")
+        if name:
+            self._leases[folder] = Lease(folder)
+        if not (name and prepared_folder.is_prepared(folder) and prepared_folder.find_damage(folder) is None):
+            folder, whole = self._cut(location, options, split, for_training)
+            self._leases[folder] = Lease(folder)
+            stamps.remember(question, folder.name, whole)
+        logger.info("%s\n", summary.describe(folder))
+        return folder
+
+    def _cut(
+        self, location: Path | str, options: CorpusOptions, split: str, for_training: bool
+    ) -> tuple[Path, corpus.Corpus]:
         recipe = self._recipe
         # Of a Hub dataset only this split is downloaded. A local corpus is read once for all its splits.
         is_on_hub = isinstance(location, str)
@@ -241,14 +302,10 @@ class _Loader:
         folder = build.prepare(
             one_split, bounds, cache_dir=recipe.cache_dir, num_workers=recipe.preprocessing_num_workers
         )
-        logger.info("%s\n", summary.describe(folder))
-        return folder
+        return folder, whole
 
     def _locate(self, entry: CorpusEntry) -> Path | str:
-        """Return a corpus's path, or its Hub id as a string."""
-        root = Path(self._recipe.data_root).expanduser()
-        path = root / Path(entry.path).expanduser()
-        return entry.path if hub_download.is_hub_id(entry.path) and not path.parent.exists() else path
+        return locate(entry, self._recipe)
 
 
 def _rejections(folders: set[Path], splits: list[str]) -> list[Rejection]:
@@ -265,7 +322,9 @@ def _row_names(rejections: Iterable[Rejection]) -> list[str]:
 
 def _corpus_options(entry: CorpusEntry, recipe: Recipe) -> CorpusOptions:
     options = {field.name: getattr(entry, field.name) for field in fields(CorpusOptions)}
-    return replace(CorpusOptions(**options), label_column=recipe.label_column_of(entry))
+    options["label_column"] = recipe.label_column_of(entry)
+    options["max_hours"] = entry.max_hours or recipe.max_hours
+    return CorpusOptions(**options)
 
 
 def _with_metadata_file(columns: pa.Table, folder: Path, name: str) -> pa.Table:

@@ -14,12 +14,19 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.balance import corpus_shares
 from klaam_pipeline.data.characters import UnusualCharacter, describe_unusual, find_unusual
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streamed.windows import Screening, block_corpora
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.sampling.bucketing import require_room
 from klaam_pipeline.sampling.label_mixing import Labels
 from klaam_pipeline.sampling.schedule import Batching, Schedule
+from klaam_pipeline.sampling.streamed import StreamedSchedule
 
 MAX_WORLD_SIZE = 16_384
 MAX_WALKED_BATCHES = 500_000  # about ten seconds
+MAX_WALKED_STREAMED_BATCHES = 50_000
+
+AnySchedule = Schedule | StreamedSchedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +41,8 @@ class CorpusPlan:
     audio_share: float
     repeats: float  # times that the run goes through the corpus
     teachers: list[str]  # the models that labelled some of its clips
+    is_streamed: bool
+    sampled_clips: int | None  # those that its figures are estimated from, if its lengths are not listed
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,9 @@ class Plan:
                 f"In every quarter of the run the shares hold within {100 * self.share_drift:.1f} points"
             )
         for corpus in self.corpora:
+            if corpus.sampled_clips:
+                basis = f"its figures are estimated from {corpus.sampled_clips:,} clips"
+                lines.append(terminal.printable(f"{corpus.name} lists no lengths, so {basis}"))
             if corpus.teachers:
                 lines.append(
                     terminal.printable(f"{corpus.name} is model-labelled, by {', '.join(corpus.teachers)}")
@@ -92,15 +104,21 @@ class Plan:
                 "balance the classes with balance_by"
             )
         if self.is_estimate:
-            lines.append(f"These figures are estimated from the first {MAX_WALKED_BATCHES:,} batches")
+            is_streamed = any(corpus.is_streamed for corpus in self.corpora)
+            walked = MAX_WALKED_STREAMED_BATCHES if is_streamed else MAX_WALKED_BATCHES
+            lines.append(f"These figures are estimated from the first {walked:,} batches")
         if self.unusual_characters:
             lines.append(describe_unusual(self.unusual_characters, self.normalization))
         return "\n".join(lines)
 
 
 def make_schedule(
-    recipe: Recipe, corpora: Sequence[ClipSet], world_size: int, batch_seconds: float
-) -> Schedule:
+    recipe: Recipe,
+    corpora: Sequence[ClipSet],
+    world_size: int,
+    batch_seconds: float,
+    screening: Screening | None = None,
+) -> AnySchedule:
     """Return the schedule of every batch of a run."""
     if not 1 <= world_size <= MAX_WORLD_SIZE:
         raise InputError(f"world_size is {world_size}; give 1 to {MAX_WORLD_SIZE:,}")
@@ -114,38 +132,60 @@ def make_schedule(
         max_clips=arguments.get("per_device_train_batch_size"),
         speeds=recipe.speed_perturbation or (1.0,),
     )
-    max_speeds = [np.broadcast_to(corpus.max_speeds, corpus.seconds.shape) for corpus in corpora]
-    return Schedule(
-        [corpus.played_seconds for corpus in corpora],
-        corpus_shares(corpora, recipe),
-        batching,
-        fastest=np.concatenate(max_speeds),
-        labels=_label_numbers(corpora) if recipe.classifies else None,
-        mix_by=recipe.mix_by,
-        epochs=arguments["num_train_epochs"],
-        max_steps=arguments["max_steps"] if arguments["max_steps"] > 0 else None,
+    labels = _label_numbers(corpora, screening.outputs if screening else ()) if recipe.classifies else None
+    settings = {
+        "mix_by": recipe.mix_by,
+        "epochs": arguments["num_train_epochs"],
+        "max_steps": arguments["max_steps"] if arguments["max_steps"] > 0 else None,
+    }
+    shares = corpus_shares(corpora, recipe)
+    if any(isinstance(corpus, StreamedClips) for corpus in corpora):
+        require_room(batch_seconds, longest_seconds(corpora, recipe))
+        blocked, stand_ins = block_corpora(corpora, labels, recipe, screening or Screening())
+        return StreamedSchedule(
+            blocked, shares, batching, stand_ins=stand_ins, classifies=recipe.classifies, **settings
+        )
+    max_speeds = np.concatenate(
+        [np.broadcast_to(corpus.max_speeds, corpus.seconds.shape) for corpus in corpora]
     )
+    lengths = [corpus.played_seconds for corpus in corpora]
+    return Schedule(lengths, shares, batching, fastest=max_speeds, labels=labels, **settings)
 
 
-def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, recipe: Recipe) -> Plan:
+def longest_seconds(corpora: Sequence[ClipSet], recipe: Recipe) -> float:
+    """Return the length of the longest clip in a batch, or the bound where not all have been measured."""
+    longest = 0.0
+    for corpus in corpora:
+        longest = max(longest, float(corpus.played_seconds.max()))
+        if corpus.scale > 1:
+            bound = corpus.bounds.overridden(recipe.min_seconds, recipe.max_seconds).max_seconds
+            longest = max(longest, min(bound, corpus.crop_seconds or bound))
+    return longest
+
+
+def summarize(schedule: AnySchedule, corpora: Sequence[ClipSet], world_size: int, recipe: Recipe) -> Plan:
     """Return the plan of a schedule, by walking the same batches that training will draw."""
     clips = np.zeros((4, len(corpora)))  # (quarter of the run, corpus)
     seconds = np.zeros_like(clips)
     padded_seconds = 0.0
     batches = 0
     single_label_batches = 0
-    walked = min(len(schedule), MAX_WALKED_BATCHES)
+    is_streamed = isinstance(schedule, StreamedSchedule)
+    walked = min(len(schedule), MAX_WALKED_STREAMED_BATCHES if is_streamed else MAX_WALKED_BATCHES)
     scale = len(schedule) / walked
-    for batch in islice(schedule, walked):
+    played_seconds = np.concatenate([corpus.played_seconds for corpus in corpora])
+    ends = np.cumsum([len(corpus.seconds) for corpus in corpora])
+    labels = _label_numbers(corpora) if recipe.classifies else None
+    for batch in islice(schedule.preview() if isinstance(schedule, StreamedSchedule) else schedule, walked):
         quarter = 4 * batch.number // walked
-        corpus_numbers = schedule.corpus_of_row[batch.rows]
-        lengths = schedule.lengths[batch.rows] / batch.speeds
+        corpus_numbers = ends.searchsorted(batch.rows, "right")
+        lengths = played_seconds[batch.rows] / batch.speeds
         clips[quarter] += np.bincount(corpus_numbers, minlength=len(corpora))
         seconds[quarter] += np.bincount(corpus_numbers, lengths, minlength=len(corpora))
         if len(lengths):
             padded_seconds += lengths.max() * len(lengths)
             batches += 1
-            if schedule.labels is not None and np.ptp(schedule.labels[batch.rows]) == 0:
+            if labels is not None and np.ptp(labels[batch.rows]) == 0:
                 single_label_batches += 1
     amounts = seconds if schedule.mix_by == "seconds" else clips
     amounts = amounts[clips.any(axis=1)]  # a very short run has empty quarters
@@ -155,13 +195,15 @@ def summarize(schedule: Schedule, corpora: Sequence[ClipSet], world_size: int, r
         corpora=[
             CorpusPlan(
                 name=corpus.name,
-                clips=len(corpus.seconds),
-                hours=float(corpus.seconds.sum() / 3600),
+                clips=round(len(corpus.seconds) * corpus.scale),
+                hours=float(corpus.seconds.sum() * corpus.scale / 3600),
                 planned_share=float(shares[number]),
                 clip_share=float(clips[:, number].sum() / clips.sum()),
                 audio_share=float(seconds[:, number].sum() / seconds.sum()),
-                repeats=float(scale * clips[:, number].sum() / len(corpus.seconds)),
+                repeats=float(scale * clips[:, number].sum() / len(corpus.seconds) / corpus.scale),
                 teachers=sorted(corpus.teachers),
+                is_streamed=isinstance(corpus, StreamedClips),
+                sampled_clips=len(corpus.seconds) if corpus.scale != 1 else None,
             )
             for number, corpus in enumerate(corpora)
         ],
@@ -187,8 +229,10 @@ def _all_targets(corpora: Sequence[ClipSet]) -> Iterator[str]:
     return chain.from_iterable(corpus.targets for corpus in corpora)
 
 
-def _label_numbers(corpora: Sequence[ClipSet]) -> Labels:
-    return pa.array(_all_targets(corpora), pa.string()).dictionary_encode().indices.to_numpy()
+def _label_numbers(corpora: Sequence[ClipSet], first_labels: Sequence[str] = ()) -> Labels:
+    """Number the classes as they appear, after `first_labels`."""
+    numbers = {label: number for number, label in enumerate(first_labels)}
+    return np.fromiter((numbers.setdefault(label, len(numbers)) for label in _all_targets(corpora)), np.int32)
 
 
 def _measure_groups(corpora: Sequence[ClipSet], recipe: Recipe) -> dict[str, GroupSizes]:

@@ -1,8 +1,9 @@
 """Choosing a corpus's clips as a recipe asks, and reading each one's target."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.config.selection import Condition, read_balance, read_where
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.segment import NO_GROUP
+from klaam_pipeline.segment import NO_GROUP, group_name
 from klaam_pipeline.text.normalization import TextEdits
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def select_evaluation(
 def select(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe, *, for_training: bool) -> ClipSet:
     """Apply where and the limit on clips, and add each clip's target."""
     conditions = read_where(entry.where)
-    require_known_values([corpus.all_columns], conditions, corpus.name)
+    if corpus.known_columns is not None:
+        require_known_values([corpus.known_columns], conditions, corpus.name)
     corpus = matching(corpus, conditions + read_where(recipe.where))
     limit = recipe.max_train_samples if for_training else recipe.max_eval_samples
     if limit and limit < len(corpus.seconds):
@@ -47,7 +49,7 @@ def select(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe, *, for_training:
     balance = read_balance(entry.balance_by or recipe.balance_by) if for_training else None
     if balance:
         require_column(corpus.all_columns, balance.column, "balance_by", corpus.name)
-    return replace(corpus, targets=_targets(corpus, entry, recipe), balance=balance)
+    return replace(corpus, targets=read_targets(corpus, entry, recipe), balance=balance)
 
 
 def matching(corpus: ClipSet, conditions: Sequence[Condition]) -> ClipSet:
@@ -59,20 +61,26 @@ def matching(corpus: ClipSet, conditions: Sequence[Condition]) -> ClipSet:
     return corpus.select(rows)
 
 
-def _targets(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe) -> list[str]:
-    """Return each clip's label, or its text as the model is to write it."""
+def target_of(entry: CorpusEntry, recipe: Recipe) -> tuple[str, Callable[[Any], str]]:
+    """Return the column that the model predicts, and the function that makes a target of its cell."""
     if recipe.classifies:
-        column = recipe.label_column_of(entry) or ""
+        return recipe.label_column_of(entry) or "", group_name
+    edits = text_edits(recipe)
+    return "text", lambda text: edits.normalize(text, recipe.normalization)
+
+
+def read_targets(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe) -> Sequence[str]:
+    """Return each clip's label, or its text as the model is to write it."""
+    column, convert = target_of(entry, recipe)
+    if recipe.classifies:
         require_column(corpus.all_columns, column, "label_column", corpus.name)
         return corpus.group_names(column)
-    texts = corpus.column("text")
-    if not any(texts):
+    if not any(corpus.values(column)):
         raise InputError(
             f"{corpus.name}: has no transcripts; name their column with --text_column, make some with "
             "klaam-pipeline label, or train a classifier with --task classification"
         )
-    edits = text_edits(recipe)
-    return [edits.normalize(text, recipe.normalization) for text in texts]
+    return corpus.keep_targets(map(convert, corpus.values(column)))
 
 
 def _without_unlabelled(corpus: ClipSet) -> ClipSet:

@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 
 import numpy as np
 
@@ -25,20 +25,20 @@ Fault = tuple[str, str]  # a reason and a message
 _DIGIT = re.compile(r"\d")
 
 
-def text_faults(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) -> list[Fault | None]:
+def text_faults(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) -> Iterable[Fault | None]:
     """Return the first fault of each clip's transcript, if it has one."""
     frame_counts = _frame_counts(corpus.seconds, count_frames)
     clips = zip(corpus.targets, frame_counts, _written_faults(corpus, recipe), strict=True)
-    return [written_fault or _text_fault(text, frames) for text, frames, written_fault in clips]
+    return (written_fault or _text_fault(text, frames) for text, frames, written_fault in clips)
 
 
-def _written_faults(corpus: ClipSet, recipe: Recipe) -> Sequence[Fault | None]:
+def _written_faults(corpus: ClipSet, recipe: Recipe) -> Iterable[Fault | None]:
     """Return the faults that the recipe's drop_ keys name. Normalising may have hidden them."""
     if not (recipe.drop_unclear or recipe.drop_digits or recipe.drop_latin):
-        return [None] * len(corpus.targets)
+        return repeat(None, len(corpus.targets))
     edits = text_edits(recipe)
-    written_texts = map(edits.replace, corpus.column("text"))
-    return [_written_fault(*texts, recipe) for texts in zip(written_texts, corpus.targets, strict=True)]
+    written_texts = map(edits.replace, corpus.values("text"))
+    return (_written_fault(*texts, recipe) for texts in zip(written_texts, corpus.targets, strict=True))
 
 
 def _written_fault(written: str, normalized: str, recipe: Recipe) -> Fault | None:
@@ -80,13 +80,15 @@ def _can_align(text: str, frames: int) -> bool:
     return frames >= 2 * len(text) or frames >= ctc_frames_needed(text)
 
 
-def _frame_counts(seconds: Lengths, count_frames: FrameCounter, speed: float = 1.0) -> list[int]:
+def _frame_counts(seconds: Lengths, count_frames: FrameCounter, speed: float = 1.0) -> Iterable[int]:
     samples = np.rint(seconds * SAMPLE_RATE) / speed
-    return count_frames(samples.astype(np.int64)).tolist()
+    return map(int, count_frames(samples.astype(np.int64)))
 
 
-def limit_speeds(corpus: ClipSet, speeds: Sequence[float], count_frames: FrameCounter) -> ClipSet:
-    """Give each clip the highest of `speeds` that leaves CTC enough frames for its text."""
+def find_max_speeds(corpus: ClipSet, speeds: Sequence[float], count_frames: FrameCounter) -> Lengths | float:
+    """Return for each clip the highest of `speeds` that leaves CTC enough frames for its text."""
+    if max(speeds, default=1) <= 1:
+        return 1.0
     max_speeds = np.ones(len(corpus.seconds))
     for speed in sorted(speed for speed in speeds if speed > 1):
         frame_counts = _frame_counts(corpus.seconds, count_frames, speed)
@@ -99,7 +101,7 @@ def limit_speeds(corpus: ClipSet, speeds: Sequence[float], count_frames: FrameCo
             corpus.name,
             limited,
         )
-    return replace(corpus, max_speeds=max_speeds)
+    return max_speeds
 
 
 def _text_fault(text: str, frames: int) -> Fault | None:

@@ -14,7 +14,7 @@ from klaam_pipeline.clips.groups import MAX_SHOWN, measure_groups
 from klaam_pipeline.clips.prepared_folder import Manifest
 from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.clips.teachers import count_teachers
-from klaam_pipeline.corpora.hub_download import HUB_ID
+from klaam_pipeline.corpora.hub_listing import HUB_ID
 from klaam_pipeline.segment import Rejection
 
 CARD_NAME = "README.md"

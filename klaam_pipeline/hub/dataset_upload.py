@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,16 +12,19 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Audio, Dataset, Features
+from huggingface_hub import CommitOperationAdd
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.corpora.formats.parquet import PUSHED_KEY, PUSHED_VERSION
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.cards import CARD_NAME, dataset_card
 from klaam_pipeline.hub.repository import Repository
 
 logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 500 * 2**20
+SHARDS_PER_COMMIT = 50  # the Hub allows only so many commits an hour
 ROW_GROUP_CLIPS = 100  # the viewer reads a whole group for each page
 _SHARD_NAME = re.compile(r"data/(train|dev|test)-\d{5}-of-\d{5}-[0-9a-f]{16}\.parquet")
 
@@ -62,21 +66,32 @@ class DatasetUpload:
         return {shard.name: shard.estimated_bytes for shard in self.shards}
 
     def send(self, destination: Repository) -> None:
-        """Commit each shard that is not there yet. An earlier version stays whole until the last commit."""
+        """Send the shards that are not there yet. An earlier version stays whole until the last commit."""
         remote_files = destination.files()
         card_file = {CARD_NAME: self.card.encode()}
-        if CARD_NAME not in remote_files:
-            destination.commit("Add the dataset card", card_file)
+        first_card = {} if CARD_NAME in remote_files else card_file
         missing = [shard for shard in self.shards if shard.name not in remote_files]
+        uploaded: list[CommitOperationAdd] = []
         for number, shard in enumerate(missing, start=1):
+            if len(uploaded) == SHARDS_PER_COMMIT:
+                destination.commit(f"Add {len(uploaded)} shards", first_card, uploaded=uploaded)
+                uploaded = []
             logger.info("Sending %s (%d of %d)", shard.name, number, len(missing))
-            with TemporaryDirectory() as scratch:
-                file = Path(scratch, "shard.parquet")
-                self._write_shard(shard, file)
-                destination.commit(f"Add {shard.name}", {shard.name: file})
+            try:
+                uploaded.append(self._upload(shard, destination))
+            except (InputError, KeyboardInterrupt):
+                if uploaded:  # so that the next push need not send them again
+                    with suppress(InputError):
+                        destination.commit(f"Add {len(uploaded)} shards", first_card, uploaded=uploaded)
+                raise
         stale = sorted(name for name in remote_files - self.sizes.keys() if _SHARD_NAME.fullmatch(name))
-        if stale or CARD_NAME in remote_files:
-            destination.commit("Update the dataset card", card_file, delete=stale)
+        destination.commit("Add the dataset", card_file, stale, uploaded)
+
+    def _upload(self, shard: Shard, destination: Repository) -> CommitOperationAdd:
+        with TemporaryDirectory() as scratch:
+            file = Path(scratch, "shard.parquet")
+            self._write_shard(shard, file)
+            return destination.upload(shard.name, file)
 
     def _plan_shards(self, split: str, clips: Dataset) -> list[Shard]:
         count = min(math.ceil(clips.data.nbytes / SHARD_BYTES), len(clips))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from klaam_pipeline.config.load import load_recipe, to_yaml, with_metadata_files
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
-from klaam_pipeline.corpora.hub_download import is_hub_id
+from klaam_pipeline.corpora.hub_listing import is_hub_id
 from klaam_pipeline.hub.cards import CARD_NAME, CorpusResult, model_card
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.run_layout import (
@@ -108,6 +108,7 @@ def _without_local_paths(recipe: Recipe) -> Recipe:
         dataset_name=recipe.dataset_name and _shareable_path(recipe.dataset_name),
         data_root=".",
         cache_dir=None,
+        vocabulary_file=recipe.vocabulary_file and _shareable_path(recipe.vocabulary_file),
         noise_dir=recipe.noise_dir and _shareable_path(recipe.noise_dir),
         reverb_dir=recipe.reverb_dir and _shareable_path(recipe.reverb_dir),
         model_name_or_path=model if is_hub_id(model) else Path(model).name,

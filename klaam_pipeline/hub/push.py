@@ -12,14 +12,16 @@ from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.run_layout import is_finished_run
 
 
-def push(folder: Path, repo_id: str, public: bool, license: str | None, dry_run: bool) -> str:
+def push(
+    folder: Path, repo_id: str, public: bool, license: str | None, dry_run: bool, revision: str | None = None
+) -> str:
     """Push a folder, and return what to tell the user.
 
     A dry run returns the card and the files that would be sent. It needs no token and no network.
     """
     kind = _repository_kind(folder)
     if not dry_run:
-        return send(folder, Repository(repo_id, kind, public=public), license)
+        return send(folder, Repository(repo_id, kind, public=public, revision=revision), license)
     upload = _plan_upload(folder, repo_id, license)
     sizes = upload.sizes | {CARD_NAME: len(upload.card)}
     table = terminal.table(["file", "MB"], [(name, f"{size / 1e6:,.1f}") for name, size in sizes.items()])

@@ -1,26 +1,19 @@
 """Checking a repository on the Hub, and committing files to it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from http import HTTPStatus
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, RepositoryNotFoundError
-from huggingface_hub.utils import httpx, validate_repo_id
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import validate_repo_id
 
+from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.errors import HubUnreachableError, InputError
 
-_MAX_CAUSE_CHARACTERS = 300
-_NO_ANSWER = (
-    httpx.NetworkError,
-    httpx.TimeoutException,
-    httpx.ProxyError,
-    httpx.RemoteProtocolError,
-    OfflineModeIsEnabled,
-)
-# A gateway sends these when the Hub behind it is down.
-_OUTAGE_STATUSES = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
+Result = TypeVar("Result")
+
+_RESUME = "run the same push again to resume it"
 
 
 class Repository:
@@ -30,49 +23,93 @@ class Repository:
     raises HubUnreachableError if the Hub does not answer, and InputError if it refuses.
     """
 
-    def __init__(self, repo_id: str, kind: str, *, public: bool, token: str | None = None) -> None:
+    def __init__(
+        self, repo_id: str, kind: str, *, public: bool, revision: str | None = None, token: str | None = None
+    ) -> None:
         self.repo_id = repo_id
         self.public = public
         self._kind = kind
+        self._revision = revision
+        self._has_branch = revision is None
         token = token or get_token()
         if not token:
             raise InputError(
                 "there is no Hugging Face token; run `hf auth login`, or set HF_TOKEN to one that may write"
             )
         self._api = HfApi(token=token)
-        with self._explain_failure("check the id and your token"):
-            validate_repo_id(repo_id)
-            user = self._api.whoami()
-            if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-                raise InputError("the Hugging Face token may only read; log in with one that may write")
-            if "/" not in repo_id:
-                self.repo_id = f"{user['name']}/{repo_id}"
-            self._exists = self._check_visibility()
+        self._exists = self._call(self._check_access, "check the id and your token")
 
     def __str__(self) -> str:
         prefix = "datasets/" if self._kind == "dataset" else ""
-        return f"{self._api.endpoint}/{prefix}{self.repo_id}"
+        branch = f"/tree/{self._revision}" if self._revision else ""
+        return f"{self._api.endpoint}/{prefix}{self.repo_id}{branch}"
 
     def files(self) -> set[str]:
-        """Return the paths of the files that the repository holds now."""
-        if not self._exists:
-            return set()
-        with self._explain_failure("check that your token may read the repository"):
+        """Return the paths of the files that the branch holds now, or that a new one will start with."""
+        return (
+            self._call(self._list_files, "check that your token may read the repository")
+            if self._exists
+            else set()
+        )
+
+    def upload(self, name: str, content: Path) -> CommitOperationAdd:
+        """Send a file ahead of its commit, after which it may be deleted here."""
+        self._call(self._create, _RESUME)
+        addition = CommitOperationAdd(name, content)
+        self._call(
+            lambda: self._api.preupload_lfs_files(
+                self.repo_id, [addition], repo_type=self._kind, revision=self._revision
+            ),
+            _RESUME,
+        )
+        if isinstance(addition.path_or_fileobj, str | Path):  # the Hub takes so small a file with the commit
+            return CommitOperationAdd(name, content.read_bytes())
+        return addition
+
+    def commit(
+        self,
+        message: str,
+        add: Mapping[str, Path | bytes],
+        delete: Sequence[str] = (),
+        uploaded: Sequence[CommitOperationAdd] = (),
+    ) -> None:
+        """Add and delete files in one commit, after creating the repository and the branch if need be."""
+        self._call(self._create, _RESUME)
+        additions = [*uploaded, *(CommitOperationAdd(name, content) for name, content in add.items())]
+        operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, delete)]
+        self._call(
+            lambda: self._api.create_commit(
+                self.repo_id,
+                operations,
+                commit_message=message,
+                repo_type=self._kind,
+                revision=self._revision,
+            ),
+            _RESUME,
+        )
+
+    def _check_access(self) -> bool:
+        validate_repo_id(self.repo_id)
+        user = self._api.whoami()
+        if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise InputError("the Hugging Face token may only read; log in with one that may write")
+        if "/" not in self.repo_id:
+            self.repo_id = f"{user['name']}/{self.repo_id}"
+        return self._check_visibility()
+
+    def _list_files(self) -> set[str]:
+        try:
+            return set(self._api.list_repo_files(self.repo_id, repo_type=self._kind, revision=self._revision))
+        except RevisionNotFoundError:
             return set(self._api.list_repo_files(self.repo_id, repo_type=self._kind))
 
-    def commit(self, message: str, add: Mapping[str, Path | bytes], delete: Sequence[str] = ()) -> None:
-        """Add and delete files in one commit, after creating the repository if there is none."""
-        with self._explain_failure("run the same push again to resume it"):
-            if not self._exists:
-                self._api.create_repo(
-                    self.repo_id, repo_type=self._kind, private=not self.public, exist_ok=True
-                )
-                self._exists = self._check_visibility()  # someone may have made it in the meantime
-            additions = [CommitOperationAdd(name, content) for name, content in add.items()]
-            deletions = [CommitOperationDelete(name) for name in delete]
-            self._api.create_commit(
-                self.repo_id, [*additions, *deletions], commit_message=message, repo_type=self._kind
-            )
+    def _create(self) -> None:
+        if not self._exists:
+            self._api.create_repo(self.repo_id, repo_type=self._kind, private=not self.public, exist_ok=True)
+            self._exists = self._check_visibility()  # someone may have made it in the meantime
+        if self._revision and not self._has_branch and not self._revision.startswith("refs/"):
+            self._api.create_branch(self.repo_id, branch=self._revision, repo_type=self._kind, exist_ok=True)
+            self._has_branch = True
 
     def _check_visibility(self) -> bool:
         """Refuse a private push to a public repository, and return whether the repository exists.
@@ -91,29 +128,17 @@ class Repository:
         self.public = not is_private
         return True
 
-    @contextmanager
-    def _explain_failure(self, advice: str) -> Iterator[None]:
-        """Turn the client's errors into ours. `advice` is for when the Hub answered."""
+    def _call(self, request: Callable[[], Result], advice: str) -> Result:
+        """Make a request, with retries, and turn the client's errors into ours. `advice` is for a refusal."""
         try:
-            yield
+            return hub_errors.with_retries(request)
         except InputError:
             raise
         except Exception as error:  # the client's errors share no base class
-            cause = " ".join(str(error.__cause__ or error).split())[:_MAX_CAUSE_CHARACTERS]
-            if _is_unreachable(error):
+            cause = hub_errors.describe(error)
+            if hub_errors.is_outage(error):
                 raise HubUnreachableError(
                     f"{self.repo_id}: the Hugging Face Hub cannot be reached ({cause}); "
                     "check the connection, then run the same push again"
                 ) from error
             raise InputError(f"{self.repo_id}: the push failed ({cause}); {advice}") from error
-
-
-def _is_unreachable(error: BaseException | None) -> bool:
-    """Return whether an error, or one that it wraps, means that the Hub gave no answer."""
-    while error is not None:
-        if isinstance(error, HfHubHTTPError):
-            return error.response.status_code in _OUTAGE_STATUSES
-        if isinstance(error, _NO_ANSWER):
-            return True
-        error = error.__cause__
-    return False

@@ -45,6 +45,15 @@ def require_room(batch_seconds: float, longest: float) -> None:
         )
 
 
+def even_order(count: int, rng: np.random.Generator) -> Rows:
+    """Return an order in which to visit sorted items, along the golden-ratio sequence.
+
+    Every stretch of it has its share of small and large ones, which a shuffle gives only on average.
+    """
+    positions = (rng.random() + _GOLDEN_RATIO * np.arange(count)) % 1
+    return positions.argsort().argsort()
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Packing:
     """An epoch's clips packed into batches: batch i is `order[edges[i] : edges[i + 1]]`."""
@@ -133,10 +142,7 @@ class BucketBatchSampler:
         """Yield the batches of any epoch, as arrays of row numbers."""
         packing = self._pack_epoch(epoch)
         edges = _halve_batches(packing, self._lengths, self._batch_count)
-        # Batches stand in order of length. Visiting them along the golden-ratio sequence gives every
-        # stretch of the epoch its share of long and short clips, which a shuffle does only on average.
-        positions = (packing.rng.random() + _GOLDEN_RATIO * np.arange(self._batch_count)) % 1
-        for batch in positions.argsort().argsort():
+        for batch in even_order(self._batch_count, packing.rng):  # they stand in order of length
             yield packing.order[edges[batch] : edges[batch + 1]]
 
     def _pack_epoch(self, epoch: int) -> _Packing:

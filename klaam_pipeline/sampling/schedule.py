@@ -17,7 +17,7 @@ from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows,
 from klaam_pipeline.sampling.label_mixing import Labels, mixed_batches
 
 MAX_BATCHES = 100_000_000  # of 200 s, these are over five million hours
-_POOL_BATCHES = (8, 50)  # the least and the most that a classifier's batches are sorted within
+POOL_BATCHES = (8, 50)  # the least and the most that a classifier's batches are sorted within
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class _MixedStream:
         by_seconds = self.lengths[rows].sum() / self.batching.batch_seconds
         batches = max(by_seconds, len(rows) / (self.batching.max_clips or len(rows)))
         most_passes = max(self.span * stream.share / stream.size for stream in self.streams)
-        return max(int(batches / np.clip(batches / most_passes, *_POOL_BATCHES)), 1)
+        return max(int(batches / np.clip(batches / most_passes, *POOL_BATCHES)), 1)
 
 
 class Schedule:
@@ -211,7 +211,6 @@ class Schedule:
         self.shares = shares
         self.batching = batching
         self.mix_by = mix_by
-        self.labels = labels
         self.lengths = np.concatenate(corpora)
         corpus_numbers = np.arange(len(corpora), dtype=np.min_scalar_type(len(corpora)))
         self.corpus_of_row = np.repeat(corpus_numbers, [len(lengths) for lengths in corpora])
@@ -241,7 +240,7 @@ class Schedule:
         epoch_clips = sum(span * stream.share / stream.size * len(stream.lengths) for stream in streams)
         self.steps_per_epoch = epoch_batches / batching.step_batches
 
-        _require_plannable(max_steps * batching.step_batches if max_steps else epochs * epoch_batches)
+        require_few_batches(max_steps * batching.step_batches if max_steps else epochs * epoch_batches)
         if max_steps:
             self._end_time = math.inf
             self._batch_count = max_steps * batching.step_batches
@@ -278,7 +277,7 @@ class Schedule:
         )
 
 
-def _require_plannable(batches: float) -> None:
+def require_few_batches(batches: float) -> None:
     if batches > MAX_BATCHES:
         raise InputError(
             f"the run would have {batches:,.0f} batches on all devices, over the limit of {MAX_BATCHES:,}; "

@@ -9,9 +9,9 @@ import torch
 from transformers import TrainingArguments
 
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.devices import find_accelerator
-from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training.checkpoints.resume import ResumePoint
 from klaam_pipeline.training.model_setup import COMPILE_KEYS
 from klaam_pipeline.training.precision import precision_arguments
@@ -67,7 +67,7 @@ def count_loader_workers() -> int:
 
 
 def apply_schedule(
-    args: TrainingArguments, recipe: Recipe, schedule: Schedule, layerdrop: float, start: ResumePoint
+    args: TrainingArguments, recipe: Recipe, schedule: AnySchedule, layerdrop: float, start: ResumePoint
 ) -> None:
     """Set the arguments that depend on the planned steps, the model and the checkpoint to resume from."""
     args.max_steps = schedule.steps

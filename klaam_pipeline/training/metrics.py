@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from klaam_pipeline import terminal
+from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.sampling.bucketing import Rows
-from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training.loader.batches import Contents
 from klaam_pipeline.training.validation_results import BLANKS_ADVICE
 
@@ -70,7 +70,7 @@ class TrainingMetrics(TrainerCallback):
 
     def __init__(
         self,
-        schedule: Schedule,
+        schedule: AnySchedule,
         corpus_names: Sequence[str],
         clip_ids: Callable[[Rows], list[str]],
         sums: RunningSums,
@@ -158,9 +158,8 @@ class TrainingMetrics(TrainerCallback):
             per_clip["zeroed_clips"] = contents.unalignable
             if contents.unalignable.any():
                 self._zeroed_ids += self._clip_ids(contents.rows[contents.unalignable])
-        corpus_of_clip = self._schedule.corpus_of_row[contents.rows]
         for key, values in per_clip.items():
-            totals = np.bincount(corpus_of_clip, values, minlength=len(self._corpus_names)).tolist()
+            totals = np.bincount(contents.corpora, values, minlength=len(self._corpus_names)).tolist()
             self._add(
                 {f"{key}/{name}": total for name, total in zip(self._corpus_names, totals, strict=True)}
             )
@@ -183,7 +182,7 @@ class TrainingMetrics(TrainerCallback):
         unit = self._schedule.mix_by
         for name in self._corpus_names:
             label = terminal.printable(name)
-            metrics[f"share_{label}"] = run[f"{unit}/{name}"] / run[unit]
+            metrics[f"share_{label}"] = _ratio(run, f"{unit}/{name}", unit)
             if sums.get(f"labels/{name}"):
                 metrics[f"loss_{label}"] = _ratio(sums, f"loss/{name}", f"labels/{name}")
         return metrics

@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments, set_seed
 
 from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data import revisions
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.load import load_data
-from klaam_pipeline.data.plan import make_schedule, summarize
+from klaam_pipeline.data.plan import longest_seconds, make_schedule, summarize
+from klaam_pipeline.data.streamed.windows import Screening, require_cache_space
 from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
@@ -32,6 +35,7 @@ from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
 from klaam_pipeline.training.model_setup import place_model, prepare_model
 from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.progress import hide_weight_bars
+from klaam_pipeline.training.rejected_clips import RejectedClips
 from klaam_pipeline.training.result import TrainingRun
 from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
 from klaam_pipeline.training.runtime.memory_probe import MemoryProbe, Workload
@@ -41,6 +45,7 @@ from klaam_pipeline.training.tasks.recognition import Recognition
 from klaam_pipeline.training.tasks.task import Task
 from klaam_pipeline.training.trainer import SpeechTrainer
 from klaam_pipeline.training.validation import Validator
+from klaam_pipeline.training.vocabulary_file import warn_of_unread_targets
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +78,8 @@ def build_trainer(
 ) -> SpeechTrainer | None:
     """Return a trainer that is ready for its next step, or None if output_dir holds this run, finished."""
     folder = Path(args.output_dir)
+    commits = gather_object([revisions.find_commits(recipe)])[0]  # the Hub may change between two ranks
+    recipe = revisions.pin(recipe, commits)
     set_seed(args.seed)
     task = Classification(recipe) if recipe.classifies else Recognition(recipe)
     model = task.model
@@ -85,8 +92,9 @@ def build_trainer(
     augmentation = Augmentation.of(recipe)
     train, left_out = select_trainable(train, recipe, featurizer.count_frames)
     vocabulary = task.fit_head(train, evaluation)
+    warn_of_unread_targets(train, recipe)
     prepare_model(model, args, recipe)
-    model.config.klaam_pipeline["longest_clip_seconds"] = _longest_seconds(train)
+    model.config.klaam_pipeline["longest_clip_seconds"] = longest_seconds(train, recipe)
 
     settings = collect_settings(
         recipe,
@@ -95,6 +103,7 @@ def build_trainer(
         evaluation=evaluation,
         vocabulary=vocabulary,
         augmentation=augmentation,
+        commits=commits,
     )
     start = find_resume_point(folder, recipe, settings)
     if start.finished:
@@ -108,7 +117,9 @@ def build_trainer(
     else:
         record = RunRecord(settings=settings, batch_seconds=batch_seconds)
 
-    schedule = make_schedule(recipe, train, args.world_size, batch_seconds)
+    require_cache_space(train, recipe)
+    screening = Screening(count_frames=featurizer.count_frames, outputs=vocabulary)
+    schedule = make_schedule(recipe, train, args.world_size, batch_seconds, screening)
     apply_schedule(args, recipe, schedule, parts_of(model).config.layerdrop, start)
     train_cache, eval_cache = _cache_layers(recipe, args, model, featurizer, train, evaluation)
     if args.should_save:
@@ -125,9 +136,10 @@ def build_trainer(
         args=args,
         recipe=recipe,
         schedule=schedule,
-        batches=Batches(train, task.collate, augmentation, args.seed, train_cache),
+        batches=Batches(train, task.collate, augmentation, args.seed, train_cache, recipe),
         validator=validator,
         record=record,
+        rejected=RejectedClips.of(train, args, screening.left_out, is_resumed=bool(start.record)),
         callbacks=callbacks,
     )
 
@@ -183,13 +195,14 @@ def _fit_to_memory(
 ) -> float:
     """Return the recipe's batch_seconds if its worst batches fit, or for auto the most that fits."""
     if recipe.batch_seconds != "auto":
-        require_room(recipe.batch_seconds, _longest_seconds(train))
+        require_room(recipe.batch_seconds, longest_seconds(train, recipe))
     training = Workload.of(
         train,
         max_clips=recipe.training_arguments.get("per_device_train_batch_size"),
         is_training=True,
         slowest_speed=min(recipe.speed_perturbation or [1.0]),
         cached_layers=recipe.cached_layers,
+        longest=longest_seconds(train, recipe),
     )
     workloads = []
     if args.do_train or not evaluation:
@@ -233,11 +246,13 @@ def _hub_repository(recipe: Recipe, folder: Path) -> Repository | None:
         return None
     repo_id = arguments.get("hub_model_id") or folder.resolve().name
     is_public = arguments["hub_private_repo"] is False
-    return Repository(repo_id, "model", public=is_public, token=arguments.get("hub_token"))
-
-
-def _longest_seconds(corpora: Sequence[ClipSet]) -> float:
-    return float(max(corpus.played_seconds.max() for corpus in corpora))
+    return Repository(
+        repo_id,
+        "model",
+        public=is_public,
+        revision=arguments.get("hub_revision"),
+        token=arguments.get("hub_token"),
+    )
 
 
 def _require_scorable(evaluation: Sequence[ClipSet], args: TrainingArguments) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import (
@@ -22,9 +23,9 @@ from transformers import (
 )
 
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.errors import OutOfMemoryError
+from klaam_pipeline.data.plan import AnySchedule
+from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
-from klaam_pipeline.sampling.schedule import Schedule
 from klaam_pipeline.training.checkpoints.averaging import Averager
 from klaam_pipeline.training.checkpoints.best_model import BestModelTracker
 from klaam_pipeline.training.checkpoints.restoring import ApplyArgumentsOnResume
@@ -35,6 +36,7 @@ from klaam_pipeline.training.loader.collator import Batch
 from klaam_pipeline.training.metrics import BatchOutcome, TrainingMetrics, copy_to_host
 from klaam_pipeline.training.nan_guard import NanGuard
 from klaam_pipeline.training.progress import ProgressDisplay
+from klaam_pipeline.training.rejected_clips import RejectedClips
 from klaam_pipeline.training.runtime.launch_checks import require_supported_fsdp
 from klaam_pipeline.training.runtime.signals import StopRequest
 from klaam_pipeline.training.runtime.stopping import GracefulStop, Interrupted
@@ -54,10 +56,11 @@ class SpeechTrainer(TrainerWithHooks):
         task: Task,
         args: TrainingArguments,
         recipe: Recipe,
-        schedule: Schedule,
+        schedule: AnySchedule,
         batches: Batches,
         validator: Validator | None,
         record: RunRecord,
+        rejected: RejectedClips | None = None,
         callbacks: Sequence[TrainerCallback] = (),
     ) -> None:
         self.task = task
@@ -68,6 +71,9 @@ class SpeechTrainer(TrainerWithHooks):
         self._recipe = recipe
         self._schedule = schedule
         self._record = record
+        self._rejected = rejected  # only a run that streams has any
+        self._bookmark = record.bookmark
+        self._saved_step = record.step
         self._first_seed = int(np.random.SeedSequence(args.seed).generate_state(1)[0])
         self._step_outcomes: list[BatchOutcome] = []
         self._stop_votes = torch.zeros(())  # ranks that had been asked to stop when the step began
@@ -84,6 +90,8 @@ class SpeechTrainer(TrainerWithHooks):
         ordered = [ApplyArgumentsOnResume(), self._metrics, *callbacks, self._display, self._best_model]
         if self._averager:
             ordered.append(self._averager)
+        if rejected is not None:
+            ordered.append(rejected)
         ordered += [self._nan_guard, self._graceful_stop]
 
         args.disable_tqdm = True  # Trainer then adds its plain printer, which is removed below
@@ -106,7 +114,13 @@ class SpeechTrainer(TrainerWithHooks):
                 f"{self.args.device}: ran out of memory in step {self.state.global_step + 1}, though the "
                 "worst batches fitted at the start; end what else uses it, or add --gradient_checkpointing"
             ) from error
-        return _with_prefix("train", {"runtime": runtime, **self._metrics.run_metrics()})
+        finally:
+            self.train_dataset.fetcher.stop()
+        metrics = {"runtime": runtime, **self._metrics.run_metrics()}
+        if self._rejected is not None:
+            self._rejected.flush()
+            metrics["rejected_rows"] = len(self._rejected)
+        return _with_prefix("train", metrics)
 
     def has_steps_left(self) -> bool:
         is_complete = self.state.global_step >= self.state.max_steps
@@ -114,18 +128,54 @@ class SpeechTrainer(TrainerWithHooks):
 
     def get_train_dataloader(self) -> DataLoader[Batch]:
         # Not through accelerator.prepare: the batches are already divided, and it repeats some to even out.
-        share = RankShare(self._schedule, self.args.process_index, self.args.world_size, self._record.step)
+        share = RankShare(
+            self._schedule,
+            self.args.process_index,
+            self.args.world_size,
+            self._record.step,
+            self._record.bookmark,
+        )
         return make_loader(self.train_dataset, share, self.args)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor]:
         """Return a step's batches and its label count on all ranks. The stop votes travel with the count."""
-        batches = list(islice(epoch_iterator, num_batches))
+        if self._rejected is None:
+            batches = list(islice(epoch_iterator, num_batches))
+        else:
+            batches = self._stream_step(islice(epoch_iterator, num_batches), self._rejected, device)
         rank_labels = sum(int(batch["contents"].labels.sum()) for batch in batches)
         counts = upload(torch.tensor([rank_labels, int(self.stop_request.is_set())]), device)
         step_labels, self._stop_votes = self.accelerator.reduce(counts, "sum")
-        return batches, step_labels
+        return batches, step_labels.clamp(min=1)  # every streamed clip of a step may have been rejected
+
+    def _stream_step(
+        self, loading: Iterator[Batch], rejected: RejectedClips, device: torch.device
+    ) -> list[Batch]:
+        """Return a step's batches. If any rank cannot get its own, all save the last step and stop."""
+        batches = []
+        failure = None
+        try:
+            batches = list(loading)
+        except InputError as error:
+            failure = error
+        is_shared = self.args.world_size > 1
+        if (
+            self.accelerator.reduce(torch.tensor(int(bool(failure)), device=device), "sum")
+            if is_shared
+            else failure
+        ):
+            failures = gather_object([failure and (type(failure), str(failure))])
+            kind, message = next(filter(None, failures))
+            if self.state.global_step > self._saved_step:
+                self.write_checkpoint()
+            raise kind(f"{message}. The run is saved at step {self.state.global_step}, and resumes there")
+        for batch in batches:
+            rejected.add(batch["contents"].rejected)
+        if batches:
+            self._bookmark = batches[0]["contents"].bookmark
+        return batches
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         on_device = to_device(inputs, self.args.device)  # Trainer's copy would wait for the device
@@ -225,11 +275,15 @@ class SpeechTrainer(TrainerWithHooks):
             self.task.save_preprocessor(Path(output_dir))
 
     def write_checkpoint(self) -> None:
+        if self._rejected is not None:
+            self._rejected.flush()
+        self._saved_step = self.state.global_step
         record = replace(
             self._record,
             step=self.state.global_step,
             sums=self._metrics.gather(),
             evaluation_due=self._graceful_stop.evaluation_due,
+            bookmark=self._bookmark,
         )
         save_checkpoint(self, record, self._averager, self._recipe.training_arguments["save_total_limit"])
         self._metrics.restart_clock()

@@ -1,5 +1,6 @@
 # Common Voice Arabic: sentences read by volunteers. CC0.
-# Download it through https://commonvoice.mozilla.org/ar, whose terms of use also apply.
+# It is no longer on the Hugging Face Hub. Download it from the Mozilla Data Collective, whose terms of use
+# also apply: https://datacollective.mozillafoundation.org
 # CORPUS_DIR holds clips/, train.tsv and dev.tsv, or is a folder above them.
 model_name_or_path: facebook/wav2vec2-xls-r-300m
 train:

@@ -55,11 +55,11 @@ def test_a_mistake_gets_one_message_and_exit_code_2(cli, tmp_path, monkeypatch, 
 def test_plan_reads_dataset_name_with_corpus_flags_and_warns_once(cli, tmp_path):
     recording(tmp_path / "c/a.wav")
     write_rows(tmp_path / "c/a.jsonl", [{"audio": "a.wav", "kalam": "نعم"}])
-    flags = ["--text_column=kalam", "--model=base", "--hub_revision=v2", f"--cache_dir={tmp_path}/cache"]
+    flags = ["--text_column=kalam", "--model=base", "--hub_strategy=end", f"--cache_dir={tmp_path}/cache"]
     code, out, err = cli("plan", "--json", "--dataset_name", tmp_path / "c", *flags)
     assert code == 0
     assert json.loads(out)["corpora"][0]["clips"] == 1
-    assert err.count("warning: --hub_revision: hub_revision has no effect") == 1
+    assert err.count("warning: --hub_strategy: hub_strategy has no effect") == 1
 
 
 def test_a_data_file_cannot_steer_the_terminal(cli, tmp_path):

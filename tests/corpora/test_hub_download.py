@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import HfApi, constants
 
 from klaam_pipeline import InputError, build_dataset
+from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.errors import HubUnreachableError
 
 
@@ -16,6 +17,7 @@ def error_from_port(monkeypatch, tmp_path):
     def build(port, *, offline=False):
         url = f"http://127.0.0.1:{port}"
         monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(hub_errors, "RETRY_SECONDS", (0,))
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)

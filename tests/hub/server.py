@@ -5,13 +5,17 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_loopback"
 REPO = r"(?P<repo>[^/]+/[^/]+?)"
+API = rf"/api/(?P<kind>datasets|models)/{REPO}"
+REVISION = r"(?P<revision>[^/]+)"
 
 
+@lru_cache(maxsize=1024)
 def sha1(content):
     return hashlib.sha1(content).hexdigest()
 
@@ -22,6 +26,13 @@ class Repo:
 
     private: bool
     files: dict = field(default_factory=dict)
+    gated: bool = False
+    revisions: dict = field(default_factory=dict)  # other branches and earlier commits, each a Repo
+
+    def at(self, revision):
+        """Return the repository at a revision, or None. A commit that was once served stays there."""
+        self.revisions.setdefault(self.commit, Repo(self.private, dict(self.files), self.gated))
+        return self if revision in (None, "main") else self.revisions.get(revision)
 
     @property
     def commit(self):
@@ -32,15 +43,20 @@ class Repo:
 class Hub(ThreadingHTTPServer):
     """The server, and the state that tests set up and inspect."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    request_queue_size = 128
+
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # by kind and id
         self.blobs = {}
         self.uploads = 0  # of large files; the server never says that it already has one
         self.failing_upload = None  # the number of an upload to refuse
         self.downloads = []
+        self.bytes_sent = 0  # of files
+        self.commits = 0
         self.is_down = False
+        self.fault = lambda _method, _path: None  # may give a status and its headers, or "drop"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -53,18 +69,22 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.server.is_down:
             return self.refuse(503, "ServiceUnavailable")
+        if fault := self.server.fault(self.command, self.path):
+            return None if fault == "drop" else self.send({"error": "Slow down, please"}, *fault)
         routes = {
             "/api/whoami-v2": self.whoami,
             "/api/validate-yaml": lambda: self.send({}),
             "/api/repos/create": self.create,
             "/blobs/(?P<oid>.+)": self.upload,
             rf"/(?P<kind>datasets/)?{REPO}\.git/info/lfs/objects/batch": self.batch,
-            rf"/api/(?P<kind>datasets|models)/{REPO}/preupload/.+": self.preupload,
-            rf"/api/(?P<kind>datasets|models)/{REPO}/commit/.+": self.commit,
-            rf"/api/(?P<kind>datasets|models)/{REPO}/tree/[^/]+/?(?P<folder>.*)": self.tree,
-            rf"/api/(?P<kind>datasets|models)/{REPO}/paths-info/.+": self.paths,
-            rf"/api/(?P<kind>datasets|models)/{REPO}(/revision/.+)?": self.info,
-            rf"/(?P<kind>datasets/)?{REPO}/resolve/[^/]+/(?P<name>.+)": self.resolve,
+            rf"{API}/preupload/{REVISION}": self.preupload,
+            rf"{API}/commit/{REVISION}": self.commit,
+            rf"{API}/branch/(?P<name>.+)": self.branch,
+            rf"{API}/auth-check": self.check_access,
+            rf"{API}/tree/{REVISION}/?(?P<folder>.*)": self.tree,
+            rf"{API}/paths-info/{REVISION}": self.paths,
+            rf"{API}(/revision/{REVISION})?": self.info,
+            rf"/(?P<kind>datasets/)?{REPO}/resolve/{REVISION}/(?P<name>.+)": self.resolve,
         }
         for pattern, answer in routes.items():
             if match := re.fullmatch(pattern, unquote(urlsplit(self.path).path)):
@@ -75,6 +95,9 @@ class Handler(BaseHTTPRequestHandler):
                     self.repo = self.server.repos.get((kind, self.repo_id))
                     if self.repo is None or (self.repo.private and not self.is_authorized()):
                         return self.refuse(404, "RepoNotFound")
+                    self.repo = self.repo.at(parameters.pop("revision", None))
+                    if self.repo is None:
+                        return self.refuse(404, "RevisionNotFound")
                 return answer(**parameters)
         return self.refuse(404, "EntryNotFound")
 
@@ -111,7 +134,15 @@ class Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": name} for name in self.repo.files]
         self.send(
             {"id": self.repo_id, "sha": self.repo.commit, "private": self.repo.private, "siblings": siblings}
+            | {"gated": self.repo.gated and "manual"}
         )
+
+    def check_access(self):
+        return self.refuse(403, "GatedRepo") if self.repo.gated else self.send({})
+
+    def branch(self, name):
+        self.repo.revisions.setdefault(name, Repo(self.repo.private, dict(self.repo.files)))
+        self.send({})
 
     def entries(self):
         folders = set()
@@ -141,8 +172,10 @@ class Handler(BaseHTTPRequestHandler):
             self.server.downloads.append(name)
         headers = {"ETag": f'"{sha1(content)}"', "X-Repo-Commit": self.repo.commit}
         if byte_range := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.send(content[int(byte_range[1]) : int(byte_range[2]) + 1], 206, headers)
-        return self.send(content, 200, headers)
+            content = content[int(byte_range[1]) : int(byte_range[2]) + 1]
+        if self.command == "GET":
+            self.server.bytes_sent += len(content)
+        return self.send(content, 206 if byte_range else 200, headers)
 
     def preupload(self):
         files = [
@@ -169,6 +202,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.send({})
 
     def commit(self):
+        self.server.commits += 1
         for line in map(json.loads, self.body.splitlines()):
             kind, value = line["key"], line["value"]
             if kind == "deletedFile":

@@ -7,12 +7,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.clips.leases import is_held
 from klaam_pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_PROCESSES = "processes"
+
+
+def hidden_folder(folder: Path) -> Path:
+    """Return where a folder's shards gather until it is finished."""
+    return folder.with_name(f".{folder.name}.klaam")
+
+
+def is_being_prepared(folder: Path) -> bool:
+    return any(map(is_held, (hidden_folder(folder) / _PROCESSES).glob("*")))
 
 
 class Workspace:
@@ -21,13 +33,13 @@ class Workspace:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder = folder
         self._fingerprint = fingerprint
-        self._hidden = folder.with_name(f".{folder.name}.klaam")
+        self._hidden = hidden_folder(folder)
         self.shards = self._hidden / "parts"
         self._draft = self._hidden / "draft"
         self._earlier = self._hidden / "earlier"  # the output that the draft replaces
         self._lock = FileLock(folder.with_name(f".{folder.name}.lock"))
         # Each process holds a lock of its own while it works here, named for its settings.
-        self._processes = self._hidden / "processes"
+        self._processes = self._hidden / _PROCESSES
         self._presence = FileLock(self._processes / f"{fingerprint}.{uuid.uuid4().hex}")
 
     @contextmanager
@@ -74,15 +86,11 @@ class Workspace:
 
     def _require_no_other_settings(self) -> None:
         for file in self._processes.glob("*"):
-            if not file.name.startswith(self._fingerprint):
-                try:
-                    with FileLock(file, timeout=0):  # it is free if its process has ended
-                        pass
-                except Timeout:
-                    raise InputError(
-                        f"{self.folder}: another process is preparing it, with other settings or another "
-                        "corpus; wait for that one, or give another output_dir"
-                    ) from None
+            if not file.name.startswith(self._fingerprint) and is_held(file):
+                raise InputError(
+                    f"{self.folder}: another process is preparing it, with other settings or another "
+                    "corpus; wait for that one, or give another output_dir"
+                )
 
     def _discard(self) -> None:
         # Renamed first, so that a worker elsewhere finds all the shards or no folder at all.

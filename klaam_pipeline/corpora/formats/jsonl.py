@@ -13,7 +13,7 @@ from klaam_pipeline.segment import AudioRef, Row, RowError
 
 _KEY = re.compile(r'"([^"\\]{1,80})"\s*:')
 # In a tarred NeMo corpus, further segments of one file are listed as name-sub1.wav and so on.
-_NEMO_REPEAT = re.compile(r"-sub\d+(?=\.\w+$)")
+NEMO_REPEAT = re.compile(r"-sub\d+(?=\.\w+$)")
 
 
 def find(source: Source) -> list[Path]:
@@ -44,9 +44,9 @@ def _locate(source: Source, file: Path, written: str) -> AudioRef:
     try:
         return source.audio.at(written, file)
     except RowError:
-        if not _NEMO_REPEAT.search(written):
+        if not NEMO_REPEAT.search(written):
             raise
-        audio = source.audio.at(_NEMO_REPEAT.sub("", written), file)
+        audio = source.audio.at(NEMO_REPEAT.sub("", written), file)
         if audio.member is None:
             raise
         return audio

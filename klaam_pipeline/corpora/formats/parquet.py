@@ -28,7 +28,7 @@ def read(source: Source) -> Iterator[Row]:
     for file in find(source):
         try:
             with pq.ParquetFile(file) as parquet:
-                read_rows = _read_pushed if _pushed_settings(file, parquet) else _read_other
+                read_rows = _read_pushed if pushed_settings(file, parquet) else read_other
                 rows = list(read_rows(source, file, parquet))
         except (pa.ArrowException, OSError) as error:
             message = f"cannot be read ({str(error).splitlines()[0]}); download it again"
@@ -41,14 +41,14 @@ def pushed_bounds(source: Source) -> tuple[float, float] | None:
     for file in find(source):
         try:
             with pq.ParquetFile(file) as parquet:
-                settings = _pushed_settings(file, parquet)
+                settings = pushed_settings(file, parquet)
         except (pa.ArrowException, OSError):
             continue
         return (settings["min_seconds"], settings["max_seconds"]) if settings else None
     return None
 
 
-def _pushed_settings(file: Path, parquet: pq.ParquetFile) -> dict[str, Any]:
+def pushed_settings(file: Path, parquet: pq.ParquetFile) -> dict[str, Any]:
     """Return what `push` stored in a file. It is empty for any other file."""
     # Not in the schema's metadata, which datasets carries into files that hold other rows.
     metadata = parquet.metadata.metadata or {}
@@ -75,7 +75,7 @@ def _read_pushed(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterato
         yield prepared_rows.restore(segment, record, record["text"])
 
 
-def _read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:
+def read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:
     """Read a file that `push` did not write, by the names of its columns."""
     schema = parquet.schema_arrow
     columns = require_columns(file, tuple(schema.names), source.options, "audio", "text")
@@ -83,7 +83,7 @@ def _read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator
     audio_type = schema.field(audio_column).type
     wanted = dict.fromkeys([*columns.values(), *arrow_columns.scalar_names(schema)])
     names = [name for name in wanted if name != audio_column]
-    if audio_type in (pa.string(), pa.large_string()) or _holds_only_paths(parquet, audio_column):
+    if not embeds_audio(parquet, audio_column):
         records = _records(source, file, parquet, [audio_column, *names], audio_column)
         return read_records(source, file, ((origin, record) for origin, _, record in records))
     if pa.types.is_struct(audio_type) and "path" in audio_type.names:
@@ -93,12 +93,14 @@ def _read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator
     return read_records(source, file, with_audio, ready_cut=True)
 
 
-def _holds_only_paths(parquet: pq.ParquetFile, audio_column: str) -> bool:
-    """Tell whether an Audio column has no bytes, from its statistics and without reading it."""
+def embeds_audio(parquet: pq.ParquetFile, audio_column: str) -> bool:
+    """Tell whether a column holds audio and not only paths, from its statistics and without reading it."""
+    if parquet.schema_arrow.field(audio_column).type in (pa.string(), pa.large_string()):
+        return False
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
     bytes_chunks = [chunk for chunk in chunks if chunk.path_in_schema == f"{audio_column}.bytes"]
-    return bool(bytes_chunks) and all(map(_is_all_null, bytes_chunks))
+    return not (bytes_chunks and all(map(_is_all_null, bytes_chunks)))
 
 
 def _is_all_null(chunk: pq.ColumnChunkMetaData) -> bool:

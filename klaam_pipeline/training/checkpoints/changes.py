@@ -15,7 +15,7 @@ IGNORED_ON_RESUME = frozenset({
     # These count only through the clips, sounds and batches that they select, which are compared instead.
     *(field.name for field in fields(Recipe) if field.name.startswith("dataset_")),
     "train_split_name", "eval_split_name", "data_root", "noise_dir", "reverb_dir", "where", "balance_by",
-    "batch_seconds", "gradient_accumulation_steps",
+    "batch_seconds", "gradient_accumulation_steps", "max_hours", "streaming", "vocabulary_file",
     # Folders.
     "output_dir", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
     # The machine, and how its memory and cores are used.
@@ -46,7 +46,7 @@ IGNORED_ON_RESUME = frozenset({
 MUST_MATCH = frozenset({
     # The order of the data.
     "seed", "data_seed", "mix_by", "temperature", "group_by_length", "per_device_train_batch_size",
-    "speed_perturbation", "crop_seconds",
+    "speed_perturbation", "crop_seconds", "stream_cache_gb",
     # The model's shape, and which of its weights are trained.
     "model_name_or_path", "target_lang", "num_hidden_layers", "freeze_feature_encoder", "freeze_layers",
     "adapters_only", "adapter_attn_dim", "add_adapter", "output_hidden_size", "num_adapter_layers",

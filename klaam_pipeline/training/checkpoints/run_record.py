@@ -12,6 +12,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_json
 from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.run_layout import RECORD_NAME
+from klaam_pipeline.sampling.streamed import Bookmark
 from klaam_pipeline.training.checkpoints.migration import migrate_version_1
 from klaam_pipeline.training.checkpoints.run_settings import RunSettings
 from klaam_pipeline.training.metrics import RunningSums
@@ -28,6 +29,7 @@ class RunRecord:
     step: int = 0
     sums: RunningSums = field(default_factory=RunningSums)
     evaluation_due: bool = False  # SIGTERM came before this step's evaluation was done
+    bookmark: Bookmark | None = None  # where a run that streams goes on planning
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})

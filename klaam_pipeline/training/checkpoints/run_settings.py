@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.training.loader.augmentation import Augmentation
 from klaam_pipeline.training.runtime import fsdp
 
@@ -59,6 +60,7 @@ class RunSettings:
     noise_files: str | None  # a hash of the files in noise_dir
     reverb_files: str | None
     model_location: str | None = None  # model_name_or_path, made absolute if it is a folder
+    commits: dict[str, str] = field(default_factory=dict)  # of the Hub corpora, by id@revision
 
 
 def collect_settings(
@@ -69,6 +71,7 @@ def collect_settings(
     evaluation: Sequence[ClipSet],
     vocabulary: Sequence[str],
     augmentation: Augmentation,
+    commits: dict[str, str],
 ) -> RunSettings:
     """Return the settings in effect. Call this before the schedule is applied to `args`."""
     return RunSettings(
@@ -81,23 +84,24 @@ def collect_settings(
         noise_files=augmentation.noises.fingerprint if augmentation.noises else None,
         reverb_files=augmentation.rooms.fingerprint if augmentation.rooms else None,
         model_location=absolute_if_local(recipe.model_name_or_path),
+        commits=commits,
     )
 
 
 def written_values(recipe: Recipe) -> dict[str, Any]:
     """Return each key's value in the recipe, or else its default, before transformers derives anything."""
     defaults = {}
-    for field in fields(TrainingArguments):
-        if field.default_factory is not MISSING:
-            defaults[field.name] = field.default_factory()
-        elif field.default is not MISSING:
-            defaults[field.name] = field.default
+    for key_field in fields(TrainingArguments):
+        if key_field.default_factory is not MISSING:
+            defaults[key_field.name] = key_field.default_factory()
+        elif key_field.default is not MISSING:
+            defaults[key_field.name] = key_field.default
     defaults |= _STORED_AS_WRITTEN | _ranking(recipe)
     return _as_stored(defaults | recipe.training_arguments | _recipe_keys(recipe))
 
 
 def _arguments_in_effect(recipe: Recipe, args: TrainingArguments) -> dict[str, Any]:
-    values = {field.name: getattr(args, field.name) for field in fields(args) if field.init}
+    values = {key_field.name: getattr(args, key_field.name) for key_field in fields(args) if key_field.init}
     values["mixed_precision"] = args.mixed_precision
     for key, default in _STORED_AS_WRITTEN.items():
         values[key] = recipe.training_arguments.get(key, default)
@@ -113,7 +117,7 @@ def _ranking(recipe: Recipe) -> dict[str, Any]:
 
 
 def _recipe_keys(recipe: Recipe) -> dict[str, Any]:
-    names = [field.name for field in fields(recipe) if field.name not in _NOT_SETTINGS]
+    names = [key_field.name for key_field in fields(recipe) if key_field.name not in _NOT_SETTINGS]
     return {name: getattr(recipe, name) for name in names}
 
 
@@ -124,16 +128,36 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _record_corpus(corpus: ClipSet) -> CorpusRecord:
+    probability = corpus.probability if corpus.share is None else corpus.share
+    if isinstance(corpus, StreamedClips):
+        numbers = corpus.unmeasured.blocks if corpus.unmeasured else corpus.blocks
+        blocks = [corpus.shards.store.blocks[number] for number in numbers]
+        return CorpusRecord(
+            name=corpus.name,
+            probability=probability,
+            clips=_hash_each(corpus.values("id")),
+            transcripts=_hash_each(corpus.known_targets),
+            audio=_hash_each(
+                [_hash(corpus.seconds.tobytes()), *(f"{block.shard.name} {block.size}" for block in blocks)]
+            ),
+        )
     # The size of a FLAC file follows its sound, and is known without reading it.
     audio = corpus.clips.data.column("audio")
     flac_sizes = [pc.binary_length(chunk.field("bytes")).to_numpy() for chunk in audio.chunks]
     return CorpusRecord(
         name=corpus.name,
-        probability=corpus.probability if corpus.share is None else corpus.share,
+        probability=probability,
         clips=_hash(json.dumps(corpus.column("id")).encode()),
         transcripts=_hash(json.dumps(corpus.targets).encode()),
         audio=_hash(np.concatenate([corpus.seconds, *flac_sizes]).astype("<f8").tobytes()),
     )
+
+
+def _hash_each(texts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(f"{text}\0".encode())
+    return digest.hexdigest()[:16]
 
 
 def _hash(content: bytes) -> str:

@@ -11,7 +11,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
-from klaam_pipeline.clips.build import cache_folder
+from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.features import Featurizer

@@ -2,26 +2,32 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 import torch
-from datasets import concatenate_datasets
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 from transformers import TrainingArguments
 
 from klaam_pipeline import audio
-from klaam_pipeline.clips.prepared_folder import decode_clip
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.filters import LeftOut
+from klaam_pipeline.data.plan import AnySchedule
+from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streamed.windows import measured_place
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
-from klaam_pipeline.sampling.schedule import PlannedBatch, Schedule
+from klaam_pipeline.sampling.schedule import PlannedBatch
+from klaam_pipeline.sampling.streamed import Bookmark, StreamedBatch, StreamedSchedule
 from klaam_pipeline.sampling.windows import count_windows
 from klaam_pipeline.training.loader.augmentation import Augmentation, draw_time_mask
 from klaam_pipeline.training.loader.collator import Batch, Collator
+from klaam_pipeline.training.loader.fetch_ahead import Fetcher
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
+from klaam_pipeline.training.loader.readers import Example, PreparedReader, StreamReader
 from klaam_pipeline.training.runtime.signals import leave_sigterm_to_parent
 
 # A rank with no clips still takes part in the step, with this much silence that counts for nothing.
@@ -35,9 +41,12 @@ class Contents:
 
     number: int  # of the batch in the schedule
     rows: Rows
+    corpora: Rows  # the number of each clip's corpus
     seconds: Lengths  # after speed perturbation
     labels: NDArray[np.int64]  # how many each clip has
     unalignable: NDArray[np.bool_]  # whether a clip has too few frames for its labels
+    rejected: Sequence[LeftOut] = ()  # streamed clips that were planned, and are not among `rows`
+    bookmark: Bookmark | None = None  # of a run that streams
 
 
 class Batches(Dataset[Batch]):
@@ -54,20 +63,26 @@ class Batches(Dataset[Batch]):
         augmentation: Augmentation | None = None,
         seed: int = 0,
         cache: CachedFrames | None = None,
+        recipe: Recipe | None = None,
     ) -> None:
         self.names = [corpus.name for corpus in corpora]
         self.collate = collate
-        self._clips = concatenate_datasets(
-            [corpus.clips.select_columns(["id", "audio"]) for corpus in corpora]
+        self._readers = [
+            StreamReader(corpus, recipe)
+            if recipe and isinstance(corpus, StreamedClips)
+            else PreparedReader(corpus)
+            for corpus in corpora
+        ]
+        self.fetcher = Fetcher(
+            [reader.store if isinstance(reader, StreamReader) else None for reader in self._readers]
         )
-        # One array, unlike a list of strings, is not copied page by page into every loader worker.
-        self._targets = np.array(
-            [target for corpus in corpora for target in corpus.targets], np.dtypes.StringDType()
-        )
-        self._samples = np.concatenate([corpus.samples for corpus in corpora])
-        self._crop = corpora[0].crop_samples or int(self._samples.max())
-        self._offsets = np.concatenate([corpus.first_samples for corpus in corpora])
+        self._first_rows = np.cumsum([0, *(len(corpus.seconds) for corpus in corpora)])
         if cache:  # it has a row for each window
+            self._targets = np.array(
+                [text for corpus in corpora for text in corpus.targets], np.dtypes.StringDType()
+            )
+            self._samples = np.concatenate([corpus.samples for corpus in corpora])
+            self._crop = corpora[0].crop_samples or int(self._samples.max())
             self._windows = count_windows(self._samples, self._crop)
             self._first_windows = self._windows.cumsum() - self._windows
         self._augmentation = augmentation
@@ -76,67 +91,101 @@ class Batches(Dataset[Batch]):
         self._masks_time = masks_time(collate.featurizer.config)
 
     def __len__(self) -> int:
-        return len(self._targets)
+        return int(self._first_rows[-1])
 
     def ids(self, rows: Rows) -> list[str]:
         """Return the clip id of each row."""
-        return list(self._clips.select_columns("id")[rows.tolist()]["id"])
+        ids: dict[int, str] = {}
+        for reader, places, own_rows in self._by_corpus(rows):
+            ids |= zip(places, reader.ids(own_rows), strict=True)
+        return [ids[place] for place in range(len(rows))]
 
     def __getitem__(self, planned: PlannedBatch) -> Batch:
-        targets = self._targets[planned.rows].tolist()
+        worker = get_worker_info()
+        if isinstance(planned, StreamedBatch) and (worker is None or worker.id == 0):
+            self.fetcher.want(planned.wanted)
         rngs = [
             np.random.default_rng([self._seed, planned.number, index, _AUGMENTATION_STREAM])
-            for index in range(len(targets))
+            for index in range(len(planned.rows))
         ]
+        rejected: list[LeftOut] = []
         if self._cache:
-            batch, samples = self._from_cache(planned, targets, rngs, self._cache)
+            batch, samples = self._from_cache(planned, rngs, self._cache)
         else:
             with _one_thread():
-                batch, samples = self._from_audio(planned, targets, rngs)
+                examples, rejected = self._read(planned.rows, rngs)
+                kept = sorted(examples)
+                planned = replace(planned, rows=planned.rows[kept], speeds=planned.speeds[kept])
+                rngs = [rngs[place] for place in kept]
+                batch, samples = self._from_audio([examples[place] for place in kept], planned.speeds, rngs)
         if self._augmentation:
             self._augment_features(batch, samples, rngs, self._augmentation)
         batch["contents"] = Contents(
             number=planned.number,
             rows=planned.rows,
+            corpora=self._corpus_numbers(planned.rows),
             seconds=samples / audio.SAMPLE_RATE,
-            labels=np.array(batch["label_counts"][: len(targets)], np.int64),
-            unalignable=np.array(batch["unalignable"][: len(targets)], bool),
+            labels=np.array(batch["label_counts"][: len(rngs)], np.int64),
+            unalignable=np.array(batch["unalignable"][: len(rngs)], bool),
+            rejected=rejected,
+            bookmark=planned.bookmark if isinstance(planned, StreamedBatch) else None,
         )
         return batch
 
+    def _corpus_numbers(self, rows: Rows) -> Rows:
+        numbers = self._first_rows.searchsorted(rows, "right") - 1
+        for place, measured in enumerate(map(measured_place, rows.tolist())):
+            if measured:
+                numbers[place] = measured[0]
+        return numbers
+
+    def _by_corpus(self, rows: Rows) -> Iterator[tuple[PreparedReader | StreamReader, list[int], Rows]]:
+        """Yield each corpus's reader, with the places of its clips in `rows` and its own numbers for them."""
+        numbers = self._corpus_numbers(rows)
+        own_rows = np.where(rows < len(self), rows - self._first_rows[numbers], rows)
+        for number in np.unique(numbers):
+            places = np.flatnonzero(numbers == number)
+            yield self._readers[number], places.tolist(), own_rows[places]
+
+    def _read(self, rows: Rows, rngs: list[np.random.Generator]) -> tuple[dict[int, Example], list[LeftOut]]:
+        """Return the clips that can be read, by their place in `rows`, and the others."""
+        examples = {}
+        rejected = []
+        for reader, places, own_rows in self._by_corpus(rows):
+            results = reader.read(own_rows, [rngs[place] for place in places])
+            for place, result in zip(places, results, strict=True):
+                if isinstance(result, LeftOut):
+                    rejected.append(result)
+                else:
+                    examples[place] = result
+        return examples, rejected
+
     def _from_audio(
-        self, planned: PlannedBatch, targets: list[str], rngs: list[np.random.Generator]
+        self, examples: list[Example], speeds: Lengths, rngs: list[np.random.Generator]
     ) -> tuple[Batch, NDArray[np.int64]]:
         """Return the batch, and each clip's number of samples after speed perturbation."""
-        stored = self._clips[planned.rows.tolist()]
-        starts = map(self._draw_start, planned.rows, rngs)
-        clips = [
-            decode_clip(id, cell["bytes"], start, self._crop)
-            for id, cell, start in zip(stored["id"], stored["audio"], starts, strict=True)
-        ]
+        clips = [example.samples for example in examples]
         if self._augmentation:
-            clips = list(map(self._augmentation, clips, planned.speeds, rngs))
+            clips = list(map(self._augmentation, clips, speeds, rngs))
         samples = np.array([len(clip) for clip in clips], np.int64)
         if not clips:
             placeholder = np.zeros(_PLACEHOLDER_SAMPLES, np.float32)
             return self.collate([(placeholder, "")]), samples
-        return self.collate(list(zip(clips, targets, strict=True))), samples
+        return self.collate(
+            [(clip, example.target) for clip, example in zip(clips, examples, strict=True)]
+        ), samples
 
     def _from_cache(
-        self, planned: PlannedBatch, targets: list[str], rngs: list[np.random.Generator], cache: CachedFrames
+        self, planned: PlannedBatch, rngs: list[np.random.Generator], cache: CachedFrames
     ) -> tuple[Batch, NDArray[np.int64]]:
         """Return the batch of cached frames, and each clip's number of samples."""
+        targets = self._targets[planned.rows].tolist()
         samples = np.minimum(self._samples[planned.rows], self._crop)
         if not targets:
             placeholder = self.collate.zero_frames(_PLACEHOLDER_SAMPLES)
             return self.collate.of_cached([placeholder], [_PLACEHOLDER_SAMPLES], [""], cache.layers), samples
         cached = list(map(cache.read, map(self._draw_window, planned.rows, rngs)))
         return self.collate.of_cached(cached, samples.tolist(), targets, cache.layers), samples
-
-    def _draw_start(self, row: int, rng: np.random.Generator) -> int:
-        """Return the first sample to read: a random one if the clip is longer than a crop."""
-        spare = self._samples[row] - self._crop
-        return int(rng.integers(spare + 1) if spare > 0 else self._offsets[row])
 
     def _draw_window(self, row: int, rng: np.random.Generator) -> int:
         """Return the cache's row for a clip: that of a random window if it has several."""
@@ -180,16 +229,20 @@ def _one_thread() -> Iterator[None]:
 class RankShare:
     """The batches of a schedule that one rank trains on, from `first_step` on."""
 
-    schedule: Schedule
+    schedule: AnySchedule
     rank: int
     world_size: int
     first_step: int = 0
+    bookmark: Bookmark | None = None  # of a run that streams, at or before `first_step`
 
     def __len__(self) -> int:
         return len(self.schedule) // self.world_size  # Trainer wants that of the whole run
 
     def __iter__(self) -> Iterator[PlannedBatch]:
         first_batch = self.first_step * self.schedule.batching.step_batches + self.rank
+        if self.bookmark and isinstance(self.schedule, StreamedSchedule):
+            batches = self.schedule.batches(self.bookmark)
+            return islice(batches, first_batch - self.bookmark.number, None, self.world_size)
         return islice(self.schedule, first_batch, None, self.world_size)
 
 

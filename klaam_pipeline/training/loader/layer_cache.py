@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from klaam_pipeline import audio, terminal
+from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError, OutOfMemoryError
@@ -51,6 +52,7 @@ class CachedFrames:
     layers: int
     files: list[Path]
     first_rows: Rows  # of each file
+    lease: Lease  # of their folder
 
     def read(self, row: int) -> Tensor:
         """Return one clip's (frames, hidden size)."""
@@ -93,6 +95,7 @@ class LayerCache:
         self._layers = layers
         self._dtype = dtype
         self.folder = root / f"layers-{self._digest_model()}"
+        self._lease = Lease(self.folder)
 
     def fill(self, groups: Sequence[Sequence[ClipSet]]) -> list[CachedFrames]:
         """Compute what no earlier or concurrent run has, and return a reader for each group of corpora."""
@@ -114,7 +117,7 @@ class LayerCache:
         sizes = [len(shard.rows) for shard in shards]
         first_rows = np.cumsum([0, *sizes])[:-1]
         files = [shard.file for shard in shards]
-        return CachedFrames(layers=self._layers, files=files, first_rows=first_rows)
+        return CachedFrames(lease=self._lease, layers=self._layers, files=files, first_rows=first_rows)
 
     def _digest_model(self) -> str:
         """Return a hash of everything that decides the frozen layers' output, except the audio."""

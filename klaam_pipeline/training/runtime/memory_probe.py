@@ -24,6 +24,7 @@ from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.runtime import fsdp, host_memory
 from klaam_pipeline.training.tasks.task import Task
 
+_UNMEASURED_CLIPS = 10_000
 _HOST_OVERHEAD = 1.25  # the allocator's, over the bytes of live tensors
 
 
@@ -46,9 +47,13 @@ class Workload:
         is_training: bool,
         slowest_speed: float = 1.0,
         cached_layers: int = 0,
+        longest: float = 0.0,
     ) -> "Workload":
         """Describe `corpora`, with each clip as long as speed perturbation can make it."""
-        seconds = np.sort(np.concatenate([corpus.played_seconds for corpus in corpora]))
+        seconds = np.concatenate([corpus.played_seconds for corpus in corpora])
+        if any(corpus.scale > 1 for corpus in corpora):  # clips up to `longest` may have yet to be measured
+            seconds = np.concatenate([seconds, np.linspace(seconds.min(), longest, _UNMEASURED_CLIPS)])
+        seconds.sort()
         return cls(
             lengths=seconds / min(slowest_speed, 1),
             max_labels=max(len(text) for corpus in corpora for text in corpus.targets),

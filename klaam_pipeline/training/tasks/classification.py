@@ -21,8 +21,10 @@ from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.windows import place_windows
 from klaam_pipeline.scoring.labels.metrics import MAX_CLASSES, RATE_NAMES, LabelScores, Prediction
 from klaam_pipeline.scoring.summary import MAX_GROUPS
+from klaam_pipeline.segment import NO_GROUP
 from klaam_pipeline.training.loader.collator import Batch, Collator
 from klaam_pipeline.training.tasks.task import Task
+from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +79,7 @@ class Classification(Task):
     failure_metric = "error_rate"
 
     def __init__(self, recipe: Recipe) -> None:
+        self._listed_labels = read_vocabulary_file(recipe)
         self._checkpoint = load_checkpoint(recipe)
         self.model = self._checkpoint.model
         self.featurizer = Featurizer(self.model.config, self._checkpoint.feature_extractor)
@@ -84,7 +87,8 @@ class Classification(Task):
         self._group_by = recipe.group_by or []
 
     def fit_head(self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> list[str]:
-        self._labels = sorted({label for corpus in train if corpus.share != 0 for label in corpus.targets})
+        found = {label for corpus in train if corpus.share != 0 for label in corpus.known_targets}
+        self._labels = sorted(found.union(self._listed_labels) - {NO_GROUP})
         if not 2 <= len(self._labels) <= MAX_CLASSES:
             raise InputError(
                 f"the training clips have {len(self._labels):,} different label(s), such as "

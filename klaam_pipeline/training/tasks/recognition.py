@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.training.loader.collator import Batch, Collator
 from klaam_pipeline.training.tasks.task import Task
 from klaam_pipeline.training.validation_results import ValidationResult
+from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
 
 class TextCollator(Collator):
@@ -66,6 +68,7 @@ class Recognition(Task):
     failure_metric = "empty"
 
     def __init__(self, recipe: Recipe) -> None:
+        self._listed_texts = read_vocabulary_file(recipe)
         self._checkpoint = load_checkpoint(recipe)
         self.model = self._checkpoint.model
         self.featurizer = Featurizer(self.model.config, self._checkpoint.feature_extractor)
@@ -78,7 +81,7 @@ class Recognition(Task):
                 raise InputError(
                     f"{corpus.name}: has no words to score once normalised; check its transcripts"
                 )
-        texts = (text for corpus in train for text in corpus.targets)
+        texts = chain(self._listed_texts, *(corpus.known_targets for corpus in train))
         vocabulary = build_vocabulary(texts, self._checkpoint.head_rows)
         self.processor = fit_to_vocabulary(self._checkpoint, vocabulary)
         self.collate = collate = TextCollator(self.model, self.processor)

@@ -1,0 +1,82 @@
+"""A folder of fetched blocks that stays within a size. All ranks and workers share it."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from klaam_pipeline.clips.leases import is_held
+
+_SUFFIX = ".block"
+_DRAFT_SUFFIX = ".draft"
+
+
+@dataclass(frozen=True)
+class BlockCache:
+    """The block that was wanted longest ago is the first to go. Its date says when that was."""
+
+    folder: Path
+    max_bytes: int
+
+    def path(self, key: str) -> Path:
+        return self.folder / f"{key}{_SUFFIX}"
+
+    def add(self, key: str, size: int, write: Callable[[Path], None], *, wait: bool) -> None:
+        """Have `write` fill a file of about `size` bytes, unless another process has, or is at it."""
+        if self.path(key).exists():
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with suppress(Timeout), FileLock(self._lock_file(key), timeout=-1 if wait else 0):
+            if self.path(key).exists():
+                return
+            draft = self.folder / f"{key}.{size}.{uuid.uuid4().hex}{_DRAFT_SUFFIX}"
+            try:
+                with FileLock(self.folder / ".lock"):
+                    self._make_room(size, key)
+                    draft.touch()
+                write(draft)
+                draft.replace(self.path(key))
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def keep(self, keys: Iterable[str]) -> None:
+        """Make these the last blocks to go."""
+        for key in keys:
+            with suppress(FileNotFoundError):
+                os.utime(self.path(key))
+
+    def used_bytes(self) -> int:
+        used = 0
+        for file in self.folder.glob(f"*{_SUFFIX}"):
+            with suppress(FileNotFoundError):
+                used += file.stat().st_size
+        return used
+
+    def _make_room(self, size: int, own_key: str) -> None:
+        used = size
+        blocks = []
+        for entry in os.scandir(self.folder):
+            key, *details = entry.name.split(".")
+            if entry.name.endswith(_DRAFT_SUFFIX):
+                if key != own_key and is_held(self._lock_file(key)):
+                    used += int(details[0])
+                else:  # its process was killed
+                    Path(entry.path).unlink(missing_ok=True)
+            elif entry.name.endswith(_SUFFIX):
+                with suppress(FileNotFoundError):
+                    status = entry.stat()
+                    used += status.st_size
+                    blocks.append((status.st_mtime_ns, key, status.st_size))
+        for _, key, block_size in sorted(blocks):
+            if used <= self.max_bytes:
+                return
+            self.path(key).unlink(missing_ok=True)
+            self._lock_file(key).unlink(missing_ok=True)
+            used -= block_size
+
+    def _lock_file(self, key: str) -> Path:
+        return self.folder / f"{key}.lock"

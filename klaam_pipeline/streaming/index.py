@@ -1,0 +1,119 @@
+"""Reading the light columns of shards without their audio, once, into files that every rank maps."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+from filelock import FileLock
+from pydantic import TypeAdapter
+
+from klaam_pipeline import terminal
+from klaam_pipeline.audio.archives import ContainerError, map_arrow_file
+from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.files import atomic_write
+from klaam_pipeline.segment import Rejection
+
+# Raise this when the same shard gives other rows than before. Indexes and blocks are then made again.
+INDEX_VERSION = 1
+_THREADS = 32  # they mostly wait for the server
+_FACTS_KEY = b"klaam_pipeline"
+_LATER_OPTIONS = ("revision", "max_hours", "config", "format")  # they choose shards, and change none
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockFacts:
+    """A run of clips that is fetched as one: a Parquet row group, or a tar."""
+
+    shard: str
+    size: int  # about what it takes in the cache, in bytes
+    rows: int  # of the index; 0 if they are known only once it is fetched
+    group: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What an index holds beside its rows."""
+
+    blocks: list[BlockFacts]
+    rejections: list[Rejection] = field(default_factory=list)
+    audio_column: str = ""
+    has_lengths: bool = True
+    is_pushed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Index:
+    """The light columns of a shard or a manifest, in the order of its blocks."""
+
+    table: pa.Table
+    facts: Facts
+    file: Path
+
+
+Builder = Callable[[Path], tuple[pa.Table, Facts]]  # is given the index's file, and may write beside it
+
+
+def options_key(options: CorpusOptions) -> str:
+    """Return a hash of the options that decide a shard's rows."""
+    return content_key({name: value for name, value in asdict(options).items() if name not in _LATER_OPTIONS})
+
+
+def content_key(*parts: object) -> str:
+    """Return the name of what is cached for these values."""
+    return hashlib.sha256(json.dumps([INDEX_VERSION, parts], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def load_index(folder: Path, key: str, build: Builder) -> Index:
+    """Return an index, which is built unless an earlier or concurrent process has done that."""
+    file = folder / f"{key}.arrow"
+    if index := _read(file):
+        return index
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / f"{key}.lock"):
+        if index := _read(file):
+            return index
+        table, facts = build(file)
+        table = table.combine_chunks().replace_schema_metadata({_FACTS_KEY: json.dumps(asdict(facts))})
+        with atomic_write(file) as draft, pa.ipc.new_stream(os.fspath(draft), table.schema) as writer:
+            writer.write_table(table)
+    return Index(table=map_arrow_file(file), facts=facts, file=file)
+
+
+def load_indexes(folder: Path, builders: dict[str, Builder]) -> list[Index]:
+    """Return the index for each key, in order. Each rank begins at another one, to share the work."""
+    keys = list(builders)
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    first = int(os.environ.get("RANK", 0)) * len(keys) // ranks
+    missing = [key for key in keys[first:] + keys[:first] if not (folder / f"{key}.arrow").exists()]
+    if missing:
+        _build_all(
+            [partial(load_index, folder, key, builders[key]) for key in missing], max(_THREADS // ranks, 4)
+        )
+    return [load_index(folder, key, builders[key]) for key in keys]
+
+
+def _build_all(jobs: Sequence[Callable[[], Index]], threads: int) -> None:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        with terminal.progress_bar() as progress:
+            done: Iterator[Index] = pool.map(lambda job: job(), jobs)
+            for _ in progress.track(done, total=len(jobs), description="Reading the shards' text"):
+                pass
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _read(file: Path) -> Index | None:
+    try:
+        table = map_arrow_file(file)
+        facts = TypeAdapter(Facts).validate_json(table.schema.metadata[_FACTS_KEY])
+    except (ContainerError, ValueError, KeyError, TypeError):
+        return None
+    is_whole = len(table) == sum(block.rows for block in facts.blocks)
+    return Index(table=table.replace_schema_metadata(), facts=facts, file=file) if is_whole else None

@@ -1,0 +1,74 @@
+"""Counting and naming the rows of streamed corpora that turn out to be unusable."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.filters import LeftOut, describe_left_out
+from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.files import write_json_lines
+from klaam_pipeline.run_layout import REJECTED_CLIPS_NAME
+
+logger = logging.getLogger(__name__)
+
+
+class RejectedClips(TrainerCallback):
+    """Lists each such row once in rejected.jsonl, whichever rank or pass meets it."""
+
+    def __init__(self, args: TrainingArguments, pending: list[LeftOut], *, is_resumed: bool) -> None:
+        self._file = Path(args.output_dir, REJECTED_CLIPS_NAME)
+        self._writes = args.should_save
+        self._is_written = False
+        self._pending = pending  # the schedule adds to it too
+        self._listed = dict.fromkeys(self._read() if is_resumed and self._writes else ())
+
+    @classmethod
+    def of(
+        cls, corpora: Sequence[ClipSet], args: TrainingArguments, pending: list[LeftOut], *, is_resumed: bool
+    ) -> "RejectedClips | None":
+        """If any corpus is streamed, return a list that begins with the faults of its light columns."""
+        streamed = {corpus.entry.name: corpus for corpus in corpora if isinstance(corpus, StreamedClips)}
+        if not streamed:
+            return None
+        rejected = cls(args, pending, is_resumed=is_resumed)
+        for name, corpus in streamed.items():
+            rejected._listed |= dict.fromkeys(LeftOut.of(name, row) for row in corpus.shards.rejections)
+        return rejected
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def add(self, clips: Iterable[LeftOut]) -> None:
+        self._pending.extend(clips)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.flush()
+
+    def flush(self) -> None:
+        """Write what all ranks have met since the last call. Every rank calls this."""
+        new = [clip for clip in dict.fromkeys(gather_object(self._pending[:])) if clip not in self._listed]
+        self._pending.clear()
+        self._listed |= dict.fromkeys(new)
+        if self._writes and (new or not self._is_written):
+            self._is_written = True
+            write_json_lines(self._file, [asdict(clip) for clip in self._listed])
+        for corpus in dict.fromkeys(clip.corpus for clip in new):
+            logger.warning(
+                "%s", describe_left_out([clip for clip in new if clip.corpus == corpus], self._file.name)
+            )
+
+    def _read(self) -> list[LeftOut]:
+        try:
+            return [LeftOut(**json.loads(line)) for line in self._file.read_bytes().splitlines()]
+        except FileNotFoundError:
+            return []
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self._file}: is damaged; remove it, and run the command again") from error
