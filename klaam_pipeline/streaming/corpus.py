@@ -49,7 +49,12 @@ class ShardedCorpus:
         return self.table.slice(self.first_rows[block], self.first_rows[block + 1] - self.first_rows[block])
 
     def measured_rows(self, block: int, cached: CachedBlock) -> pa.Table:
-        """Return a block's light columns, with the lengths that were found when it was fetched."""
+        """Return a block's rows that have audio, with the lengths that were found when it was fetched."""
+        rows = self._with_lengths(block, cached)
+        has_audio = rows["seconds"].to_numpy() > 0
+        return rows if has_audio.all() else rows.filter(has_audio)
+
+    def _with_lengths(self, block: int, cached: CachedBlock) -> pa.Table:
         if self.store.layout == Layout.WEBDATASET:
             return cached.own_rows()
         rows = self.listed_rows(block)
@@ -66,8 +71,11 @@ class ShardedCorpus:
         rejections = []
         for block in blocks:
             cached = self.store.open(block)
-            rows = self.measured_rows(block, cached)
-            tables.append(rows.take(np.arange(len(rows))))  # a copy, so that the block's disk can be freed
+            rows = self._with_lengths(block, cached)
+            has_audio = rows["seconds"].to_numpy() > 0
+            tables.append(rows.take(np.flatnonzero(has_audio)))  # a copy, so that the disk can be freed
+            results = [self.decode(block, cached, row) for row in rows.filter(~has_audio).to_pylist()]
+            rejections += [result for result in results if isinstance(result, Rejection)]
             if self.store.layout == Layout.WEBDATASET:
                 rejections += cached.own_rejections()
         return tables, rejections

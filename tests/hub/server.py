@@ -32,7 +32,8 @@ class Repo:
     def at(self, revision):
         """Return the repository at a revision, or None. A commit that was once served stays there."""
         self.revisions.setdefault(self.commit, Repo(self.private, dict(self.files), self.gated))
-        return self if revision in (None, "main") else self.revisions.get(revision)
+        by_commit = {other.commit: other for other in self.revisions.values()}
+        return self if revision in (None, "main") else (by_commit | self.revisions).get(revision)
 
     @property
     def commit(self):

@@ -118,7 +118,7 @@ def test_a_script_a_gate_and_common_voice_are_explained(hub, repo, tmp_path):
         build_dataset("mozilla-foundation/common_voice_17_0")
 
 
-def test_a_small_disk_is_refused_before_any_work(hub, repo, monkeypatch, tmp_path, cli):
+def test_a_small_disk_is_refused_before_any_work(hub, repo, tiny_model, monkeypatch, tmp_path, cli):
     monkeypatch.setattr(disk_space, "LARGE_BYTES", 1)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000))
@@ -128,10 +128,8 @@ def test_a_small_disk_is_refused_before_any_work(hub, repo, monkeypatch, tmp_pat
         with pytest.raises(InputError, match=r"preparing about .* needs"):
             build_dataset(tmp_path / "shards", tmp_path / "out")
         assert not list(tmp_path.rglob("*.arrow"))
-        assert (
-            "lower stream_cache_gb"
-            in cli("plan", "--dataset_name=shards", "--streaming", "--cache_dir=cache")[2]
-        )
+        flags = ["--dataset_name=shards", "--streaming", "--cache_dir=cache", "--output_dir=run"]
+        assert "lower stream_cache_gb" in cli("train", *flags, f"--model_name_or_path={tiny_model}")[2]
     logged = cli("prepare", "them/clips", "--output_dir=out", "--num_workers=1")[2]
     assert "Downloading them/clips needs" in logged
     assert "Preparing about" in logged
@@ -139,7 +137,7 @@ def test_a_small_disk_is_refused_before_any_work(hub, repo, monkeypatch, tmp_pat
 
 def test_a_push_makes_few_commits_on_its_branch_and_waits_as_it_is_told(hub, cli, monkeypatch, tmp_path):
     monkeypatch.setattr(dataset_upload, "SHARD_BYTES", 50_000)
-    monkeypatch.setattr(dataset_upload, "SHARDS_PER_COMMIT", 5)
+    monkeypatch.setattr(dataset_upload, "SHARDS_PER_COMMIT", 2)
     build_dataset(
         spelling_corpus(tmp_path / "tones", {"train": 20}, seed=0), tmp_path / "clips", num_workers=1
     )
@@ -148,8 +146,8 @@ def test_a_push_makes_few_commits_on_its_branch_and_waits_as_it_is_told(hub, cli
     assert cli("push", "clips", "me/clips", "--hub_revision=v2")[0] == 0
     repo = hub.repos["dataset", "me/clips"]
     shards = len(repo.revisions["v2"].files) - 1
-    assert shards > 5
-    assert hub.commits == -(-shards // 5)
+    assert shards > 2
+    assert hub.commits == -(-shards // 2)
     assert hub.uploads == shards
     assert any(120 <= wait <= 121 for wait in hub.waits)
     assert not repo.files

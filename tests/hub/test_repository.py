@@ -51,7 +51,8 @@ def test_hub_unreachable_in_offline_mode(hub, monkeypatch):
         open_repository()
 
 
-def test_hub_unreachable_when_it_goes_down_during_a_push(hub):
+def test_hub_unreachable_when_it_goes_down_during_a_push(hub, monkeypatch):
+    monkeypatch.setattr("klaam_pipeline.corpora.hub_errors.RETRY_SECONDS", [0])
     repository = open_repository()
     hub.is_down = True
     with pytest.raises(HubUnreachableError, match="run the same push again"):

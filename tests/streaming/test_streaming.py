@@ -245,7 +245,9 @@ def test_max_hours_streams_a_sample_and_fetches_no_more(layout, flags, loopback_
     )
     seconds = sum({id: seconds for id, _, seconds in first_pass(load(trainer), None)}.values())
     assert 15 < seconds < 32
-    assert len({name for name in loopback_hub.downloads if name.endswith((".tar", ".parquet"))}) <= 4
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.block")) < 0.4 * CORPUS_BYTES
+    if layout != "parquet_without_lengths":  # there, every shard's text is read
+        assert len({name for name in loopback_hub.downloads if name.endswith((".tar", ".parquet"))}) <= 4
 
 
 def test_passing_failures_are_retried_and_an_outage_saves_the_run(loopback_hub, flags, tmp_path):

@@ -1,6 +1,7 @@
 """Opening a recipe's corpus for streaming."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -109,13 +110,15 @@ def _sample(corpus: StreamedClips, max_hours: float | None, recipe: Recipe) -> S
     tables: list[pa.Table] = []
     rejections: list[Rejection] = []
     matches = 0
+    seconds = 0.0
     for block in order if limit else order[:_MAX_SAMPLE_BLOCKS]:
         (table,), block_rejections = corpus.shards.measure([block])
         tables.append(table)
         rejections += block_rejections
         if {condition.column for condition in conditions} <= set(table.column_names):
             matches += int(meets_all(table, conditions, corpus.name).sum())
-        if matches >= (limit or _SAMPLE_CLIPS):
+        seconds += table["seconds"].to_numpy().sum()
+        if matches >= (limit or _SAMPLE_CLIPS) or seconds >= 3600 * (max_hours or math.inf):
             break
     sample = corpus.with_blocks(order[: len(tables)], tables)
     if not sample.seconds.any():
@@ -128,8 +131,8 @@ def _sample(corpus: StreamedClips, max_hours: float | None, recipe: Recipe) -> S
     sizes = np.cumsum([corpus.shards.store.blocks[block].size for block in order])
     sample_size = sizes[len(tables) - 1]
     if max_hours:
-        seconds = sizes * sample.seconds.sum() / sample_size
-        order = order[: int(np.searchsorted(seconds, max_hours * 3600)) + 1]
+        hours = sizes / sample_size * seconds / 3600
+        order = order[: int(np.searchsorted(hours, max_hours)) + 1]
     unmeasured = Unmeasured(
         blocks=np.sort(order),
         scale=float(sizes[len(order) - 1] / sample_size),
@@ -143,8 +146,8 @@ def _listed_matches(corpus: StreamedClips, conditions: Sequence[Condition]) -> S
     if not len(corpus.all_columns):
         return None
     known = [condition for condition in conditions if condition.column not in ("seconds", "end")]
-    own = [condition for condition in read_where(corpus.entry.where) if condition in known]
-    require_known_values([corpus.all_columns], own, corpus.name)
+    if not meets_all(corpus.all_columns, known, corpus.name).any():
+        require_known_values([corpus.all_columns], known, corpus.name)
     return corpus.select(matching_rows(corpus.all_columns, known, corpus.name))
 
 
