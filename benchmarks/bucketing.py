@@ -25,6 +25,12 @@ def read_lengths(folder: Path) -> Lengths:
 
 
 def measure(lengths: Lengths, seed: int, epoch: int) -> dict[str, float]:
+    sampler = BucketBatchSampler(lengths, BATCH_SECONDS, seed=seed, world_size=WORLD_SIZE)
+    sampler.set_epoch(epoch)
+    return describe_batches([lengths[rows] for rows in sampler])
+
+
+def describe_batches(batches: list[Lengths]) -> dict[str, float]:
     """Return five fractions that describe one epoch's batches.
 
     padding: Of the padded audio, the part that is padding.
@@ -33,19 +39,16 @@ def measure(lengths: Lengths, seed: int, epoch: int) -> dict[str, float]:
     waiting: How far the ranks' batches fall short of the largest batch of their step.
     peak: The largest padded batch, over the budget.
     """
-    sampler = BucketBatchSampler(lengths, BATCH_SECONDS, seed=seed, world_size=WORLD_SIZE)
-    sampler.set_epoch(epoch)
-    batches = [lengths[rows] for rows in sampler]
     real_seconds = np.array([batch.sum() for batch in batches])
     padded_seconds = np.array([batch.max() * len(batch) for batch in batches])
     clip_counts = np.array([len(batch) for batch in batches])
     parts = np.array_split(np.arange(len(batches)), EPOCH_PARTS)
     mean_lengths = np.array([real_seconds[part].sum() / clip_counts[part].sum() for part in parts])
-    padded_by_step = padded_seconds.reshape(-1, WORLD_SIZE)
+    padded_by_step = padded_seconds[: len(batches) // WORLD_SIZE * WORLD_SIZE].reshape(-1, WORLD_SIZE)
     return {
         "padding": 1 - real_seconds.sum() / padded_seconds.sum(),
         "fill": real_seconds.mean() / padded_seconds.max(),
-        "drift": np.abs(mean_lengths / lengths.mean() - 1).max(),
+        "drift": np.abs(mean_lengths / (real_seconds.sum() / clip_counts.sum()) - 1).max(),
         "waiting": 1 - padded_by_step.mean(axis=1).sum() / padded_by_step.max(axis=1).sum(),
         "peak": padded_seconds.max() / BATCH_SECONDS,
     }

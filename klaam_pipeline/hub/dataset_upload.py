@@ -90,7 +90,7 @@ class DatasetUpload:
     def _upload(self, shard: Shard, destination: Repository) -> CommitOperationAdd:
         with TemporaryDirectory() as scratch:
             file = Path(scratch, "shard.parquet")
-            self._write_shard(shard, file)
+            self.write_shard(shard, file)
             return destination.upload(shard.name, file)
 
     def _plan_shards(self, split: str, clips: Dataset) -> list[Shard]:
@@ -106,7 +106,7 @@ class DatasetUpload:
             for index in range(count)
         ]
 
-    def _write_shard(self, shard: Shard, file: Path) -> None:
+    def write_shard(self, shard: Shard, file: Path) -> None:
         # The shards record whether their audio is decoded, and the Hub's viewer plays only audio that is.
         schema = Features({**shard.clips.features, "audio": Audio(SAMPLE_RATE)}).arrow_schema
         settings = {

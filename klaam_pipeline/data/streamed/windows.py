@@ -57,7 +57,7 @@ def block_corpora(
 ) -> tuple[list[BlockedCorpus], list[BlockedCorpus]]:
     """Return the corpora for a schedule, and their stand-ins. Rows count through them, laid end to end."""
     streamed = [corpus for corpus in corpora if isinstance(corpus, StreamedClips) and corpus.share != 0]
-    window_bytes = recipe.stream_cache_gb * 1e9 / _WINDOWS_IN_CACHE / max(len(streamed), 1)
+    window_bytes = window_size(recipe, len(streamed))
     blocked = []
     stand_ins = []
     first_row = 0
@@ -77,6 +77,17 @@ def block_corpora(
         blocked.append(known)
         first_row += len(corpus.seconds)
     return blocked, stand_ins
+
+
+def window_size(recipe: Recipe, streamed_corpora: int) -> float:
+    """Return the most bytes that one corpus's window may hold."""
+    return recipe.stream_cache_gb * 1e9 / _WINDOWS_IN_CACHE / max(streamed_corpora, 1)
+
+
+def window_costs(block_bytes: Lengths, block_clips: Rows, window_bytes: float) -> Lengths:
+    """Return the part of a window that each block takes."""
+    by_clips = np.minimum(block_clips / _WINDOW_CLIPS, 1 / _MIN_WINDOW_BLOCKS)
+    return np.maximum(block_bytes / window_bytes, by_clips)
 
 
 def require_cache_space(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
@@ -103,8 +114,7 @@ def _known_clips(
         all_edges = corpus.block_edges()
         blocks = corpus.blocks[np.diff(all_edges) > 0]
         edges = np.unique(all_edges)
-        by_clips = np.minimum(np.diff(edges) / _WINDOW_CLIPS, 1 / _MIN_WINDOW_BLOCKS)
-        costs = np.maximum(_block_sizes(corpus, blocks, window_bytes, recipe) / window_bytes, by_clips)
+        costs = window_costs(_block_sizes(corpus, blocks, window_bytes, recipe), np.diff(edges), window_bytes)
     spans = dict(zip(blocks.tolist(), zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True), strict=True))
 
     def load(window: Rows) -> Clips:

@@ -1,0 +1,1 @@
+"""Streaming from a stand-in for the Hub, on loopback."""
