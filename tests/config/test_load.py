@@ -179,7 +179,7 @@ def test_corpus_options_apply_to_dataset_name_and_are_saved(tmp_path):
 
 def test_no_corpus_option_has_the_name_of_another_key():
     shared = {field.name for field in fields(CorpusOptions)} & {*RECIPE_TYPES, *DECLARED_TYPES}
-    assert shared == {"label_column"}  # the recipe's is the default of each corpus's
+    assert shared == {"label_column", "max_hours"}  # the recipe's is the default of each corpus's
 
 
 def test_make_recipe_gives_what_flags_give(tmp_path):

@@ -52,6 +52,8 @@ def test_shares_of_clips_and_of_audio(recipe, cli, mix_by, clips, audio):
         "audio_share": pytest.approx(audio),
         "repeats": pytest.approx(audio * 10 / 0.05),
         "teachers": [],
+        "is_streamed": False,
+        "sampled_clips": None,
     }
 
 

@@ -31,8 +31,9 @@ def test_prepared_folder_opens_and_is_planned_and_reported(stored, cli):
     code, printed, _ = cli("plan", "--recipe=recipe.yaml", "--json")
     assert code == 0
     planned = json.loads(printed)
-    assert [corpus.pop("teachers") for corpus in planned["corpora"]] == [[]]
-    assert planned.items() >= read_json("finished/plan.json").items()
+    released = read_json("finished/plan.json")
+    assert planned["corpora"][0].items() >= released.pop("corpora")[0].items()
+    assert planned.items() >= released.items()
 
     assert cli("report", "prepared")[0] == 0
     assert "bad_times" in Path("prepared/report.html").read_text(encoding="utf-8")

@@ -23,11 +23,11 @@ def one_class_each(sizes, shares, batching, **options):
 def test_every_batch_mixes_labels_and_the_shares_hold(sizes, shares, seed):
     schedule = one_class_each(sizes, shares, Batching(60, seed=seed, speeds=(0.9, 1.1)), epochs=2)
     batches = list(schedule)
-    assert all(len(set(schedule.labels[batch.rows])) > 1 for batch in batches)
+    assert all(len(set(schedule.corpus_of_row[batch.rows])) > 1 for batch in batches)
     assert all(
         (schedule.lengths[batch.rows] / batch.speeds).max() * len(batch.rows) <= 60 for batch in batches
     )
-    drawn = np.bincount(schedule.labels[np.concatenate([batch.rows for batch in batches])])
+    drawn = np.bincount(schedule.corpus_of_row[np.concatenate([batch.rows for batch in batches])])
     assert drawn / drawn.sum() == pytest.approx(shares or np.divide(sizes, sum(sizes)), abs=0.01)
 
 
@@ -43,7 +43,7 @@ def test_a_pooled_epoch_has_each_clip_once(sizes, batch_seconds, max_clips):
 
 def test_a_corpus_with_no_share_is_never_drawn():
     schedule = one_class_each((20, 20, 20), (0.5, 0, 0.5), Batching(40), max_steps=30)
-    assert set(schedule.labels[np.concatenate([batch.rows for batch in schedule])]) == {0, 2}
+    assert set(schedule.corpus_of_row[np.concatenate([batch.rows for batch in schedule])]) == {0, 2}
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=5), st.integers(1, 20))

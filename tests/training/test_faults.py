@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.data.load import load_data
 from klaam_pipeline.errors import DivergenceError, OutOfMemoryError
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from klaam_pipeline.training.runtime import host_memory
@@ -40,7 +42,8 @@ def test_a_nan_clip_on_one_rank_skips_the_step_on_both_and_is_named(tiny_recipe,
     flags = ["--max_steps=4", "--logging_steps=1", "--save_steps=1", "--save_total_limit=9", "--no_do_eval"]
     loader = trainer_for(tiny_recipe, tmp_path / "plan", "--max_steps=8").get_train_dataloader()
     step_3 = [int(row) for batch in islice(loader.sampler, 4, 6) for row in batch.rows]
-    clip = loader.dataset._clips[step_3[-1]]
+    corpora, _ = load_data(load_recipe(tiny_recipe))
+    clip = [clip for corpus in corpora for clip in corpus.clips][step_3[-1]]
     script = write(tmp_path / "spoiling.py", SPOILING.format(size=len(clip["audio"]["bytes"])))
     folder = tmp_path / "run"
     command = [*launcher(2)[:-1], script, f"--recipe={tiny_recipe}", f"--output_dir={folder}", *flags]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from klaam_pipeline import audio, terminal
+from klaam_pipeline import audio, disk_space, terminal
 from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
@@ -154,15 +153,10 @@ class LayerCache:
         frames = self._featurizer.count_encoder_frames(np.rint(seconds * audio.SAMPLE_RATE))
         needed = int(frames.sum()) * self._featurizer.config.hidden_size * STORED_DTYPE.itemsize
         duration = terminal.duration(seconds.sum())
-        contents = f"the output of the lowest {self._layers} layers for {duration} of audio"
+        task = f"caching the output of the lowest {self._layers} layers for {duration} of audio"
         self.folder.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(self.folder).free
-        if needed > free:
-            raise InputError(
-                f"{self.folder}: has {terminal.size(free)} free, and {contents} needs "
-                f"{terminal.size(needed)}; give another cache_dir, or drop cache_frozen_layers"
-            )
-        logger.info("Caching %s needs %s of disk in %s", contents, terminal.size(needed), self.folder)
+        advice = "give another cache_dir, or drop cache_frozen_layers"
+        disk_space.require(self.folder, needed, task, advice, is_slow=True)
 
     def _compute_all(self, shards: list[_Shard]) -> None:
         """Compute the shards that no other process has locked, and then wait for the locked ones."""

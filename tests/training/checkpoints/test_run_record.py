@@ -36,6 +36,7 @@ def start_run(tiny_recipe):
             evaluation=evaluation,
             vocabulary={"a": 0},
             augmentation=Augmentation.of(recipe),
+            commits={},
         )
         return recipe, RunRecord(settings=settings, batch_seconds=4.0)
 

@@ -195,9 +195,11 @@ def test_two_ranks_share_a_cache_and_average_as_one_does(recipe, tmp_path):
 
 
 def test_too_little_disk_is_refused_before_any_work(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: SimpleNamespace(free=1000 if "layers-" in path.name else 1e9)
+    )
     with pytest.raises(
-        InputError, match=r"has 0.0 MiB free, and the output of the lowest 1 layers .* needs 0.2"
+        InputError, match=r"has 0.0 MiB free, and caching the output of the lowest 1 layers .* needs 0.2"
     ):
         train(recipe, tmp_path / "run", *CACHED)
     assert not shards(tmp_path)
