@@ -62,7 +62,7 @@ def write_shar(prepared: Path, folder: Path) -> dict[str, Path]:
     return {file.name: file for file in folder.iterdir()}
 
 
-def time_lhotse(url: str, names: list[str], copies: int, seconds: float) -> float:
+def time_lhotse(url: str, copies: int, seconds: float) -> float:
     """Time Shar through curl. It neither normalises audio nor encodes text."""
     from lhotse import CutSet
     from lhotse.dataset import (
@@ -72,8 +72,11 @@ def time_lhotse(url: str, names: list[str], copies: int, seconds: float) -> floa
         K2SpeechRecognitionDataset,
     )
 
-    commands = {name: f"pipe:curl -s {url}/datasets/them/shar/resolve/main/{name}" for name in names}
-    fields = {name.partition(".")[0]: [command] * copies for name, command in commands.items()}
+    fetch = f"pipe:curl -s {url}/datasets/them/shar/resolve/main"
+    fields = {
+        "cuts": [f"{fetch}/cuts.jsonl.gz | gunzip"] * copies,
+        "recording": [f"{fetch}/recording.tar"] * copies,
+    }
     cuts = CutSet.from_shar(fields=fields, shuffle_shards=True)
     sampler = DynamicBucketingSampler(cuts, max_duration=BATCH_SECONDS, num_buckets=30, shuffle=True)
     dataset = IterableDatasetWrapper(K2SpeechRecognitionDataset(input_strategy=AudioSamples()), sampler)
@@ -121,7 +124,7 @@ def main() -> None:
             contenders = {
                 "streamed": partial(time_ours, model, "them/clips", ["--streaming"], args.seconds),
                 "prepared": partial(time_ours, model, str(scratch / "prepared"), [], args.seconds),
-                "lhotse": partial(time_lhotse, server.url, list(shar), copies, args.seconds),
+                "lhotse": partial(time_lhotse, server.url, copies, args.seconds),
                 "datasets": partial(time_datasets, args.seconds),
             }
             speeds = take_turns(contenders, args.rounds)

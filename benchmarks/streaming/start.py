@@ -24,8 +24,9 @@ from klaam_pipeline.sampling.streamed import Bookmark
 @dataclass(frozen=True, kw_only=True)
 class FirstStep:
     ended_at: float  # on the monotonic clock, which processes share
-    own_mebibytes: float
-    resident_mebibytes: float  # with mapped files, which ranks share and the system can drop
+    own_mebibytes: float  # when training begins
+    resident_mebibytes: float  # then, with the mapped files that ranks share and the system can drop
+    step_mebibytes: float  # after the step, while blocks are being fetched
     late_step: int
     late_bookmark: Bookmark
 
@@ -45,8 +46,11 @@ def take_step(model: str, repo_id: str, cache: Path, step: int, bookmark: Bookma
     readings = []
 
     class Stop(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            readings.extend([mebibytes("RssAnon"), mebibytes("VmRSS")])
+
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            readings.extend([time.monotonic(), mebibytes("RssAnon"), mebibytes("VmRSS")])
+            readings.extend([time.monotonic(), mebibytes("RssAnon")])
             control.should_training_stop = True
 
     trainer = make_streaming_trainer(model, repo_id, cache)
@@ -54,11 +58,12 @@ def take_step(model: str, repo_id: str, cache: Path, step: int, bookmark: Bookma
     trainer.add_callback(Stop())
     trainer.fit()
     late = next(islice(trainer._schedule, len(trainer._schedule) * 9 // 10, None))
-    ended_at, own, resident = readings
+    own, resident, ended_at, after_step = readings
     return FirstStep(
         ended_at=ended_at,
         own_mebibytes=own,
         resident_mebibytes=resident,
+        step_mebibytes=after_step,
         late_step=late.number,
         late_bookmark=late.bookmark,
     )
@@ -72,8 +77,8 @@ def time_starts(model: str, repo_id: str, cache: Path) -> list[FirstStep]:
         started = time.monotonic()
         steps.append(step := isolated(partial(take_step, model, repo_id, cache, *place)))
         print(
-            f"  {name}: {step.ended_at - started:.1f} s, {step.own_mebibytes:,.0f} MiB, or "
-            f"{step.resident_mebibytes:,.0f} MiB with mapped files",
+            f"  {name}: {step.ended_at - started:.1f} s; {step.own_mebibytes:,.0f} MiB before the step "
+            f"({step.resident_mebibytes:,.0f} with mapped files), and {step.step_mebibytes:,.0f} after it",
             flush=True,
         )
         shutil.rmtree(cache / "klaam_pipeline/streamed-blocks")
@@ -99,7 +104,7 @@ def load_epoch(model: str, repo_id: str, cache: Path, cache_gb: float) -> int:
 def _load_share(trainer: Any, rank: int, barrier: Barrier) -> None:
     from klaam_pipeline.training.loader.batches import RankShare
 
-    share = RankShare(trainer._schedule, rank, WORLD_SIZE)
+    share = RankShare(trainer._schedule, rank, WORLD_SIZE, stores=trainer.train_dataset.stores)
     for step, planned in enumerate(share):
         trainer.train_dataset[planned]
         if step < len(share):  # only some ranks have a last batch
@@ -137,10 +142,11 @@ def main() -> None:
             for hours in args.hours:
                 print(f"{hours:g} hours, in {copies[hours]} shards")
                 steps = time_starts(model, f"them/shards{copies[hours]}", scratch / str(hours))
-                memory.append(max(step.own_mebibytes for step in steps))
+                memory.append(np.array([(step.own_mebibytes, step.resident_mebibytes) for step in steps]))
             if len(memory) == 2:
                 clips = (copies[args.hours[1]] - copies[args.hours[0]]) * SHARD_CLIPS
-                print(f"Memory grows by {(memory[1] - memory[0]) * 2**20 / clips:.0f} bytes a clip")
+                own, resident = (memory[1] - memory[0]).max(axis=0) * 2**20 / clips
+                print(f"Memory grows by at most {own:.0f} bytes a clip, or {resident:.0f} with mapped files")
             if count := copies[args.epoch_hours]:
                 before = server.bytes_sent.value
                 peak = isolated(

@@ -114,8 +114,6 @@ class SpeechTrainer(TrainerWithHooks):
                 f"{self.args.device}: ran out of memory in step {self.state.global_step + 1}, though the "
                 "worst batches fitted at the start; end what else uses it, or add --gradient_checkpointing"
             ) from error
-        finally:
-            self.train_dataset.fetcher.stop()
         metrics = {"runtime": runtime, **self._metrics.run_metrics()}
         if self._rejected is not None:
             self._rejected.flush()
@@ -134,6 +132,7 @@ class SpeechTrainer(TrainerWithHooks):
             self.args.world_size,
             self._record.step,
             self._record.bookmark,
+            self.train_dataset.stores,
         )
         return make_loader(self.train_dataset, share, self.args)
 
@@ -160,12 +159,10 @@ class SpeechTrainer(TrainerWithHooks):
             batches = list(loading)
         except InputError as error:
             failure = error
-        is_shared = self.args.world_size > 1
-        if (
-            self.accelerator.reduce(torch.tensor(int(bool(failure)), device=device), "sum")
-            if is_shared
-            else failure
-        ):
+        failed_ranks = int(bool(failure))
+        if self.args.world_size > 1:
+            failed_ranks = int(self.accelerator.reduce(torch.tensor(failed_ranks, device=device), "sum"))
+        if failed_ranks:
             failures = gather_object([failure and (type(failure), str(failure))])
             kind, message = next(filter(None, failures))
             if self.state.global_step > self._saved_step:

@@ -2,11 +2,14 @@ import gzip
 import json
 import logging
 import os
+import subprocess
 import sys
+import time
 from collections import Counter
 from itertools import count, islice
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from transformers import TrainerCallback
@@ -16,7 +19,7 @@ from klaam_pipeline.errors import HubUnreachableError
 from klaam_pipeline.hub import dataset_upload
 from klaam_pipeline.streaming.cache import BlockCache
 from tests.hub.server import TOKEN
-from tests.making import read_rows, spelling_corpus, tone, write
+from tests.making import ROOT, read_rows, spelling_corpus, tone, write
 from tests.streaming.shards import LAYOUTS, encoded, make_clips, publish, write_shards
 from tests.training.running import (
     ON_LOOPBACK,
@@ -55,7 +58,6 @@ def load(trainer, batches=None):
             for labels, length in zip(batch["labels"], contents.labels, strict=False)
         ]
         loaded.append(list(zip(loader.dataset.ids(contents.rows), texts, contents.seconds, strict=True)))
-    loader.dataset.fetcher.stop()
     return loaded
 
 
@@ -258,19 +260,7 @@ def test_passing_failures_are_retried_and_an_outage_saves_the_run(loopback_hub, 
 
     def fail_now_and_then(_method, path):
         tries[path] += 1
-        faults = [
-            "drop",
-            None,
-            (429, {"Retry-After": 7}),
-            None,
-            (503, {}),
-            None,
-            None,
-            None,
-            None,
-            None,
-            None,
-        ]
+        faults = [None, (429, {"Retry-After": 7}), None, "drop", None, (503, {}), *[None] * 5]
         return faults[tries[path] % len(faults)] if path.endswith(".parquet") else None
 
     hub.fault = fail_now_and_then
@@ -330,3 +320,25 @@ def test_two_ranks_fetch_each_byte_once(layout, loopback_hub, flags, tmp_path):
     two = stored(tmp_path / "two/all_results.json")
     assert two["train_audio_hours"] == pytest.approx(one.metrics["train_audio_hours"])
     assert two["train_loss"] == pytest.approx(one.metrics["train_loss"], rel=1e-3)
+
+
+FETCHING = """
+import sys, time
+from tests.training.running import trainer_for
+batches = iter(trainer_for(None, *sys.argv[1:]).get_train_dataloader().sampler)
+next(batches)
+time.sleep(60)
+"""
+
+
+@pytest.mark.slow
+def test_blocks_are_fetched_ahead_by_a_process_that_ends_with_a_killed_trainer(flags, tmp_path):
+    settings = flags(write_shards(tmp_path / "shards", "parquet", CLIPS))
+    with subprocess.Popen([sys.executable, "-c", FETCHING, tmp_path / "run", *settings], cwd=ROOT) as trainer:
+        while len(list(tmp_path.rglob("*.block"))) < 24:
+            assert trainer.poll() is None
+            time.sleep(0.1)
+        children = psutil.Process(trainer.pid).children()
+        trainer.kill()
+    assert children
+    assert not psutil.wait_procs(children, timeout=30)[1]

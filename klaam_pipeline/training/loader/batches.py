@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 
 from klaam_pipeline import audio
@@ -25,7 +25,7 @@ from klaam_pipeline.sampling.streamed import Bookmark, StreamedBatch, StreamedSc
 from klaam_pipeline.sampling.windows import count_windows
 from klaam_pipeline.training.loader.augmentation import Augmentation, draw_time_mask
 from klaam_pipeline.training.loader.collator import Batch, Collator
-from klaam_pipeline.training.loader.fetch_ahead import Fetcher
+from klaam_pipeline.training.loader.fetch_ahead import Stores, fetching_ahead
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
 from klaam_pipeline.training.loader.readers import Example, PreparedReader, StreamReader
 from klaam_pipeline.training.runtime.signals import leave_sigterm_to_parent
@@ -73,9 +73,7 @@ class Batches(Dataset[Batch]):
             else PreparedReader(corpus)
             for corpus in corpora
         ]
-        self.fetcher = Fetcher(
-            [reader.store if isinstance(reader, StreamReader) else None for reader in self._readers]
-        )
+        self.stores = [reader.store if isinstance(reader, StreamReader) else None for reader in self._readers]
         self._first_rows = np.cumsum([0, *(len(corpus.seconds) for corpus in corpora)])
         if cache:  # it has a row for each window
             self._targets = np.array(
@@ -101,9 +99,6 @@ class Batches(Dataset[Batch]):
         return [ids[place] for place in range(len(rows))]
 
     def __getitem__(self, planned: PlannedBatch) -> Batch:
-        worker = get_worker_info()
-        if isinstance(planned, StreamedBatch) and (worker is None or worker.id == 0):
-            self.fetcher.want(planned.wanted)
         rngs = [
             np.random.default_rng([self._seed, planned.number, index, _AUGMENTATION_STREAM])
             for index in range(len(planned.rows))
@@ -234,15 +229,17 @@ class RankShare:
     world_size: int
     first_step: int = 0
     bookmark: Bookmark | None = None  # of a run that streams, at or before `first_step`
+    stores: Stores = ()  # of a run that streams
 
     def __len__(self) -> int:
         return len(self.schedule) // self.world_size  # Trainer wants that of the whole run
 
     def __iter__(self) -> Iterator[PlannedBatch]:
         first_batch = self.first_step * self.schedule.batching.step_batches + self.rank
-        if self.bookmark and isinstance(self.schedule, StreamedSchedule):
-            batches = self.schedule.batches(self.bookmark)
-            return islice(batches, first_batch - self.bookmark.number, None, self.world_size)
+        if isinstance(self.schedule, StreamedSchedule):
+            skipped = first_batch - (self.bookmark.number if self.bookmark else 0)
+            batches = islice(self.schedule.batches(self.bookmark), skipped, None, self.world_size)
+            return fetching_ahead(batches, self.stores)
         return islice(self.schedule, first_batch, None, self.world_size)
 
 
