@@ -5,6 +5,7 @@ A cached block is its audio files, then a table of where each lies, and last tha
 
 import io
 import json
+import mmap
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -45,19 +46,19 @@ class Block:
 
 
 class CachedBlock:
-    """A block in the cache, memory-mapped.
+    """A block in the cache. It can still be read if it is dropped from there.
 
     Attributes:
         places: The name, offset and size of each audio file, and its seconds if it was measured.
     """
 
     def __init__(self, file: Path) -> None:
-        with pa.memory_map(os.fspath(file)) as mapped:
-            self._content = mapped.read_buffer()
-        table_bytes = int.from_bytes(self._content[-_SIZE_BYTES:].to_pybytes(), "little")
-        self._tables = pa.BufferReader(self._content[-_SIZE_BYTES - table_bytes : -_SIZE_BYTES])
-        self.places = pa.ipc.open_stream(self._tables).read_all()
-        self._rows_start = self._tables.tell()
+        self._file = pa.OSFile(os.fspath(file))
+        tables_end = self._file.size() - _SIZE_BYTES
+        table_bytes = int.from_bytes(self._file.read_at(_SIZE_BYTES, tables_end), "little")
+        self._file.seek(max(tables_end - table_bytes, 0))
+        self.places = pa.ipc.open_stream(self._file).read_all()
+        self._rows_start = self._file.tell()
 
     def audio_file(self, address: dict[str, Any]) -> bytes | None:
         """Return the audio file at a light table's address, or None if the block lacks it."""
@@ -69,17 +70,20 @@ class CachedBlock:
         if not 0 <= place < len(self.places):
             return None
         offset, size = (self.places[column][place].as_py() for column in ("offset", "size"))
-        return self._content[offset : offset + size].to_pybytes()
+        return self._file.read_at(size, offset)
 
     def own_rows(self) -> pa.Table:
         """Return the light columns that a WebDataset shard holds."""
-        self._tables.seek(self._rows_start)
-        return pa.ipc.open_stream(self._tables).read_all().replace_schema_metadata()
+        return self._open_rows().read_all().replace_schema_metadata()
 
     def own_rejections(self) -> list[Rejection]:
-        self._tables.seek(self._rows_start)
-        stored = pa.ipc.open_stream(self._tables).schema.metadata[b"rejections"]
+        stored = self._open_rows().schema.metadata[b"rejections"]
         return [Rejection.from_json(row) for row in json.loads(stored)]
+
+    def _open_rows(self) -> pa.RecordBatchReader:
+        # Mapped, since each clip needs only one of the rows.
+        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return pa.ipc.open_stream(pa.py_buffer(mapped)[self._rows_start :])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,9 +118,9 @@ class BlockStore:
         for _ in range(_READ_ATTEMPTS):
             try:
                 return CachedBlock(file)
-            except (OSError, pa.ArrowException, IndexError):
+            except (OSError, pa.ArrowException):
                 if file.exists():  # it is damaged, or has only just appeared
-                    with suppress(OSError, pa.ArrowException, IndexError):
+                    with suppress(OSError, pa.ArrowException):
                         return CachedBlock(file)
                     file.unlink(missing_ok=True)
             self.fetch(number)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from itertools import count, islice
+from itertools import count, cycle, islice
 
 import numpy as np
 import psutil
@@ -342,3 +342,13 @@ def test_blocks_are_fetched_ahead_by_a_process_that_ends_with_a_killed_trainer(f
         trainer.kill()
     assert children
     assert not psutil.wait_procs(children, timeout=30)[1]
+
+
+@pytest.mark.parametrize("layout", ["parquet", "webdataset"])
+def test_a_damaged_cache_is_fetched_again(layout, flags, tmp_path):
+    settings = flags(write_shards(tmp_path / "shards", layout, CLIPS[:32]), "--max_steps=16")
+    expected = load(trainer_for(None, tmp_path / "first", *settings))
+    files = [file for suffix in ("block", "arrow", "footer") for file in tmp_path.rglob(f"*.{suffix}")]
+    for file, size in zip(files, cycle([0, 3, 200, -9])):
+        file.write_bytes(file.read_bytes()[:size])
+    assert load(trainer_for(None, tmp_path / "second", *settings)) == expected
