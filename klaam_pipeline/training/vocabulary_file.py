@@ -28,6 +28,8 @@ def read_vocabulary_file(recipe: Recipe) -> list[str]:
         lines = [token for token in tokens if recipe.classifies or len(token) == 1]  # not <pad> and the like
     else:
         lines = read_lines(file)
+    if not any(map(str.strip, lines)):
+        raise InputError(f"{file}: lists no characters or labels; fill it in, or remove vocabulary_file")
     if recipe.classifies:
         return list(filter(None, map(str.strip, lines)))
     edits = text_edits(recipe)

@@ -232,6 +232,12 @@ def test_what_streaming_cannot_do_is_refused(layout, more, message, flags, cli, 
     assert message in logged
 
 
+def test_an_empty_vocabulary_file_is_refused(flags, tmp_path):
+    settings = flags(write_shards(tmp_path / "shards", "parquet", CLIPS[:8]))
+    with pytest.raises(InputError, match="lists no characters or labels"):
+        trainer_for(None, tmp_path / "run", *settings, f"--vocabulary_file={write(tmp_path / 'a.txt', ' ')}")
+
+
 def test_a_corpus_without_shards_is_refused(flags, cli, tmp_path):
     assert (
         "has no Parquet or tar shards"
