@@ -83,6 +83,18 @@ def test_convergence_of_a_model_that_has_learnt_already(finished, tiny_recipe):
     assert re.fullmatch(r".*ours: reached.*\n.*stock: reached.*\nstock / ours: [\d.]+\n", printed)
 
 
+def test_streamed_parquet_is_even_in_every_order(real_data):
+    printed = benchmark(
+        "streaming.evenness", real_data / "durations", "--hours=100", "--seeds=1", "--no_lhotse"
+    )
+    rows = [re.findall(r"([\d.]+)%", line) for line in printed.splitlines() if "Parquet" in line]
+    assert len(rows) == 3
+    for padding, fill, drift in np.array(rows, float):
+        assert padding <= 3
+        assert fill >= 93
+        assert drift <= 15
+
+
 def test_the_built_in_lengths_are_like_the_real_ones(real_data):
     real, drawn = read_lengths(real_data / "durations"), draw_lengths(10_000)
     for power in (1, 2):

@@ -20,7 +20,7 @@ from benchmarks.common.turns import ratios, spread, take_turns
 from benchmarks.streaming.server import SHARD_CLIPS, Server, repeat_shard, write_shard
 from klaam_pipeline.audio import SAMPLE_RATE
 
-WARM_BATCHES = 30  # by then, every contender has filled its first window or buffer
+WARM_BATCHES = 150  # by then, every contender has filled its first windows or its buffer
 FIXED_BATCH_CLIPS = 40  # about as much audio as the other contenders' batches
 
 
@@ -129,8 +129,9 @@ def main() -> None:
             }
             speeds = take_turns(contenders, args.rounds)
     for name, round_speeds in speeds.items():
-        ratio = ratios(speeds["streamed"], round_speeds)
-        print(f"{name}: {spread(round_speeds, 0)} audio s/s; streamed / {name}: {ratio}")
+        print(f"{name}: {spread(round_speeds, 0)} audio s/s")
+        if name != "streamed":
+            print(f"  streamed / {name}: {ratios(speeds['streamed'], round_speeds)}")
 
 
 if __name__ == "__main__":

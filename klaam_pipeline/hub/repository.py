@@ -46,11 +46,9 @@ class Repository:
 
     def files(self) -> set[str]:
         """Return the paths of the files that the branch holds now, or that a new one will start with."""
-        return (
-            self._call(self._list_files, "check that your token may read the repository")
-            if self._exists
-            else set()
-        )
+        if not self._exists:
+            return set()
+        return self._call(self._list_files, "check that your token may read the repository")
 
     def upload(self, name: str, content: Path) -> CommitOperationAdd:
         """Send a file ahead of its commit, after which it may be deleted here."""

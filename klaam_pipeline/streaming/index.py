@@ -107,6 +107,7 @@ def _build_all(jobs: Sequence[Callable[[], Index]], threads: int) -> None:
                 pass
     finally:
         pool.shutdown(cancel_futures=True)
+        pa.default_memory_pool().release_unused()  # the indexes are mapped from their files
 
 
 def _read(file: Path) -> Index | None:
