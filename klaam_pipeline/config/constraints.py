@@ -4,7 +4,6 @@ This module imports nothing heavy, because `--help` reads it.
 """
 
 from dataclasses import dataclass
-from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -55,7 +54,7 @@ class Alternative:
     item: Any = None  # the annotation of a list's items
 
 
-@cache
+# Not cached: `a | b` equals `b | a`, but messages and --help follow the order.
 def alternatives(annotation: Any) -> tuple[Alternative, ...]:
     """Return the members of a type annotation, each with its range or choices."""
     origin = get_origin(annotation)
