@@ -13,6 +13,8 @@ from klaam_pipeline.clips.leases import is_held
 
 _SUFFIX = ".block"
 _DRAFT_SUFFIX = ".draft"
+_LOCKS_FOLDER = "locks"
+_LOCK_DIGITS = 3  # of a hexadecimal key, so 4,096 lock files at most
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class BlockCache:
         """Have `write` fill a file of about `size` bytes, unless another process has, or is at it."""
         if self.path(key).exists():
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / _LOCKS_FOLDER).mkdir(parents=True, exist_ok=True)
         with suppress(Timeout), FileLock(self._lock_file(key), timeout=-1 if wait else 0):
             if self.path(key).exists():
                 return
@@ -62,7 +64,8 @@ class BlockCache:
         for entry in os.scandir(self.folder):
             key, *details = entry.name.split(".")
             if entry.name.endswith(_DRAFT_SUFFIX):
-                if key != own_key and is_held(self._lock_file(key)):
+                lock_file = self._lock_file(key)
+                if lock_file != self._lock_file(own_key) and is_held(lock_file):
                     used += int(details[0])
                 else:  # its process was killed
                     Path(entry.path).unlink(missing_ok=True)
@@ -75,8 +78,8 @@ class BlockCache:
             if used <= self.max_bytes:
                 return
             self.path(key).unlink(missing_ok=True)
-            self._lock_file(key).unlink(missing_ok=True)
             used -= block_size
 
     def _lock_file(self, key: str) -> Path:
-        return self.folder / f"{key}.lock"
+        # Never removed: another process may hold it. Blocks share them, so that they do not pile up.
+        return self.folder / _LOCKS_FOLDER / key[:_LOCK_DIGITS]

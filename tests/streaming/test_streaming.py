@@ -308,6 +308,19 @@ def test_the_cache_drops_what_was_wanted_longest_ago_and_a_killed_writers_draft(
     assert sorted(file.name for file in tmp_path.glob("*.[bd]*")) == ["a.block", "c.block", "d.block"]
 
 
+def test_a_block_that_is_fetched_again_while_it_is_dropped_keeps_its_draft(tmp_path):
+    cache = BlockCache(tmp_path, 100)
+
+    def write_while_others_make_room(draft):
+        draft.write_bytes(b"new")
+        cache.path("a").write_bytes(b"old")
+        for key in "bc":
+            cache.add(key, 100, lambda file: file.write_bytes(bytes(100)), wait=True)
+
+    cache.add("a", 100, write_while_others_make_room, wait=True)
+    assert cache.path("a").read_bytes() == b"new"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="gloo is told to use Linux's loopback")
 @pytest.mark.parametrize("layout", ["parquet", pytest.param("webdataset", marks=pytest.mark.slow)])
 def test_two_ranks_fetch_each_byte_once(layout, loopback_hub, flags, tmp_path):
