@@ -130,6 +130,7 @@ def test_a_run_stopped_at_every_step_has_the_same_bits(recipe, tmp_path):
         run_recipe(recipe, tmp_path / "run", *EVERYTHING, "--crop_seconds=2")
 
 
+@pytest.mark.slow
 def test_two_ranks_that_are_killed_resume_to_the_same_bits(recipe, tmp_path):
     command = [*launcher(2)[:-1], "run_classifier.py", f"--recipe={recipe}", *EVERYTHING, "--max_steps=30"]
     command += ["--save_total_limit=0"]
