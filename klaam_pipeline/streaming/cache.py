@@ -64,8 +64,7 @@ class BlockCache:
         for entry in os.scandir(self.folder):
             key, *details = entry.name.split(".")
             if entry.name.endswith(_DRAFT_SUFFIX):
-                lock_file = self._lock_file(key)
-                if lock_file != self._lock_file(own_key) and is_held(lock_file):
+                if self._is_locked_by_another(key, own_key):
                     used += int(details[0])
                 else:  # its process was killed
                     Path(entry.path).unlink(missing_ok=True)
@@ -80,6 +79,14 @@ class BlockCache:
             self.path(key).unlink(missing_ok=True)
             used -= block_size
 
+    def _is_locked_by_another(self, key: str, own_key: str) -> bool:
+        """Tell whether another writer holds a block's lock, while this one holds that of `own_key`."""
+        lock_file = self._lock_file(key)
+        return lock_file != self._lock_file(own_key) and is_held(lock_file)
+
     def _lock_file(self, key: str) -> Path:
-        # Never removed: another process may hold it. Blocks share them, so that they do not pile up.
+        """Return a block's lock file, which is never removed, since another process may hold it.
+
+        Blocks whose keys begin alike share one, so that the files do not pile up.
+        """
         return self.folder / _LOCKS_FOLDER / key[:_LOCK_DIGITS]

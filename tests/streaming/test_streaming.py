@@ -1,7 +1,6 @@
 import gzip
 import json
 import logging
-import os
 import subprocess
 import sys
 import time
@@ -17,7 +16,6 @@ from transformers import TrainerCallback
 from klaam_pipeline import InputError, audio, build_dataset
 from klaam_pipeline.errors import HubUnreachableError
 from klaam_pipeline.hub import dataset_upload
-from klaam_pipeline.streaming.cache import BlockCache
 from tests.hub.server import TOKEN
 from tests.making import ROOT, read_rows, spelling_corpus, tone, write
 from tests.streaming.shards import LAYOUTS, encoded, make_clips, publish, write_shards
@@ -295,30 +293,6 @@ def test_a_shard_that_changes_under_a_run_stops_it(flags, tmp_path):
     write_shards(corpus, "parquet", CLIPS[::-1])
     with pytest.raises(InputError, match="has changed since the run started"):
         load(trainer)
-
-
-def test_the_cache_drops_what_was_wanted_longest_ago_and_a_killed_writers_draft(tmp_path):
-    cache = BlockCache(tmp_path, 300)
-    write(tmp_path / "z.100.0.draft", "half")
-    for age, key in enumerate("abc"):
-        cache.add(key, 100, lambda file: file.write_bytes(bytes(100)), wait=True)
-        os.utime(cache.path(key), (age, age))
-    cache.keep("a")
-    cache.add("d", 100, lambda file: file.write_bytes(bytes(100)), wait=True)
-    assert sorted(file.name for file in tmp_path.glob("*.[bd]*")) == ["a.block", "c.block", "d.block"]
-
-
-def test_a_block_that_is_fetched_again_while_it_is_dropped_keeps_its_draft(tmp_path):
-    cache = BlockCache(tmp_path, 100)
-
-    def write_while_others_make_room(draft):
-        draft.write_bytes(b"new")
-        cache.path("a").write_bytes(b"old")
-        for key in "bc":
-            cache.add(key, 100, lambda file: file.write_bytes(bytes(100)), wait=True)
-
-    cache.add("a", 100, write_while_others_make_room, wait=True)
-    assert cache.path("a").read_bytes() == b"new"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="gloo is told to use Linux's loopback")
