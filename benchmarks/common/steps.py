@@ -19,7 +19,7 @@ from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary
 from klaam_pipeline.sampling.bucketing import Lengths
 from klaam_pipeline.sampling.schedule import PlannedBatch
-from klaam_pipeline.training.loader.batches import make_loader
+from klaam_pipeline.training.loader.workers import make_loader
 
 LEARNING_RATE = 1e-5
 _PROFILED_STEPS, _PROFILED_OPERATIONS = 4, 25

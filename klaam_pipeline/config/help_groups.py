@@ -8,6 +8,7 @@ OUTPUT = "output and checkpoints"
 OPTIMIZER = "training length and optimiser"
 BATCHING = "batching and mixing corpora"
 EVALUATION = "evaluation and logging"
+LANGUAGE_MODEL = "language model"
 FREEZING = "freezing"
 AUGMENTATION = "augmentation"
 DROPOUT = "dropout and SpecAugment (by default as in the checkpoint)"
@@ -22,6 +23,7 @@ IN_ORDER = (
     OPTIMIZER,
     BATCHING,
     EVALUATION,
+    LANGUAGE_MODEL,
     HARDWARE,
     FILTERS,
     CLASSIFICATION,

@@ -12,6 +12,7 @@ import yaml
 from klaam_pipeline.config.constraints import BelowOne, accepted_types
 from klaam_pipeline.config.corpus_lists import build_corpus_list
 from klaam_pipeline.config.interpret import interpret, is_null
+from klaam_pipeline.config.named_recipes import find_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.parse import NO_VALUE, RawSettings, RawValue, read_flags, read_mapping, read_yaml
 from klaam_pipeline.config.recipe import CORPUS_LISTS, RECIPE_TYPES, Recipe
@@ -47,7 +48,7 @@ def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) 
     """Return the recipe in `file`, overridden by command-line flags."""
     if not file and flags and flags[0].lower().endswith((".json", ".yaml", ".yml")):
         file, *flags = flags  # as Hugging Face scripts take a file of arguments
-    base = read_yaml(Path(file)) if file else {}
+    base = read_yaml(find_recipe(file)) if file else {}
     return _merge(base, read_flags(flags))
 
 
@@ -70,7 +71,7 @@ def make_recipe(
     elif isinstance(source, Mapping):
         base = read_mapping(source, "recipe")
     elif isinstance(source, str | os.PathLike):
-        base = read_yaml(Path(source))
+        base = read_yaml(find_recipe(source))
     else:
         raise InputError(f"the recipe is a {type(source).__name__}; give a file's path or a dict of settings")
     return _merge(base, read_mapping(overrides, "keyword argument"))
@@ -88,6 +89,7 @@ def save_recipe(recipe: Recipe, file: Path) -> None:
         cache_dir=recipe.cache_dir and _absolute(recipe.cache_dir),
         model_name_or_path=absolute_if_local(recipe.model_name_or_path),
         vocabulary_file=recipe.vocabulary_file and _absolute(recipe.vocabulary_file),
+        lm_text=recipe.lm_text and [absolute_if_local(source) for source in recipe.lm_text],
         overwrite_output_dir=False,
         training_arguments=arguments,
     )
@@ -249,6 +251,7 @@ def _build(settings: RawSettings) -> Recipe:
     return Recipe(
         training_arguments=training_arguments,
         dataset_options=CorpusOptions(**corpus_options),
+        given=frozenset(settings),
         **recipe_fields,
     )
 

@@ -1,10 +1,12 @@
 """The settings of a training run."""
 
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from klaam_pipeline.config.constraints import (
+    BelowOne,
     Count,
     NonNegative,
     OneOf,
@@ -26,6 +28,7 @@ from klaam_pipeline.config.help_groups import (
     FILTERS,
     FREEZING,
     HARDWARE,
+    LANGUAGE_MODEL,
     MODEL,
     OPTIMIZER,
     OUTPUT,
@@ -37,6 +40,7 @@ from klaam_pipeline.config.validation import SettingError, validate_fields
 
 DEFAULT_BATCH_SECONDS = 200.0
 DEFAULT_CROP_SECONDS = 10.0
+DEFAULT_MODEL = "facebook/w2v-bert-2.0"
 TASKS = ("recognition", "classification")
 WHERE_HELP = "use only the clips that match, as in dialect=Najdi,Hijazi or 'seconds>=2'; it can be repeated"
 GROUP_BY_HELP = "the columns to break every score down by, such as dialect gender"
@@ -91,6 +95,9 @@ class Recipe:
     training_arguments: dict[str, Any] = field(default_factory=TRAINING_DEFAULTS.copy)
     # How dataset_name is read. Its config is dataset_config_name.
     dataset_options: CorpusOptions = field(default_factory=CorpusOptions)
+    # The keys that the user wrote, and the values that `with_defaults` gave to others.
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    defaults: dict[str, Any] = field(default_factory=dict, compare=False)
 
     dataset_name: str | None = setting(
         None, "the path or Hub id of one corpus; it replaces a recipe's train and eval lists", DATA
@@ -101,6 +108,9 @@ class Recipe:
     train_split_name: str | None = setting(None, "the split to train on; join several as train+dev", DATA)
     eval_split_name: str | None = setting(
         None, "the split to evaluate on; by default dev, or test if dev is trained on", DATA
+    )
+    auto_dev: bool = setting(
+        True, "without an eval list, score each corpus's dev split, or hold out a tenth of it as one", DATA
     )
     max_train_samples: PositiveCount | None = setting(
         None, "use only the first N clips of each training corpus", DATA
@@ -144,7 +154,7 @@ class Recipe:
         None, "drop clips with a lower alignment score, as given by prepare --align_model", FILTERS
     )
     normalization: Annotated[str, OneOf(NORMALIZATIONS)] = setting(
-        "default",
+        "spoken",
         "the text normalisation; spoken drops marks and spells numbers out, diacritized keeps diacritics, "
         "folded merges letter variants",
         FILTERS,
@@ -156,7 +166,7 @@ class Recipe:
     replacements: dict[str, str] | None = setting(
         None, 'text to replace in transcripts before normalising, as in {"ڤ": "ف"}', FILTERS
     )
-    drop_unclear: bool = setting(False, "leave out clips with a mark for unclear speech", FILTERS)
+    drop_unclear: bool = setting(True, "leave out clips with a mark for unclear speech", FILTERS)
     drop_digits: bool = setting(False, "leave out clips whose transcript has digits", FILTERS)
     drop_latin: bool = setting(False, "leave out clips whose transcript has Latin letters", FILTERS)
     min_char_count: Count = setting(
@@ -181,6 +191,11 @@ class Recipe:
         True, "batch clips of similar length together, to reduce padding", BATCHING
     )
 
+    join_share: Probability = setting(
+        0.0,
+        "the share of training clips that are joined to a neighbour, to teach sentence ends",
+        AUGMENTATION,
+    )
     speed_perturbation: list[_Speed] | None = setting(
         None, "the speed factors to sample from, such as 0.9 1.0 1.1", AUGMENTATION
     )
@@ -196,7 +211,9 @@ class Recipe:
     )
 
     model_name_or_path: str = setting(
-        "facebook/wav2vec2-xls-r-300m", "the pretrained checkpoint to fine-tune: a folder or a Hub id", MODEL
+        DEFAULT_MODEL,
+        "the pretrained checkpoint to fine-tune: a folder or a Hub id; XLS-R for a classifier",
+        MODEL,
     )
     init_head: Annotated[str, OneOf(("checkpoint", "random"))] = setting(
         "checkpoint", "initialise the CTC head from the checkpoint's head, or at random", MODEL
@@ -216,6 +233,26 @@ class Recipe:
         False, "compute the output of the frozen layers once, and cache it on disk", FREEZING
     )
     freeze_encoder_steps: Count = setting(0, "train only the head for the first N steps", FREEZING)
+    adapter_steps: NonNegative = setting(
+        0,
+        "train only the adapter and the head for the first N steps, and then the pretrained layers too; a "
+        "value below 1 is a fraction of the run",
+        FREEZING,
+    )
+    encoder_learning_rate: BelowOne | None = setting(
+        None,
+        "the peak learning rate of the pretrained layers, where it differs from learning_rate",
+        OPTIMIZER,
+    )
+    adapter_mask_prob: BelowOne = setting(
+        0.0, "the fraction of the encoder's channels that is hidden from the adapter in training", DROPOUT
+    )
+    build_lm: bool = setting(
+        True, "build a language model from the training text, and keep it if it helps on dev", LANGUAGE_MODEL
+    )
+    lm_text: list[str] | None = setting(
+        None, "text files or corpora with more text for the language model", LANGUAGE_MODEL
+    )
     early_stopping_patience: PositiveCount | None = setting(
         None, "stop after N evaluations without a better score, and keep the best model", EVALUATION
     )
@@ -293,7 +330,9 @@ class Recipe:
     )
 
     def __post_init__(self) -> None:
-        validate_fields(self, skip=(*CORPUS_LISTS, "training_arguments", "dataset_options"))
+        validate_fields(
+            self, skip=(*CORPUS_LISTS, "training_arguments", "dataset_options", "given", "defaults")
+        )
         object.__setattr__(self, "training_arguments", validate_training_arguments(self.training_arguments))
         for key in CORPUS_LISTS:
             object.__setattr__(self, key, _validate_corpus_list(key, getattr(self, key)))
@@ -319,6 +358,18 @@ class Recipe:
         for key in ("label_column", "crop_seconds"):
             if getattr(self, key) and not self.classifies:
                 raise SettingError(f"{key} is for a classifier; set task to classification too", key)
+
+    def with_defaults(self, values: Mapping[str, Any]) -> "Recipe":
+        """Return the recipe with these values for the keys that the user did not give."""
+        values = {key: value for key, value in values.items() if key not in self.given}
+        own_keys = {key: value for key, value in values.items() if key in RECIPE_TYPES}
+        arguments = {key: value for key, value in values.items() if key not in RECIPE_TYPES}
+        return replace(
+            self,
+            training_arguments=self.training_arguments | arguments,
+            defaults=self.defaults | values,
+            **own_keys,
+        )
 
     @property
     def classifies(self) -> bool:

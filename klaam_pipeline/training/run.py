@@ -26,7 +26,12 @@ from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.bucketing import require_room
 from klaam_pipeline.training import run_folder
 from klaam_pipeline.training.arguments import apply_schedule, make_arguments
-from klaam_pipeline.training.checkpoints.resume import find_resume_point, require_run_folder
+from klaam_pipeline.training.checkpoints.resume import (
+    earlier_settings,
+    find_resume_point,
+    kept_vocabulary,
+    require_run_folder,
+)
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import collect_settings
 from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
@@ -52,6 +57,8 @@ logger = logging.getLogger(__name__)
 
 def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRun:
     """Train, save and evaluate a model, or resume the run that output_dir holds."""
+    if earlier := earlier_settings(Path(recipe.training_arguments.get("output_dir") or ""), recipe):
+        recipe = recipe.with_defaults(earlier.defaults)
     args = make_arguments(recipe)
     folder = Path(args.output_dir)
     is_first_rank = args.process_index == 0
@@ -91,7 +98,7 @@ def build_trainer(
     _require_scorable(evaluation, args)
     augmentation = Augmentation.of(recipe)
     train, left_out = select_trainable(train, recipe, featurizer.count_frames)
-    vocabulary = task.fit_head(train, evaluation)
+    vocabulary = task.fit_head(train, evaluation, kept_vocabulary(earlier_settings(folder, recipe)))
     warn_of_unread_targets(train, recipe)
     prepare_model(model, args, recipe)
     model.config.klaam_pipeline["longest_clip_seconds"] = longest_seconds(train, recipe)
@@ -135,6 +142,7 @@ def build_trainer(
         task=task,
         args=args,
         recipe=recipe,
+        corpora=train,
         schedule=schedule,
         batches=Batches(train, task.collate, augmentation, args.seed, train_cache, recipe),
         validator=validator,
@@ -182,6 +190,9 @@ def _train_and_score(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> No
     if args.do_eval:
         results |= trainer.final_metrics()
     if args.should_save:
+        if args.do_train:
+            scored = trainer.latest_validation if args.do_eval else None
+            results |= trainer.task.complete_model(folder, trainer.corpora, scored)
         run_folder.write_results(folder, trainer, results)
     logger.info("Finished; the model and its report.html are in %s", folder)
 

@@ -23,6 +23,7 @@ from transformers import (
 )
 
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
@@ -31,8 +32,9 @@ from klaam_pipeline.training.checkpoints.best_model import BestModelTracker
 from klaam_pipeline.training.checkpoints.restoring import ApplyArgumentsOnResume
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.saving import save_checkpoint
-from klaam_pipeline.training.loader.batches import Batches, RankShare, make_loader
+from klaam_pipeline.training.loader.batches import Batches, RankShare
 from klaam_pipeline.training.loader.collator import Batch
+from klaam_pipeline.training.loader.workers import make_loader
 from klaam_pipeline.training.metrics import BatchOutcome, TrainingMetrics, copy_to_host
 from klaam_pipeline.training.nan_guard import NanGuard
 from klaam_pipeline.training.progress import ProgressDisplay
@@ -56,6 +58,7 @@ class SpeechTrainer(TrainerWithHooks):
         task: Task,
         args: TrainingArguments,
         recipe: Recipe,
+        corpora: Sequence[ClipSet],
         schedule: AnySchedule,
         batches: Batches,
         validator: Validator | None,
@@ -64,6 +67,7 @@ class SpeechTrainer(TrainerWithHooks):
         callbacks: Sequence[TrainerCallback] = (),
     ) -> None:
         self.task = task
+        self.corpora = corpora
         self.validator = validator
         self.stop_request = StopRequest()
         self.first_validation: Evaluation | None = None

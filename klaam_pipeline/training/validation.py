@@ -14,8 +14,9 @@ from klaam_pipeline.modeling.devices import to_device
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler
 from klaam_pipeline.sampling.schedule import PlannedBatch
-from klaam_pipeline.training.loader.batches import Batches, make_loader
+from klaam_pipeline.training.loader.batches import Batches
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
+from klaam_pipeline.training.loader.workers import make_loader
 from klaam_pipeline.training.tasks.task import Evaluation, Task
 
 

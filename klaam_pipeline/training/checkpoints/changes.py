@@ -15,7 +15,7 @@ IGNORED_ON_RESUME = frozenset({
     # These count only through the clips, sounds and batches that they select, which are compared instead.
     *(field.name for field in fields(Recipe) if field.name.startswith("dataset_")),
     "train_split_name", "eval_split_name", "data_root", "noise_dir", "reverb_dir", "where", "balance_by",
-    "batch_seconds", "gradient_accumulation_steps", "max_hours", "streaming", "vocabulary_file",
+    "batch_seconds", "gradient_accumulation_steps", "max_hours", "streaming", "vocabulary_file", "auto_dev",
     # Folders.
     "output_dir", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
     # The machine, and how its memory and cores are used.
@@ -35,6 +35,8 @@ IGNORED_ON_RESUME = frozenset({
     # Evaluating.
     "do_eval", "eval_accumulation_steps", "eval_delay", "eval_do_concat_batches", "eval_on_start",
     "eval_steps", "eval_strategy", "eval_use_gather_object", "per_device_eval_batch_size", "group_by",
+    # The language model, which is built after the last step.
+    "build_lm", "lm_text",
     # Saving and pushing.
     "save_on_each_node", "save_only_model", "save_steps", "save_strategy", "save_total_limit",
     "average_checkpoints", "restore_callback_states_from_checkpoint",
@@ -46,14 +48,14 @@ IGNORED_ON_RESUME = frozenset({
 MUST_MATCH = frozenset({
     # The order of the data.
     "seed", "data_seed", "mix_by", "temperature", "group_by_length", "per_device_train_batch_size",
-    "speed_perturbation", "crop_seconds", "stream_cache_gb",
+    "speed_perturbation", "crop_seconds", "stream_cache_gb", "join_share",
     # The model's shape, and which of its weights are trained.
     "model_name_or_path", "target_lang", "num_hidden_layers", "freeze_feature_encoder", "freeze_layers",
     "adapters_only", "adapter_attn_dim", "add_adapter", "output_hidden_size", "num_adapter_layers",
     "adapter_kernel_size", "adapter_stride", "task", "label_column",
     # The stored optimiser and scheduler.
     "optim", "optim_args", "optim_target_modules", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay",
-    "lr_scheduler_type", "lr_scheduler_kwargs",
+    "lr_scheduler_type", "lr_scheduler_kwargs", "adapter_steps",
     # What the stored scores mean.
     "normalization", "protocol", "metric_for_best_model", "greater_is_better",
 })

@@ -1,4 +1,4 @@
-"""Convert a klaam_run.json of format version 1, which stored only what differed from the defaults."""
+"""Convert a klaam_run.json of an earlier format version."""
 
 from typing import Any
 
@@ -75,8 +75,24 @@ _TRAINING_DEFAULTS: dict[str, Any] = {
 }
 
 
+# What a run of version 2 did about the keys whose default has changed since, or that it lacked.
+_VERSION_2_DEFAULTS: dict[str, Any] = {
+    "model_name_or_path": "facebook/wav2vec2-xls-r-300m",
+    "normalization": "default",
+    "drop_unclear": False,
+    "auto_dev": False,
+    "build_lm": False,
+}
+
+
+def migrate_version_2(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a version 2 file in the form of version 3, which records the run's defaults."""
+    values = _VERSION_2_DEFAULTS | stored["settings"]["values"]
+    return stored | {"settings": stored["settings"] | {"values": values, "defaults": _VERSION_2_DEFAULTS}}
+
+
 def migrate_version_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of a version 1 file in the form of version 2."""
+    """Return a version 1 file in the form of version 2. It stored only what differed from the defaults."""
     entries = stored["identity"]["fixed"] | stored["identity"]["adjustable"]
     settings = {
         "batches_per_step": entries.pop("ranks x gradient_accumulation_steps"),

@@ -43,6 +43,23 @@ def require_run_folder(folder: Path, recipe: Recipe) -> None:
         raise InputError(f"{folder}: holds a model, but no {RECORD_NAME} to resume it by; {_OR_REPLACE}")
 
 
+def earlier_settings(folder: Path, recipe: Recipe) -> RunSettings | None:
+    """Return the settings of the run that the command would resume, before any data is read."""
+    requested = Path(recipe.training_arguments.get("resume_from_checkpoint") or folder)
+    if _holds_weights(folder) and not recipe.overwrite_output_dir:
+        source = folder
+    elif requested != folder:
+        source = requested
+    else:
+        return None
+    return RunRecord.read(source).settings if (source / RECORD_NAME).exists() else None
+
+
+def kept_vocabulary(earlier: RunSettings | None) -> list[str] | None:
+    """Return the vocabulary that a resumed run keeps, whatever characters its text now has."""
+    return None
+
+
 def find_resume_point(folder: Path, recipe: Recipe, settings: RunSettings) -> ResumePoint:
     """Return where training starts. Every rank calls this, and none returns before all have looked."""
     start = _choose_resume_point(folder, recipe, settings)

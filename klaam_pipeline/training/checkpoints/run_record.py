@@ -13,11 +13,11 @@ from klaam_pipeline.files import write_json
 from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.run_layout import RECORD_NAME
 from klaam_pipeline.sampling.streamed import Bookmark
-from klaam_pipeline.training.checkpoints.migration import migrate_version_1
+from klaam_pipeline.training.checkpoints.migration import migrate_version_1, migrate_version_2
 from klaam_pipeline.training.checkpoints.run_settings import RunSettings
 from klaam_pipeline.training.metrics import RunningSums
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,8 @@ class RunRecord:
         with _reporting_damage(file):
             if version == 1:
                 stored = migrate_version_1(stored)
+            if version <= 2:
+                stored = migrate_version_2(stored)
             return TypeAdapter(cls).validate_python(stored)
 
 

@@ -33,7 +33,8 @@ _STORED_AS_WRITTEN: dict[str, Any] = {
     "fsdp": None,
     "fsdp_config": None,
 }
-_NOT_SETTINGS = ("train", "eval", "training_arguments")  # fields of Recipe that are stored in another form
+# Fields of Recipe that are stored in another form, or not at all.
+_NOT_SETTINGS = ("train", "eval", "training_arguments", "given", "defaults")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,7 @@ class RunSettings:
     """All that decides whether a command asks for the same run as an earlier one."""
 
     values: dict[str, Any]  # every recipe key and training argument, defaults included
+    defaults: dict[str, Any]  # what the run chose for keys that its user left out; it resumes with these
     batches_per_step: int  # ranks x gradient_accumulation_steps
     sharded: bool  # under FSDP
     vocabulary: list[str]  # or a classifier's labels
@@ -76,6 +78,7 @@ def collect_settings(
     """Return the settings in effect. Call this before the schedule is applied to `args`."""
     return RunSettings(
         values=_as_stored(_arguments_in_effect(recipe, args) | _recipe_keys(recipe)),
+        defaults=recipe.defaults,
         batches_per_step=args.world_size * args.gradient_accumulation_steps,
         sharded=fsdp.is_sharded(args),
         vocabulary=list(vocabulary),

@@ -1,6 +1,6 @@
 """Turning the batches of a schedule into padded tensors, and loading them on each rank."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -8,8 +8,7 @@ from itertools import islice
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset
-from transformers import TrainingArguments
+from torch.utils.data import Dataset
 
 from klaam_pipeline import audio
 from klaam_pipeline.config.recipe import Recipe
@@ -28,7 +27,6 @@ from klaam_pipeline.training.loader.collator import Batch, Collator
 from klaam_pipeline.training.loader.fetch_ahead import Stores, fetching_ahead
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
 from klaam_pipeline.training.loader.readers import Example, PreparedReader, StreamReader
-from klaam_pipeline.training.runtime.signals import leave_sigterm_to_parent
 
 # A rank with no clips still takes part in the step, with this much silence that counts for nothing.
 _PLACEHOLDER_SAMPLES = audio.SAMPLE_RATE
@@ -241,22 +239,3 @@ class RankShare:
             batches = islice(self.schedule.batches(self.bookmark), skipped, None, self.world_size)
             return fetching_ahead(batches, self.stores)
         return islice(self.schedule, first_batch, None, self.world_size)
-
-
-def make_loader(batches: Batches, plan: Iterable[PlannedBatch], args: TrainingArguments) -> DataLoader[Batch]:
-    """Return a loader that yields one batch for each item of `plan`."""
-    worker_options = {}
-    if args.dataloader_num_workers:  # DataLoader refuses these without workers
-        worker_options = {
-            "prefetch_factor": args.dataloader_prefetch_factor,
-            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
-            "worker_init_fn": leave_sigterm_to_parent,
-        }
-    return DataLoader(
-        batches,
-        sampler=plan,
-        batch_size=None,
-        num_workers=args.dataloader_num_workers,
-        pin_memory=args.dataloader_pin_memory,
-        **worker_options,
-    )

@@ -86,9 +86,11 @@ class Classification(Task):
         self._smoothing = recipe.training_arguments.get("label_smoothing_factor", 0.0)
         self._group_by = recipe.group_by or []
 
-    def fit_head(self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> list[str]:
+    def fit_head(
+        self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet], kept: list[str] | None = None
+    ) -> list[str]:
         found = {label for corpus in train if corpus.share != 0 for label in corpus.known_targets}
-        self._labels = sorted(found.union(self._listed_labels) - {NO_GROUP})
+        self._labels = kept or sorted(found.union(self._listed_labels) - {NO_GROUP})
         if not 2 <= len(self._labels) <= MAX_CLASSES:
             raise InputError(
                 f"the training clips have {len(self._labels):,} different label(s), such as "

@@ -75,14 +75,19 @@ class Recognition(Task):
         self._rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
         self._group_by = recipe.group_by or []
 
-    def fit_head(self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> list[str]:
+    def fit_head(
+        self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet], kept: list[str] | None = None
+    ) -> list[str]:
         for corpus in evaluation:
             if not any(corpus.targets):
                 raise InputError(
                     f"{corpus.name}: has no words to score once normalised; check its transcripts"
                 )
         texts = chain(self._listed_texts, *(corpus.known_targets for corpus in train))
-        vocabulary = build_vocabulary(texts, self._checkpoint.head_rows)
+        if kept:
+            vocabulary = {token: token_id for token_id, token in enumerate(kept)}
+        else:
+            vocabulary = build_vocabulary(texts, self._checkpoint.head_rows)
         self.processor = fit_to_vocabulary(self._checkpoint, vocabulary)
         self.collate = collate = TextCollator(self.model, self.processor)
         self._alphabet = Alphabet(collate.vocabulary, self.model.config.vocab_size, frame_seconds=0)

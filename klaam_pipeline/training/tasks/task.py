@@ -36,8 +36,13 @@ class Task(ABC):
     collate: Collator  # once the head is fitted
 
     @abstractmethod
-    def fit_head(self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> list[str]:
-        """Give the model a head for the corpora's targets, and return what its outputs stand for."""
+    def fit_head(
+        self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet], kept: list[str] | None = None
+    ) -> list[str]:
+        """Give the model a head for the corpora's targets, and return what its outputs stand for.
+
+        A resumed run may have `kept` the outputs that it began with.
+        """
 
     @abstractmethod
     def losses(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -54,6 +59,15 @@ class Task(ABC):
     @abstractmethod
     def score(self, step: int, corpora: Sequence[ClipSet], predictions: Sequence[Any]) -> Evaluation:
         """Score the predictions for the windows of `corpora`, laid end to end."""
+
+    def complete_model(
+        self, folder: Path, train: Sequence[ClipSet], evaluation: Evaluation | None
+    ) -> dict[str, Any]:
+        """Add to the saved model what is fitted after its weights, and return entries for the results.
+
+        Only the first rank calls this. `evaluation` is that of the final weights, if they were scored.
+        """
+        return {}
 
     @abstractmethod
     def write_evaluation(self, folder: Path, evaluation: Any, corpora: Sequence[ClipSet]) -> None:
