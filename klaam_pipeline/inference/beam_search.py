@@ -1,8 +1,10 @@
 """CTC beam search with an n-gram language model, through flashlight-text's decoder and KenLM."""
 
+import importlib
 import logging
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +24,16 @@ logger = logging.getLogger(__name__)
 _TOKENS_PER_FRAME = 12  # the likeliest ones are tried
 _BEAM_THRESHOLD = 25.0  # below the best score, in natural logs
 _SURELY_BLANK = -1e-3  # a log probability; of a run of such frames, only the first is searched
+
+
+def missing_decoder() -> str | None:
+    """Return None if beam search can run, and otherwise a phrase that says why it cannot."""
+    try:
+        importlib.import_module("flashlight.lib.text.decoder.kenlm")
+    except ImportError:
+        system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+        return f"the beam search decoder is not installed for {system}"
+    return None
 
 
 class BeamSearch:

@@ -1,4 +1,8 @@
-"""Interpolated modified Kneser-Ney smoothing (Chen and Goodman, 1998), over arrays of word ids."""
+"""Interpolated modified Kneser-Ney smoothing (Chen and Goodman, 1998), over arrays of word ids.
+
+Pruning is by count, as with lmplz's `--prune 0 0 1`: what a dropped n-gram held goes to its context's
+back-off weight, so the probabilities still add up to one.
+"""
 
 import logging
 from array import array
@@ -17,6 +21,8 @@ START = "<s>"
 END = "</s>"
 MIN_ORDER, MAX_ORDER = 2, 6  # what KenLM loads
 MAX_WORDS = 200_000_000
+UNPRUNED_WORDS = 50_000  # at the start of the text: about six hours of transcripts
+_SHORTEST_PRUNED = 3  # every word and every pair of words stays
 _UNKNOWN_ID, _START_ID, _END_ID = range(3)
 _DEFAULT_DISCOUNTS = (0.5, 1.0, 1.5)
 
@@ -32,6 +38,7 @@ class Level:
     words: Integers  # the id of its last word
     suffixes: Integers  # the n-gram without its first word, as a row of the level below
     counts: Integers
+    is_kept: NDArray[np.bool_]  # by pruning; the context and the suffix of a kept n-gram are kept too
     probabilities: Floats = field(init=False)
     backoffs: Floats | None = None  # NaN where the n-gram is no context; None on the top level
 
@@ -46,13 +53,19 @@ class NgramModel:
     words: int
 
 
-def estimate(sentences: Iterable[str], order: int) -> NgramModel:
-    """Estimate a word n-gram model of up to this order from normalised sentences."""
+def estimate(sentences: Iterable[str], order: int, prune: bool = True) -> NgramModel:
+    """Estimate a word n-gram model of up to this order from normalised sentences.
+
+    Pruning drops the n-grams of three or more words that occur once. It spares the first `UNPRUNED_WORDS`
+    words, so a small text stays whole, alone or ahead of a large one.
+    """
     if not MIN_ORDER <= order <= MAX_ORDER:
         raise InputError(f"order is {order}; give {MIN_ORDER} to {MAX_ORDER}")
     vocabulary, token_ids = _encode(sentences)
-    levels = _count_ngrams(token_ids, len(vocabulary), order)
+    unpruned_tokens = _tokens_of_first_words(token_ids, UNPRUNED_WORDS) if prune else len(token_ids)
+    levels = _count_ngrams(token_ids, len(vocabulary), order, unpruned_tokens)
     _smooth(levels)
+    _drop_pruned(levels)
     sentence_count = int((token_ids == _END_ID).sum())
     word_count = len(token_ids) - 2 * sentence_count
     return NgramModel(vocabulary=vocabulary, levels=levels, sentences=sentence_count, words=word_count)
@@ -75,13 +88,21 @@ def _encode(sentences: Iterable[str]) -> tuple[list[str], Integers]:
     return list(word_to_id), np.frombuffer(token_ids, np.int64)
 
 
-def _count_ngrams(token_ids: Integers, vocabulary_size: int, order: int) -> list[Level]:
+def _tokens_of_first_words(token_ids: Integers, words: int) -> int:
+    """Return how many tokens precede the word that follows the first `words` words."""
+    head = token_ids[: 3 * (words + 1)]  # at most, each word has its own <s> and </s>
+    words_so_far = np.cumsum((head != _START_ID) & (head != _END_ID))
+    return int(np.searchsorted(words_so_far, words, side="right"))
+
+
+def _count_ngrams(token_ids: Integers, vocabulary_size: int, order: int, unpruned_tokens: int) -> list[Level]:
     empty_context = np.zeros(vocabulary_size, np.int64)
     unigrams = Level(
         contexts=empty_context,
         words=np.arange(vocabulary_size),
         suffixes=empty_context,
         counts=np.bincount(token_ids, minlength=vocabulary_size),
+        is_kept=np.ones(vocabulary_size, bool),
     )
     levels = [unigrams]
     row_ending_at = token_ids  # for each position in the text, the row of the n-gram that ends there, or -1
@@ -95,8 +116,13 @@ def _count_ngrams(token_ids: Integers, vocabulary_size: int, order: int) -> list
             keys, return_index=True, return_inverse=True, return_counts=True
         )
         contexts, words = np.divmod(keys, vocabulary_size)
-        suffixes = row_ending_at[positions[first_seen]]
-        levels.append(Level(contexts=contexts, words=words, suffixes=suffixes, counts=counts))
+        first_positions = positions[first_seen]
+        suffixes = row_ending_at[first_positions]
+        is_short = len(levels) + 1 < _SHORTEST_PRUNED
+        is_kept = is_short | (counts > 1) | (first_positions < unpruned_tokens)
+        levels.append(
+            Level(contexts=contexts, words=words, suffixes=suffixes, counts=counts, is_kept=is_kept)
+        )
         row_ending_at = np.full(len(token_ids), -1)
         row_ending_at[positions] = rows
     return levels
@@ -129,7 +155,7 @@ def _interpolate(
     """Return the probability of each n-gram, and the back-off weight of each row of the level below."""
     context_count = len(lower_probabilities)
     discount_by_count = np.array([0, *_estimate_discounts(counts, length)])
-    discounts = discount_by_count[np.minimum(counts, 3)]
+    discounts = np.where(level.is_kept, discount_by_count[np.minimum(counts, 3)], counts)
     context_totals = np.bincount(level.contexts, weights=counts, minlength=context_count)
     context_discounts = np.bincount(level.contexts, weights=discounts, minlength=context_count)
     backoffs = np.full(context_count, np.nan)
@@ -137,6 +163,27 @@ def _interpolate(
     probabilities = (counts - discounts) / context_totals[level.contexts]
     probabilities += backoffs[level.contexts] * lower_probabilities[level.suffixes]
     return probabilities, backoffs
+
+
+def _drop_pruned(levels: list[Level]) -> None:
+    """Remove the n-grams that are not kept, and the back-off weights of contexts that are left empty."""
+    for length in range(len(levels), 1, -1):
+        level = levels[length - 1]
+        lower = levels[length - 2]
+        kept = level.is_kept
+        if lower.backoffs is not None:
+            is_context = np.bincount(level.contexts[kept], minlength=len(lower.words)) > 0
+            lower.backoffs = np.where(is_context, lower.backoffs, np.nan)[lower.is_kept]
+        new_lower_rows = np.cumsum(lower.is_kept) - 1
+        level.contexts = new_lower_rows[level.contexts[kept]]
+        level.suffixes = new_lower_rows[level.suffixes[kept]]
+        level.words = level.words[kept]
+        level.counts = level.counts[kept]
+        level.probabilities = level.probabilities[kept]
+        level.is_kept = kept[kept]
+    while not len(levels[-1].words):  # KenLM refuses an empty section
+        levels.pop()
+    levels[-1].backoffs = None
 
 
 def _estimate_discounts(counts: Integers, length: int) -> tuple[float, ...]:
