@@ -1,4 +1,4 @@
-"""Usage: accelerate launch run_recognition.py --recipe RECIPE.yaml [flags]"""
+"""Usage: accelerate launch run_recognition.py --dataset_name CORPUS --output_dir DIR [flags]"""
 
 import sys
 

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.config.named_recipes import recipe_names
 from tests import miniatures
 from tests.making import ROOT, run_process, spelling_corpus, tiny_model, tiny_whisper, write
 
@@ -12,17 +14,17 @@ CLASSIFIERS = {"adi5": miniatures.adi5, "adi17": miniatures.adi17}
 
 
 def test_every_recipe_is_tested():
-    assert {file.parent.name for file in ROOT.glob("recipes/*/recipe.yaml")} == {
-        *LAYOUTS,
-        *CLASSIFIERS,
-        "commands",
-        "open_vocabulary",
-        "self_training",
-    }
+    assert set(recipe_names()) == {*LAYOUTS, *CLASSIFIERS, "commands", "open_vocabulary", "self_training"}
     for name in [*LAYOUTS, *CLASSIFIERS]:
         script = ROOT / "recipes" / name / "run.sh"
         assert script.read_text().replace(name, "mgb3") == (ROOT / "recipes/mgb3/run.sh").read_text()
         assert os.access(script, os.X_OK)
+
+
+@pytest.mark.parametrize("name", [*LAYOUTS, *CLASSIFIERS, "commands"])
+def test_a_corpus_recipe_leaves_neither_its_model_nor_its_schedule_to_the_defaults(name):
+    schedule = {"max_steps", "batch_seconds", "gradient_accumulation_steps", "learning_rate"}
+    assert {"model_name_or_path", "eval", *schedule} <= load_recipe(name).given
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -39,10 +41,7 @@ def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path, cli,
         code, err = result.returncode, result.stderr
     else:
         monkeypatch.chdir(tmp_path)
-        recipe = ROOT / "recipes" / name / "recipe.yaml"
-        code, _, err = cli(
-            "train", f"--recipe={recipe}", "--data_root=my corpus", "--output_dir=my run", *flags
-        )
+        code, _, err = cli("train", "--recipe", name, "--data_root=my corpus", "--output_dir=my run", *flags)
     assert code == 0, err
     results, plan = (
         json.loads((tmp_path / "my run" / file).read_text()) for file in ("all_results.json", "plan.json")
