@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from itertools import repeat
 
 import numpy as np
@@ -16,6 +17,7 @@ from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.sampling.bucketing import Lengths
 from klaam_pipeline.sampling.windows import Counts
 from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
+from klaam_pipeline.text.normalization import PROFILES, is_bare_number, is_foreign
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +35,22 @@ def text_faults(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) -> 
 
 
 def _written_faults(corpus: ClipSet, recipe: Recipe) -> Iterable[Fault | None]:
-    """Return the faults that the recipe's drop_ keys name. Normalising may have hidden them."""
-    if not (recipe.drop_unclear or recipe.drop_digits or recipe.drop_latin):
-        return repeat(None, len(corpus.targets))
-    edits = text_edits(recipe)
-    written_texts = map(edits.replace, corpus.values("text"))
-    return (_written_fault(*texts, recipe) for texts in zip(written_texts, corpus.targets, strict=True))
+    """Yield the faults that normalising may have hidden, such as those that the drop_ keys name."""
+    spells_numbers = PROFILES[recipe.normalization].as_spoken
+    if not (spells_numbers or recipe.drop_unclear or recipe.drop_digits or recipe.drop_latin):
+        yield from repeat(None, len(corpus.targets))
+        return
+
+    @cache
+    def is_foreign_corpus() -> bool:
+        return 2 * sum(map(is_foreign, corpus.targets)) > len(corpus.targets)
+
+    written_texts = map(text_edits(recipe).replace, corpus.values("text"))
+    for written, normalized in zip(written_texts, corpus.targets, strict=True):
+        if spells_numbers and is_bare_number(written) and is_foreign_corpus():
+            yield "bare_number", "is only a number, which would be spelt in Arabic; write it in words"
+        else:
+            yield _written_fault(written, normalized, recipe)
 
 
 def _written_fault(written: str, normalized: str, recipe: Recipe) -> Fault | None:

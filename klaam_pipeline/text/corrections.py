@@ -7,22 +7,21 @@ look only for the characters that a correction concerns. They may flag too much,
 import re
 import unicodedata
 
+from klaam_pipeline.text.marks import has_unclear_speech
 from klaam_pipeline.text.normalization import PROFILES
 
 RULES_VERSION = 2  # 1 is every run that recorded no version
 
-# By the version that corrected them: a combining hamza; then numbers, their signs, and marks.
-_IN_EVERY_PROFILE = {2: re.compile("[\u0654\u0655]")}
-_IN_SPOKEN = {2: re.compile(r"[\d%٪$€£\[\](){}<>#@*♪♫:]")}
+# Version 2 keeps a loose hamza in every profile, reads numbers by their kind, and knows more marks.
+_COMBINING_HAMZA = re.compile("[\u0654\u0655]")
+_NUMBER_OR_MARK = re.compile(r"[\d%٪٫٬$€£\[(<{*#&]")
 
 
 def is_affected(raw_text: str, profile: str, version: int) -> bool:
-    """Return whether a correction since rules `version` may have changed a transcript's normalised text."""
-    corrections = [_IN_EVERY_PROFILE, _IN_SPOKEN] if PROFILES[profile].as_spoken else [_IN_EVERY_PROFILE]
+    """Return whether a correction since rules `version` may have changed a transcript, or left it out."""
+    if version >= RULES_VERSION:
+        return False
     text = unicodedata.normalize("NFKC", raw_text)
-    return any(
-        pattern.search(text)
-        for by_version in corrections
-        for corrected_in, pattern in by_version.items()
-        if corrected_in > version
-    )
+    if _COMBINING_HAMZA.search(text) or has_unclear_speech(raw_text):
+        return True
+    return PROFILES[profile].as_spoken and _NUMBER_OR_MARK.search(text) is not None

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from klaam_pipeline.errors import require_choice
+from klaam_pipeline.text.hamza import seat_hamzas
 from klaam_pipeline.text.marks import strip_marks
-from klaam_pipeline.text.numbers import spell_numbers
-from klaam_pipeline.text.spelling import expand_ligatures, respell_uthmani
+from klaam_pipeline.text.numbers import NUMBER_OR_UNIT, spell_numbers
+from klaam_pipeline.text.spelling import plain_letters, respell_uthmani
 from klaam_pipeline.text.tags import strip_tags
 
 
@@ -22,7 +23,7 @@ class Profile:
     as_spoken: bool = False  # drop the marks of corpora, spell numbers out, and respell Uthmani words
 
 
-# Models record a profile by name, so a name's rules must not change. New rules get a new name.
+# Models record a profile by name. New rules get a new name, and corrections.py lists each correction.
 PROFILES = {
     "default": Profile(),
     "diacritized": Profile(keep_diacritics=True),
@@ -36,10 +37,13 @@ _UNCOMPOSED_MARK = re.compile(f"[{_COMPOSING_MARKS}]")
 # Letters that Persian and Urdu keyboards put in place of Arabic ones, alef wasla, and signs.
 _VARIANTS = dict(zip("کڪیھہۃٱ٪٫٬’", "ككيههةا%.,'", strict=True))
 _FOLDS = str.maketrans("أإآةى", "اااهي")
+_FOLDS_AND_DIACRITICS = _FOLDS | {ord(diacritic): None for diacritic in _DIACRITICS}
 _SILENT = frozenset("ـ\u06e5\u06e6")  # tatweel, and the small waw and yeh of Qur'anic spelling
 # These three are part of the word in "don't" and "3.5", and punctuation elsewhere.
 _SIGN_AS_PUNCTUATION = re.compile(r"(?<![a-z])'|'(?![a-z])|(?<!\d)[.,]|[.,](?!\d)")
-_DIRECTION_MARKS = re.compile("[\u061c\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+_ASCII_DIGIT = re.compile("[0-9]")
+_ARABIC_LETTER = re.compile("[\u0621-\u064a]")
+_OTHER_LETTER = re.compile(r"[^\W\d_\u0600-\u06ff]")
 _DIACRITICS_WITHOUT_LETTER = re.compile("(?<!\\S)[\u064b-\u0652\u0670]+")
 
 
@@ -53,7 +57,7 @@ def normalize(text: str, profile: str = "default") -> str:
         text: The transcript, in Arabic script. Convert Buckwalter with `to_arabic` first.
         profile: "default"; "diacritized", which keeps diacritics; "folded", which also turns أ إ آ into
             ا, ة into ه and ى into ي; or "spoken", which also drops marks such as `[موسيقى]`, and spells
-            numbers out.
+            out the numbers of Arabic text.
 
     Returns:
         The words, joined by single spaces. Normalising them again changes nothing.
@@ -71,7 +75,7 @@ def normalize(text: str, profile: str = "default") -> str:
     rules = PROFILES[profile]
     if rules.as_spoken:
         return _normalize_as_spoken(text)
-    text = unicodedata.normalize("NFKC", strip_tags(text)).lower()
+    text = seat_hamzas(unicodedata.normalize("NFKC", strip_tags(text))).lower()
     text = text.translate(_replacements(rules.keep_diacritics))
     text = _UNCOMPOSED_MARK.sub("", unicodedata.normalize("NFC", text))
     if rules.fold_letters:
@@ -79,6 +83,21 @@ def normalize(text: str, profile: str = "default") -> str:
     text = _SIGN_AS_PUNCTUATION.sub(" ", text)
     text = _DIACRITICS_WITHOUT_LETTER.sub("", text)
     return " ".join(text.split())
+
+
+def fold(normalized: str) -> str:
+    """Return normalised text without diacritics, and with the letters that writers interchange merged."""
+    return normalized.translate(_FOLDS_AND_DIACRITICS)
+
+
+def is_bare_number(text: str) -> bool:
+    """Return whether a transcript is only ASCII numbers, so that nothing in it shows its language."""
+    return bool(_ASCII_DIGIT.search(text)) and not any(map(str.isalpha, strip_marks(text)))
+
+
+def is_foreign(normalized: str) -> bool:
+    """Return whether a text has letters, and none of them is Arabic."""
+    return bool(_OTHER_LETTER.search(normalized)) and not _ARABIC_LETTER.search(normalized)
 
 
 @dataclass(frozen=True)
@@ -117,8 +136,26 @@ class TextEdits:
 
 
 def _normalize_as_spoken(text: str) -> str:
-    text = strip_marks(expand_ligatures(_DIRECTION_MARKS.sub("", text)))
-    return normalize(spell_numbers(respell_uthmani(text)))
+    text = respell_uthmani(seat_hamzas(strip_marks(plain_letters(text))))
+    if NUMBER_OR_UNIT.search(text) and _has_arabic_numbers(text):
+        text = spell_numbers(text)
+    return normalize(text)
+
+
+def _has_arabic_numbers(text: str) -> bool:
+    """Return whether half the words are Arabic, or one beside a number is. A bare number counts as Arabic."""
+    if not _OTHER_LETTER.search(text):
+        return True
+    words = normalize(text).split()
+    arabic_count = sum(1 for word in words if _ARABIC_LETTER.search(word))
+    other_count = sum(1 for word in words if _OTHER_LETTER.search(word))
+    if arabic_count >= other_count:
+        return True
+    return any(
+        _ARABIC_LETTER.search("".join(words[max(index - 1, 0) : index + 2]))
+        for index, word in enumerate(words)
+        if NUMBER_OR_UNIT.search(word) and not _OTHER_LETTER.search(word)
+    )
 
 
 class _Replacements(dict[int, str]):

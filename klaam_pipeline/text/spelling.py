@@ -30,6 +30,8 @@ _PHRASES = {
 _PHRASE_TABLE = {ord(ligature): f" {phrase} " for ligature, phrase in _PHRASES.items()}
 # Decomposed, these forms of diacritics begin with a space, which would split their word.
 _DIACRITIC_FORMS = dict.fromkeys([*range(0xFC5E, 0xFC64), *range(0xFE70, 0xFE80)])
+_DIRECTION_MARKS = re.compile("[\u061c\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+_PRESENTATION_FORM = re.compile("[\ufb50-\ufefc]")
 _VULGAR_FRACTION = re.compile("[¼½¾⅓⅔]")
 _ALEF_BEFORE_ALLAH = re.compile("[اٱ\ufe8d\ufe8e][\u064b-\u0652]*(?=\ufdf2)")
 
@@ -62,11 +64,14 @@ _WITHOUT_DIACRITICS = (
 )
 
 
-def expand_ligatures(text: str) -> str:
-    """Return a text in plain letters (NFKC), in which a ligature for a phrase is words of its own."""
-    text = _ALEF_BEFORE_ALLAH.sub("", text)  # the ligature has its alef already
+def plain_letters(text: str) -> str:
+    """Return a text in NFKC with no direction marks, in which a ligature for a phrase is words of its own."""
+    text = _DIRECTION_MARKS.sub("", text)
+    if _PRESENTATION_FORM.search(text):
+        text = _ALEF_BEFORE_ALLAH.sub("", text)  # the ligature has its alef already
+        text = text.translate(_PHRASE_TABLE).translate(_DIACRITIC_FORMS)
     text = _VULGAR_FRACTION.sub(r" \g<0>", text)  # or else 1½ would become 11/2
-    return unicodedata.normalize("NFKC", text.translate(_PHRASE_TABLE).translate(_DIACRITIC_FORMS))
+    return unicodedata.normalize("NFKC", text)
 
 
 def respell_uthmani(text: str) -> str:

@@ -57,3 +57,30 @@ def test_normalize_twice_changes_nothing(profile, text):
     once = normalize(text, profile)
     assert normalize(once, profile) == once
     assert "|" not in once
+
+
+@pytest.mark.parametrize("profile", ["default", "spoken"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("مَسۡـ\u064e\u0654لَة", "مسألة"),
+        ("مَسْ\u064e\u0654لَة", "مسألة"),
+        ("شَيۡـ\u0654\u0657ا", "شيئا"),
+        ("أَفۡـ\u0650\u0654دَة", "أفئدة"),
+        ("مَسۡـ\u064f\u0654ول", "مسؤول"),
+        ("يَسۡتَـ\u0654ۡذِنُ", "يستأذن"),
+        ("بِـ\u064e\u0654ايَة", "بآية"),
+        ("سَيِّـ\u064e\u0654ات", "سيئات"),
+        ("هيـ\u0654ة شاطى\u0654", "هيئة شاطئ"),
+        ("ال\u0654اعلى", "الأعلى"),
+        ("أذ\u0654هب", "أذهب"),
+    ],
+)
+def test_a_loose_hamza_gets_its_standard_seat(profile, text, expected):
+    assert normalize(text, profile) == expected
+
+
+def test_a_hamza_on_a_tatweel_survives_diacritized_and_folded():
+    word = "مَسْـ\u064e\u0654لَة"
+    assert normalize(word, "diacritized") == "مَسْأَلَة"
+    assert normalize(word, "folded") == "مساله"
