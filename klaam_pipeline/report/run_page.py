@@ -26,7 +26,8 @@ from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION
 
 _CONFUSIONS_SHOWN = 12
 _CLASSES_SHOWN = 20
-_MAX_CURVES = 5  # of corpora or groups in one chart, which has eight colours
+_MAX_CURVES = 5  # of corpora or groups in one chart
+_COLOURS = 8
 
 Record = dict[str, Any]  # an object of a JSON file
 
@@ -104,15 +105,14 @@ def _training_charts(history: list[Record], plan: Record) -> list[Chart]:
     rate_names = (
         {"accuracy": "accuracy", "f1": "F1"}
         if classifies
-        else {"wer": "WER", "cer": "CER", "mr_wer": "MR-WER"}
+        else {key: summary.RATE_NAMES[key] for key in ("wer", "folded_wer", "cer", "mr_wer")}
     )
     rates = {name: curve(f"eval_{key}") for key, name in rate_names.items()}
     main_rate, main_name = next(iter(rate_names.items()))
-    eval_corpora = _evaluated_corpora(history, "accuracy" if classifies else "cer")
+    eval_corpora = summary.evaluated_names(chain.from_iterable(history), "accuracy" if classifies else "cer")
     if len(eval_corpora) > 1:
-        rates |= {
-            f"{main_name}: {name}": curve(f"eval_{name}_{main_rate}") for name in eval_corpora[:_MAX_CURVES]
-        }
+        room = min(_MAX_CURVES, _COLOURS - sum(map(bool, rates.values())))
+        rates |= {f"{main_name}: {name}": curve(f"eval_{name}_{main_rate}") for name in eval_corpora[:room]}
     charts = [
         line_chart("Cross-entropy per clip" if classifies else "CTC loss per target character", losses),
         line_chart("Dev accuracy" if classifies else "Dev error rates, greedy", rates, percent=True),
@@ -120,13 +120,6 @@ def _training_charts(history: list[Record], plan: Record) -> list[Chart]:
         line_chart("Padding", {"padding": curve("padding")}, percent=True),
     ]
     return [chart for chart in charts if chart]
-
-
-def _evaluated_corpora(history: list[Record], rate: str) -> list[str]:
-    """Return the corpora and groups in the history's keys eval_<name>_<rate>."""
-    keys = dict.fromkeys(chain.from_iterable(history))
-    corpus_keys = [key for key in keys if key.endswith(f"_{rate}") and key != f"eval_{rate}"]
-    return [key.removeprefix("eval_").removesuffix(f"_{rate}") for key in corpus_keys]
 
 
 def _word_confusions(utterances: list[Record]) -> Counter[edits.Pair]:

@@ -21,6 +21,8 @@ from klaam_pipeline.scoring.metrics_schema import (
     RateComparison,
 )
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.summary import RATE_NAMES
+from klaam_pipeline.text.normalization import fold
 
 _MIN_UTTERANCES_FOR_INTERVAL = 2
 _LENGTH_EDGES = (0, 2, 5, 10, 20)  # seconds
@@ -49,6 +51,7 @@ class Scored:
     utterance: Utterance
     words: tuple[EditCounts, ...]  # against each reference
     characters: EditCounts  # against the first reference
+    folded: tuple[EditCounts, EditCounts] | None  # words and characters again, where the rules also fold
     multi_reference: EditCounts | None  # where its corpus has several annotators, and all of them have it
 
 
@@ -82,7 +85,7 @@ class Scores:
     def rates(self) -> dict[str, float]:
         """Return the overall rates alone, which is quicker than `metrics`."""
         overall: Results = dict(_summarize(self.rows, annotators=self._can_pool_annotators, intervals=False))
-        return {key: overall[key] for key in ("wer", "cer", "av_wer", "mr_wer") if key in overall}
+        return {key: overall[key] for key in RATE_NAMES if key in overall}
 
     def metrics(self) -> Metrics:
         """Return the rates with their counts and intervals, overall and by group."""
@@ -177,8 +180,15 @@ def _score(utterance: Utterance, rules: ScoringRules, is_complete: bool) -> Scor
         utterance=utterance,
         words=tuple(map(edits.count_words, alignments)),
         characters=edits.count_characters(utterance.references[0], utterance.text),
+        folded=_count_folded(utterance) if rules.also_folds else None,
         multi_reference=multi_reference,
     )
+
+
+def _count_folded(utterance: Utterance) -> tuple[EditCounts, EditCounts]:
+    reference, hypothesis = fold(utterance.references[0]), fold(utterance.text)
+    words = edits.count_words(edits.align_words(reference, hypothesis))
+    return words, edits.count_characters(reference, hypothesis)
 
 
 def _mgb3_alignments(utterance: Utterance) -> list[list[edits.Pair]]:
@@ -207,9 +217,26 @@ def _summarize(rows: Sequence[Scored], *, annotators: bool, intervals: bool = Tr
         resampled = bootstrap.resample(_count_table([(row.words[0], row.characters) for row in rows]))
         summary["wer_interval"] = bootstrap.interval(resampled[:, 0])
         summary["cer_interval"] = bootstrap.interval(resampled[:, 1])
+    _add_folded_rates(summary, rows, intervals)
     if annotators:
         _add_annotator_rates(summary, rows, intervals)
     return summary
+
+
+def _add_folded_rates(summary: GroupMetrics, rows: Sequence[Scored], intervals: bool) -> None:
+    """Add the rates that forgive the letters which writers interchange."""
+    counts = [row.folded for row in rows if row.folded]
+    if not counts:
+        return
+    words, characters = map(_total, zip(*counts, strict=True))
+    summary["folded_wer"] = _rate(words)
+    summary["folded_cer"] = _rate(characters)
+    summary["folded_words"] = _as_error_counts(words)
+    summary["folded_characters"] = _as_error_counts(characters)
+    if intervals and words.length:
+        resampled = bootstrap.resample(_count_table(counts))
+        summary["folded_wer_interval"] = bootstrap.interval(resampled[:, 0])
+        summary["folded_cer_interval"] = bootstrap.interval(resampled[:, 1])
 
 
 def _add_annotator_rates(summary: GroupMetrics, rows: Sequence[Scored], intervals: bool) -> None:

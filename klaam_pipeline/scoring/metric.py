@@ -10,6 +10,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring.error_rates import Scores, Utterance
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.score_texts import as_hypotheses, as_references
+from klaam_pipeline.scoring.summary import FOLDED_RATE_NAMES
 
 Reference = str | Sequence[str]  # one transcript, or one for each annotator
 
@@ -41,6 +42,7 @@ class ErrorRates(evaluate.Metric):
         protocol: str | None = None,
         corpora: Sequence[str] | None = None,
         rules: ScoringRules | None = None,
+        folded: bool = False,
     ) -> dict[str, float]:
         """Return the error rates of these utterances and of those added before, then forget them all.
 
@@ -51,6 +53,8 @@ class ErrorRates(evaluate.Metric):
             protocol: "mgb2" or "mgb3", to score by that challenge's rules in place of `normalization`.
             corpora: The corpus of each utterance, for pooling corpora that have different annotators.
             rules: A model's scoring rules, in place of `normalization` and `protocol`.
+            folded: Under a text profile, also return `folded_wer` and `folded_cer`, which forgive the
+                letters that writers interchange, such as ة and ه.
 
         Returns:
             `wer` and `cer` against the first annotator, as fractions. Errors are summed over utterances
@@ -76,7 +80,8 @@ class ErrorRates(evaluate.Metric):
             raise InputError(
                 "there are no utterances to score; give predictions and references to compute or add_batch"
             )
-        return super().compute(rules=rules, corpora=corpora)
+        rates = super().compute(rules=rules, corpora=corpora)
+        return {name: rate for name, rate in rates.items() if folded or name not in FOLDED_RATE_NAMES}
 
     def add_batch(
         self, *, predictions: Iterable[str] | None = None, references: Iterable[Reference] | None = None

@@ -51,6 +51,12 @@ class _CommonMetrics(TypedDict):
     characters: ErrorCounts
     wer_interval: NotRequired[list[float]]
     cer_interval: NotRequired[list[float]]
+    folded_wer: NotRequired[float | None]
+    folded_cer: NotRequired[float | None]
+    folded_words: NotRequired[ErrorCounts]
+    folded_characters: NotRequired[ErrorCounts]
+    folded_wer_interval: NotRequired[list[float]]
+    folded_cer_interval: NotRequired[list[float]]
     mr_wer: NotRequired[float | None]
     av_wer: NotRequired[float]
     mr_utterances: NotRequired[int]
@@ -76,6 +82,8 @@ class Rates(TypedDict):
 
     wer: float
     cer: float
+    folded_wer: NotRequired[float]
+    folded_cer: NotRequired[float]
     av_wer: NotRequired[float]
     mr_wer: NotRequired[float | None]
 
@@ -147,6 +155,12 @@ class Metrics(_CommonMetrics):
         group_by: The further columns that were asked for. Each has a key such as `by_dialect`, shaped like
             `by_speaker`. The clips that have no value form the group "(none)".
         not_in_every_reference: Ids that some annotator lacks.
+
+    Under a text profile, but not under a protocol or "none":
+        folded_wer: `wer` after أ إ آ become ا, ة becomes ه and ى becomes ي, and diacritics are removed.
+        folded_cer: `cer` of the same folded text.
+        folded_words: The counts behind `folded_wer`.
+        folded_characters: The counts behind `folded_cer`.
 
     With several annotators, over the utterances that all of them have:
         av_wer: The mean of the annotators' word error rates.

@@ -50,6 +50,11 @@ class ScoringRules:
             name += " with replacements"
         return f"{name} without {self.edits.ignored}" if self.edits.ignored else name
 
+    @property
+    def also_folds(self) -> bool:
+        """Whether results also give the rates of folded text. A protocol has only its official score."""
+        return not self.protocol and self.normalization != NO_NORMALIZATION
+
     def __call__(self, text: str) -> str:
         if self.protocol == "mgb3":
             folded = _MGB3_MARKS.sub("", text).translate(_MGB3_FOLDS)

@@ -1,14 +1,21 @@
 """Metrics as tables and notes for people to read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from klaam_pipeline import terminal
 from klaam_pipeline.scoring.groups import groupings
 from klaam_pipeline.scoring.metrics_schema import ErrorCounts, GroupMetrics
 
-RATE_NAMES = {"wer": "WER", "cer": "CER", "av_wer": "AV-WER", "mr_wer": "MR-WER"}
-_COUNTS_OF_RATE = {"wer": "words", "cer": "characters", "mr_wer": "mr_words"}
+FOLDED_RATE_NAMES = {"folded_wer": "folded WER", "folded_cer": "folded CER"}
+RATE_NAMES = {"wer": "WER", "cer": "CER", "av_wer": "AV-WER", "mr_wer": "MR-WER", **FOLDED_RATE_NAMES}
+_COUNTS_OF_RATE = {
+    "wer": "words",
+    "cer": "characters",
+    "mr_wer": "mr_words",
+    "folded_wer": "folded_words",
+    "folded_cer": "folded_characters",
+}
 _COUNT_HEADINGS = ("errors", "of", "ins", "del", "sub", "correct")
 MAX_GROUPS = 20  # rows of one table; the JSON has all
 _IDS_SHOWN = 2
@@ -61,6 +68,15 @@ def notes(metrics: AnyMetrics) -> Iterator[str]:
         yield f"Words outside every segment, given to the nearest: {word_count:,}"
 
 
+def evaluated_names(keys: Iterable[str], rate: str) -> list[str]:
+    """Return the corpora and groups in a run's keys eval_<name>_<rate>. A folded rate names neither."""
+    ending = f"_{rate}"
+    metrics = [key.removeprefix("eval_") for key in dict.fromkeys(keys) if key.startswith("eval_")]
+    names = [metric.removesuffix(ending) for metric in metrics if metric.endswith(ending)]
+    folded = {"folded", *(f"{name}_folded" for name in names)}
+    return [name for name in names if name not in folded]
+
+
 def percent(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:.2%}"
 
@@ -93,22 +109,29 @@ def _count_cells(counts: ErrorCounts | None) -> list[str]:
 def _group_table(grouping: str, groups: dict[str, GroupMetrics]) -> str:
     """Return a table of the groups with the most words, in their stored order."""
     largest = sorted(groups, key=lambda name: -groups[name]["words"]["reference"])[:MAX_GROUPS]
-    rows = [
-        (
-            name,
-            f"{group['utterances']:,}",
-            f"{group['words']['reference']:,}",
-            percent(group["wer"]),
-            percent_range(group.get("wer_interval")),
-            percent(group["cer"]),
-        )
-        for name, group in groups.items()
-        if name in largest
-    ]
-    table = terminal.table([grouping, "utterances", "words", "WER", "95% interval", "CER"], rows)
+    headings = [grouping, "utterances", "words", "WER", "95% interval", "CER"]
+    has_folded = any("folded_wer" in group for group in groups.values())
+    if has_folded:
+        headings.append(RATE_NAMES["folded_wer"])
+    rows = [_group_row(name, group, has_folded) for name, group in groups.items() if name in largest]
+    table = terminal.table(headings, rows)
     if len(groups) > len(rows):
         table += f"\nand {len(groups) - len(rows):,} more in the JSON"
     return table
+
+
+def _group_row(name: str, group: GroupMetrics, has_folded: bool) -> list[str]:
+    row = [
+        name,
+        f"{group['utterances']:,}",
+        f"{group['words']['reference']:,}",
+        percent(group["wer"]),
+        percent_range(group.get("wer_interval")),
+        percent(group["cer"]),
+    ]
+    if has_folded:
+        row.append(percent(group.get("folded_wer")))
+    return row
 
 
 def _comparison_table(comparison: AnyMetrics) -> str:

@@ -25,7 +25,8 @@ class ValidationResult:
         utterances: Each clip's references and greedy transcript, before normalisation.
         rules: The normalisation that was applied for scoring.
         metrics: `loss`, `wer`, `cer` and `empty` (the share of empty transcripts) of all corpora together,
-            and each corpus's rates as `<corpus>_wer` and so on, and each group's as `<column>/<value>_wer`.
+            with `folded_wer` and `folded_cer` unless a protocol is set. Each corpus has its rates as
+            `<corpus>_wer` and so on, and each group as `<column>/<value>_wer`.
         groups: The name of each group of `group_by`, such as `dialect/Najdi`, and its number of clips.
     """
 
@@ -54,7 +55,8 @@ class ValidationResult:
         groups = {}
         for name, group in Scores(utterances, rules).group_rates(group_by).items() if group_by else ():
             groups[name] = group["utterances"]
-            metrics |= {f"{name}_wer": group["wer"], f"{name}_cer": group["cer"]}
+            metrics |= {f"{name}_{rate}": group[rate] for rate in RATE_NAMES if rate in group}
+        metrics |= pooled_rates  # again, since a corpus that is named "folded" has the same keys
         return cls(step=step, utterances=utterances, rules=rules, metrics=metrics, groups=groups)
 
     def __str__(self) -> str:
@@ -106,5 +108,6 @@ def _compute_rates(utterances: list[Utterance], rules: ScoringRules) -> dict[str
         references=[list(utterance.references) for utterance in utterances],
         rules=rules,
         corpora=[utterance.corpus for utterance in utterances],
+        folded=True,
     )
     return {**rates, "empty": hypotheses.count("") / len(hypotheses)}
