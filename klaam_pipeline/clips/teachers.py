@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 
 TEACHER_COLUMN = "teacher"
@@ -15,6 +16,13 @@ def count_teachers(clips: pa.Table) -> Counter[str]:
         return Counter()
     counts = clips[TEACHER_COLUMN].drop_null().value_counts().to_pylist()
     return Counter({str(count["values"]): count["counts"] for count in counts})
+
+
+def model_labelled(clips: pa.Table) -> np.ndarray:
+    """Tell which clips `count_teachers` counts."""
+    if not {TEACHER_COLUMN, CONFIDENCE_COLUMN} <= set(clips.column_names):
+        return np.zeros(len(clips), bool)
+    return clips[TEACHER_COLUMN].is_valid().to_numpy().copy()
 
 
 def describe_teachers(teachers: Counter[str]) -> str:

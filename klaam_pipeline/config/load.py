@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import yaml
 
 from klaam_pipeline.config.constraints import BelowOne, accepted_types
-from klaam_pipeline.config.corpus_lists import build_corpus_list
+from klaam_pipeline.config.corpus_lists import build_corpus_list, corpora_of_paths
 from klaam_pipeline.config.interpret import interpret, is_null
 from klaam_pipeline.config.named_recipes import find_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.parse import NO_VALUE, RawSettings, RawValue, read_flags, read_mapping, read_yaml
-from klaam_pipeline.config.recipe import CORPUS_LISTS, RECIPE_TYPES, Recipe
+from klaam_pipeline.config.recipe import CORPUS_LISTS, RECIPE_TYPES, CorpusEntry, Recipe
 from klaam_pipeline.config.suggestions import nearest_setting
 from klaam_pipeline.config.training_arguments import (
     DECLARED_TYPES,
@@ -28,6 +28,7 @@ from klaam_pipeline.config.training_arguments import (
 from klaam_pipeline.config.validation import SettingError, validate
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import write_text
+from klaam_pipeline.run_layout import RECIPE_NAME, RECORD_NAME, RESULTS_NAME
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) 
     """Return the recipe in `file`, overridden by command-line flags."""
     if not file and flags and flags[0].lower().endswith((".json", ".yaml", ".yml")):
         file, *flags = flags  # as Hugging Face scripts take a file of arguments
-    base = read_yaml(find_recipe(file)) if file else {}
+    base = _read_recipe(find_recipe(file)) if file else {}
     return _merge(base, read_flags(flags))
 
 
@@ -61,7 +62,7 @@ def make_recipe(
         source: A recipe file, a dict of the same keys, or None.
         overrides: Values that win over the source's. They have the aliases and checks of flags. An item of
             `train` or `eval` is a dict or a path. A `train` list replaces the source's `dataset_name`, and a
-            `dataset_name` replaces its lists.
+            `dataset_name`, which is a path or a list of paths, replaces its lists.
 
     Raises:
         InputError: A key is unknown, a value is not valid, or the training data is not named exactly once.
@@ -71,10 +72,20 @@ def make_recipe(
     elif isinstance(source, Mapping):
         base = read_mapping(source, "recipe")
     elif isinstance(source, str | os.PathLike):
-        base = read_yaml(find_recipe(source))
+        base = _read_recipe(find_recipe(source))
     else:
         raise InputError(f"the recipe is a {type(source).__name__}; give a file's path or a dict of settings")
     return _merge(base, read_mapping(overrides, "keyword argument"))
+
+
+def _read_recipe(file: Path) -> RawSettings:
+    """Return a file's settings. A run saves auto_dev, unless its release had none and held nothing out."""
+    settings = read_yaml(file)
+    if file.name == RECIPE_NAME and any(
+        file.with_name(name).is_file() for name in (RECORD_NAME, RESULTS_NAME)
+    ):
+        settings.setdefault("auto_dev", RawValue(False, str(file)))
+    return settings
 
 
 def save_recipe(recipe: Recipe, file: Path) -> None:
@@ -141,6 +152,8 @@ def to_yaml(recipe: Recipe) -> str:
     for key in RECIPE_TYPES:
         settings[key] = getattr(recipe, key)
     settings = {key: value for key, value in settings.items() if value not in (None, [])}
+    if recipe.declines_eval:
+        settings["eval"] = []
     if recipe.dataset_name:
         settings |= _changed_fields(recipe.dataset_options)
     settings |= recipe.training_arguments
@@ -159,6 +172,8 @@ def _merge(base: RawSettings, overrides: RawSettings) -> Recipe:
     """Return the recipe in which `overrides` win over `base`."""
     base = _without_replaced_data(base, overrides)
     settings = _resolve_aliases(base) | _resolve_aliases(overrides)
+    if "eval" in settings and is_null(settings["eval"]):  # as if left out, unlike an empty list
+        del settings["eval"]
     if flag := settings.pop("overwrite_cache", None):  # klaam's
         logger.warning("%s: has no effect here: clips are cut again whenever a corpus changes", flag.where)
     try:
@@ -171,7 +186,7 @@ def _merge(base: RawSettings, overrides: RawSettings) -> Recipe:
         raise InputError(
             "name the training data once: with --dataset_name PATH, or with the train list of a --recipe FILE"
         )
-    if not recipe.dataset_name:
+    if "dataset_name" not in settings or is_null(settings["dataset_name"]):
         _refuse_corpus_options(base | overrides)
     for key, raw in settings.items():
         if reason := _why_no_effect(key, recipe):
@@ -191,9 +206,11 @@ def _without_replaced_data(base: RawSettings, overrides: RawSettings) -> RawSett
     """Return `base` without its training data, if `overrides` name the data in the other way."""
     replaced: list[str] = []
     if "dataset_name" in overrides and not is_null(overrides["dataset_name"]):
-        replaced += CORPUS_LISTS
+        replaced += ["train", "probabilities"]
+        if "eval" in base and base["eval"].value != []:  # an empty list is not about the old corpora
+            replaced.append("eval")
     if "train" in overrides and not is_null(overrides["train"]):
-        replaced += _DATASET_KEYS
+        replaced += [*_DATASET_KEYS, "probabilities"]
     return {key: raw for key, raw in base.items() if key not in replaced}
 
 
@@ -202,6 +219,9 @@ def _resolve_aliases(settings: RawSettings) -> RawSettings:
     aliases = other_names()
     resolved: RawSettings = {}
     for name, raw in settings.items():
+        if name == "no_eval" and raw.value in (NO_VALUE, True):
+            resolved["eval"] = RawValue([], raw.where)
+            continue
         if name.startswith("no_") and raw.value is NO_VALUE:
             negated = name.removeprefix("no_")
             negated = aliases.get(negated, negated)
@@ -232,7 +252,12 @@ def _build(settings: RawSettings) -> Recipe:
     recipe_fields: dict[str, Any] = {}
     corpus_options: dict[str, Any] = {}
     training_arguments = dict(TRAINING_DEFAULTS)
+    paths: list[str] = []
     for key, raw in settings.items():
+        if key == "dataset_name" and isinstance(raw.value, list):
+            paths = [validate(key, interpret(key, item, str), str) for item in raw.value]
+            recipe_fields[key] = paths[0] if paths else None
+            continue
         if key in CORPUS_LISTS:
             recipe_fields[key] = build_corpus_list(key, raw)
             continue
@@ -248,6 +273,12 @@ def _build(settings: RawSettings) -> Recipe:
             training_arguments[key] = value
     if recipe_fields.get("task") == "classification" and "learning_rate" not in settings:
         training_arguments["learning_rate"] = _CLASSIFIER_LEARNING_RATE
+    if len(paths) > 1 and not recipe_fields.get("train"):
+        config = recipe_fields.pop("dataset_config_name", None)
+        template = CorpusEntry(path="", **{**corpus_options, "config": config})
+        data_root = validate("data_root", recipe_fields.get("data_root", "."), str)
+        recipe_fields |= {"train": corpora_of_paths(paths, template, data_root), "dataset_name": None}
+        corpus_options = {}
     return Recipe(
         training_arguments=training_arguments,
         dataset_options=CorpusOptions(**corpus_options),

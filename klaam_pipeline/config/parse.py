@@ -20,6 +20,7 @@ MAX_RECIPE_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # YAML aliases can multiply a small file
 NO_VALUE = object()  # the value of a flag that stands alone, such as --use_cpu
+_REPEATABLE_FLAGS = ("where", "dataset_name")
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,18 @@ def read_yaml(file: Path) -> RawSettings:
 def read_flags(words: Sequence[str]) -> RawSettings:
     """Return the settings in `--key value`, `--key=value`, `--key one two` and a bare `--key`.
 
-    The last of a repeated flag wins, but the conditions of `--where` add up.
+    The last of a repeated flag wins, but the values of `--where` and `--dataset_name` add up.
     """
     values_by_name: dict[str, list[str]] = {}
     current_values = None
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            current_values = values_by_name.get(name, []) if name == "where" else []
+            name = name.replace("-", "_")
+            current_values = values_by_name.get(name, []) if name in _REPEATABLE_FLAGS else []
             if equals:
                 current_values.append(value)
-            values_by_name[name.replace("-", "_")] = current_values
+            values_by_name[name] = current_values
         elif current_values is None:
             raise InputError(
                 f"{word}: is not a flag; give a recipe as --recipe FILE, and settings as --key value"

@@ -86,7 +86,8 @@ class Recipe:
     """The settings of a training run. A bad value raises InputError.
 
     The fields that `setting` declares are recipe keys and flags. The keys of `training_arguments` and
-    `dataset_options` are written beside them, at the top level of a recipe.
+    `dataset_options` are written beside them, at the top level of a recipe. Several corpora under
+    `dataset_name` are loaded as the `train` list, with the `probabilities` on its entries.
     """
 
     train: tuple[CorpusEntry, ...] = ()
@@ -100,7 +101,12 @@ class Recipe:
     defaults: dict[str, Any] = field(default_factory=dict, compare=False)
 
     dataset_name: str | None = setting(
-        None, "the path or Hub id of one corpus; it replaces a recipe's train and eval lists", DATA
+        None,
+        "the path or Hub id of a corpus, or of several to mix; it replaces a recipe's train and eval lists",
+        DATA,
+    )
+    probabilities: list[Probability] | None = setting(
+        None, "each training corpus's share of the mix, such as 0.7 0.3; by default by its size", DATA
     )
     dataset_config_name: str | None = setting(
         None, "the subset of dataset_name: a Hub config, a language folder, or MASC's clean or noisy", DATA
@@ -110,7 +116,10 @@ class Recipe:
         None, "the split to evaluate on; by default dev, or test if dev is trained on", DATA
     )
     auto_dev: bool = setting(
-        True, "without an eval list, score each corpus's dev split, or hold out a tenth of it as one", DATA
+        True,
+        "without an eval list, score each corpus's dev split, or hold out a tenth of it as one; with "
+        "--no_eval, or eval: [], nothing is held out or scored",
+        DATA,
     )
     max_train_samples: PositiveCount | None = setting(
         None, "use only the first N clips of each training corpus", DATA
@@ -336,6 +345,8 @@ class Recipe:
         object.__setattr__(self, "training_arguments", validate_training_arguments(self.training_arguments))
         for key in CORPUS_LISTS:
             object.__setattr__(self, key, _validate_corpus_list(key, getattr(self, key)))
+        if self.probabilities is not None:
+            self._move_probabilities(self.probabilities)
         if type(self.dataset_options) is not CorpusOptions or self.dataset_options.config:
             raise SettingError(
                 "dataset_options is not a CorpusOptions without a config; give one, and dataset_config_name"
@@ -376,6 +387,16 @@ class Recipe:
         return self.task == "classification"
 
     @property
+    def declines_eval(self) -> bool:
+        """Whether the user wrote `eval: []`."""
+        return "eval" in self.given and not self.eval
+
+    @property
+    def finds_dev(self) -> bool:
+        """Whether the run chooses its dev clips: each corpus's dev split, or a part that it holds out."""
+        return self.auto_dev and not (self.eval or self.declines_eval or self.eval_split_name)
+
+    @property
     def window_seconds(self) -> float | None:
         """The most of a clip that the model hears at once. A recogniser hears all of it."""
         return self.crop_seconds or DEFAULT_CROP_SECONDS if self.classifies else None
@@ -411,6 +432,19 @@ class Recipe:
     def cached_layers(self) -> int:
         """The number of transformer layers whose output is read from the cache."""
         return self.freeze_layers if self.cache_frozen_layers else 0
+
+    def _move_probabilities(self, probabilities: list[float]) -> None:
+        """Give each training corpus its probability, which is then kept there alone."""
+        count = len(self.train) or 1
+        if len(probabilities) != count:
+            raise SettingError(
+                f"probabilities has {len(probabilities)} value(s) for {count} training "
+                f"{'corpus' if count == 1 else 'corpora'}; give one for each, in their order",
+                "probabilities",
+            )
+        pairs = zip(self.train, probabilities, strict=False)
+        object.__setattr__(self, "train", tuple(replace(entry, probability=value) for entry, value in pairs))
+        object.__setattr__(self, "probabilities", None)
 
     def _require_consistent_selection(self) -> None:
         read_where(self.where)

@@ -7,7 +7,12 @@ from http import HTTPStatus
 from typing import TypeVar
 
 from huggingface_hub import HfApi
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
 from huggingface_hub.utils import httpx
 
 from klaam_pipeline.errors import HubUnreachableError, InputError
@@ -60,17 +65,23 @@ def download_error(repo_id: str, error: Exception) -> InputError:
     cause = describe(error)
     if is_outage(error):
         return HubUnreachableError(
-            f"{repo_id}: folder not found, and the Hub cannot be reached ({cause}); check the path, or else "
-            "the connection, HF_ENDPOINT and HF_HUB_OFFLINE, and try again"
+            f"{repo_id}: no such file or folder; check the path. If it is a Hub id, the Hub cannot be "
+            f"reached ({cause}); check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, and try again"
         )
     if any(isinstance(cause, GatedRepoError) for cause in _causes(error)):
         return InputError(
             f"{repo_id}: is gated ({cause}); ask for access at {HfApi().endpoint}/datasets/{repo_id}, and "
             "run `hf auth login`"
         )
+    answer = _response_error(error)
+    if isinstance(answer, RepositoryNotFoundError):  # to a stranger, the Hub words this as a failed login
+        return InputError(
+            f"{repo_id}: no such file or folder; check the path. If it is a Hub id, it cannot be loaded "
+            f"from the Hub ({answer.response.status_code}: no such dataset, or it needs HF_TOKEN)"
+        )
     return InputError(
-        f"{repo_id}: folder not found, and it cannot be loaded from the Hub ({cause}); check the path "
-        "or id, its config and its revision, and for a private dataset run `hf auth login`"
+        f"{repo_id}: no such file or folder, and it cannot be loaded from the Hub ({cause}); check the "
+        "path, or the id with its config and its revision"
     )
 
 

@@ -25,6 +25,10 @@ from klaam_pipeline.files import write_json
 logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (
+    ".csv", ".tsv", ".txt", ".json", ".jsonl", ".gz", ".parquet", ".arrow", ".xlsx", ".zip", ".srt", ".vtt",
+    ".stm", ".ctm", ".eaf", ".trs", ".textgrid", ".xml", ".scp", ".wav", ".mp3", ".flac", *TAR_SUFFIXES,
+)  # fmt: skip
 _COMMIT = re.compile("[0-9a-f]{40}")
 _NEMO_MANIFEST = re.compile(r".*manifest.*\.jsonl?")
 _STORED_FOLDER = "klaam_pipeline/listings-1"  # the number is the format's version
@@ -70,10 +74,10 @@ class Listing:
 
 
 def is_hub_id(location: str | os.PathLike[str]) -> bool:
-    """Tell whether it is `owner/name`, with no local folder `owner`: a mistyped path is not looked up."""
+    """Tell whether it is `owner/name`, and not the name of a file, or a path in a local folder `owner`."""
     if not isinstance(location, str) or not HUB_ID.fullmatch(location):
         return False
-    return not Path(location).parent.exists()
+    return not (location.lower().endswith(_FILE_SUFFIXES) or Path(location).parent.exists())
 
 
 def is_tar(name: str) -> bool:

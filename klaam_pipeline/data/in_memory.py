@@ -1,7 +1,7 @@
 """`datasets.Dataset` objects as corpora. Each is saved in the cache, so that a run's recipe can name it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,8 +45,12 @@ class _Placeholders:
     def insert(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Return `settings` with a placeholder for each dataset."""
         settings = dict(settings)
-        if isinstance(settings.get("dataset_name"), _DATASET_TYPES):
-            settings["dataset_name"] = self._add(settings["dataset_name"])
+        named = settings.get("dataset_name")
+        if isinstance(named, _DATASET_TYPES):
+            settings["dataset_name"] = self._add(named)
+        elif isinstance(named, list | tuple):
+            corpora = [self._add(item) if isinstance(item, _DATASET_TYPES) else item for item in named]
+            settings["dataset_name"] = corpora
         for role in ("train", "eval"):
             corpora = settings.get(role)
             if isinstance(corpora, _DATASET_TYPES):
@@ -69,10 +73,27 @@ class _Placeholders:
 
         return replace(
             recipe,
-            train=with_paths(recipe.train),
+            train=self._name_datasets(recipe.train, with_paths(recipe.train)),
             eval=with_paths(recipe.eval),
             dataset_name=recipe.dataset_name and path_of(recipe.dataset_name),
         )
+
+    def _name_datasets(
+        self, entries: Sequence[CorpusEntry], resolved: Sequence[CorpusEntry]
+    ) -> tuple[CorpusEntry, ...]:
+        """Name the datasets that `dataset_name` lists, which so far are named after their placeholders."""
+        named: list[CorpusEntry] = []
+        for number, (entry, corpus) in enumerate(zip(entries, resolved, strict=True), 1):
+            if entry.name in self._datasets:
+                if any(corpus.path == earlier.path for earlier in named):
+                    raise InputError(
+                        "dataset_name has a dataset twice; remove one, and weight it with probabilities"
+                    )
+                name = _name_of(self._datasets[entry.path])
+                is_taken = any(name == other.name for other in [*entries, *named])
+                corpus = replace(corpus, name=f"{name}_{number}" if is_taken else name)
+            named.append(corpus)
+        return tuple(named)
 
     def _insert_entry(self, corpus: Any, names: set[str]) -> Any:
         """Return one corpus's entry. A dataset without a name gets one that is not yet in `names`."""

@@ -27,11 +27,12 @@ from klaam_pipeline.corpora.metadata_file import read_metadata
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.concatenate import concatenate
+from klaam_pipeline.data.dev import Division, hold_out, usable_dev, with_trained_labels
 from klaam_pipeline.data.revisions import locate
 from klaam_pipeline.data.selection import matching, select, select_evaluation, text_edits
 from klaam_pipeline.data.streamed.opening import open_streamed
 from klaam_pipeline.errors import InputError, require_choice
-from klaam_pipeline.run_layout import RECIPE_NAME
+from klaam_pipeline.run_layout import RECIPE_NAME, is_run
 from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.scoring.groups import further_columns
 from klaam_pipeline.scoring.protocols import PROTOCOLS
@@ -43,6 +44,11 @@ logger = logging.getLogger(__name__)
 
 # Training's bounds would drop the longest clips from a test set, and change its score.
 EVAL_BOUNDS = Bounds(0.0, 120.0)
+# The keys, besides the corpora, that decide which clips are held out.
+_DEV_KEYS = (
+    "where", "balance_by", "max_hours", "max_train_samples", "min_seconds", "max_seconds", "min_align_score",
+    "normalization", "drop_unclear", "streaming", "train_split_name",
+)  # fmt: skip
 
 
 def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
@@ -51,28 +57,43 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
     if recipe.protocol is not None:
         require_choice("protocol", recipe.protocol, PROTOCOLS)
     loader = _Loader(recipe)
-    train_entries, eval_entries = _entries(recipe, loader)
+    train_entries = _train_entries(recipe)
     corpora = [loader.open(entry, for_training=True) for entry in train_entries]
-    corpora += [loader.open(entry, for_training=False) for entry in eval_entries]
-    _require_known_values(corpora, recipe)
-    train_corpora = zip(corpora, train_entries, strict=False)
+    held_out: set[str] = set()
+    if recipe.finds_dev:
+        own_devs = _own_devs(recipe, loader)
+        _require_known_values([*corpora, *filter(None, own_devs)], recipe)
+        divisions = hold_out(corpora, train_entries, [dev is None for dev in own_devs], recipe)
+        corpora = [division.train for division in divisions]
+        held_out = {division.dev.name for division in divisions if division.dev}
+        eval_corpora, eval_entries = _found_devs(own_devs, divisions, train_entries)
+    else:
+        eval_entries = _eval_entries(recipe, loader)
+        eval_corpora = [loader.open(entry, for_training=False) for entry in eval_entries]
+        _require_known_values([*corpora, *eval_corpora], recipe)
+    train_corpora = zip(corpora, train_entries, strict=True)
     train = [select(corpus, entry, recipe, for_training=True) for corpus, entry in train_corpora]
-    evaluation = select_evaluation(corpora[len(train) :], eval_entries, recipe)
-    _require_group_columns(evaluation or train, recipe)
-    _warn_of_leaks(train, evaluation)
+    evaluation = select_evaluation(eval_corpora, eval_entries, recipe)
+    if recipe.finds_dev and recipe.classifies:
+        evaluation = with_trained_labels(evaluation, train)
+    _require_group_columns([*evaluation, *train] if recipe.finds_dev else evaluation or train, recipe)
+    _warn_of_leaks(train, evaluation, held_out)
     return train, evaluation
 
 
 def load_evaluation(recipe: Recipe) -> list[ClipSet]:
-    """Return a recipe's evaluation corpora, without reading those that it trains on."""
+    """Return a recipe's evaluation corpora. Those that it trains on are read only to find its dev clips."""
     loader = _Loader(recipe)
-    train_entries, eval_entries = _entries(recipe, loader)
-    if not eval_entries:
+    if recipe.finds_dev:
+        evaluation = _load_found_devs(recipe, loader)
+    else:
+        eval_entries = _eval_entries(recipe, loader)
+        corpora = [loader.open(entry, for_training=False) for entry in eval_entries]
+        if not _train_entries(recipe):  # otherwise a value may be theirs alone
+            _require_known_values(corpora, recipe)
+        evaluation = select_evaluation(corpora, eval_entries, recipe)
+    if not evaluation:
         raise InputError("the recipe has nothing to evaluate on; list a corpus under eval, or give a corpus")
-    corpora = [loader.open(entry, for_training=False) for entry in eval_entries]
-    if not train_entries:  # otherwise a value may be theirs alone
-        _require_known_values(corpora, recipe)
-    evaluation = select_evaluation(corpora, eval_entries, recipe)
     _require_group_columns(evaluation, recipe)
     return evaluation
 
@@ -86,7 +107,7 @@ def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
 def training_text(run: Path, where: Where | None = None) -> list[str]:
     """Return the transcripts of a run's training corpora, without the clips that it set aside."""
     recipe = load_recipe(run / RECIPE_NAME)
-    train, _ = load_data(replace(recipe, eval=(), group_by=None))
+    train, _ = load_data(replace(recipe, eval=(), auto_dev=recipe.finds_dev, group_by=None))
     conditions = read_where(where)
     require_known_values([corpus.all_columns for corpus in train], conditions, run)
     edits = text_edits(recipe)
@@ -111,17 +132,98 @@ def _require_group_columns(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
             require_column(corpora[0].all_columns, column, "group_by", corpora[0].name)
 
 
-def _entries(recipe: Recipe, loader: "_Loader") -> tuple[Sequence[CorpusEntry], Sequence[CorpusEntry]]:
-    """Return the training and the evaluation entries, with `dataset_name` and the split names applied."""
+def _train_entries(recipe: Recipe) -> Sequence[CorpusEntry]:
+    """Return the training entries, with `dataset_name` and `train_split_name` applied."""
     dataset = recipe.dataset_entry()
-    if dataset is None:
-        train_entries = _with_split(recipe.train, recipe.train_split_name)
-        return train_entries, _with_split(recipe.eval, recipe.eval_split_name)
-    train_entries = [replace(dataset, split=recipe.train_split_name)]
-    eval_split = recipe.eval_split_name or _split_to_score(loader.splits(dataset), recipe.train_split_name)
-    if recipe.eval or not eval_split:
-        return train_entries, recipe.eval
-    return train_entries, [replace(dataset, split=eval_split)]
+    return _with_split([dataset] if dataset else recipe.train, recipe.train_split_name)
+
+
+def _eval_entries(recipe: Recipe, loader: "_Loader") -> Sequence[CorpusEntry]:
+    """Return the evaluation entries of a recipe that does not find its own dev clips."""
+    dataset = recipe.dataset_entry()
+    if recipe.eval:
+        return recipe.eval if dataset else _with_split(recipe.eval, recipe.eval_split_name)
+    if not recipe.auto_dev:
+        if dataset is None:
+            return []
+        split = recipe.eval_split_name or _split_to_score(loader.splits(dataset), recipe.train_split_name)
+        return [replace(dataset, split=split)] if split else []
+    if not recipe.eval_split_name:
+        return []
+    entries = [_for_scoring(entry, recipe.eval_split_name) for entry in _train_entries(recipe)]
+    if len(entries) == 1:
+        return entries
+    split = canonical_split(recipe.eval_split_name)
+    lacking = [entry.name for entry in entries if split not in loader.splits(entry)]
+    if not 0 < len(lacking) < len(entries):  # if all lack it, opening one says so
+        return entries
+    logger.warning("%s: no %s split to score", ", ".join(lacking), recipe.eval_split_name)
+    return [entry for entry in entries if entry.name not in lacking]
+
+
+def _own_devs(recipe: Recipe, loader: "_Loader") -> list[ClipSet | None]:
+    """Return each training corpus's own dev split, where it has one that can be scored."""
+    entries = _train_entries(recipe)
+    trained = {
+        (locate(entry, recipe), canonical_split(split))
+        for entry in entries
+        for split in loader.splits_to_load(entry, for_training=True)
+    }
+    devs: list[ClipSet | None] = []
+    for entry in entries:
+        split = _split_to_score(loader.splits(entry), recipe.train_split_name)
+        if split is None or (locate(entry, recipe), split) in trained:
+            devs.append(None)
+        else:
+            dev = loader.open(_for_scoring(entry, split), for_training=False)
+            devs.append(usable_dev(dev, entry, recipe))
+    return devs
+
+
+def _found_devs(
+    own_devs: Sequence[ClipSet | None], divisions: Sequence[Division], entries: Sequence[CorpusEntry]
+) -> tuple[list[ClipSet], Sequence[CorpusEntry]]:
+    """Return the dev clips of the corpora that have any, and their entries, whose `where` they meet."""
+    devs = [own or division.dev for own, division in zip(own_devs, divisions, strict=True)]
+    scored = [replace(entry, where=None) for entry, dev in zip(entries, devs, strict=True) if dev]
+    return list(filter(None, devs)), scored
+
+
+def _load_found_devs(recipe: Recipe, loader: "_Loader") -> list[ClipSet]:
+    """Return the dev clips of the recipe's run. The `where` of an evaluation only selects among them."""
+    trained = _as_trained(recipe)
+    entries = _train_entries(recipe)
+    own_devs = _own_devs(trained, loader)
+    lacks_dev = [dev is None and trained.finds_dev for dev in own_devs]
+    if not (any(lacks_dev) or recipe.classifies):
+        scored = [replace(entry, where=None) for entry, dev in zip(entries, own_devs, strict=True) if dev]
+        return select_evaluation(list(filter(None, own_devs)), scored, recipe)
+    loader = _Loader(trained)
+    corpora = [loader.open(entry, for_training=True) for entry in entries]
+    divisions = hold_out(corpora, entries, lacks_dev, trained)
+    evaluation = select_evaluation(*_found_devs(own_devs, divisions, entries), recipe)
+    if not recipe.classifies:
+        return evaluation
+    pairs = zip(divisions, entries, strict=True)
+    train = [select(division.train, entry, trained, for_training=True) for division, entry in pairs]
+    return with_trained_labels(evaluation, train)
+
+
+def _as_trained(recipe: Recipe) -> Recipe:
+    """Return the recipe with the keys by which the run in its output_dir chose dev, if that is its run."""
+    folder = Path(recipe.training_arguments.get("output_dir") or "").expanduser()
+    if not (
+        recipe.training_arguments.get("output_dir") and (folder / RECIPE_NAME).is_file() and is_run(folder)
+    ):
+        return recipe
+    saved = load_recipe(folder / RECIPE_NAME)
+    if [entry.name for entry in _train_entries(saved)] != [entry.name for entry in _train_entries(recipe)]:
+        return recipe
+    return replace(recipe, auto_dev=saved.finds_dev, **{key: getattr(saved, key) for key in _DEV_KEYS})
+
+
+def _for_scoring(entry: CorpusEntry, split: str) -> CorpusEntry:
+    return replace(entry, split=split, probability=None, streaming=None)
 
 
 def _with_split(entries: Sequence[CorpusEntry], split: str | None) -> Sequence[CorpusEntry]:
@@ -136,12 +238,15 @@ def _split_to_score(splits: list[str], train_split_name: str | None) -> str | No
     return "dev" if "dev" in splits else None
 
 
-def _warn_of_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> None:
+def _warn_of_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet], held_out: set[str]) -> None:
     """Warn of recordings that are in a training corpus and in an evaluation corpus."""
-    if not evaluation:
-        return
     for train_set, eval_set in product(train, evaluation):
-        is_same_corpus = not set(train_set.values("corpus")).isdisjoint(eval_set.values("corpus"))
+        is_held_out = eval_set.name in held_out
+        if is_held_out and train_set.location == eval_set.location:  # the log says how they were divided
+            continue
+        is_same_corpus = not (
+            is_held_out or set(train_set.values("corpus")).isdisjoint(eval_set.values("corpus"))
+        )
         eval_names = set(_recording_names(eval_set, is_same_corpus))
         if leaked := eval_names.intersection(_recording_names(train_set, is_same_corpus)):
             between = f"train's {train_set.name} and eval's {eval_set.name}"
@@ -186,7 +291,7 @@ class _Loader:
 
     def open(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
         """Return all the clips of an entry's split, without their targets."""
-        splits = self._splits_to_load(entry, for_training)
+        splits = self.splits_to_load(entry, for_training=for_training)
         location = self._locate(entry)
         if for_training and self._streams(entry):
             return open_streamed(location, entry, _corpus_options(entry, self._recipe), splits, self._recipe)
@@ -237,7 +342,7 @@ class _Loader:
         is_prepared = isinstance(location, Path) and prepared_folder.is_prepared(location)
         return self._recipe.streams(entry) and not is_prepared
 
-    def _splits_to_load(self, entry: CorpusEntry, for_training: bool) -> list[str]:
+    def splits_to_load(self, entry: CorpusEntry, *, for_training: bool) -> list[str]:
         """Return each split that an entry names, as in `train+validation`, or else the default one."""
         if entry.split:
             by_canonical_name = {

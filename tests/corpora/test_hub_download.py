@@ -36,7 +36,8 @@ def test_a_closed_port_is_an_unreachable_hub(error_from_port, offline):
         reserved.bind(("127.0.0.1", 0))
         error = error_from_port(reserved.getsockname()[1], offline=offline)
     assert isinstance(error, HubUnreachableError)
-    assert "them/clips: folder not found, and the Hub cannot be reached" in str(error)
+    assert str(error).startswith("them/clips: no such file or folder; check the path")
+    assert "the Hub cannot be reached" in str(error)
 
 
 @pytest.mark.parametrize(
@@ -57,3 +58,15 @@ def test_a_missing_or_gated_dataset_is_not_an_unreachable_hub(error_from_port, s
         server.shutdown()
     assert type(error) is expected
     assert str(status) in str(error)
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("path", ["corpora/talks", "data/train.csv"])
+def test_a_mistyped_path_is_reported_as_missing(cli, loopback_hub, monkeypatch, tmp_path, path, offline):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    code, _, logged = cli("plan", "--dataset_name", path)
+    assert code
+    assert f"{path}: no such file or folder" in logged
+    assert "login" not in logged
+    assert ("If it is a Hub id" in logged) == (path == "corpora/talks")

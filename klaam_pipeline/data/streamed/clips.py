@@ -1,12 +1,13 @@
 """The clips of a streamed corpus."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
 from klaam_pipeline.config.recipe import CorpusEntry
@@ -24,6 +25,8 @@ class Unmeasured:
     blocks: Rows
     scale: float  # how many times as large it is as its sample
     targets: Sequence[str] | None  # where they can be read apart from the audio
+    target_ids: pa.ChunkedArray | None
+    held_out: Mapping[int, Rows] = field(default_factory=dict)  # places among a block's measured rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,29 @@ class StreamedClips(ClipSet):
     def block_edges(self) -> Rows:
         """Return where each block's clips begin among those that are selected, and last their number."""
         return self.first_rows if self.rows is None else np.searchsorted(self.rows, self.first_rows)
+
+    def clip_blocks(self) -> Rows:
+        """Return the block of each clip that is selected."""
+        return np.repeat(self.blocks, np.diff(self.block_edges()))
+
+    def without(self, rows: Rows) -> "StreamedClips":
+        """Return the corpus without these clips, which stay out when their blocks are measured again."""
+        rest = self.select(np.delete(np.arange(len(self.seconds)), rows))
+        if not self.unmeasured:
+            return rest
+        removed = self.select(rows)
+        assert removed.rows is not None, "it has been selected from"
+        by_block = np.split(removed.rows, removed.block_edges()[1:-1])
+        places = zip(self.blocks.tolist(), by_block, self.first_rows[:-1], strict=True)
+        unmeasured = replace(self.unmeasured, held_out={block: own - first for block, own, first in places})
+        if unmeasured.targets is not None and unmeasured.target_ids is not None:
+            is_kept = ~pc.is_in(unmeasured.target_ids, removed.array("id")).to_numpy()
+            unmeasured = replace(
+                unmeasured,
+                targets=self.keep_targets(compress(unmeasured.targets, is_kept)),
+                target_ids=unmeasured.target_ids.filter(is_kept),
+            )
+        return replace(rest, unmeasured=unmeasured)
 
     def keep_targets(self, targets: Iterable[str]) -> Sequence[str]:
         return MappedTexts.write(targets, self.scratch)

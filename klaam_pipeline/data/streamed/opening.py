@@ -32,6 +32,7 @@ BLOCKS_FOLDER = "streamed-blocks"
 _BLOCKS_SHARE = 0.9  # of stream_cache_gb; the rest is for the indexes, and for sizes that were underestimated
 _SAMPLE_CLIPS = 1_000
 _MAX_SAMPLE_BLOCKS = 32
+_SPARE_FOR_DEV = 0.5  # of max_train_samples, which must still be met once dev is held out
 
 
 def open_streamed(
@@ -75,13 +76,14 @@ def open_streamed(
 
 def _first_hours(corpus: StreamedClips, hours: float) -> StreamedClips:
     """Return the clips that first add up to `hours`, with the shards in the order of a sample."""
-    block_ranks = np.argsort(_in_sample_order(corpus, corpus.blocks))
+    block_ranks = np.argsort(in_sample_order(corpus, corpus.blocks))
     order = np.repeat(block_ranks, np.diff(corpus.first_rows)).argsort(kind="stable")
     enough = np.searchsorted(corpus.seconds[order].cumsum(), hours * 3600) + 1
     return corpus.select(np.sort(order[:enough]))
 
 
-def _in_sample_order(corpus: StreamedClips, blocks: Rows) -> list[int]:
+def in_sample_order(corpus: StreamedClips, blocks: Rows) -> list[int]:
+    """Return blocks with their shards shuffled alike on every machine."""
     all_blocks = corpus.shards.store.blocks
     return sorted(blocks.tolist(), key=lambda block: (sample_order(all_blocks[block].shard.name), block))
 
@@ -104,8 +106,10 @@ def _sample(corpus: StreamedClips, max_hours: float | None, recipe: Recipe) -> S
     listed = _listed_matches(corpus, conditions)
     blocks = corpus.blocks if listed is None else corpus.blocks[np.diff(listed.block_edges()) > 0]
     limit = recipe.max_train_samples
+    if limit and recipe.finds_dev:
+        limit += math.ceil(limit * _SPARE_FOR_DEV)
     shuffled = sorted(blocks.tolist(), key=lambda block: sample_order(str(block)))
-    order = _in_sample_order(corpus, blocks) if max_hours else shuffled
+    order = in_sample_order(corpus, blocks) if max_hours else shuffled
 
     tables: list[pa.Table] = []
     rejections: list[Rejection] = []
@@ -137,6 +141,7 @@ def _sample(corpus: StreamedClips, max_hours: float | None, recipe: Recipe) -> S
         blocks=np.sort(order),
         scale=float(sizes[len(order) - 1] / sample_size),
         targets=None if listed is None else read_targets(listed, corpus.entry, recipe),
+        target_ids=None if listed is None else listed.array("id"),
     )
     return replace(sample, unmeasured=unmeasured)
 

@@ -155,7 +155,11 @@ def _measure_window(
     tables, rejections = corpus.shards.measure(blocks.tolist())
     window = corpus.with_blocks(blocks, tables)
     conditions = read_where(corpus.entry.where) + read_where(recipe.where)
-    window = window.select(np.flatnonzero(meets_all(window.all_columns, conditions, corpus.name)))
+    is_wanted = meets_all(window.all_columns, conditions, corpus.name)
+    for block, first_row in zip(blocks.tolist(), window.first_rows[:-1], strict=True):
+        if corpus.unmeasured and block in corpus.unmeasured.held_out:
+            is_wanted[first_row + corpus.unmeasured.held_out[block]] = False
+    window = window.select(np.flatnonzero(is_wanted))
     column, convert = target_of(corpus.entry, recipe)
     window = replace(window, targets=list(map(convert, window.values(column))))
 
