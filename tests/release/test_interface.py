@@ -1,6 +1,7 @@
-"""The flags, recipe keys and exported names of the first release still work."""
+"""The flags, recipe keys and exported names of the releases still work."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.making import recording, spelling_corpus, spoken
 
 HERE = Path(__file__).parent
 FLAGS = json.loads((HERE / "v1/flags.json").read_bytes())
+LATER_FLAGS = json.loads((HERE / "v2/flags.json").read_bytes())
 KEYS = yaml.safe_load((HERE / "every_key.yaml").read_bytes())
 CORPUS_LISTS = {name: KEYS.pop(name) for name in ("train", "eval")}
 REQUIRED = {
@@ -39,6 +41,13 @@ def test_flags_are_still_parsed(command):
         words = [flag] if flag in SWITCHES else [flag, VALUES.get(flag, "2")]
         _, unknown = make_parser().parse_known_args([command, *REQUIRED.get(command, "").split(), *words])
         assert not unknown
+
+
+@pytest.mark.parametrize("command", sorted(LATER_FLAGS))
+def test_flags_of_the_second_release_are_still_listed(command, capsys):
+    with pytest.raises(SystemExit):
+        make_parser().parse_known_args([command, "--help"])
+    assert set(LATER_FLAGS[command]) <= set(re.findall(r"--\w+", capsys.readouterr().out))
 
 
 def test_the_stored_keys_are_all_that_train_had():

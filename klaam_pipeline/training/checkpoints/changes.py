@@ -1,13 +1,14 @@
 """Compare a command with the run that it would resume, and describe what has changed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import CorpusRecord, RunSettings, written_values
+from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
 # A key that is in neither set may change, if resume_from_checkpoint confirms it.
 # fmt: off
@@ -16,6 +17,7 @@ IGNORED_ON_RESUME = frozenset({
     *(field.name for field in fields(Recipe) if field.name.startswith("dataset_")),
     "train_split_name", "eval_split_name", "data_root", "noise_dir", "reverb_dir", "where", "balance_by",
     "batch_seconds", "gradient_accumulation_steps", "max_hours", "streaming", "vocabulary_file", "auto_dev",
+    "probabilities",
     # Folders.
     "output_dir", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
     # The machine, and how its memory and cores are used.
@@ -70,6 +72,8 @@ class Changes:
 
     forbidden: list[str]  # the run cannot resume with these
     adjustable: list[str]  # it can, if the user confirms them
+    corrected: list[str] = field(default_factory=list)  # corrected text rules explain these, and it goes on
+    has_stale_scores: bool = False  # whether those rules may have changed the text that is scored
 
 
 def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Changes:
@@ -79,25 +83,78 @@ def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Cha
     if current.values["lr_scheduler_type"] in _SCHEDULERS_THAT_STORE_THE_RATE:
         must_match |= {"learning_rate"}
     changed = _changed_values(earlier.values, current.values, recipe)
-    earlier_model = earlier.model_location or absolute_if_local(earlier.values["model_name_or_path"])
-    if earlier_model == current.model_location:  # one folder may be named in several ways
+    earlier_locations = (earlier.model_location, absolute_if_local(earlier.values["model_name_or_path"]))
+    if current.model_location in earlier_locations:  # one folder may be named in several ways
         changed.pop("model_name_or_path", None)
+    expected_train = _with_corrected_training_text(earlier, current, recipe)
+    expected_eval = _with_corrected_scored_text(earlier, current)
 
     forbidden = [phrase for key, phrase in changed.items() if key in must_match]
-    forbidden += _vocabulary_changes(earlier.vocabulary, current.vocabulary, recipe.classifies)
+    forbidden += _vocabulary_changes(
+        earlier.vocabulary, _wanted_vocabulary(current, recipe), recipe.classifies
+    )
     forbidden += _change(
         "ranks x gradient_accumulation_steps", earlier.batches_per_step, current.batches_per_step
     )
     forbidden += _change("FSDP", earlier.sharded, current.sharded)
-    forbidden += _corpus_changes("train", earlier.train_corpora, current.train_corpora)
-    forbidden += _corpus_changes("eval", earlier.eval_corpora, current.eval_corpora)
+    forbidden += _corpus_changes("train", expected_train, current.train_corpora)
+    forbidden += _corpus_changes("eval", expected_eval, current.eval_corpora)
     if recipe.batch_seconds != "auto":
         forbidden += _change("batch_seconds", record.batch_seconds, recipe.batch_seconds)
 
     adjustable = [phrase for key, phrase in changed.items() if key not in must_match]
     adjustable += _sound_changes("noise_dir", earlier.noise_files, current.noise_files)
     adjustable += _sound_changes("reverb_dir", earlier.reverb_files, current.reverb_files)
-    return Changes(forbidden=forbidden, adjustable=adjustable)
+
+    corrected = list(_corpus_changes("train", earlier.train_corpora, expected_train))
+    corrected += _corpus_changes("eval", earlier.eval_corpora, expected_eval)
+    return Changes(
+        forbidden=forbidden,
+        adjustable=adjustable,
+        corrected=corrected,
+        has_stale_scores=bool(_corrected_since(earlier, current.eval_corpora)),
+    )
+
+
+def _corrected_since(earlier: RunSettings, corpora: list[CorpusRecord]) -> dict[str, CorpusRecord]:
+    """Return, by name, the corpora with text whose rules have been corrected since the earlier run."""
+    return {corpus.name: corpus for corpus in corpora if corpus.corrected_in > earlier.rules_version}
+
+
+def _with_corrected_training_text(
+    earlier: RunSettings, current: RunSettings, recipe: Recipe
+) -> list[CorpusRecord]:
+    """Return the earlier training corpora, with those of their changes that corrected rules explain."""
+    by_name = {corpus.name: corpus for corpus in current.train_corpora}
+    affected = _corrected_since(earlier, current.train_corpora)
+    if affected and recipe.min_char_count:  # characters are counted over all corpora
+        affected = by_name
+    expected = []
+    for before in earlier.train_corpora:
+        now = affected.get(before.name, before)
+        # A clip's text decides whether it is trained on. The same clips must still have the same audio.
+        audio = before.audio if now.clips == before.clips else now.audio
+        expected.append(replace(before, clips=now.clips, transcripts=now.transcripts, audio=audio))
+
+    has_other_clips = [corpus.clips for corpus in expected] != [old.clips for old in earlier.train_corpora]
+    is_balanced = recipe.balance_by or any(entry.balance_by for entry in recipe.train)
+    if has_other_clips and is_balanced:  # the shares are then computed from the clips
+        return [replace(old, probability=by_name.get(old.name, old).probability) for old in expected]
+    return expected
+
+
+def _with_corrected_scored_text(earlier: RunSettings, current: RunSettings) -> list[CorpusRecord]:
+    """Return the earlier evaluation corpora under corrected rules, which leave none of their clips out."""
+    affected = _corrected_since(earlier, current.eval_corpora)
+    return [replace(old, transcripts=affected.get(old.name, old).transcripts) for old in earlier.eval_corpora]
+
+
+def _wanted_vocabulary(current: RunSettings, recipe: Recipe) -> list[str]:
+    """Return the vocabulary with the characters of vocabulary_file, which a kept vocabulary may lack."""
+    if recipe.classifies:
+        return current.vocabulary
+    listed = set("".join(read_vocabulary_file(recipe)))
+    return current.vocabulary + sorted(listed.difference(current.vocabulary, " "))
 
 
 def _changed_values(earlier: dict[str, Any], current: dict[str, Any], recipe: Recipe) -> dict[str, str]:

@@ -74,21 +74,53 @@ _TRAINING_DEFAULTS: dict[str, Any] = {
     "torch_compile_mode": None,
 }
 
-
-# What a run of version 2 did about the keys whose default has changed since, or that it lacked.
-_VERSION_2_DEFAULTS: dict[str, Any] = {
-    "model_name_or_path": "facebook/wav2vec2-xls-r-300m",
-    "normalization": "default",
+# The defaults when version 2 was written, of the keys that a recipe then always held.
+_VERSION_2_DEFAULTS: dict[str, Any] = _RECIPE_DEFAULTS | {
     "drop_unclear": False,
+    "drop_digits": False,
+    "drop_latin": False,
+    "min_char_count": 0,
+    "telephone_prob": 0.0,
+    "stream_cache_gb": 10.0,
+    "batch_seconds": 200.0,
+    "cache_frozen_layers": False,
+    "average_checkpoints": None,
+    "dtype": None,
+    "add_adapter": None,
+    "output_hidden_size": None,
+    "num_adapter_layers": None,
+    "adapter_kernel_size": None,
+    "adapter_stride": None,
+    "learning_rate": 3e-4,
+    "warmup_steps": 0.1,
+    "num_train_epochs": 3.0,
+    "max_steps": -1,
+    "gradient_accumulation_steps": 1,
+    "seed": 42,
+}
+_VERSION_2_CLASSIFIER_DEFAULTS: dict[str, Any] = {"learning_rate": 5e-5}
+# The keys that came with version 3, each with the value that does what earlier runs did.
+_ADDED_IN_VERSION_3: dict[str, Any] = {
     "auto_dev": False,
+    "join_share": 0.0,
+    "adapter_steps": 0,
+    "encoder_learning_rate": None,
+    "adapter_mask_prob": 0.0,
     "build_lm": False,
+    "lm_text": None,
 }
 
 
 def migrate_version_2(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of a version 2 file in the form of version 3, which records the run's defaults."""
-    values = _VERSION_2_DEFAULTS | stored["settings"]["values"]
-    return stored | {"settings": stored["settings"] | {"values": values, "defaults": _VERSION_2_DEFAULTS}}
+    """Return a version 2 file in the form of version 3, which adds the run's defaults and text rules."""
+    settings = stored["settings"]
+    defaults = _VERSION_2_DEFAULTS | _ADDED_IN_VERSION_3
+    if settings["values"].get("task") == "classification":
+        defaults |= _VERSION_2_CLASSIFIER_DEFAULTS
+    values = defaults | settings["values"]
+    # A key with any other value was given by the user, who still has to give it.
+    used_defaults = {key: value for key, value in defaults.items() if values[key] == value}
+    return stored | {"settings": settings | {"values": values, "defaults": used_defaults, "rules_version": 1}}
 
 
 def migrate_version_1(stored: dict[str, Any]) -> dict[str, Any]:

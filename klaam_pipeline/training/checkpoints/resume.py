@@ -1,7 +1,7 @@
 """Decide whether a command starts a new run, resumes one from a checkpoint, or finds it finished."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accelerate.utils import gather_object
@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME, RECIPE_NAME, RECORD_NAME, RESULTS_NAME
+from klaam_pipeline.text.corrections import RULES_VERSION
 from klaam_pipeline.training.checkpoints.changes import find_changes
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from klaam_pipeline.training.checkpoints.integrity import find_damage
@@ -33,7 +34,7 @@ def require_run_folder(folder: Path, recipe: Recipe) -> None:
     """Refuse, before any data is read, an output_dir whose files no run of ours wrote."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file; give a folder as output_dir")
-    if (folder / RECORD_NAME).exists():
+    if any((source / RECORD_NAME).exists() for source in _recorded_folders(folder)):
         return
     if (folder / RECIPE_NAME).exists():
         raise InputError(
@@ -45,19 +46,47 @@ def require_run_folder(folder: Path, recipe: Recipe) -> None:
 
 def earlier_settings(folder: Path, recipe: Recipe) -> RunSettings | None:
     """Return the settings of the run that the command would resume, before any data is read."""
-    requested = Path(recipe.training_arguments.get("resume_from_checkpoint") or folder)
+    errors = []
+    for source in _record_sources(folder, recipe):
+        if not (source / RECORD_NAME).exists():
+            continue
+        try:
+            settings = RunRecord.read(source).settings
+        except InputError as error:  # an earlier checkpoint may be sound
+            errors.append(error)
+        else:
+            # Another task is refused by name later, and nothing of this run applies to it.
+            return settings if settings.values.get("task", "recognition") == recipe.task else None
+    if errors:
+        raise errors[0]
+    return None
+
+
+def _record_sources(folder: Path, recipe: Recipe) -> list[Path]:
+    """Return the folders whose record may decide what the command does, the likeliest first."""
     if _holds_weights(folder) and not recipe.overwrite_output_dir:
-        source = folder
-    elif requested != folder:
-        source = requested
-    else:
-        return None
-    return RunRecord.read(source).settings if (source / RECORD_NAME).exists() else None
+        return _recorded_folders(folder)
+    requested = recipe.training_arguments.get("resume_from_checkpoint")
+    if not requested:
+        return []
+    return find_checkpoints(folder)[::-1] if _names_newest(requested) else [Path(requested)]
+
+
+def _recorded_folders(folder: Path) -> list[Path]:
+    """Return where a run has its record. Until it has finished, the one at its top may be stale or lost."""
+    if (folder / RESULTS_NAME).exists():
+        return [folder]
+    return [*reversed(find_checkpoints(folder)), folder]
 
 
 def kept_vocabulary(earlier: RunSettings | None) -> list[str] | None:
-    """Return the vocabulary that a resumed run keeps, whatever characters its text now has."""
-    return None
+    """Return the vocabulary that a resumed run keeps, if other text rules than today's may have built it."""
+    if earlier is None or earlier.values.get("task") == "classification":
+        return None
+    has_older_rules = earlier.rules_version < RULES_VERSION
+    # After its first resume, a run's record has today's version, and still the old vocabulary.
+    has_corrected_text = any(corpus.corrected_in for corpus in earlier.train_corpora)
+    return earlier.vocabulary if has_older_rules or has_corrected_text else None
 
 
 def find_resume_point(folder: Path, recipe: Recipe, settings: RunSettings) -> ResumePoint:
@@ -125,12 +154,23 @@ def _open_checkpoint(checkpoint: Path | None, recipe: Recipe, settings: RunSetti
     if checkpoint is None:
         return ResumePoint()
     record = RunRecord.read(checkpoint)
-    forbidden = find_changes(record, settings, recipe).forbidden
-    if forbidden:
+    changes = find_changes(record, settings, recipe)
+    if changes.forbidden:
         raise InputError(
-            f"{checkpoint}: is of a run in which {'; '.join(forbidden)}; undo that, or start a new run from "
-            "its weights with --model_name_or_path"
+            f"{checkpoint}: is of a run in which {'; '.join(changes.forbidden)}; undo that, or start a new "
+            "run from its weights with --model_name_or_path"
         )
+    if changes.corrected:
+        logger.warning(
+            "%s: was trained under text rules that have since been corrected, so %s. The run keeps its "
+            "weights, step and vocabulary, and goes on under the corrected rules; a character that its "
+            "vocabulary lacks is trained as <unk>",
+            checkpoint,
+            "; ".join(changes.corrected),
+        )
+    if changes.has_stale_scores:
+        last_scored_step = record.step - 1 if record.evaluation_due else record.step
+        record = replace(record, last_stale_step=last_scored_step)
     return ResumePoint(checkpoint=checkpoint, record=record)
 
 
@@ -139,7 +179,7 @@ def _requested_checkpoint(folder: Path, recipe: Recipe, newest: Path | None) -> 
     requested = recipe.training_arguments.get("resume_from_checkpoint")
     if not requested:
         return None
-    if str(requested).lower() in ("last", "true"):
+    if _names_newest(requested):
         if newest is None:
             raise InputError(f"{folder}: holds no checkpoint; leave out resume_from_checkpoint")
         return newest
@@ -151,6 +191,13 @@ def _requested_checkpoint(folder: Path, recipe: Recipe, newest: Path | None) -> 
     return None
 
 
+def _names_newest(requested: object) -> bool:
+    return str(requested).lower() in ("last", "true")
+
+
+def _holds_final_model(folder: Path) -> bool:
+    return (folder / MODEL_CONFIG_NAME).exists() or (folder / RESULTS_NAME).exists()
+
+
 def _holds_weights(folder: Path) -> bool:
-    has_final_model = (folder / MODEL_CONFIG_NAME).exists() or (folder / RESULTS_NAME).exists()
-    return has_final_model or bool(find_checkpoints(folder))
+    return _holds_final_model(folder) or bool(find_checkpoints(folder))

@@ -30,6 +30,7 @@ class RunRecord:
     sums: RunningSums = field(default_factory=RunningSums)
     evaluation_due: bool = False  # SIGTERM came before this step's evaluation was done
     bookmark: Bookmark | None = None  # where a run that streams goes on planning
+    last_stale_step: int = 0  # scores up to this step were made under text rules that have been corrected
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})

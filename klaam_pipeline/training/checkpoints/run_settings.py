@@ -4,16 +4,21 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from transformers import TrainingArguments
 
 from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.selection import text_edits
 from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.texts import iterate
+from klaam_pipeline.text.corrections import RULES_VERSION, is_affected
 from klaam_pipeline.training.loader.augmentation import Augmentation
 from klaam_pipeline.training.runtime import fsdp
 
@@ -46,6 +51,7 @@ class CorpusRecord:
     clips: str
     transcripts: str
     audio: str
+    corrected_in: int = 0  # the newest version of the text rules that may have changed its text, if any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +60,7 @@ class RunSettings:
 
     values: dict[str, Any]  # every recipe key and training argument, defaults included
     defaults: dict[str, Any]  # what the run chose for keys that its user left out; it resumes with these
+    rules_version: int  # of the rules that normalise text
     batches_per_step: int  # ranks x gradient_accumulation_steps
     sharded: bool  # under FSDP
     vocabulary: list[str]  # or a classifier's labels
@@ -79,11 +86,12 @@ def collect_settings(
     return RunSettings(
         values=_as_stored(_arguments_in_effect(recipe, args) | _recipe_keys(recipe)),
         defaults=recipe.defaults,
+        rules_version=RULES_VERSION,
         batches_per_step=args.world_size * args.gradient_accumulation_steps,
         sharded=fsdp.is_sharded(args),
         vocabulary=list(vocabulary),
-        train_corpora=[_record_corpus(corpus) for corpus in train],
-        eval_corpora=[_record_corpus(corpus) for corpus in evaluation],
+        train_corpora=_record_corpora(train, recipe, ["text"]),
+        eval_corpora=_record_corpora(evaluation, recipe, ["text", "references"]),
         noise_files=augmentation.noises.fingerprint if augmentation.noises else None,
         reverb_files=augmentation.rooms.fingerprint if augmentation.rooms else None,
         model_location=absolute_if_local(recipe.model_name_or_path),
@@ -130,7 +138,36 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(shareable, default=str, sort_keys=True))
 
 
-def _record_corpus(corpus: ClipSet) -> CorpusRecord:
+def _record_corpora(
+    corpora: Sequence[ClipSet], recipe: Recipe, text_columns: list[str]
+) -> list[CorpusRecord]:
+    corrections: dict[int, int] = {}  # by table, since the parts of a balanced corpus share one
+    records = []
+    for corpus in corpora:
+        key = id(corpus.all_columns)
+        if key not in corrections:
+            # The whole table, since a correction may be the reason that a clip is now left out.
+            table = corpus.all_columns if corpus.known_columns is None else corpus.known_columns
+            corrections[key] = _find_newest_correction(table, text_columns, recipe)
+        records.append(_record_corpus(corpus, corrections[key]))
+    return records
+
+
+def _find_newest_correction(table: pa.Table, text_columns: list[str], recipe: Recipe) -> int:
+    """Return the newest version of the text rules that may have changed any of these texts, or 0."""
+    if recipe.classifies:
+        return 0
+    edits = text_edits(recipe)
+    columns = [table[name] for name in text_columns if name in table.column_names]
+    columns = [pc.list_flatten(column) if pa.types.is_nested(column.type) else column for column in columns]
+    for version in range(RULES_VERSION, 1, -1):
+        texts = filter(None, chain.from_iterable(map(iterate, columns)))
+        if any(is_affected(edits.replace(text), recipe.normalization, version - 1) for text in texts):
+            return version
+    return 0
+
+
+def _record_corpus(corpus: ClipSet, corrected_in: int) -> CorpusRecord:
     probability = corpus.probability if corpus.share is None else corpus.share
     if isinstance(corpus, StreamedClips):
         numbers = corpus.unmeasured.blocks if corpus.unmeasured else corpus.blocks
@@ -143,6 +180,7 @@ def _record_corpus(corpus: ClipSet) -> CorpusRecord:
             audio=_hash_each(
                 [_hash(corpus.seconds.tobytes()), *(f"{block.shard.name} {block.size}" for block in blocks)]
             ),
+            corrected_in=corrected_in,
         )
     # The size of a FLAC file follows its sound, and is known without reading it.
     audio = corpus.clips.data.column("audio")
@@ -153,6 +191,7 @@ def _record_corpus(corpus: ClipSet) -> CorpusRecord:
         clips=_hash(json.dumps(corpus.column("id")).encode()),
         transcripts=_hash(json.dumps(corpus.targets).encode()),
         audio=_hash(np.concatenate([corpus.seconds, *flac_sizes]).astype("<f8").tobytes()),
+        corrected_in=corrected_in,
     )
 
 

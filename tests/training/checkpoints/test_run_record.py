@@ -57,14 +57,14 @@ def with_values(record, values):
 
 
 def test_the_record_holds_every_setting_under_its_key_and_no_token(tiny_recipe, tmp_path):
-    trainer_for(tiny_recipe, tmp_path, "--hub_token=hf_secret", "--use_cpu")
+    trainer_for(tiny_recipe, tmp_path, "--hub_token=hf_secret", "--use_cpu", "--learning_rate=1e-3")
     assert "hf_secret" not in (tmp_path / "klaam_run.json").read_text(encoding="utf-8")
     record = stored(tmp_path / "klaam_run.json")
-    assert record["format_version"] == 2
+    assert record["format_version"] == 3
     values = record["settings"]["values"]
     keys = {field.name for owner in (Recipe, TrainingArguments) for field in fields(owner) if field.init}
-    assert keys - values.keys() == {"train", "eval", "training_arguments", "hub_token"}
-    assert values["learning_rate"] == 3e-4
+    assert keys - values.keys() == {"train", "eval", "training_arguments", "given", "defaults", "hub_token"}
+    assert values["learning_rate"] == 1e-3
     assert values["weight_decay"] == 0
     assert values["lr_scheduler_type"] == "linear"
     assert values["noise_prob"] == 0.5
@@ -155,7 +155,7 @@ def test_a_record_is_read_as_it_was_written(start_run, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"format_version": 3}, "has format version 3; upgrade klaam-pipeline"),
+        ({"format_version": 4}, "has format version 4; upgrade klaam-pipeline"),
         ({"format_version": 2, "settings": {}}, "is damaged"),
         ({"format_version": 1}, "is damaged"),
         ([], "is damaged"),
@@ -190,3 +190,59 @@ def test_migration_of_version_1_keeps_noise_files_and_a_default_rate_stored_as_n
     assert settings.values["learning_rate"] == 3e-4
     assert settings.noise_files == "0123"
     assert settings.reverb_files is None
+
+
+def test_migration_of_version_2_gives_the_defaults_that_the_run_used():
+    runs = ROOT / "tests/release/v2/interrupted"
+    settings = RunRecord.read(runs / "defaults").settings
+    assert settings.rules_version == 1
+    assert settings.defaults["normalization"] == "default"
+    assert settings.defaults["learning_rate"] == 3e-4
+    assert settings.defaults["max_steps"] == -1
+    assert settings.defaults["auto_dev"] is False
+    assert "model_name_or_path" not in settings.defaults
+    assert RunRecord.read(runs / "classifier").settings.defaults["learning_rate"] == 5e-5
+
+
+def with_corpus(settings, role, number=0, **changes):
+    corpora = list(getattr(settings, role))
+    corpora[number] = replace(corpora[number], **changes)
+    return replace(settings, **{role: corpora})
+
+
+@pytest.mark.parametrize(
+    ("rules_version", "corrected_in", "role", "parts", "is_accepted"),
+    [
+        (1, 2, "train_corpora", ["transcripts"], True),
+        (1, 2, "train_corpora", ["clips", "transcripts", "audio"], True),
+        (1, 2, "eval_corpora", ["transcripts"], True),
+        (2, 2, "train_corpora", ["transcripts"], False),  # the run already had the corrected rules
+        (1, 0, "train_corpora", ["transcripts"], False),  # no correction concerns this corpus
+        (1, 2, "train_corpora", ["audio"], False),
+        (1, 2, "eval_corpora", ["clips"], False),
+    ],
+)
+def test_corrected_rules_excuse_only_what_they_can_change(
+    start_run, rules_version, corrected_in, role, parts, is_accepted
+):
+    recipe, record = start_run()
+    earlier = replace(record, settings=replace(record.settings, rules_version=rules_version))
+    current = with_corpus(record.settings, role, corrected_in=corrected_in, **dict.fromkeys(parts, "other"))
+    changes = find_changes(earlier, current, recipe)
+    phrase = f"{role.removesuffix('_corpora')} corpus large has other {' and '.join(parts)}"
+    assert changes.corrected == ([phrase] if is_accepted else [])
+    assert changes.forbidden == ([] if is_accepted else [phrase])
+    assert changes.has_stale_scores == (role == "eval_corpora")
+
+
+@pytest.mark.parametrize(
+    ("flag", "change"),
+    [("--min_char_count=2", {"clips": "other"}), ("--balance_by=dialect", {"probability": 0.4})],
+)
+def test_a_correction_reaches_another_corpus_only_through_counts_and_balance(start_run, flag, change):
+    for flags, is_accepted in (([], False), ([flag], True)):
+        recipe, record = start_run(*flags)
+        earlier = replace(record, settings=replace(record.settings, rules_version=1))
+        current = with_corpus(record.settings, "train_corpora", corrected_in=2, clips="other")
+        current = with_corpus(current, "train_corpora", 1, **change)
+        assert (find_changes(earlier, current, recipe).forbidden == []) == is_accepted

@@ -1,0 +1,54 @@
+train:
+- path: /tmp/v2/prepared
+  name: tones
+  split: train
+eval:
+- path: /tmp/v2/prepared
+  name: tones
+  split: dev
+streaming: false
+stream_cache_gb: 10.0
+task: recognition
+data_root: /tmp/v2
+normalization: default
+drop_unclear: false
+drop_digits: false
+drop_latin: false
+min_char_count: 0
+mix_by: clips
+batch_seconds: 1.5
+group_by_length: true
+gain_db: 0.0
+noise_prob: 0.5
+noise_min_snr_db: 5.0
+noise_max_snr_db: 20.0
+reverb_prob: 0.3
+telephone_prob: 0.0
+model_name_or_path: /tmp/v2/base
+init_head: checkpoint
+checkpoint_script: auto
+freeze_feature_encoder: true
+freeze_layers: 0
+cache_frozen_layers: false
+freeze_encoder_steps: 0
+average_checkpoints: 2
+overwrite_output_dir: false
+ctc_zero_infinity: true
+mask_time_prob: 0.05
+mask_time_length: 2
+do_train: true
+do_eval: true
+learning_rate: 0.005
+warmup_steps: 0.1
+num_train_epochs: 3.0
+max_steps: 8
+gradient_accumulation_steps: 1
+seed: 42
+logging_steps: 50
+logging_nan_inf_filter: false
+save_total_limit: 1
+hub_private_repo: true
+eval_strategy: steps
+eval_steps: 2.0
+use_cpu: true
+output_dir: /tmp/v2/interrupted/averaged
