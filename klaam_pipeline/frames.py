@@ -38,6 +38,11 @@ def wav2vec2_frames(samples: ArrayLike) -> NDArray[np.int64]:
     return convolved_frames(samples, [_WINDOW_SAMPLES], [_HOP_SAMPLES])
 
 
+def w2v_bert_frames(samples: ArrayLike) -> NDArray[np.int64]:
+    """Return the frames of w2v-BERT's layers, each of which stacks two filterbank frames."""
+    return convolved_frames(samples, [_WINDOW_SAMPLES], [_HOP_SAMPLES // 2]) // 2
+
+
 def ctc_frames_needed(labels: Sequence[object]) -> int:
     """Return the fewest frames that can emit `labels`: one each, and a blank between two that are equal."""
     return len(labels) + sum(first == second for first, second in pairwise(labels))

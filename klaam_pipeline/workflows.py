@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
-from klaam_pipeline.config.recipe import DEFAULT_BATCH_SECONDS, CorpusEntry, Recipe
+from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import REPORT_NAME, is_run
 
@@ -57,21 +57,39 @@ def prepare_corpus(
 
 def plan_run(recipe: Recipe, world_size: int) -> Plan:
     """Return what a recipe would train on, without loading its model."""
+    from klaam_pipeline.config import defaults
+    from klaam_pipeline.config.machine import Machine
     from klaam_pipeline.data import revisions
     from klaam_pipeline.data.filters import select_trainable
+    from klaam_pipeline.data.joining import join_clips
     from klaam_pipeline.data.load import load_data
-    from klaam_pipeline.data.plan import make_schedule, summarize
+    from klaam_pipeline.data.plan import make_schedule, require_world_size, summarize
+    from klaam_pipeline.data.run_size import RunSize, assumed_batch_seconds
     from klaam_pipeline.frames import wav2vec2_frames
+    from klaam_pipeline.modeling.model_facts import assume_model, frame_counter
 
-    recipe = revisions.pin(recipe, revisions.find_commits(recipe))
-    corpora, _ = load_data(recipe)
-    corpora, _ = select_trainable(corpora, recipe, wav2vec2_frames)
-    batch_seconds = recipe.batch_seconds
-    if batch_seconds == "auto":
-        batch_seconds = DEFAULT_BATCH_SECONDS
-        logger.info("Only train can find batch_seconds; this plan assumes %g", batch_seconds)
-    schedule = make_schedule(recipe, corpora, world_size, batch_seconds)
-    return summarize(schedule, corpora, world_size, recipe)
+    require_world_size(world_size)
+    machine = Machine.guess(use_cpu=bool(recipe.training_arguments.get("use_cpu")), world_size=world_size)
+    recipe = defaults.with_task_defaults(revisions.pin(recipe, revisions.find_commits(recipe)))
+    train, evaluation = load_data(recipe)
+    if recipe.batch_seconds == "auto":
+        logger.info("Only train can find batch_seconds; this plan assumes %g", assumed_batch_seconds(recipe))
+    if recipe.classifies:
+        train, _ = select_trainable(train, recipe, wav2vec2_frames)
+        schedule = make_schedule(recipe, train, world_size, assumed_batch_seconds(recipe))
+        return summarize(schedule, train, world_size, recipe, None)
+
+    model = assume_model(recipe)
+    recipe = defaults.with_model_defaults(recipe, model, machine)
+    count_frames = frame_counter(recipe, model)
+    train, _ = select_trainable(train, recipe, count_frames)
+    size = RunSize(
+        model=model, machine=machine, train=train, evaluation=evaluation, count_frames=count_frames
+    )
+    recipe = size.with_defaults(recipe)
+    examples = join_clips(train, recipe, count_frames)
+    schedule = make_schedule(recipe, examples, world_size, assumed_batch_seconds(recipe))
+    return summarize(schedule, examples, world_size, recipe, size.describe(recipe, schedule.steps))
 
 
 def evaluate_model(

@@ -242,10 +242,9 @@ class Recipe:
         False, "compute the output of the frozen layers once, and cache it on disk", FREEZING
     )
     freeze_encoder_steps: Count = setting(0, "train only the head for the first N steps", FREEZING)
-    adapter_steps: NonNegative = setting(
+    adapter_steps: Count = setting(
         0,
-        "train only the adapter and the head for the first N steps, and then the pretrained layers too; a "
-        "value below 1 is a fraction of the run",
+        "train only the adapter and the head for the first N steps, and then the pretrained layers too",
         FREEZING,
     )
     encoder_learning_rate: BelowOne | None = setting(
@@ -366,6 +365,8 @@ class Recipe:
         if self.cache_frozen_layers:
             self._require_cacheable()
         self._require_consistent_selection()
+        if self.adapter_steps and self.classifies:
+            raise SettingError("adapter_steps is for a recogniser; use freeze_encoder_steps", "adapter_steps")
         for key in ("label_column", "crop_seconds"):
             if getattr(self, key) and not self.classifies:
                 raise SettingError(f"{key} is for a classifier; set task to classification too", key)
@@ -429,9 +430,14 @@ class Recipe:
         return CorpusEntry(path=self.dataset_name, name=default_name(self.dataset_name), **options)
 
     @property
-    def cached_layers(self) -> int:
-        """The number of transformer layers whose output is read from the cache."""
-        return self.freeze_layers if self.cache_frozen_layers else 0
+    def streams_any(self) -> bool:
+        return any(map(self.streams, self.train or filter(None, [self.dataset_entry()])))
+
+    @property
+    def waveform_key(self) -> str | None:
+        """The first key that augments the waveform, if any does."""
+        values = {key: getattr(self, key) for key in _WAVEFORM_AUGMENTATION}
+        return next((key for key, value in values.items() if value and value != [1.0]), None)
 
     def _move_probabilities(self, probabilities: list[float]) -> None:
         """Give each training corpus its probability, which is then kept there alone."""
@@ -452,25 +458,23 @@ class Recipe:
             raise SettingError("balance_by is also set on a corpus; keep one of the two", "balance_by")
 
     def _require_cacheable(self) -> None:
-        if not self.freeze_layers:
+        if not (self.freeze_layers or self.adapter_steps):
             raise SettingError(
                 "cache_frozen_layers is set, but no layer is frozen; set freeze_layers too",
                 "cache_frozen_layers",
             )
-        if any(map(self.streams, self.train or filter(None, [self.dataset_entry()]))):
+        if self.streams_any:
             raise SettingError(
                 "cache_frozen_layers stores more for each clip than its audio takes, which streaming is to "
                 "avoid; remove one of them",
                 "cache_frozen_layers",
             )
-        for key in _WAVEFORM_AUGMENTATION:
-            value = getattr(self, key)
-            if value and value != [1.0]:
-                raise SettingError(
-                    f"{key} changes the waveform, which cache_frozen_layers encodes only once; remove one "
-                    "of them, and augment cached frames with mask_time_prob",
-                    key,
-                )
+        if key := self.waveform_key:
+            raise SettingError(
+                f"{key} changes the waveform, which cache_frozen_layers encodes only once; remove one "
+                "of them, and augment cached frames with mask_time_prob",
+                key,
+            )
 
 
 # The annotation of each key that is a field of Recipe.

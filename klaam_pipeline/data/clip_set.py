@@ -25,6 +25,15 @@ _ANY_LENGTH = Bounds(0, LONGEST_CLIP_SECONDS)  # a prepared folder was cut to it
 
 
 @dataclass(frozen=True, kw_only=True)
+class Joins:
+    """The clips that each example is made of: example i has `rows[edges[i] : edges[i + 1]]` of `corpus`."""
+
+    corpus: "ClipSet"
+    rows: Rows
+    edges: Rows
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClipSet:
     """One split of one corpus, with what the model is to predict for each clip."""
 
@@ -46,6 +55,18 @@ class ClipSet:
     max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
     crop_seconds: float | None = None  # the most of a clip that the model hears at once
     offsets: Counts | None = None  # the first sample of each row, where the rows are windows of clips
+    joins: Joins | None = (
+        None  # where the rows are joined clips; the columns are then each row's first clip's
+    )
+
+    @property
+    def unjoined(self) -> "ClipSet":
+        return self.joins.corpus if self.joins else self
+
+    @property
+    def clip_counts(self) -> Counts:
+        """The number of clips in each row."""
+        return np.diff(self.joins.edges) if self.joins else np.broadcast_to(1, self.seconds.shape)
 
     @property
     def scale(self) -> float:

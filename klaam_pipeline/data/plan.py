@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.data.streamed.windows import Screening, block_corpora
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.sampling.bucketing import require_room
+from klaam_pipeline.sampling.bucketing import Lengths, require_room
 from klaam_pipeline.sampling.label_mixing import Labels
 from klaam_pipeline.sampling.schedule import Batching, Schedule
 from klaam_pipeline.sampling.streamed import StreamedSchedule
@@ -45,6 +46,29 @@ class CorpusPlan:
     sampled_clips: int | None  # those that its figures are estimated from, if its lengths are not listed
 
 
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """How a recogniser will be trained."""
+
+    model: str
+    stages: list[str]
+    step_seconds: float  # of padded audio, over all ranks
+    dev: str
+    machine: str
+    expected_seconds: float
+    defaults: dict[str, Any]  # the keys that the user left out, and what was chosen for them
+
+    def __str__(self) -> str:
+        lines = [f"Model    {self.model}"]
+        lines += [f"Stage {number}  {stage}" for number, stage in enumerate(self.stages, start=1)]
+        lines += [
+            f"Step     {self.step_seconds:g} s of audio",
+            f"Dev      {self.dev}",
+            f"Time     expect roughly {terminal.duration(self.expected_seconds)} on {self.machine}",
+        ]
+        return terminal.printable("\n".join(lines))
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a run will train on. `plan` prints it, and a run stores it."""
@@ -65,6 +89,7 @@ class Plan:
     unusual_characters: list[UnusualCharacter]
     single_label_share: float  # of a classifier's batches, those that hold only one class
     is_estimate: bool  # whether the figures are scaled up from the start of a very long run
+    method: Method | None = None  # a classifier has none
 
     def __str__(self) -> str:
         rows = [
@@ -109,7 +134,14 @@ class Plan:
             lines.append(f"These figures are estimated from the first {walked:,} batches")
         if self.unusual_characters:
             lines.append(describe_unusual(self.unusual_characters, self.normalization))
+        if self.method:
+            lines += ["", str(self.method)]
         return "\n".join(lines)
+
+
+def require_world_size(world_size: int) -> None:
+    if not 1 <= world_size <= MAX_WORLD_SIZE:
+        raise InputError(f"world_size is {world_size}; give 1 to {MAX_WORLD_SIZE:,}")
 
 
 def make_schedule(
@@ -120,8 +152,7 @@ def make_schedule(
     screening: Screening | None = None,
 ) -> AnySchedule:
     """Return the schedule of every batch of a run."""
-    if not 1 <= world_size <= MAX_WORLD_SIZE:
-        raise InputError(f"world_size is {world_size}; give 1 to {MAX_WORLD_SIZE:,}")
+    require_world_size(world_size)
     arguments = recipe.training_arguments
     data_seed = arguments.get("data_seed")
     batching = Batching(
@@ -138,7 +169,7 @@ def make_schedule(
         "epochs": arguments["num_train_epochs"],
         "max_steps": arguments["max_steps"] if arguments["max_steps"] > 0 else None,
     }
-    shares = corpus_shares(corpora, recipe)
+    shares = corpus_shares([corpus.unjoined for corpus in corpora], recipe)
     if any(isinstance(corpus, StreamedClips) for corpus in corpora):
         require_room(batch_seconds, longest_seconds(corpora, recipe))
         blocked, stand_ins = block_corpora(corpora, labels, recipe, screening or Screening())
@@ -149,7 +180,10 @@ def make_schedule(
         [np.broadcast_to(corpus.max_speeds, corpus.seconds.shape) for corpus in corpora]
     )
     lengths = [corpus.played_seconds for corpus in corpora]
-    return Schedule(lengths, shares, batching, fastest=max_speeds, labels=labels, **settings)
+    clip_counts = _clip_counts(corpora) if any(corpus.joins for corpus in corpora) else None
+    return Schedule(
+        lengths, shares, batching, fastest=max_speeds, labels=labels, clip_counts=clip_counts, **settings
+    )
 
 
 def longest_seconds(corpora: Sequence[ClipSet], recipe: Recipe) -> float:
@@ -163,7 +197,9 @@ def longest_seconds(corpora: Sequence[ClipSet], recipe: Recipe) -> float:
     return longest
 
 
-def summarize(schedule: AnySchedule, corpora: Sequence[ClipSet], world_size: int, recipe: Recipe) -> Plan:
+def summarize(
+    schedule: AnySchedule, corpora: Sequence[ClipSet], world_size: int, recipe: Recipe, method: Method | None
+) -> Plan:
     """Return the plan of a schedule, by walking the same batches that training will draw."""
     clips = np.zeros((4, len(corpora)))  # (quarter of the run, corpus)
     seconds = np.zeros_like(clips)
@@ -174,13 +210,14 @@ def summarize(schedule: AnySchedule, corpora: Sequence[ClipSet], world_size: int
     walked = min(len(schedule), MAX_WALKED_STREAMED_BATCHES if is_streamed else MAX_WALKED_BATCHES)
     scale = len(schedule) / walked
     played_seconds = np.concatenate([corpus.played_seconds for corpus in corpora])
+    clip_counts = _clip_counts(corpora)
     ends = np.cumsum([len(corpus.seconds) for corpus in corpora])
     labels = _label_numbers(corpora) if recipe.classifies else None
     for batch in islice(schedule.preview() if isinstance(schedule, StreamedSchedule) else schedule, walked):
         quarter = 4 * batch.number // walked
         corpus_numbers = ends.searchsorted(batch.rows, "right")
         lengths = played_seconds[batch.rows] / batch.speeds
-        clips[quarter] += np.bincount(corpus_numbers, minlength=len(corpora))
+        clips[quarter] += np.bincount(corpus_numbers, clip_counts[batch.rows], minlength=len(corpora))
         seconds[quarter] += np.bincount(corpus_numbers, lengths, minlength=len(corpora))
         if len(lengths):
             padded_seconds += lengths.max() * len(lengths)
@@ -191,6 +228,7 @@ def summarize(schedule: AnySchedule, corpora: Sequence[ClipSet], world_size: int
     amounts = amounts[clips.any(axis=1)]  # a very short run has empty quarters
     shares = schedule.shares or amounts.sum(axis=0) / amounts.sum()
     shares_by_quarter = amounts / amounts.sum(axis=1, keepdims=True)
+    corpora = [corpus.unjoined for corpus in corpora]
     return Plan(
         corpora=[
             CorpusPlan(
@@ -222,7 +260,12 @@ def summarize(schedule: AnySchedule, corpora: Sequence[ClipSet], world_size: int
         unusual_characters=[] if recipe.classifies else find_unusual(_all_targets(corpora)),
         single_label_share=single_label_batches / batches,
         is_estimate=scale > 1,
+        method=method,
     )
+
+
+def _clip_counts(corpora: Sequence[ClipSet]) -> Lengths:
+    return np.concatenate([corpus.clip_counts for corpus in corpora], dtype=np.float64)
 
 
 def _all_targets(corpora: Sequence[ClipSet]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The forward pass of training and decoding, by any of three paths that compute the same function."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import StrEnum
 from types import MethodType
 
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from klaam_pipeline.frames import convolved_frames
 from klaam_pipeline.modeling import layers
+from klaam_pipeline.modeling.adapter import run_adapter, without_adapter
 from klaam_pipeline.modeling.devices import upload
 from klaam_pipeline.modeling.encoder_parts import (
     OMNIASR,
@@ -50,26 +51,36 @@ def set_path(model: PreTrainedModel, path: ForwardPath) -> None:
 
 
 def lower_layers_output(
-    model: PreTrainedModel, features: Tensor, lengths: Sequence[int], frames: Sequence[int], count: int
-) -> list[Tensor]:
-    """Return each clip's output of the lowest `count` layers, as (frames, hidden size)."""
+    model: PreTrainedModel,
+    features: Tensor,
+    lengths: Sequence[int],
+    frames: Sequence[int],
+    depths: Sequence[int],
+) -> list[list[Tensor]]:
+    """Return, for each of the ascending `depths`, each clip's output of so many layers: (frames, width)."""
+    outputs: list[Tensor] = []
 
-    def stop(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
-        raise _LayerReached(first_output(output))
+    def keep(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
+        outputs.append(first_output(output))
+        if len(outputs) == len(depths):
+            raise _LayerReached
 
     parts = parts_of(model)
-    with parts.layers[count - 1].register_forward_hook(stop):
-        try:
-            _encode(model, parts, features, lengths, None)
-        except _LayerReached as reached:
-            (hidden,) = reached.args
+    with ExitStack() as hooks, suppress(_LayerReached):
+        for depth in depths:
+            hooks.enter_context(parts.layers[depth - 1].register_forward_hook(keep))
+        _encode(model, parts, features, lengths, None)
+    return [_split_into_clips(hidden, frames) for hidden in outputs]
+
+
+def _split_into_clips(hidden: Tensor, frames: Sequence[int]) -> list[Tensor]:
     if len(hidden) < len(frames):  # the clips are packed into one row
-        return list(hidden[0].split(frames))
+        return list(hidden[0].split(list(frames)))
     return [padded[:length] for padded, length in zip(hidden, frames, strict=True)]
 
 
 class _LayerReached(Exception):
-    """An early end of a forward pass, which carries a layer's output."""
+    """An early end of a forward pass."""
 
 
 def _logits(
@@ -80,6 +91,8 @@ def _logits(
     *,
     first_layer: int = 0,
     head_only: bool = False,
+    adapter_only: bool = False,
+    adapter_mask_prob: float = 0.0,
     float32: bool = False,
 ) -> Tensor:
     """Return the logits, as (clips, frames, tokens), or for a classifier as (clips, classes).
@@ -89,6 +102,8 @@ def _logits(
         lengths: Each clip's length in `features`.
         time_mask: The frames that SpecAugment hides.
         head_only: Compute no gradient for the encoder.
+        adapter_only: Run what is below the adapter as for the layer cache: with no gradient or dropout.
+        adapter_mask_prob: The share of channels that is hidden from the adapter.
         float32: Use true float32, although accelerate has wrapped this function in autocast.
     """
     parts = parts_of(model)
@@ -96,10 +111,13 @@ def _logits(
     forces_float32 = float32 and parts.head.weight.dtype == torch.float32
     with computing_in(torch.float32, features.device) if forces_float32 else nullcontext():
         with torch.no_grad() if head_only else nullcontext():
-            if first_layer:
-                encoded = _encode_cached(model, parts, features, lengths, time_mask, first_layer)
+            if adapter_only:
+                with _frozen(parts.base):
+                    encoded = _encode(model, parts, features, lengths, None, first_layer)
+                encoded = spec_augment(parts.base, encoded, time_mask, use_embedding=False)
             else:
-                encoded = _encode(model, parts, features, lengths, time_mask)
+                encoded = _encode(model, parts, features, lengths, time_mask, first_layer)
+            encoded = run_adapter(parts.base, encoded, lengths, adapter_mask_prob)
         if is_classifier(model):
             is_waveform = features.ndim == 2
             config = parts.config
@@ -111,6 +129,18 @@ def _logits(
         if hasattr(model, "dropout"):
             encoded = model.dropout(encoded)
         return parts.head(encoded)
+
+
+@contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    """Compute no gradient and apply no dropout. The weights keep requires_grad, by which DDP found them."""
+    was_training = module.training
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        module.train(was_training)
 
 
 def _mean_over_frames(encoded: Tensor, frames: Sequence[int]) -> Tensor:
@@ -126,13 +156,17 @@ def _encode(
     features: Tensor,
     lengths: Sequence[int],
     time_mask: Tensor | None,
+    first_layer: int = 0,
 ) -> Tensor:
-    """Return the encoder's output for a model's input, on the model's current path."""
+    """Return the encoder's output below any adapter, on the model's current path."""
+    if first_layer:
+        return _encode_cached(model, parts, features, lengths, time_mask, first_layer)
     if model.forward_path is not ForwardPath.FAST:
-        return _encode_with_transformers(model, parts, features, lengths, time_mask)
+        with without_adapter(parts.base):
+            return _encode_with_transformers(model, parts, features, lengths, time_mask)
     hidden, frames = fast.embed(parts, features, lengths, time_mask)
     hidden = fast.run_layers(parts, hidden, frames, 0)
-    return layers.run_above_layers(parts, hidden, frames)
+    return layers.run_above_layers(parts, hidden)
 
 
 def _encode_cached(
@@ -148,7 +182,7 @@ def _encode_cached(
     hidden = spec_augment(parts.base, cached.float(), time_mask, use_embedding=False)
     run_layers = fast.run_layers if model.forward_path is ForwardPath.FAST else layers.run_layers
     hidden = run_layers(parts, hidden, frames, first_layer)
-    return layers.run_above_layers(parts, hidden, frames)
+    return layers.run_above_layers(parts, hidden)
 
 
 def _encode_with_transformers(

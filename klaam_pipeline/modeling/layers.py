@@ -44,16 +44,10 @@ def run_layers(parts: EncoderParts, hidden: Tensor, frames: Sequence[int], first
     return hidden
 
 
-def run_above_layers(parts: EncoderParts, hidden: Tensor, frames: Sequence[int]) -> Tensor:
-    """Run the modules between the top layer and the head: a norm, or an adapter."""
-    base = parts.base
+def run_above_layers(parts: EncoderParts, hidden: Tensor) -> Tensor:
+    """Run the modules between the top layer and the adapter or the head."""
     for module in parts.after_layers:
         hidden = module(hidden)
-    if getattr(base, "intermediate_ffn", None):
-        hidden = hidden + 0.5 * base.intermediate_ffn(hidden)
-    if not getattr(base, "adapter", None):
-        return hidden
-    if parts.config.model_type != W2V_BERT:
-        return base.adapter(hidden)
-    valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
-    return base.adapter(hidden, attention_mask=valid)
+    if getattr(parts.base, "intermediate_ffn", None):
+        hidden = hidden + 0.5 * parts.base.intermediate_ffn(hidden)
+    return hidden

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from klaam_pipeline.frames import convolved_length
+from klaam_pipeline.modeling import adapter
 
 
 def padding_is_neutral(config: PreTrainedConfig) -> bool:
-    """Return whether a clip's output is the same in any batch. An adapter or a batch norm reads padding."""
-    return not (getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False))
+    """Return whether a clip's output is the same in any batch. Batch norm and some adapters read padding."""
+    return adapter.ignores_padding(config) and not getattr(config, "conv_pos_batch_norm", False)
 
 
 class MaskedGroupNorm(nn.GroupNorm):

@@ -38,8 +38,11 @@ def spec_augment(
         else:
             hidden = hidden.masked_fill(time_mask[..., None], 0)
     if base.training and getattr(config, "apply_spec_augment", False) and config.mask_feature_prob:
-        channels = _compute_mask_indices(
-            (len(hidden), hidden.shape[2]), config.mask_feature_prob, config.mask_feature_length
-        )
-        hidden = hidden.masked_fill(upload(channels, hidden.device)[:, None], 0)
+        hidden = mask_channels(hidden, config.mask_feature_prob, config.mask_feature_length)
     return hidden
+
+
+def mask_channels(hidden: Tensor, share: float, length: int) -> Tensor:
+    """Set about `share` of each clip's channels to zero, in runs of `length`."""
+    channels = _compute_mask_indices((len(hidden), hidden.shape[2]), share, length)
+    return hidden.masked_fill(upload(channels, hidden.device)[:, None], 0)

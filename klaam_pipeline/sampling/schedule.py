@@ -193,6 +193,7 @@ class Schedule:
         shares: Each corpus's share of what `mix_by` counts, or None to pool them.
         fastest: For each clip, the highest speed at which it still has enough frames for CTC.
         labels: For a classifier, each clip's class. Every batch then mixes the corpora and the classes.
+        clip_counts: For each row, the clips that it is made of, where some are joined.
         max_steps: The length of the run, in place of `epochs`.
     """
 
@@ -204,6 +205,7 @@ class Schedule:
         *,
         fastest: Lengths | None = None,
         labels: Labels | None = None,
+        clip_counts: Lengths | None = None,
         mix_by: str = "clips",
         epochs: float = 1.0,
         max_steps: int | None = None,
@@ -212,6 +214,9 @@ class Schedule:
         self.batching = batching
         self.mix_by = mix_by
         self.lengths = np.concatenate(corpora)
+        self._amounts = mixing.amounts_of(self.lengths, mix_by)
+        if clip_counts is not None and mix_by == "clips":
+            self._amounts = clip_counts
         corpus_numbers = np.arange(len(corpora), dtype=np.min_scalar_type(len(corpora)))
         self.corpus_of_row = np.repeat(corpus_numbers, [len(lengths) for lengths in corpora])
         self._max_speeds = np.broadcast_to(math.inf if fastest is None else fastest, self.lengths.shape)
@@ -269,7 +274,7 @@ class Schedule:
         return _Stream(
             lengths=lengths,
             max_speeds=self._max_speeds[first_row : first_row + len(lengths)],
-            amounts=mixing.amounts_of(lengths, self.mix_by),
+            amounts=self._amounts[first_row : first_row + len(lengths)],
             share=share,
             first_row=first_row,
             seed=mixing.corpus_seed(self.batching.seed, corpus),

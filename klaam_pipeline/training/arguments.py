@@ -82,7 +82,7 @@ def apply_schedule(
             setattr(args, f"{action}_strategy", type(strategy).STEPS)
             setattr(args, f"{action}_steps", steps_by_strategy[strategy.value])
     # A dropped layer, or an encoder that is still frozen, gets no gradient.
-    has_unused_parameters = layerdrop > 0 or recipe.freeze_encoder_steps > 0
+    has_unused_parameters = layerdrop > 0 or recipe.freeze_encoder_steps > 0 or recipe.adapter_steps > 0
     args.ddp_find_unused_parameters = has_unused_parameters or bool(args.ddp_find_unused_parameters)
     args.ignore_data_skip = True  # the loader starts at the right batch by itself
     args.resume_from_checkpoint = str(start.checkpoint) if start.checkpoint else None

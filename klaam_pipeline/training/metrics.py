@@ -148,13 +148,13 @@ class TrainingMetrics(TrainerCallback):
     def _count_batch(self, outcome: BatchOutcome, skipped: bool) -> None:
         contents = outcome.contents
         per_clip: dict[str, NDArray[Any]] = {
-            "clips": np.ones(len(contents.rows)),
+            "clips": contents.clips,
             "seconds": contents.seconds,
         }
         if not skipped:
             per_clip["loss"] = outcome.losses.numpy()
             per_clip["labels"] = contents.labels
-            per_clip[self._failure_metric] = outcome.failures.numpy()
+            per_clip[self._failure_metric] = outcome.failures.numpy() * contents.clips
             per_clip["zeroed_clips"] = contents.unalignable
             if contents.unalignable.any():
                 self._zeroed_ids += self._clip_ids(contents.rows[contents.unalignable])

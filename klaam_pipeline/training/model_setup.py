@@ -78,5 +78,6 @@ def _compile_layers(model: PreTrainedModel, recipe: Recipe) -> None:
     """Compile each layer: they share one graph for any shape, where the model's would follow LayerDrop."""
     backend = recipe.training_arguments.get("torch_compile_backend") or "inductor"
     mode = recipe.training_arguments.get("torch_compile_mode")
-    for layer in parts_of(model).layers[recipe.cached_layers :]:
+    cached_layers = recipe.freeze_layers if recipe.cache_frozen_layers else 0
+    for layer in parts_of(model).layers[cached_layers:]:
         layer.compile(backend=backend, mode=mode, dynamic=True)

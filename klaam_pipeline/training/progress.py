@@ -13,6 +13,7 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from transformers.utils.logging import set_tqdm_hook
 
 from klaam_pipeline import terminal
+from klaam_pipeline.config.stages import Timing
 from klaam_pipeline.training.metrics import TrainingMetrics
 from klaam_pipeline.training.tasks.task import Evaluation
 
@@ -25,7 +26,10 @@ class ProgressDisplay(TrainerCallback):
     Use it as a context manager around training, so that the bar gives the terminal back after an error too.
     """
 
-    def __init__(self, args: TrainingArguments, metrics: TrainingMetrics) -> None:
+    def __init__(
+        self, args: TrainingArguments, metrics: TrainingMetrics, timing: Timing | None = None
+    ) -> None:
+        self._timing = timing
         self._metrics = metrics
         self._is_first_rank = args.process_index == 0
         self._wants_bar = self._is_first_rank and not args.disable_tqdm
@@ -85,8 +89,12 @@ class ProgressDisplay(TrainerCallback):
 
     def _describe(self, logs: Mapping[str, float], state: TrainerState) -> str:
         steps_taken = max(state.global_step - self._first_step, 1)
-        seconds_per_step = (time.monotonic() - self._started) / steps_taken
-        seconds_left = seconds_per_step * (state.max_steps - state.global_step)
+        work_done: float = steps_taken
+        work_left: float = state.max_steps - state.global_step
+        if self._timing:  # a step of the second stage takes many times as long as one of the first
+            work_done = self._timing.of_steps(self._first_step, self._first_step + steps_taken)
+            work_left = self._timing.of_steps(state.global_step, state.max_steps)
+        seconds_left = (time.monotonic() - self._started) * work_left / work_done
         return (
             f"loss {logs['loss']:.3f}  lr {logs['learning_rate']:.1e}  "
             f"{logs['audio_seconds_per_second']:,.1f} audio s/s  {terminal.duration(seconds_left)} left"

@@ -4,26 +4,30 @@ import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from transformers import PreTrainedModel, TrainerCallback, TrainingArguments, set_seed
+from transformers import TrainerCallback, TrainingArguments, set_seed
 
 from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.stages import Stages
 from klaam_pipeline.data import revisions
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
+from klaam_pipeline.data.joining import join_clips
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.plan import longest_seconds, make_schedule, summarize
+from klaam_pipeline.data.run_size import RunSize
 from klaam_pipeline.data.streamed.windows import Screening, require_cache_space
 from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.sampling.bucketing import require_room
+from klaam_pipeline.modeling.model_facts import describe_model
 from klaam_pipeline.training import run_folder
 from klaam_pipeline.training.arguments import apply_schedule, make_arguments
 from klaam_pipeline.training.checkpoints.resume import (
@@ -34,6 +38,12 @@ from klaam_pipeline.training.checkpoints.resume import (
 )
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import collect_settings
+from klaam_pipeline.training.choosing import (
+    machine_of,
+    update_arguments,
+    with_remaining_defaults,
+    with_starting_defaults,
+)
 from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.loader.batches import Batches
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
@@ -42,8 +52,7 @@ from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.progress import hide_weight_bars
 from klaam_pipeline.training.rejected_clips import RejectedClips
 from klaam_pipeline.training.result import TrainingRun
-from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
-from klaam_pipeline.training.runtime.memory_probe import MemoryProbe, Workload
+from klaam_pipeline.training.runtime.batch_size_finder import fit_to_memory
 from klaam_pipeline.training.runtime.stopping import Interrupted
 from klaam_pipeline.training.tasks.classification import Classification
 from klaam_pipeline.training.tasks.recognition import Recognition
@@ -54,11 +63,12 @@ from klaam_pipeline.training.vocabulary_file import warn_of_unread_targets
 
 logger = logging.getLogger(__name__)
 
+_MOSTLY_EMPTY = 0.5  # of the transcripts
+
 
 def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRun:
     """Train, save and evaluate a model, or resume the run that output_dir holds."""
-    if earlier := earlier_settings(Path(recipe.training_arguments.get("output_dir") or ""), recipe):
-        recipe = recipe.with_defaults(earlier.defaults)
+    recipe = with_starting_defaults(recipe)
     args = make_arguments(recipe)
     folder = Path(args.output_dir)
     is_first_rank = args.process_index == 0
@@ -74,7 +84,10 @@ def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRu
             step = metrics.get("train_steps", 0)
             result = TrainingRun(output_dir=folder, metrics=metrics, finished=True, step=step)
         else:
-            result = _run_until_stopped(trainer, recipe, folder)
+            recipe = trainer.recipe
+            result = _run_until_stopped(trainer, folder)
+    if result.finished and recipe.training_arguments["do_train"]:
+        _require_transcripts(result, recipe)
     if repository and result.finished:
         logger.info("%s", send(folder, repository))
     return result
@@ -98,11 +111,22 @@ def build_trainer(
     _require_scorable(evaluation, args)
     augmentation = Augmentation.of(recipe)
     train, left_out = select_trainable(train, recipe, featurizer.count_frames)
-    vocabulary = task.fit_head(train, evaluation, kept_vocabulary(earlier_settings(folder, recipe)))
+    earlier = earlier_settings(folder, recipe)
+    size = _measure_run(recipe, args, featurizer, train, evaluation)
+    if size:
+        recipe = with_remaining_defaults(recipe, size, earlier)
+        update_arguments(args, recipe)
+    examples = join_clips(train, recipe, featurizer.count_frames)
+    stages = Stages.of(recipe, len(parts_of(model).layers))
+    vocabulary = task.fit_head(train, evaluation, kept_vocabulary(earlier))
     warn_of_unread_targets(train, recipe)
     prepare_model(model, args, recipe)
-    model.config.klaam_pipeline["longest_clip_seconds"] = longest_seconds(train, recipe)
+    model.config.klaam_pipeline["longest_clip_seconds"] = longest_seconds(examples, recipe)
 
+    chooses_batch = earlier is None and "batch_seconds" in recipe.defaults
+    if chooses_batch:
+        recipe = fit_to_memory(recipe, args, task, examples, evaluation, can_change=True)
+        update_arguments(args, recipe)
     settings = collect_settings(
         recipe,
         args,
@@ -118,7 +142,9 @@ def build_trainer(
     if start.record:
         logger.info("Going on from %s", start.checkpoint)
         recipe = replace(recipe, batch_seconds=start.record.batch_seconds)
-    batch_seconds = _fit_to_memory(recipe, args, task, train, evaluation)
+    if not chooses_batch:
+        recipe = fit_to_memory(recipe, args, task, examples, evaluation, can_change=False)
+    batch_seconds = float(recipe.batch_seconds)
     if start.record:
         record = replace(start.record, settings=settings)
     else:
@@ -126,25 +152,31 @@ def build_trainer(
 
     require_cache_space(train, recipe)
     screening = Screening(count_frames=featurizer.count_frames, outputs=vocabulary)
-    schedule = make_schedule(recipe, train, args.world_size, batch_seconds, screening)
+    schedule = make_schedule(recipe, examples, args.world_size, batch_seconds, screening)
     apply_schedule(args, recipe, schedule, parts_of(model).config.layerdrop, start)
-    train_cache, eval_cache = _cache_layers(recipe, args, model, featurizer, train, evaluation)
     if args.should_save:
-        plan = summarize(schedule, train, args.world_size, recipe)
+        method = size.describe(recipe, schedule.steps) if size else None
+        plan = summarize(schedule, examples, args.world_size, recipe, method)
         logger.info("\n%s\n", plan)
+    depths = stages.cached_depths(max(record.step - 1, 0), schedule.steps)
+    train_cache, eval_cache = _cache_layers(recipe, args, task, depths, examples, evaluation)
+    if args.should_save:
         run_folder.remove_stale_files(folder, start)
         run_folder.write_start_files(folder, recipe, record, plan, left_out)
     validator = None
     if evaluation:
         max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
         validator = Validator(evaluation, task, batch_seconds, max_clips, eval_cache)
+    cached_layers = partial(stages.cached_in_batch, schedule.batching.step_batches)
     return SpeechTrainer(
         task=task,
         args=args,
         recipe=recipe,
         corpora=train,
         schedule=schedule,
-        batches=Batches(train, task.collate, augmentation, args.seed, train_cache, recipe),
+        stages=stages,
+        timing=size.timing(recipe) if size else None,
+        batches=Batches(examples, task.collate, augmentation, args.seed, train_cache, recipe, cached_layers),
         validator=validator,
         record=record,
         rejected=RejectedClips.of(train, args, screening.left_out, is_resumed=bool(start.record)),
@@ -152,11 +184,30 @@ def build_trainer(
     )
 
 
-def _run_until_stopped(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> TrainingRun:
-    """Run to the end, or until SIGTERM."""
+def _measure_run(
+    recipe: Recipe,
+    args: TrainingArguments,
+    featurizer: Featurizer,
+    train: Sequence[ClipSet],
+    evaluation: Sequence[ClipSet],
+) -> RunSize | None:
+    """Return what a recogniser's defaults follow from. A classifier's do not depend on its clips."""
+    if recipe.classifies:
+        return None
+    return RunSize(
+        model=describe_model(recipe.model_name_or_path, recipe.checkpoint_script),
+        machine=machine_of(args),
+        train=train,
+        evaluation=evaluation,
+        count_frames=featurizer.count_frames,
+    )
+
+
+def _run_until_stopped(trainer: SpeechTrainer, folder: Path) -> TrainingRun:
+    """Run to the end, or until SIGTERM or Ctrl-C."""
     try:
         with trainer.stop_request.listening():
-            _train_and_score(trainer, recipe, folder)
+            _train_and_score(trainer, folder)
     except Interrupted:
         logger.info("Stopped after step %d; the same command resumes the run", trainer.state.global_step)
         finished = False
@@ -174,7 +225,7 @@ def _run_until_stopped(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> 
     )
 
 
-def _train_and_score(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> None:
+def _train_and_score(trainer: SpeechTrainer, folder: Path) -> None:
     args = trainer.args
     results: dict[str, Any] = {"forward_path": trainer.model.forward_path}
     if args.do_train:
@@ -186,7 +237,7 @@ def _train_and_score(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> No
         if args.load_best_model_at_end and trainer.state.best_global_step:
             results["best_step"] = trainer.state.best_global_step
         results |= trainer.apply_averaging()
-        run_folder.save_model(folder, trainer, recipe)
+        run_folder.save_model(folder, trainer, trainer.recipe)
     if args.do_eval:
         results |= trainer.final_metrics()
     if args.should_save:
@@ -194,56 +245,37 @@ def _train_and_score(trainer: SpeechTrainer, recipe: Recipe, folder: Path) -> No
             scored = trainer.latest_validation if args.do_eval else None
             results |= trainer.task.complete_model(folder, trainer.corpora, scored)
         run_folder.write_results(folder, trainer, results)
-    logger.info("Finished; the model and its report.html are in %s", folder)
+    outcome = "Finished" if trainer.validator else "Finished, unscored since there is no dev split"
+    logger.info("%s; the model and its report.html are in %s", outcome, folder)
 
 
-def _fit_to_memory(
-    recipe: Recipe,
-    args: TrainingArguments,
-    task: Task,
-    train: Sequence[ClipSet],
-    evaluation: Sequence[ClipSet],
-) -> float:
-    """Return the recipe's batch_seconds if its worst batches fit, or for auto the most that fits."""
-    if recipe.batch_seconds != "auto":
-        require_room(recipe.batch_seconds, longest_seconds(train, recipe))
-    training = Workload.of(
-        train,
-        max_clips=recipe.training_arguments.get("per_device_train_batch_size"),
-        is_training=True,
-        slowest_speed=min(recipe.speed_perturbation or [1.0]),
-        cached_layers=recipe.cached_layers,
-        longest=longest_seconds(train, recipe),
+def _require_transcripts(result: TrainingRun, recipe: Recipe) -> None:
+    """Say so if the model writes nothing. That is a failure only if the run's length was a default."""
+    empty = result.metrics.get("eval_empty", result.metrics.get("train_last_empty", 0))
+    if empty <= _MOSTLY_EMPTY:
+        return
+    message = (
+        f"{result.output_dir}: is saved, but after {result.step:,} steps {empty:.0%} of its transcripts are "
+        "empty; train longer, with a larger --max_steps and --resume_from_checkpoint last"
     )
-    workloads = []
-    if args.do_train or not evaluation:
-        workloads.append(training)
-    if evaluation:
-        max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
-        workloads.append(Workload.of(evaluation, max_clips=max_clips, is_training=False))
-    # More than an epoch in one step would only repeat clips.
-    batches_per_step = args.world_size * args.gradient_accumulation_steps
-    return find_batch_seconds(
-        recipe.batch_seconds,
-        MemoryProbe(task, workloads, args),
-        longest_clip=float(training.lengths[-1]),
-        max_useful=float(training.lengths.sum() / batches_per_step),
-    )
+    if "max_steps" in recipe.defaults and not recipe.given & {"max_steps", "num_train_epochs"}:
+        raise InputError(message)
+    logger.warning("%s", message)
 
 
 def _cache_layers(
     recipe: Recipe,
     args: TrainingArguments,
-    model: PreTrainedModel,
-    featurizer: Featurizer,
+    task: Task,
+    depths: Sequence[int],
     train: Sequence[ClipSet],
     evaluation: Sequence[ClipSet],
 ) -> Sequence[CachedFrames | None]:
     """Return the cached frames for training, and for the evaluations before the last."""
-    if not (recipe.cached_layers and args.do_train):
+    if not (depths and args.do_train):
         return None, None
     root = cache_folder(recipe.cache_dir)
-    cache = LayerCache(root, model, featurizer, recipe.cached_layers, training_dtype(args))
+    cache = LayerCache(root, task.model, task.featurizer, depths, training_dtype(args))
     if args.eval_strategy != "no" or recipe.average_checkpoints:
         return cache.fill([train, evaluation])
     (train_cache,) = cache.fill([train])

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 from transformers import (
     PrinterCallback,
@@ -23,10 +25,12 @@ from transformers import (
 )
 
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.stages import Stages, Timing
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
+from klaam_pipeline.training import learning_rates
 from klaam_pipeline.training.checkpoints.averaging import Averager
 from klaam_pipeline.training.checkpoints.best_model import BestModelTracker
 from klaam_pipeline.training.checkpoints.restoring import ApplyArgumentsOnResume
@@ -60,6 +64,8 @@ class SpeechTrainer(TrainerWithHooks):
         recipe: Recipe,
         corpora: Sequence[ClipSet],
         schedule: AnySchedule,
+        stages: Stages,
+        timing: Timing | None,
         batches: Batches,
         validator: Validator | None,
         record: RunRecord,
@@ -72,8 +78,9 @@ class SpeechTrainer(TrainerWithHooks):
         self.stop_request = StopRequest()
         self.first_validation: Evaluation | None = None
         self.latest_validation: Evaluation | None = None
-        self._recipe = recipe
+        self.recipe = recipe
         self._schedule = schedule
+        self._stages = stages
         self._record = record
         self._rejected = rejected  # only a run that streams has any
         self._bookmark = record.bookmark
@@ -85,13 +92,13 @@ class SpeechTrainer(TrainerWithHooks):
         self._metrics = TrainingMetrics(
             schedule, batches.names, batches.ids, record.sums, task.failure_metric
         )
-        self._display = ProgressDisplay(args, self._metrics)
+        self._display = ProgressDisplay(args, self._metrics, timing)
         self._best_model = BestModelTracker(recipe.early_stopping_patience)
         self._averager = Averager(recipe, args) if recipe.average_checkpoints else None
         self._nan_guard = NanGuard(args, batches.ids)
         self._graceful_stop = GracefulStop(self.stop_request)
         # The user's callbacks see the restored state and the previous best score; ours decide last.
-        ordered = [ApplyArgumentsOnResume(), self._metrics, *callbacks, self._display, self._best_model]
+        ordered = [ApplyArgumentsOnResume(recipe), self._metrics, *callbacks, self._display, self._best_model]
         if self._averager:
             ordered.append(self._averager)
         if rejected is not None:
@@ -119,6 +126,9 @@ class SpeechTrainer(TrainerWithHooks):
                 "worst batches fitted at the start; end what else uses it, or add --gradient_checkpointing"
             ) from error
         metrics = {"runtime": runtime, **self._metrics.run_metrics()}
+        empty_shares = [entry["empty"] for entry in self.state.log_history if "empty" in entry]
+        if empty_shares:
+            metrics["last_empty"] = empty_shares[-1]
         if self._rejected is not None:
             self._rejected.flush()
             metrics["rejected_rows"] = len(self._rejected)
@@ -127,6 +137,19 @@ class SpeechTrainer(TrainerWithHooks):
     def has_steps_left(self) -> bool:
         is_complete = self.state.global_step >= self.state.max_steps
         return not (is_complete or self._best_model.is_out_of_patience(self.state))
+
+    def create_optimizer(self, *args: Any) -> Optimizer:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args)
+        if is_new:
+            learning_rates.split_groups(optimizer, self.task.model, self.recipe)
+        return optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
+        self.lr_scheduler = learning_rates.staged_scheduler(
+            optimizer or self.optimizer, self.args, self.recipe
+        )
+        return super().create_scheduler(num_training_steps, optimizer)  # it keeps a scheduler that is set
 
     def get_train_dataloader(self) -> DataLoader[Batch]:
         # Not through accelerator.prepare: the batches are already divided, and it repeats some to even out.
@@ -194,7 +217,9 @@ class SpeechTrainer(TrainerWithHooks):
             inputs["lengths"],
             inputs.get("time_mask"),
             first_layer=inputs["first_layer"],
-            head_only=self.state.global_step < self._recipe.freeze_encoder_steps,
+            head_only=self.state.global_step < self.recipe.freeze_encoder_steps,
+            adapter_only=self.state.global_step < self._stages.adapter_steps,
+            adapter_mask_prob=self.recipe.adapter_mask_prob,
         )
         clip_count = len(contents.rows)  # 0 on a rank that has only a stand-in clip
         losses = self.task.losses(logits, inputs)[:clip_count]
@@ -264,7 +289,7 @@ class SpeechTrainer(TrainerWithHooks):
         was_exact = (
             self.args.device.type == "cpu"  # a GPU may use TF32
             and self.args.mixed_precision == "no"
-            and not self._recipe.cache_frozen_layers
+            and not self.recipe.cache_frozen_layers
         )
         if latest and latest.step == self.state.global_step and was_exact and not weights_changed:
             return _with_prefix("eval", latest.metrics)
@@ -286,7 +311,7 @@ class SpeechTrainer(TrainerWithHooks):
             evaluation_due=self._graceful_stop.evaluation_due,
             bookmark=self._bookmark,
         )
-        save_checkpoint(self, record, self._averager, self._recipe.training_arguments["save_total_limit"])
+        save_checkpoint(self, record, self._averager, self.recipe.training_arguments["save_total_limit"])
         self._metrics.restart_clock()
 
     def _validate(self, *, exact: bool) -> Evaluation:
@@ -294,7 +319,17 @@ class SpeechTrainer(TrainerWithHooks):
         step = self.state.global_step
         if self.args.load_best_model_at_end and not self.is_in_train:
             step = self.state.best_global_step or step  # the model holds that step's weights now
-        return self.validator(self.model, self.args, step, self._before_validation_batch, exact=exact)
+        cached_layers = self._stages.cached_at(
+            max(self.state.global_step - 1, 0)
+        )  # no step has changed these
+        return self.validator(
+            self.model,
+            self.args,
+            step,
+            self._before_validation_batch,
+            exact=exact,
+            cached_layers=cached_layers,
+        )
 
     def _before_validation_batch(self) -> None:
         """Leave an evaluation during training for the resumed run to make, if the run is asked to stop."""

@@ -1,6 +1,7 @@
 """Evaluate during training, on all ranks. Trainer's loop would need equal batches, and repeats clips."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -35,7 +36,12 @@ class Validator:
         self._task = task
         windows = [corpus.in_windows() for corpus in corpora]
         self.batches = Batches(windows, task.collate)
-        self._cached_batches = Batches(windows, task.collate, cache=cache) if cache else None
+        self._batches_by_depth = {0: self.batches}
+        for depth in cache.files if cache else ():
+            cached_layers = partial(_always, depth)
+            self._batches_by_depth[depth] = Batches(
+                windows, task.collate, cache=cache, cached_layers=cached_layers
+            )
 
         if not padding_is_neutral(task.model.config):
             max_clips = 1  # or a clip's result would depend on its batch
@@ -53,6 +59,7 @@ class Validator:
         before_batch: Callable[[], None],
         *,
         exact: bool,
+        cached_layers: int,
     ) -> Evaluation:
         """Score the model in the training precision and from any cache, or if `exact` in float32 from audio.
 
@@ -61,7 +68,7 @@ class Validator:
         # FSDP needs every rank in every forward pass, so empty batches even out the ranks.
         empty_batches = [PlannedBatch.as_recorded([])] * (-len(self._plan) % args.world_size)
         rank_plan = (self._plan + empty_batches)[args.process_index :: args.world_size]
-        batches = self.batches if exact or self._cached_batches is None else self._cached_batches
+        batches = self.batches if exact else self._batches_by_depth.get(cached_layers, self.batches)
         model.eval()
         rank_rows: list[tuple[int, Any]] = []
         for host_batch in make_loader(batches, rank_plan, args):
@@ -74,3 +81,7 @@ class Validator:
             rank_rows += zip(rows, self._task.predict(logits, batch), strict=False)
         in_order = sorted(gather_object(rank_rows), key=itemgetter(0))
         return self._task.score(step, self.corpora, [prediction for _, prediction in in_order])
+
+
+def _always(depth: int, _batch_number: int) -> int:
+    return depth

@@ -18,6 +18,7 @@ from klaam_pipeline import audio
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.training.arguments import make_arguments
+from klaam_pipeline.training.choosing import with_starting_defaults
 from klaam_pipeline.training.run import build_trainer, run
 from tests.making import ROOT, recording
 
@@ -53,7 +54,7 @@ def logged_steps(printed):
 
 
 def trainer_for(recipe, folder, *flags):
-    recipe = load_recipe(recipe, [f"--output_dir={folder}", *flags])
+    recipe = with_starting_defaults(load_recipe(recipe, [f"--output_dir={folder}", *flags]))
     return build_trainer(recipe, make_arguments(recipe))
 
 

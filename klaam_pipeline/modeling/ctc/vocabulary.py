@@ -1,13 +1,13 @@
 """A CTC vocabulary: building one from transcripts, reading one from a tokenizer, and encoding text."""
 
 import json
-import string
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from transformers import PreTrainedTokenizerBase, Wav2Vec2CTCTokenizer
 
+from klaam_pipeline.modeling.model_facts import is_buckwalter_vocabulary
 from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
 
 BLANK = "<pad>"
@@ -15,9 +15,6 @@ UNKNOWN = "<unk>"
 WORD_DELIMITER = "|"  # normalisation removes it from text
 WORD_START = "▁"  # how SentencePiece vocabularies write a space
 SCRIPTS = ("auto", "buckwalter", "native")  # how a vocabulary may write Arabic
-
-_BUCKWALTER_SIGNS = frozenset("$*<>}&")  # letters in Buckwalter, and punctuation elsewhere
-_MIN_BUCKWALTER_SIGNS = 5
 
 
 def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None = None) -> dict[str, int]:
@@ -34,21 +31,6 @@ def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None =
         kept_tokens = sorted(inherited, key=inherited.__getitem__)
     tokens = dict.fromkeys([*kept_tokens, BLANK, UNKNOWN, WORD_DELIMITER, *sorted(characters)])
     return {token: token_id for token_id, token in enumerate(tokens)}
-
-
-def is_buckwalter_vocabulary(tokens: Collection[str]) -> bool:
-    """Return whether the tokens write Arabic in Buckwalter transliteration.
-
-    Such a vocabulary has Latin letters of both cases. It also either lacks the letters that Buckwalter does
-    not use, or has most of the signs that Buckwalter uses as letters.
-    """
-    if has_arabic_letters(tokens):
-        return False
-    letters = {token for token in tokens if len(token) == 1 and token in string.ascii_letters}
-    has_both_cases = any(map(str.isupper, letters)) and any(map(str.islower, letters))
-    has_only_buckwalter_letters = all(to_arabic(letter) != letter for letter in letters)
-    has_signs = len(_BUCKWALTER_SIGNS.intersection(tokens)) >= _MIN_BUCKWALTER_SIGNS
-    return has_both_cases and (has_only_buckwalter_letters or has_signs)
 
 
 def has_subwords(tokens: Collection[str]) -> bool:

@@ -7,13 +7,18 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.training.checkpoints import folders
 from klaam_pipeline.training.checkpoints.integrity import find_damage
+from klaam_pipeline.training.learning_rates import peak_rates
 
 
 class ApplyArgumentsOnResume(TrainerCallback):
     """Gives a resumed run the command's intervals and learning rate, and finds its best checkpoint."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
 
     def on_train_begin(
         self,
@@ -28,15 +33,15 @@ class ApplyArgumentsOnResume(TrainerCallback):
             return
         state.compute_steps(args, args.max_steps)  # how often to log, evaluate and save
         if isinstance(lr_scheduler, LambdaLR):  # the others follow the metric, and not the step
-            _set_peak_learning_rate(lr_scheduler, args.learning_rate)
+            _set_peak_rates(lr_scheduler, peak_rates(lr_scheduler.optimizer, self._recipe))
         if state.best_global_step:
             state.best_model_checkpoint = str(_locate_best_checkpoint(args, state.best_global_step))
 
 
-def _set_peak_learning_rate(scheduler: LambdaLR, learning_rate: float) -> None:
-    scheduler.base_lrs = [learning_rate] * len(scheduler.base_lrs)
-    for group in scheduler.optimizer.param_groups:
-        group["initial_lr"] = learning_rate
+def _set_peak_rates(scheduler: LambdaLR, rates: list[float]) -> None:
+    scheduler.base_lrs = list(rates)
+    for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+        group["initial_lr"] = rate
     # Repeating its latest step makes the scheduler compute the current rate again.
     scheduler.last_epoch -= 1
     scheduler.step()

@@ -1,6 +1,6 @@
 """Turning the batches of a schedule into padded tensors, and loading them on each rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,6 +14,7 @@ from klaam_pipeline import audio
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import LeftOut
+from klaam_pipeline.data.joining import max_joined_seconds
 from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.data.streamed.windows import measured_place
@@ -39,6 +40,7 @@ class Contents:
 
     number: int  # of the batch in the schedule
     rows: Rows
+    clips: NDArray[np.int64]  # how many each row has, which is more than one where they are joined
     corpora: Rows  # the number of each clip's corpus
     seconds: Lengths  # after speed perturbation
     labels: NDArray[np.int64]  # how many each clip has
@@ -52,6 +54,10 @@ class Batches(Dataset[Batch]):
 
     A clip's random draws come from the seed, its batch's number and its index in that batch, and so are the
     same whichever rank or worker loads it.
+
+    Args:
+        cached_layers: For a batch's number, the layers whose output it reads from `cache`. With 0 it reads
+            audio.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class Batches(Dataset[Batch]):
         seed: int = 0,
         cache: CachedFrames | None = None,
         recipe: Recipe | None = None,
+        cached_layers: Callable[[int], int] | None = None,
     ) -> None:
         self.names = [corpus.name for corpus in corpora]
         self.collate = collate
@@ -78,12 +85,18 @@ class Batches(Dataset[Batch]):
                 [text for corpus in corpora for text in corpus.targets], np.dtypes.StringDType()
             )
             self._samples = np.concatenate([corpus.samples for corpus in corpora])
+            self._clip_counts = np.concatenate([corpus.clip_counts for corpus in corpora])
             self._crop = corpora[0].crop_samples or int(self._samples.max())
             self._windows = count_windows(self._samples, self._crop)
             self._first_windows = self._windows.cumsum() - self._windows
         self._augmentation = augmentation
         self._seed = seed
         self._cache = cache
+        self._cached_layers = cached_layers
+        # Where a run streams, its corpora's clips have not been joined already.
+        self._recipe_to_join_by = (
+            recipe if recipe and recipe.join_share and any(self.stores) and not recipe.classifies else None
+        )
         self._masks_time = masks_time(collate.featurizer.config)
 
     def __len__(self) -> int:
@@ -102,20 +115,27 @@ class Batches(Dataset[Batch]):
             for index in range(len(planned.rows))
         ]
         rejected: list[LeftOut] = []
-        if self._cache:
-            batch, samples = self._from_cache(planned, rngs, self._cache)
+        layers = self._cached_layers(planned.number) if self._cached_layers else 0
+        if self._cache and layers:
+            batch, samples = self._from_cache(planned, rngs, self._cache, layers)
+            clips = self._clip_counts[planned.rows]
         else:
             with _one_thread():
-                examples, rejected = self._read(planned.rows, rngs)
+                examples, rejected = self._read(planned, rngs)
+                if self._recipe_to_join_by:
+                    corpora = self._corpus_numbers(planned.rows)
+                    examples = _join_in_pairs(examples, corpora, self._recipe_to_join_by, rngs)
                 kept = sorted(examples)
                 planned = replace(planned, rows=planned.rows[kept], speeds=planned.speeds[kept])
                 rngs = [rngs[place] for place in kept]
-                batch, samples = self._from_audio([examples[place] for place in kept], planned.speeds, rngs)
+                batch, samples = self._from_audio([examples[place] for place in kept])
+                clips = np.array([examples[place].clips for place in kept], np.int64)
         if self._augmentation:
             self._augment_features(batch, samples, rngs, self._augmentation)
         batch["contents"] = Contents(
             number=planned.number,
             rows=planned.rows,
+            clips=clips,
             corpora=self._corpus_numbers(planned.rows),
             seconds=samples / audio.SAMPLE_RATE,
             labels=np.array(batch["label_counts"][: len(rngs)], np.int64),
@@ -140,45 +160,43 @@ class Batches(Dataset[Batch]):
             places = np.flatnonzero(numbers == number)
             yield self._readers[number], places.tolist(), own_rows[places]
 
-    def _read(self, rows: Rows, rngs: list[np.random.Generator]) -> tuple[dict[int, Example], list[LeftOut]]:
-        """Return the clips that can be read, by their place in `rows`, and the others."""
+    def _read(
+        self, planned: PlannedBatch, rngs: list[np.random.Generator]
+    ) -> tuple[dict[int, Example], list[LeftOut]]:
+        """Return the clips that can be read, augmented and by their place in the batch, and the others."""
         examples = {}
         rejected = []
-        for reader, places, own_rows in self._by_corpus(rows):
+        for reader, places, own_rows in self._by_corpus(planned.rows):
             results = reader.read(own_rows, [rngs[place] for place in places])
             for place, result in zip(places, results, strict=True):
                 if isinstance(result, LeftOut):
                     rejected.append(result)
+                elif self._augmentation:
+                    samples = self._augmentation(result.samples, planned.speeds[place], rngs[place])
+                    examples[place] = result._replace(samples=samples)
                 else:
                     examples[place] = result
         return examples, rejected
 
-    def _from_audio(
-        self, examples: list[Example], speeds: Lengths, rngs: list[np.random.Generator]
-    ) -> tuple[Batch, NDArray[np.int64]]:
+    def _from_audio(self, examples: list[Example]) -> tuple[Batch, NDArray[np.int64]]:
         """Return the batch, and each clip's number of samples after speed perturbation."""
-        clips = [example.samples for example in examples]
-        if self._augmentation:
-            clips = list(map(self._augmentation, clips, speeds, rngs))
-        samples = np.array([len(clip) for clip in clips], np.int64)
-        if not clips:
-            placeholder = np.zeros(_PLACEHOLDER_SAMPLES, np.float32)
-            return self.collate([(placeholder, "")]), samples
+        samples = np.array([len(example.samples) for example in examples], np.int64)
+        placeholder = (np.zeros(_PLACEHOLDER_SAMPLES, np.float32), "")
         return self.collate(
-            [(clip, example.target) for clip, example in zip(clips, examples, strict=True)]
+            [(example.samples, example.target) for example in examples] or [placeholder]
         ), samples
 
     def _from_cache(
-        self, planned: PlannedBatch, rngs: list[np.random.Generator], cache: CachedFrames
+        self, planned: PlannedBatch, rngs: list[np.random.Generator], cache: CachedFrames, layers: int
     ) -> tuple[Batch, NDArray[np.int64]]:
         """Return the batch of cached frames, and each clip's number of samples."""
         targets = self._targets[planned.rows].tolist()
         samples = np.minimum(self._samples[planned.rows], self._crop)
         if not targets:
             placeholder = self.collate.zero_frames(_PLACEHOLDER_SAMPLES)
-            return self.collate.of_cached([placeholder], [_PLACEHOLDER_SAMPLES], [""], cache.layers), samples
-        cached = list(map(cache.read, map(self._draw_window, planned.rows, rngs)))
-        return self.collate.of_cached(cached, samples.tolist(), targets, cache.layers), samples
+            return self.collate.of_cached([placeholder], [_PLACEHOLDER_SAMPLES], [""], layers), samples
+        cached = [cache.read(row, layers) for row in map(self._draw_window, planned.rows, rngs)]
+        return self.collate.of_cached(cached, samples.tolist(), targets, layers), samples
 
     def _draw_window(self, row: int, rng: np.random.Generator) -> int:
         """Return the cache's row for a clip: that of a random window if it has several."""
@@ -205,6 +223,26 @@ class Batches(Dataset[Batch]):
                 drawn = draw_time_mask(frames, config.mask_time_prob, config.mask_time_length, rngs[index])
                 time_mask[index, :frames] = torch.from_numpy(drawn)
             batch["time_mask"] = time_mask
+
+
+def _join_in_pairs(
+    examples: dict[int, Example], corpora: Rows, recipe: Recipe, rngs: list[np.random.Generator]
+) -> dict[int, Example]:
+    """Join a batch's clips two by two, in some of the batches. Each pair takes its first clip's place.
+
+    Either all of a batch is joined or none, since a clip that was left alone would be half padding.
+    """
+    places = sorted(examples, key=lambda place: corpora[place])
+    # Half the batches have an even number of clips, and half of their clips follow another.
+    if not places or len(places) % 2 or rngs[0].random() >= 4 * recipe.join_share:
+        return examples
+    pairs = {}
+    for first, second in zip(places[::2], places[1::2], strict=True):
+        samples = np.concatenate([examples[first].samples, examples[second].samples])
+        if corpora[first] != corpora[second] or len(samples) > max_joined_seconds(recipe) * audio.SAMPLE_RATE:
+            return examples
+        pairs[first] = Example(samples, f"{examples[first].target} {examples[second].target}", clips=2)
+    return pairs
 
 
 @contextmanager

@@ -25,13 +25,38 @@ class Example(NamedTuple):
 
     samples: Samples
     target: str
+    clips: int = 1  # more where clips are joined
+
+
+class StoredAudio:
+    """The audio of a prepared corpus's rows, without the rest of it, so that loader workers can copy it."""
+
+    def __init__(self, corpus: ClipSet) -> None:
+        self._clips = corpus.unjoined.clips.select_columns(["id", "audio"])
+        self._joins = (corpus.joins.rows, corpus.joins.edges) if corpus.joins else None
+
+    def clips_of(self, row: int) -> list[tuple[str, bytes]]:
+        """Return the id and the FLAC of each clip that a row is made of."""
+        members = [row]
+        if self._joins:
+            rows, edges = self._joins
+            members = rows[edges[row] : edges[row + 1]].tolist()
+        stored = self._clips[members]
+        return [(id, cell["bytes"]) for id, cell in zip(stored["id"], stored["audio"], strict=True)]
+
+    def decode(self, row: int, first: int, count: int | None) -> Samples:
+        """Return a row's samples. Only a classifier takes a part of a row, and it joins no clips."""
+        parts = [decode_clip(id, flac, first, count) for id, flac in self.clips_of(row)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class PreparedReader:
     """Reads a prepared corpus. A clip that is longer than a crop gives a random part of itself."""
 
     def __init__(self, corpus: ClipSet) -> None:
-        self._clips = corpus.clips.select_columns(["id", "audio"])
+        self._ids = corpus.clips.select_columns("id")
+        self._audio = StoredAudio(corpus)
+        self._clip_counts = corpus.clip_counts
         # One array, unlike a list of strings, is not copied page by page into every loader worker.
         self._targets = np.array(corpus.targets, np.dtypes.StringDType())
         self._samples = corpus.samples
@@ -39,14 +64,14 @@ class PreparedReader:
         self._offsets = corpus.first_samples
 
     def ids(self, rows: Rows) -> list[str]:
-        return list(self._clips.select_columns("id")[rows.tolist()]["id"])
+        return list(self._ids[rows.tolist()]["id"])
 
     def read(self, rows: Rows, rngs: Sequence[np.random.Generator]) -> Iterator[Example | LeftOut]:
-        stored = self._clips[rows.tolist()]
-        for row, id, cell, rng in zip(rows, stored["id"], stored["audio"], rngs, strict=True):
+        for row, rng in zip(rows.tolist(), rngs, strict=True):
             spare = self._samples[row] - self._crop
             start = int(rng.integers(spare + 1) if spare > 0 else self._offsets[row])
-            yield Example(decode_clip(id, cell["bytes"], start, self._crop), self._targets[row])
+            samples = self._audio.decode(row, start, self._crop)
+            yield Example(samples, self._targets[row], int(self._clip_counts[row]))
 
 
 class StreamReader:

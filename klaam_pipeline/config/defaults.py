@@ -1,0 +1,262 @@
+"""The table of defaults: a run's settings, from its model, its hours of speech and its device.
+
+A default fills only a key that the user left out. docs/guides/defaults.md gives the reasons for the figures.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from klaam_pipeline.config.machine import Machine
+from klaam_pipeline.config.recipe import DEFAULT_BATCH_SECONDS, Recipe
+
+CLASSIFIER_MODEL = "facebook/wav2vec2-xls-r-300m"
+
+_KEPT_W2V_BERT_LAYERS = 15  # letters are harder to read from the layers above
+_TUNED_LAYERS_ON_CPU = 2
+_ADAPTER_WIDTH = 192
+_JOIN_SHARE = 0.35
+_MIN_HOURS_TO_JOIN = 5 / 60
+_SMALL_CORPUS_HOURS = 5  # beyond it, the audio in a step grows with the square root of the hours
+_MAX_STEP_SECONDS = 1200
+_MAX_CACHE_SHARE = 0.2  # of the free disk
+_ALWAYS_CACHED_HOURS = 1
+_EVALUATIONS = 10
+_EVALUATIONS_WHILE_TUNING = 4
+_EVAL_STEPS = (100, 2000)  # the least and the most
+_AVERAGED = 3
+
+# These are the same for every recogniser. A run records them too, so that it resumes with them.
+_CONSTANT_KEYS = ("model_name_or_path", "normalization", "drop_unclear", "auto_dev", "build_lm")
+_BEST_MODEL_KEYS = frozenset({"early_stopping_patience", "load_best_model_at_end", "metric_for_best_model"})
+_INTERVAL_KEYS = frozenset({"eval_strategy", "eval_steps", "save_strategy", "save_steps"})
+
+Head = Literal["none", "other script", "arabic"]  # what a checkpoint's CTC head writes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What the defaults need to know of a checkpoint."""
+
+    is_w2v_bert: bool = False
+    layers: int = 24
+    width: int = 1024
+    attention_heads: int = 16
+    head: Head = "none"
+    has_adapter: bool = False  # w2v-BERT's, above the top layer
+    adapter_kernel_size: int = 3
+    adapter_stride: int = 2
+    has_mms_adapters: bool = False
+
+
+@dataclass(frozen=True)
+class _Length:
+    """The length of a stage: so many passes over the speech, but within a floor and a ceiling of steps."""
+
+    passes: float
+    min_steps: int
+    max_steps: int = 100_000
+
+    def steps(self, hours: float, step_seconds: float) -> int:
+        steps = self.passes * hours * 3600 / step_seconds
+        return round(min(max(steps, self.min_steps), self.max_steps))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Row:
+    """How one kind of checkpoint is trained."""
+
+    learning_rate: float
+    encoder_learning_rate: float | None = None
+    step_seconds: float = 30  # of audio, over all ranks, for a small corpus
+    adapter_stage: _Length | None = None
+    on_cpu: _Length  # the stage that trains the pretrained layers
+    on_gpu: _Length
+    keys: dict[str, Any] = field(default_factory=dict)
+
+
+_W2V_BERT_KEYS = {
+    "dtype": "auto",
+    "adam_beta2": 0.98,
+    "weight_decay": 0.1,
+    "layerdrop": 0.0,
+    "mask_time_prob": 0.1,
+    "mask_time_length": 5,
+}
+_W2V_BERT_WITH_NEW_ADAPTER = _Row(
+    learning_rate=2e-3,
+    encoder_learning_rate=1e-4,
+    adapter_stage=_Length(12, 2000, 7000),
+    on_cpu=_Length(2.5, 300),
+    on_gpu=_Length(10, 1000),
+    keys=_W2V_BERT_KEYS | {"adapter_mask_prob": 0.3},
+)
+_W2V_BERT = _Row(learning_rate=1e-4, on_cpu=_Length(2.5, 500), on_gpu=_Length(10, 1000), keys=_W2V_BERT_KEYS)
+# A random head emits only blanks for hundreds of steps, and leaves that state only with large batches.
+_WAV2VEC2_WITHOUT_HEAD = _Row(
+    learning_rate=3e-4, step_seconds=160, on_cpu=_Length(5, 2000), on_gpu=_Length(20, 2000)
+)
+_WAV2VEC2 = _Row(learning_rate=1e-4, on_cpu=_Length(5, 1000), on_gpu=_Length(20, 2000))
+_MMS = _Row(learning_rate=1e-3, on_cpu=_Length(5, 500), on_gpu=_Length(10, 1000))
+# Its top four layers have specialised in English spelling, and are inaccurate in half precision.
+_BASE_960H = replace(
+    _WAV2VEC2,
+    learning_rate=2e-4,
+    keys={"num_hidden_layers": 8, "adam_beta2": 0.98, "layerdrop": 0.0},
+)
+_BASE_960H_FACTS = ModelFacts(layers=12, width=768, attention_heads=12, head="other script")
+
+# These are not downloaded to be described.
+KNOWN_MODELS = {
+    "facebook/w2v-bert-2.0": ModelFacts(is_w2v_bert=True),
+    "facebook/wav2vec2-xls-r-300m": ModelFacts(),
+    "facebook/wav2vec2-base-960h": _BASE_960H_FACTS,
+}
+
+
+def with_task_defaults(recipe: Recipe) -> Recipe:
+    """Return the recipe with the defaults that depend on nothing but its task."""
+    values = {key: getattr(recipe, key) for key in _CONSTANT_KEYS}
+    if recipe.classifies:
+        values["model_name_or_path"] = CLASSIFIER_MODEL
+    return recipe.with_defaults(values)
+
+
+def with_model_defaults(recipe: Recipe, model: ModelFacts, machine: Machine) -> Recipe:
+    """Return a recogniser's recipe with its shape, its trained layers and its optimiser."""
+    row = _row_for(recipe, model)
+    values = row.keys | {"learning_rate": row.learning_rate}
+    if row.encoder_learning_rate and "learning_rate" not in recipe.given:
+        values["encoder_learning_rate"] = row.encoder_learning_rate
+    if row.adapter_stage:
+        values |= _new_adapter_keys(recipe, model)
+    recipe = recipe.with_defaults(values)
+    if model.is_w2v_bert and not machine.has_gpu:
+        frozen = max(count_layers(recipe, model) - _TUNED_LAYERS_ON_CPU, 0)
+        recipe = recipe.with_defaults({"freeze_layers": frozen})
+    return recipe
+
+
+def with_length_defaults(
+    recipe: Recipe, model: ModelFacts, machine: Machine, *, hours: float, longest_clip: float
+) -> Recipe:
+    """Return a recogniser's recipe with the size and the number of its steps."""
+    row = _row_for(recipe, model)
+    if "batch_seconds" not in recipe.given:
+        batch_seconds = max(_table_step_seconds(row, hours) / _step_batches(recipe, machine), longest_clip)
+        if "per_device_train_batch_size" in recipe.given:  # the user counts a batch in clips
+            batch_seconds = max(batch_seconds, DEFAULT_BATCH_SECONDS)
+        rounded_up = math.ceil(100 * batch_seconds) / 100
+        recipe = recipe.with_defaults({"batch_seconds": rounded_up, "gradient_accumulation_steps": 1})
+    values: dict[str, Any] = {}
+    if "num_train_epochs" not in recipe.given:
+        values["max_steps"] = sum(_stage_steps(recipe, model, machine, hours))
+    if row.adapter_stage or hours >= _MIN_HOURS_TO_JOIN:
+        values["join_share"] = _JOIN_SHARE
+    return recipe.with_defaults(values)
+
+
+def with_stage_defaults(
+    recipe: Recipe, model: ModelFacts, machine: Machine, *, hours: float, steps: int, has_dev: bool
+) -> Recipe:
+    """Return a recogniser's recipe with its `steps` divided into stages and evaluations."""
+    adapter_steps, tuning_steps = _stage_steps(recipe, model, machine, hours)
+    if adapter_steps and tuning_steps:
+        share_of_steps = steps * adapter_steps // (adapter_steps + tuning_steps)
+        recipe = recipe.with_defaults({"adapter_steps": share_of_steps})
+    if has_dev and recipe.training_arguments["do_eval"] and not recipe.given & _BEST_MODEL_KEYS:
+        recipe = recipe.with_defaults(_evaluation_keys(recipe, machine, steps))
+    return recipe
+
+
+def with_cache_default(
+    recipe: Recipe, model: ModelFacts, machine: Machine, *, hours: float, passes: float, disk_share: float
+) -> Recipe:
+    """Return the recipe with the layer cache on, if the run can use it and it would pay.
+
+    Args:
+        passes: How many times the run goes through its speech.
+        disk_share: The part of the free disk that the cache would take.
+    """
+    has_frozen_layers = bool(recipe.freeze_layers or recipe.adapter_steps)
+    is_possible = has_frozen_layers and not (machine.is_sharded or recipe.streams_any or recipe.waveform_key)
+    pays = passes >= 1 or hours <= _ALWAYS_CACHED_HOURS
+    is_cached = model.is_w2v_bert and is_possible and pays and disk_share <= _MAX_CACHE_SHARE
+    return recipe.with_defaults({"cache_frozen_layers": is_cached})
+
+
+def with_recorded_defaults(recipe: Recipe, recorded: dict[str, Any]) -> Recipe:
+    """Return the recipe with the defaults that its run began with, in place of the table's."""
+    values = dict(recorded)
+    if "num_train_epochs" in recipe.given:
+        values.pop("max_steps", None)
+    # The record keeps them all, since a later command may again leave out a key that this one gives.
+    return replace(recipe.with_defaults(values), defaults=recorded)
+
+
+def count_layers(recipe: Recipe, model: ModelFacts) -> int:
+    """Return the number of transformer layers that the run keeps."""
+    return recipe.num_hidden_layers or model.layers
+
+
+def _row_for(recipe: Recipe, model: ModelFacts) -> _Row:
+    head = "none" if recipe.init_head == "random" else model.head
+    if model.is_w2v_bert:
+        wants_adapter = head != "arabic" if recipe.add_adapter is None else recipe.add_adapter
+        return _W2V_BERT_WITH_NEW_ADAPTER if wants_adapter and not model.has_adapter else _W2V_BERT
+    if (model.has_mms_adapters or recipe.adapter_attn_dim) and recipe.adapters_only is not False:
+        return _MMS
+    if head == "none":
+        return _WAV2VEC2_WITHOUT_HEAD
+    return _BASE_960H if model == _BASE_960H_FACTS else _WAV2VEC2
+
+
+def _new_adapter_keys(recipe: Recipe, model: ModelFacts) -> dict[str, Any]:
+    # transformers counts an adapter's frames rightly only if half its kernel is half its stride.
+    keys: dict[str, Any] = {"add_adapter": True, "adapter_kernel_size": 3, "adapter_stride": 2}
+    if model.width > _ADAPTER_WIDTH and _ADAPTER_WIDTH % model.attention_heads == 0:
+        keys["output_hidden_size"] = _ADAPTER_WIDTH
+    if model.head != "arabic" and recipe.freeze_layers <= _KEPT_W2V_BERT_LAYERS < model.layers:
+        keys["num_hidden_layers"] = _KEPT_W2V_BERT_LAYERS
+    return keys
+
+
+def _step_batches(recipe: Recipe, machine: Machine) -> int:
+    return machine.world_size * recipe.training_arguments["gradient_accumulation_steps"]
+
+
+def _table_step_seconds(row: _Row, hours: float) -> float:
+    """Return the audio in one step, over all ranks, to the nearest 10 s."""
+    grown = round(_Row.step_seconds * math.sqrt(hours / _SMALL_CORPUS_HOURS), -1)
+    return min(max(grown, row.step_seconds), _MAX_STEP_SECONDS)
+
+
+def _stage_steps(recipe: Recipe, model: ModelFacts, machine: Machine, hours: float) -> tuple[int, int]:
+    """Return the default steps for the adapter alone, and those that train pretrained layers."""
+    row = _row_for(recipe, model)
+    step_seconds = _table_step_seconds(row, hours)
+    if "batch_seconds" in recipe.given and recipe.batch_seconds != "auto":
+        step_seconds = recipe.batch_seconds * _step_batches(recipe, machine)
+    tuning_steps = (row.on_gpu if machine.has_gpu else row.on_cpu).steps(hours, step_seconds)
+    if not row.adapter_stage:
+        return 0, tuning_steps
+    trains_layers = recipe.freeze_layers < count_layers(recipe, model)
+    return row.adapter_stage.steps(hours, step_seconds), tuning_steps if trains_layers else 0
+
+
+def _evaluation_keys(recipe: Recipe, machine: Machine, steps: int) -> dict[str, Any]:
+    """Return the keys that score dev as training goes, and end the run with its best weights."""
+    if "eval_strategy" in recipe.given:
+        return {}
+    least, most = _EVAL_STEPS
+    interval = min(steps // _EVALUATIONS, (steps - recipe.adapter_steps) // _EVALUATIONS_WHILE_TUNING)
+    interval = min(max(round(interval, -1), least), most)
+    if steps < 2 * interval and "eval_steps" not in recipe.given:
+        return {}
+    keys: dict[str, Any] = {"eval_strategy": "steps", "eval_steps": interval}
+    if not machine.is_sharded:
+        keys["average_checkpoints"] = _AVERAGED
+    if not recipe.given & _INTERVAL_KEYS:
+        # By WER, empty transcripts would beat those that have most of their letters right.
+        keys |= {"save_steps": interval, "load_best_model_at_end": True, "metric_for_best_model": "cer"}
+    return keys

@@ -1,0 +1,177 @@
+"""The default run of a w2v-BERT: a new adapter alone, and then the pretrained layers with it."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from klaam_pipeline import InputError
+from klaam_pipeline.config import defaults
+from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.data.load import load_data
+from klaam_pipeline.training.runtime.memory_probe import MemoryProbe
+from tests.making import read_rows, tiny_model, write
+from tests.training.running import (
+    Job,
+    SendSigterm,
+    dev_clips,
+    launcher,
+    logs,
+    run_recipe,
+    stored,
+    trainer_for,
+    weights,
+)
+
+SHORT = ["--max_steps=8", "--adapter_steps=4", "--logging_steps=1", "--no_build_lm", "--use_cpu"]
+LAYER = "wav2vec2_bert.encoder.layers.{}.ffn1.output_dense.weight"
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("encoder"), "w2v-bert", head=False, num_hidden_layers=3)
+
+
+@pytest.fixture(scope="module")
+def recipe(tiny_recipe, encoder, tiny_model):
+    text = tiny_recipe.read_text().replace(str(tiny_model), str(encoder))
+    return write(tiny_recipe.with_name("stages.yaml"), text)
+
+
+@pytest.fixture(scope="module")
+def learnt(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learnt")
+    flags = ["--max_steps=400", "--learning_rate=1e-2", "--encoder_learning_rate=1e-3", "--batch_seconds=8"]
+    run_recipe(
+        recipe, folder, *flags, "--adapter_mask_prob=0", "--mask_time_prob=0", "--no_build_lm", "--use_cpu"
+    )
+    return folder
+
+
+def assert_same_weights(folder, other, tolerance=0.0):
+    torch.testing.assert_close(weights(folder), weights(other), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no_cache_frozen_layers"], ["--freeze_layers=0", "--no_fast_path"]])
+def test_the_pretrained_layers_change_only_in_the_second_stage(recipe, encoder, tmp_path, flags):
+    run_recipe(recipe, tmp_path, *SHORT, "--save_steps=4", *flags)
+    pretrained = load_file(encoder / "model.safetensors")
+
+    def changed(folder):
+        saved = weights(folder)
+        names = [LAYER.format(layer) for layer in range(3)]
+        return [not torch.equal(saved[name], pretrained[name.partition(".")[2]]) for name in names]
+
+    assert changed(tmp_path / "checkpoint-4") == [False, False, False]
+    assert changed(tmp_path) == ["--freeze_layers=0" in flags, True, True]
+    rates = [entry["learning_rate"] for entry in logs(tmp_path)]
+    assert max(rates[:4]) == pytest.approx(2e-3)
+    assert max(rates[4:]) == pytest.approx(1e-4)
+
+
+def test_the_adapter_stage_learns_the_same_with_and_without_the_cache(recipe, tmp_path):
+    run_recipe(recipe, tmp_path / "cached", *SHORT)
+    run_recipe(recipe, tmp_path / "audio", *SHORT, "--no_cache_frozen_layers")
+    cached, from_audio = (
+        [entry["loss"] for entry in logs(tmp_path / name)][:4] for name in ("cached", "audio")
+    )
+    assert cached == pytest.approx(from_audio, rel=0.01)
+
+
+@pytest.mark.parametrize("flags", [[], ["--freeze_layers=0"]])
+def test_a_run_resumes_exactly_before_at_and_after_the_change_of_stage(recipe, tmp_path, flags):
+    flags = [*SHORT, *flags, "--eval_strategy=steps", "--eval_steps=2", "--average_checkpoints=2"]
+    run_recipe(recipe, tmp_path / "unbroken", *flags)
+    for step in (3, 4, 6):
+        assert run_recipe(recipe, tmp_path / "run", *flags, callbacks=[SendSigterm(step)]).step == step
+    assert run_recipe(recipe, tmp_path / "run", *flags).finished
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    losses = [
+        [entry["eval_loss"] for entry in logs(tmp_path / name, "eval_loss")] for name in ("run", "unbroken")
+    ]
+    assert losses[0] == losses[1]
+
+
+def test_a_run_resumes_with_its_own_defaults_when_the_table_changes(recipe, tmp_path, monkeypatch):
+    run_recipe(recipe, tmp_path / "unbroken", *SHORT)
+    run_recipe(recipe, tmp_path / "run", *SHORT, callbacks=[SendSigterm(2)])
+    monkeypatch.setattr(defaults, "_TUNED_LAYERS_ON_CPU", 1)
+    monkeypatch.setattr(defaults, "_JOIN_SHARE", 0.9)
+    run_recipe(tmp_path / "run/recipe.yaml", tmp_path / "run", callbacks=[SendSigterm(5)])
+    run_recipe(recipe, tmp_path / "run", *SHORT)
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_two_ranks_stay_equal_across_the_change_of_stage_and_a_resume(recipe, tmp_path):
+    """A rank whose layers were not synchronised would drift from one rank that takes both batches."""
+    flags = [*SHORT, "--optim=sgd", "--encoder_learning_rate=0.05", "--learning_rate=0.05", "--save_steps=2"]
+    run_recipe(recipe, tmp_path / "one", *flags, "--gradient_accumulation_steps=2", "--save_total_limit=0")
+    resuming = f"--resume_from_checkpoint={tmp_path}/one/checkpoint-2"
+    command = [*launcher(2), f"--recipe={recipe}", f"--output_dir={tmp_path}/two", *flags, resuming]
+    with Job(command, tmp_path / "log") as job:
+        job.finish()
+    assert "Going on from" in job.printed
+    moved = (
+        weights(tmp_path / "one")[LAYER.format(2)] - weights(tmp_path / "one/checkpoint-4")[LAYER.format(2)]
+    )
+    assert moved.abs().max() > 1e-4
+    assert_same_weights(tmp_path / "two", tmp_path / "one", tolerance=1e-5)
+
+
+def test_a_default_run_is_scored_as_it_goes_and_ends_with_its_best_weights(learnt):
+    results = stored(learnt / "all_results.json")
+    scores = [entry["eval_cer"] for entry in logs(learnt, "eval_cer")]
+    assert len(scores) > 3
+    assert results["eval_cer"] <= min(scores) + 0.01
+    assert results["eval_cer"] < 0.1
+
+
+def test_plain_transformers_computes_our_loss(learnt, recipe):
+    model = transformers.AutoModelForCTC.from_pretrained(learnt, ctc_loss_reduction="sum")
+    processor = transformers.AutoProcessor.from_pretrained(learnt)
+    texts = [text for corpus in load_data(load_recipe(recipe))[1] for text in corpus.targets]
+    loss = 0.0
+    for clip, text in zip(dev_clips(recipe), texts, strict=True):
+        inputs = processor(audio=clip, text=text, sampling_rate=16_000, return_tensors="pt")
+        loss += model(**inputs).loss.item()
+    assert loss / sum(map(len, texts)) == pytest.approx(
+        stored(learnt / "all_results.json")["eval_loss"], rel=1e-3
+    )
+
+
+def test_a_plain_pipeline_puts_a_space_between_joined_clips(learnt, recipe):
+    recognise = transformers.pipeline("automatic-speech-recognition", model=str(learnt), device="cpu")
+    clips = dev_clips(recipe)[:4]
+    rows = read_rows(learnt / "hypotheses.jsonl")[:4]
+    assert (
+        len(recognise(np.concatenate(clips))["text"].split())
+        >= sum(len(row["text"].split()) for row in rows) - 1
+    )
+
+
+def test_a_default_batch_that_does_not_fit_is_divided(recipe, tmp_path, monkeypatch):
+    unsized = write(tmp_path / "recipe.yaml", recipe.read_text().replace("batch_seconds: 4\n", ""))
+    flags = [*SHORT, "--join_share=0"]
+    assert trainer_for(unsized, tmp_path / "roomy", *flags).recipe.batch_seconds == 30
+    monkeypatch.setattr(MemoryProbe, "fits", lambda _, seconds: seconds < 13)
+    run_recipe(unsized, tmp_path / "run", *flags, callbacks=[SendSigterm(2)])
+    monkeypatch.undo()
+    resumed = trainer_for(unsized, tmp_path / "run", *flags)
+    assert resumed.recipe.batch_seconds == 10
+    assert resumed.args.gradient_accumulation_steps == 3
+
+
+@pytest.mark.parametrize("scoring", [[], ["--no_do_eval"]])
+def test_empty_transcripts_fail_a_run_only_if_its_length_was_a_default(
+    recipe, tmp_path, monkeypatch, caplog, scoring
+):
+    unsized = write(tmp_path / "recipe.yaml", recipe.read_text().replace("max_steps: 4\n", ""))
+    flags = ["--learning_rate=3e-2", "--logging_steps=2", "--mask_time_prob=0.9", "--use_cpu", *scoring]
+    assert run_recipe(unsized, tmp_path / "given", *flags, "--max_steps=12").finished
+    assert "train longer" in caplog.text
+    monkeypatch.setattr(defaults, "_stage_steps", lambda *_: (10, 2))
+    with pytest.raises(InputError, match="train longer"):
+        run_recipe(unsized, tmp_path / "chosen", *flags)
+    assert (tmp_path / "chosen/model.safetensors").exists()
+    assert (tmp_path / "chosen/report.html").exists()
