@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from klaam_pipeline import Recognizer, build_dataset
 from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.text.corrections import RULES_VERSION
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints, step_of
 from klaam_pipeline.training.checkpoints.integrity import find_damage
 from klaam_pipeline.training.checkpoints.run_record import FORMAT_VERSION, RunRecord
@@ -162,6 +163,54 @@ def test_interrupted_run_refuses_a_change(cli, name, flag, message):
     code, _, logged = cli(*original_command(name), flag)
     assert code == 2
     assert message in logged
+
+
+@pytest.mark.parametrize("command", [original_command, own_recipe_command])
+@pytest.mark.parametrize("name", CORRECTED)
+def test_run_goes_on_under_corrected_rules_and_says_so_once(cli, caplog, name, command):
+    folder = Path("interrupted", name)
+    (released,) = find_checkpoints(FIXTURES / folder)
+    assert "train-0" in (folder / "left_out.jsonl").read_text(encoding="utf-8")
+
+    stop_at(step_of(released) + 1, command(name))
+    assert NOTICE in caplog.text
+    assert "has other clips and transcripts" in caplog.text
+    assert read_rows(folder / "left_out.jsonl") == []  # its corrected text fits it
+    checkpoint = find_checkpoints(folder)[-1]
+    record = RunRecord.read(checkpoint)
+    assert record.settings.rules_version == RULES_VERSION
+    assert record.sums.run["steps"] == step_of(released) + 1
+    # One step of Adam moves a weight by about the learning rate at most.
+    weights = load_file(checkpoint / "model.safetensors")
+    torch.testing.assert_close(weights, load_file(released / "model.safetensors"), rtol=0, atol=6e-4)
+
+    code, _, logged = cli(*command(name))
+    assert code == 0, logged
+    assert NOTICE not in logged
+    assert read_json(FIXTURES / folder / "plan.json")["steps"] == 12
+    assert read_json(folder / "all_results.json")["train_steps"] == 15  # the ninth clip makes a fifth batch
+    vocabulary = read_json(folder / "vocab.json")
+    assert vocabulary == read_json(released / "vocab.json")
+    assert "ص" in vocabulary  # of صفر, which only the old rules wrote
+    assert "7" not in vocabulary  # of sba7, which only the corrected rules keep
+    assert_has_released_settings(name)
+    assert "has finished" in cli(*command(name))[2]
+
+
+def test_corrected_run_refuses_other_clips_once_it_has_resumed(cli):
+    stop_at(3, original_command("spoken"))
+    code, _, logged = cli(*original_command("spoken"), "--max_train_samples=4")
+    assert code == 2
+    assert "train corpus prepared has other clips" in logged
+
+
+@pytest.mark.parametrize(("name", "clips"), [("spoken", 1), ("spoken_streamed", 2)])
+def test_corrected_run_that_is_past_its_new_length_ends(cli, name, clips):
+    (released,) = find_checkpoints(FIXTURES / "interrupted" / name)
+    flags = [f"--max_train_samples={clips}", "--num_train_epochs=1", "--resume_from_checkpoint=last"]
+    code, _, logged = cli(*original_command(name), *flags)
+    assert code == 0, logged
+    assert read_json(f"interrupted/{name}/all_results.json")["train_steps"] == step_of(released)
 
 
 @pytest.mark.parametrize("command", [original_command, own_recipe_command])
