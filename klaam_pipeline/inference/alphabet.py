@@ -114,6 +114,10 @@ class Alphabet:
     def tokenize(self, word: str) -> list[int | None]:
         """Return the token ids that spell `word`, with None for each character that has no token."""
         remaining = WORD_START + word if self.has_subwords else word
+        if self._longest_token == 1:  # a quick way, since a language model has very many words
+            letter_ids = list(map(self.token_to_id.get, remaining))
+            if None not in letter_ids:
+                return letter_ids
         token_ids = []
         while remaining:
             token_id, length = self._match_prefix(remaining)

@@ -32,7 +32,10 @@ def missing_decoder() -> str | None:
         importlib.import_module("flashlight.lib.text.decoder.kenlm")
     except ImportError:
         system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
-        return f"the beam search decoder is not installed for {system}"
+        return (
+            f"the beam search decoder, ufal.flashlight-text, is missing or does not load for {system} "
+            "(it has wheels for Python 3.11 to 3.14 on macOS, x86-64 and Arm Linux, and x86-64 Windows)"
+        )
     return None
 
 
@@ -40,10 +43,10 @@ class BeamSearch:
     """A search over the words of an ARPA model, and over the words that greedy decoding finds."""
 
     def __init__(self, file: Path, alphabet: Alphabet, beam_size: int) -> None:
-        try:
-            from flashlight.lib.text import decoder
-        except ImportError:
-            raise InputError('beam search needs the lm extra; run pip install ".[lm]" in the clone') from None
+        if reason := missing_decoder():
+            raise InputError(f"{file}: cannot be used, as {reason}; install it, or decode without lm")
+        from flashlight.lib.text import decoder
+
         if alphabet.word_delimiter is None or alphabet.has_subwords:
             raise InputError(
                 f"{file}: needs a model whose tokens are characters and a word delimiter; leave out --lm"
@@ -53,9 +56,10 @@ class BeamSearch:
         self._word_delimiter = alphabet.word_delimiter
         self._beam_size = beam_size
 
-        words = arpa.read_words(file)
+        unigrams = arpa.read_unigrams(file)
+        words = arpa.without_markers(unigrams)
         self._unknown_word_id = len(words)
-        self._lm = _load_kenlm(file, [*words, arpa.UNKNOWN])
+        self._lm = _load_kenlm(file, unigrams, [*words, arpa.UNKNOWN])
         self._trie = self._build_trie(file, words)
 
     def __call__(self, emissions: Emissions, weights: LMWeights) -> TokenPath:
@@ -146,16 +150,14 @@ class BeamSearch:
                 node.children = children
 
 
-def _load_kenlm(file: Path, words: Sequence[str]) -> Any:
+def _load_kenlm(file: Path, unigrams: dict[str, float], words: list[str]) -> Any:
     """Return the language model, in which each word's id is its index in `words`."""
     from flashlight.lib.text.decoder.kenlm import KenLM
     from flashlight.lib.text.dictionary import Dictionary
 
-    dictionary = Dictionary()
-    for word in words:
-        dictionary.add_entry(word)
+    dictionary = Dictionary(words)
     try:
-        with arpa.readable_by_kenlm(file) as plain_file, _silenced_stderr():
+        with arpa.readable_by_kenlm(file, unigrams) as plain_file, _silenced_stderr():
             return KenLM(str(plain_file), dictionary)
     except RuntimeError as error:
         last_line = str(error).split("\n")[-1]

@@ -3,9 +3,10 @@
 import gzip
 import math
 import re
+import shutil
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -23,12 +24,12 @@ _MAX_HEADER_LINES = 1_000
 _MAX_LINE_BYTES = 2**16  # a binary file may have no line break at all
 _LOG_OF_ZERO = -99.0  # by ARPA's convention
 _GZIP_MAGIC = b"\x1f\x8b"
-_BLOCK_BYTES = 2**24
+_BLOCK_BYTES = 2**18  # small enough for the processor's cache
 _COUNT = re.compile(rb"ngram\s+(\d+)\s*=\s*(\d+)")
 _SECTION = re.compile(rb"\\(\d+)-grams:")
 _CANONICAL_HEADER = re.compile(rb"\n*\\data\\\n(?:ngram \d=\d+\n)+\n\\1-grams:\n\S+\t")
-_STRAY_SPACE = (b"\r", b" \n", b"\t\n", b"\t ", b" \t", b"\n ", b"  ")
-_UNUSUAL_LINE = re.compile(rb"\n(?:[0.]*[1-9]|\\end\\\n+\S)")  # a score above 0, or text after the end
+_SCORE_ABOVE_ZERO = re.compile(rb"[0.]*[1-9]")
+_LAST_LINE = b"\\end\\"
 
 
 def require_replaceable(file: Path) -> None:
@@ -54,18 +55,25 @@ def write(model: NgramModel, file: Path) -> None:
 
 def read_words(file: Path) -> list[str]:
     """Return an ARPA file's vocabulary, without <unk>, <s> and </s>."""
-    return [word for word in _read_unigrams(file) if word not in (UNKNOWN, "<UNK>", START, END)]
+    return without_markers(read_unigrams(file))
+
+
+def without_markers(words: Iterable[str]) -> list[str]:
+    """Return the words other than <unk>, <s> and </s>."""
+    markers = {UNKNOWN, "<UNK>", START, END}
+    return [word for word in words if word not in markers]
 
 
 @contextmanager
-def readable_by_kenlm(file: Path) -> Iterator[Path]:
+def readable_by_kenlm(file: Path, unigrams: dict[str, float]) -> Iterator[Path]:
     """Yield the file if it is as `write` and lmplz make it, and otherwise a temporary copy that is.
 
-    The KenLM in flashlight-text's wheel reads no gzip, no remarks, and no spaces in place of tabs.
+    The KenLM in the decoder's wheel reads no gzip, no remarks, and no spaces in place of tabs.
+    `unigrams` are what `read_unigrams` gives for the file.
     """
-    unigrams = _read_unigrams(file)
     lacks_unknown = unigrams.keys().isdisjoint((UNKNOWN, "<UNK>"))
-    if not lacks_unknown and _is_canonical(file):
+    is_canonical = not lacks_unknown and _is_canonical(file)
+    if is_canonical and not _is_gzipped(file):
         yield file
         return
     # Without <unk>, KenLM gives a new word no chance. It gets that of the rarest known one.
@@ -74,23 +82,24 @@ def readable_by_kenlm(file: Path) -> Iterator[Path]:
     with TemporaryDirectory() as folder:
         copy = Path(folder, "model.arpa")
         with _open_decompressed(file) as stream, copy.open("wb") as output:
-            output.writelines(_canonical_lines(_stripped_lines(stream), unknown_score))
+            if is_canonical:
+                shutil.copyfileobj(stream, output)
+            else:
+                output.writelines(_canonical_lines(_stripped_lines(stream), unknown_score))
         yield copy
 
 
-def _read_unigrams(file: Path) -> dict[str, float]:
+def read_unigrams(file: Path) -> dict[str, float]:
     """Return the log10 probability of each word."""
     with _open_decompressed(file) as stream:
-        lines = _stripped_lines(stream)
-        if b"\\1-grams:" not in islice(lines, _MAX_HEADER_LINES):
+        if b"\\1-grams:" not in islice(_stripped_lines(stream), _MAX_HEADER_LINES):
             raise InputError(f"{file}: is no ARPA file; give the text that lm or lmplz writes, not a binary")
         scores: dict[str, float] = {}
-        for line in lines:
-            if line.startswith(b"\\"):  # the next section
-                return scores
-            fields = line.split()
+        for fields in map(bytes.split, stream):
             if len(fields) > 1:
                 scores[fields[1].decode("utf-8")] = float(fields[0])
+            elif fields and fields[0].startswith(b"\\"):  # the next section
+                return scores
     raise InputError(f"{file}: ends inside its list of words; copy or build it again")
 
 
@@ -101,14 +110,29 @@ def _stripped_lines(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
 
 def _is_canonical(file: Path) -> bool:
     """Search the whole file, in blocks, for anything that another toolkit writes differently."""
-    with file.open("rb") as stream:
+    with _open_decompressed(file) as stream:
         if not _CANONICAL_HEADER.match(stream.read(_MAX_LINE_BYTES)):
             return False
         stream.seek(0)
         while block := stream.read(_BLOCK_BYTES) + stream.readline(_MAX_LINE_BYTES):
-            if any(pattern in block for pattern in _STRAY_SPACE) or _UNUSUAL_LINE.search(b"\n" + block):
+            if _has_unusual_line(b"\n" + block):
                 return False
+            _, last_line, rest = block.partition(_LAST_LINE)
+            if last_line:
+                return not (rest + stream.read()).strip(b"\n")
     return True
+
+
+def _has_unusual_line(block: bytes) -> bool:
+    """Return whether a line has stray white space, or a score above 0. The block begins with a line break."""
+    characters = np.frombuffer(block, np.uint8)
+    is_space = characters <= ord(" ")
+    is_break = characters == ord("\n")
+    is_stray = is_space[:-1] & is_space[1:] & ~(is_break[:-1] & is_break[1:])
+    if is_stray.any() or b"\r" in block:
+        return True
+    unsigned_lines = np.flatnonzero(is_break[:-1] & (characters[1:] != ord("-"))) + 1
+    return any(_SCORE_ABOVE_ZERO.match(block, start) for start in unsigned_lines.tolist())
 
 
 def _canonical_lines(lines: Iterator[bytes], unknown_score: float | None) -> Iterator[bytes]:
@@ -125,7 +149,7 @@ def _canonical_lines(lines: Iterator[bytes], unknown_score: float | None) -> Ite
             yield b"\n%s\n" % line
             if order == 1 and unknown_score is not None:
                 yield b"%f\t<unk>\n" % unknown_score
-        elif line == b"\\end\\":
+        elif line == _LAST_LINE:
             yield b"\n%s\n" % line
             return
         elif order:
@@ -144,14 +168,18 @@ def _canonical_ngram(fields: list[bytes], order: int, *, has_backoff: bool) -> b
 def _open_decompressed(file: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
     """Open a plain or gzipped file, and turn any failure to read it into an InputError."""
     try:
-        with file.open("rb") as stream:
-            is_gzipped = stream.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
-            yield gzip.GzipFile(fileobj=stream) if is_gzipped else stream
+        with gzip.open(file) if _is_gzipped(file) else file.open("rb") as stream:
+            yield stream
     except InputError:
         raise
     except (OSError, EOFError, zlib.error, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{file}: cannot be read ({cause}); give a whole ARPA file in UTF-8") from error
+
+
+def _is_gzipped(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
 def _ngram_lines(model: NgramModel, length: int) -> Iterator[str]:

@@ -1,6 +1,7 @@
 import gzip
 from collections import Counter
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from klaam_pipeline import InputError, build_dataset
-from klaam_pipeline.lm import arpa
+from klaam_pipeline.lm import arpa, kneser_ney
 from klaam_pipeline.lm.kneser_ney import estimate
 from tests.making import spelling_corpus, write
 
@@ -47,11 +48,15 @@ def kneser_ney_formula(word, counts_in_context, all_counts, lower_probability):
 @given(
     sentences=st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=7), min_size=1, max_size=30),
     order=st.integers(2, 6),
+    spared=st.sampled_from([0, 7, 1000]),
 )
-def test_kneser_ney_probabilities_add_up_to_one_in_any_context(tmp_path_factory, sentences, order):
+def test_kneser_ney_probabilities_add_up_to_one_in_any_context(tmp_path_factory, sentences, order, spared):
     file = tmp_path_factory.getbasetemp() / "lm.arpa"
-    arpa.write(estimate(map(" ".join, sentences), order), file)
+    with patch.object(kneser_ney, "UNPRUNED_WORDS", spared):
+        arpa.write(estimate(map(" ".join, sentences), order), file)
     model = read_arpa(file)
+    for ngram in model:  # as KenLM requires
+        assert len(ngram) == 1 or {ngram[1:], ngram[:-1]} <= model.keys()
     words = [ngram[0] for ngram in model if len(ngram) == 1 and ngram != ("<s>",)]
     contexts = [ngram for ngram in model if len(ngram) < order]
     for context in [(), ("<unk>",), *contexts]:
@@ -77,6 +82,58 @@ def test_kneser_ney_bigrams_follow_the_published_formula(tmp_path):
         bigram = kneser_ney_formula(word, counts_after_w1, bigrams, unigram)
         token = word if word in continuation_counts else "<unk>"
         assert probability(model, ("w1",), token) == pytest.approx(bigram, rel=1e-4)
+
+
+def test_pruning_drops_only_long_ngrams_that_occur_once_in_a_large_text(tmp_path):
+    rng = np.random.default_rng(0)
+    large = [" ".join(f"w{rank}" for rank in ranks) for ranks in rng.zipf(1.3, (7000, 10)) % 50]
+    sentences = ["a b c d", *large, "e f g h", "i j k l", "i j k l"]
+    arpa.write(estimate(sentences, 4), tmp_path / "pruned.arpa")
+    arpa.write(estimate(sentences, 4, prune=False), tmp_path / "whole.arpa")
+    pruned = read_arpa(tmp_path / "pruned.arpa")
+    whole = read_arpa(tmp_path / "whole.arpa")
+
+    assert {len(ngram) for ngram in whole.keys() - pruned.keys()} == {3, 4}
+    assert ("a", "b", "c", "d") in pruned
+    assert ("i", "j", "k", "l") in pruned
+    assert ("e", "f", "g") not in pruned
+    assert probability(pruned, ("e", "f"), "g") > 10 * probability(pruned, (), "g")
+
+
+def test_pruning_leaves_a_small_text_whole(tmp_path):
+    rng = np.random.default_rng(0)
+    sentences = [" ".join(f"w{rank}" for rank in ranks) for ranks in rng.integers(500, size=(500, 8))]
+    arpa.write(estimate(sentences, 4), tmp_path / "pruned.arpa")
+    arpa.write(estimate(sentences, 4, prune=False), tmp_path / "whole.arpa")
+    assert (tmp_path / "pruned.arpa").read_bytes() == (tmp_path / "whole.arpa").read_bytes()
+
+
+@settings(max_examples=60)
+@given(data=st.data(), block_bytes=st.sampled_from([1, 50, 10_000]), is_gzipped=st.booleans())
+def test_kenlm_gets_a_tidy_copy_wherever_a_file_is_untidy(tmp_path_factory, data, block_bytes, is_gzipped):
+    file = tmp_path_factory.getbasetemp() / "untidy.arpa"
+    arpa.write(estimate(["نعم لا", "لا لا نعم"], 3), file)
+    tidy = file.read_bytes()
+    with arpa.readable_by_kenlm(file, arpa.read_unigrams(file)) as readable:
+        assert readable == file
+
+    separators = [position for position, byte in enumerate(tidy) if byte in b" \t\n"]
+    position = data.draw(st.sampled_from(separators))
+    untidy = tidy[:position] + data.draw(st.sampled_from([b" ", b"\t", b"\r"])) + tidy[position:]
+    untidy = data.draw(st.sampled_from([untidy, untidy, tidy + b"\nA remark\n"]))
+    file.write_bytes(gzip.compress(untidy) if is_gzipped else untidy)
+    with (
+        patch.object(arpa, "_BLOCK_BYTES", block_bytes),
+        arpa.readable_by_kenlm(file, arpa.read_unigrams(file)) as readable,
+    ):
+        assert readable.read_bytes() == tidy
+
+
+def test_a_score_above_zero_is_given_to_kenlm_as_zero(tmp_path):
+    content = "\\data\\\nngram 1=2\n\n\\1-grams:\n-1\t<unk>\n0.00001\ta\n\n\\end\\\n"
+    file = write(tmp_path / "rounded.arpa", content)
+    with arpa.readable_by_kenlm(file, arpa.read_unigrams(file)) as readable:
+        assert read_arpa(readable)["a",] == (0, 0)
 
 
 def test_lm_reads_only_the_training_text_of_every_kind_of_source(tmp_path, cli):
