@@ -130,7 +130,7 @@ def evaluate(
     output_dir: PathLike | None = None,
     normalization: str | None = None,
     protocol: str | None = None,
-    lm: PathLike | None = None,
+    lm: PathLike | Literal[False] | None = None,
     lm_weight: float | None = None,
     word_bonus: float | None = None,
     unknown_penalty: float | None = None,
@@ -157,7 +157,7 @@ def evaluate(
         output_dir: Where to write `metrics.json`, `hypotheses.jsonl` and `report.html`. By default nowhere.
         normalization: A text profile, such as "spoken", or "none". By default, the model's text profile.
         protocol: "mgb2", "mgb3" or "leaderboard", to score by those rules instead.
-        lm: An ARPA language model, for beam search. By default decoding is greedy.
+        lm: An ARPA language model, for beam search. By default the model's own. False decodes greedily.
         lm_weight, word_bonus, unknown_penalty, beam_size: The beam search's settings, as for `Recognizer`.
         device, batch_seconds, target_lang, fast_path: As for `Recognizer`.
         dtype: The precision. In float32, a score depends neither on the hardware nor on batching.
@@ -183,7 +183,7 @@ def evaluate(
     if folder:
         evaluation.require_free(folder)
     decoding = DecodingOptions(
-        lm=os.fspath(lm) if lm else None,
+        lm=os.fspath(lm) if isinstance(lm, os.PathLike) else lm,
         lm_weight=lm_weight,
         word_bonus=word_bonus,
         unknown_penalty=unknown_penalty,

@@ -22,7 +22,9 @@ WORST_CLIPS_NAME = "worst_clips.jsonl"
 LEADERBOARD_NAME = "leaderboard.jsonl"  # only from `evaluate --protocol leaderboard`
 REPORT_NAME = "report.html"
 RESULTS_NAME = "all_results.json"  # written last, so it marks a finished run
-LM_WEIGHTS_NAME = "lm_weights.json"  # added by `tune`
+LM_NAME = "klaam_lm.arpa"  # the model's own language model; not lm.arpa, which users give to theirs
+OWN_LM_KEY = "has_language_model"  # under `klaam_pipeline` in config.json, if that file belongs to the model
+LM_WEIGHTS_NAME = "lm_weights.json"  # from training, or from `tune`
 NESTED_PROCESSOR_NAME = "processor_config.json"  # only models of the first release have it
 
 # These describe one final model, and are stale once training resumes.
@@ -31,6 +33,7 @@ FINAL_RESULT_NAMES = (
     METRICS_NAME,
     HYPOTHESES_NAME,
     WORST_CLIPS_NAME,
+    LM_NAME,
     LM_WEIGHTS_NAME,
     REPORT_NAME,
 )

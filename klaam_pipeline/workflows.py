@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.run_layout import REPORT_NAME, is_run
+from klaam_pipeline.run_layout import RECIPE_NAME, REPORT_NAME, is_run
 
 if TYPE_CHECKING:
     from klaam_pipeline.clips.model_pass import ModelPass
@@ -127,7 +127,7 @@ def tune_language_model(
 
     clips = load_for_scoring(entry, Recipe(cache_dir=cache_dir))
     decoder = Decoder(model, decoding)
-    return tune(decoder, clips, rules or decoder.model.rules, Path(decoding.lm or ""))
+    return tune(decoder, clips, rules or decoder.model.rules)
 
 
 def chosen_rules(protocol: str | None, normalization: str | None) -> ScoringRules | None:
@@ -146,17 +146,19 @@ def build_language_model(
     *,
     order: int,
     split: str,
-    normalization: str,
+    normalization: str | None,
     where: Where | None = None,
+    prune: bool = True,
 ) -> NgramModel:
     """Estimate an n-gram model from text files, corpora and runs, and write it as an ARPA file."""
+    from klaam_pipeline.inference.lm_profile import record_profile
     from klaam_pipeline.lm import arpa, kneser_ney
-    from klaam_pipeline.scoring.protocols import ScoringRules
 
-    normalize = ScoringRules(None, normalization)
     arpa.require_replaceable(output)
-    model = kneser_ney.estimate(map(normalize, _read_sentences(sources, split, options, where)), order)
+    rules = _language_model_rules(sources, normalization)
+    model = kneser_ney.estimate(_read_sentences(sources, split, options, where, rules), order, prune=prune)
     arpa.write(model, output)
+    record_profile(output, rules.normalization)
     return model
 
 
@@ -182,14 +184,37 @@ def _load_model_pass(model: str, dtype: str, min_score: float) -> ModelPass:
     return ModelPass(Aligner(AcousticModel(model, DecodingOptions(dtype=dtype))), min_score)
 
 
+def _language_model_rules(sources: Sequence[str], normalization: str | None) -> ScoringRules:
+    """Return the profile and the edits of the runs among the sources, or else those of a default run."""
+    from klaam_pipeline.config.load import load_recipe
+    from klaam_pipeline.data.selection import text_edits
+    from klaam_pipeline.scoring.protocols import ScoringRules
+
+    runs = [path for source in sources if is_run(path := Path(source).expanduser())]
+    recipes = [load_recipe(run / RECIPE_NAME) for run in runs] or [Recipe()]
+    rules = {
+        ScoringRules(None, normalization or recipe.normalization, text_edits(recipe)) for recipe in recipes
+    }
+    if len(rules) == 1:
+        return rules.pop()
+    if normalization:
+        return ScoringRules(None, normalization)
+    names = "; ".join(sorted(rule.name for rule in rules))
+    raise InputError(f"the runs normalise their text differently ({names}); choose with --normalization")
+
+
 def _read_sentences(
-    sources: Sequence[str], split: str, options: CorpusOptions, where: Where | None
+    sources: Sequence[str], split: str, options: CorpusOptions, where: Where | None, rules: ScoringRules
 ) -> Iterator[str]:
+    """Yield the normalised sentences of each source."""
     from klaam_pipeline.data.load import training_text
     from klaam_pipeline.lm.sentences import read_sentences
 
+    # A run's text comes with its replacements made.
+    rules_for_run = replace(rules, edits=replace(rules.edits, replacements=()))
     for source in sources:
         path = Path(source).expanduser()
-        yield from (
-            training_text(path, where) if is_run(path) else read_sentences(source, split, options, where)
-        )
+        if is_run(path):
+            yield from map(rules_for_run, training_text(path, where))
+        else:
+            yield from map(rules, read_sentences(source, split, options, where))

@@ -194,6 +194,7 @@ def lm(arguments: Namespace) -> None:
         split=arguments.split,
         normalization=arguments.normalization,
         where=arguments.where,
+        prune=arguments.prune,
     )
     sizes = [f"{len(level.words):,} {order}-grams" for order, level in enumerate(model.levels, start=1)]
     print(
@@ -212,6 +213,7 @@ def push(arguments: Namespace) -> None:
             arguments.license,
             arguments.dry_run,
             arguments.hub_revision,
+            with_lm=arguments.with_lm,
         )
     )
 

@@ -231,6 +231,7 @@ def _add_evaluate(subparsers: Subparsers) -> None:
         "--data_root", metavar="DIR", help="the folder that the recipe's corpus paths start from"
     )
     _add_group_by_flag(files, GROUP_BY_HELP)
+    _add_no_lm_flag(files)
     _add_evaluation_flags(parser, files, without=())
 
 
@@ -329,6 +330,7 @@ def _add_transcribe(subparsers: Subparsers) -> None:
     files = parser.add_argument_group(_INPUT_AND_OUTPUT)
     files.add_argument("audio", type=Path, nargs="+", help="audio files, or folders of them")
     _add_model_flag(files)
+    _add_no_lm_flag(files)
     _add_output_flags(files, formats=["txt", "srt", "vtt", "ctm", "json"])
     _add_decoding_flags(parser, without=())
 
@@ -356,6 +358,7 @@ def _add_label(subparsers: Subparsers) -> None:
         metavar="DIR",
         help="a new folder, or an earlier one to complete",
     )
+    _add_no_lm_flag(files)
     files.add_argument("--overwrite", action="store_true", help="replace labels that have other settings")
     files.add_argument("--strict", action="store_true", help="exit with code 2 if a recording is corrupt")
     files.add_argument("--audio_track", type=int, metavar="N", help=AUDIO_TRACK_HELP)
@@ -440,6 +443,7 @@ def _add_align(subparsers: Subparsers) -> None:
     )
     _add_text_flags(parser)
     _add_decoding_flags(parser, without=("lm", "beam_size", "vad", *_LM_WEIGHTS))
+    parser.set_defaults(lm=False)  # aligning needs no language model, so the model's own is not loaded
 
 
 def _add_lm(subparsers: Subparsers) -> None:
@@ -469,8 +473,14 @@ def _add_lm(subparsers: Subparsers) -> None:
     model.add_argument(
         "--normalization",
         choices=_NORMALIZATIONS,
-        default="default",
-        help=f"the text normalisation; use the one that the speech model was trained with {_DEFAULT}",
+        help="the text normalisation, which must be the speech model's; by default that of a run among the "
+        "sources, or else spoken",
+    )
+    model.add_argument(
+        "--no_prune",
+        action="store_false",
+        dest="prune",
+        help="keep the long n-grams that occur once, which makes the file about three times as large",
     )
     add_setting_flags(parser, fields(CorpusOptions))
 
@@ -480,11 +490,11 @@ def _add_tune(subparsers: Subparsers) -> None:
         subparsers,
         "tune",
         "find the best language model weights on a dev split, and save them with the model",
-        usage="source --model MODEL --lm FILE [options]",
+        usage="source --model MODEL [options]",
         examples=["corpora/mgb3 --model runs/mgb3 --lm arabic.arpa.gz"],
     )
     files = parser.add_argument_group("input")
-    files.add_argument("--lm", required=True, metavar="FILE", help="an n-gram language model in ARPA format")
+    files.add_argument("--lm", metavar="FILE", help="an ARPA language model; by default the model's own")
     files.add_argument("source", help=_CORPUS)
     _add_model_flag(files)
     _add_evaluation_flags(parser, files, without=("lm", *_LM_WEIGHTS))
@@ -509,6 +519,11 @@ def _add_push(subparsers: Subparsers) -> None:
         "--public",
         action="store_true",
         help="make the repository public; it is private by default, as most corpora may not be shared",
+    )
+    upload.add_argument(
+        "--with_lm",
+        action="store_true",
+        help="let a public repository hold the model's language model, whose n-grams are the corpus's text",
     )
     upload.add_argument("--license", metavar="NAME", help="the Hub's name for the licence, such as cc-by-4.0")
     upload.add_argument(
@@ -582,6 +597,16 @@ def _add_model_flag(group: Group) -> None:
         "--model",
         required=True,
         help="a fine-tuned CTC model, or to transcribe also Whisper: a folder or a Hub id",
+    )
+
+
+def _add_no_lm_flag(group: Group) -> None:
+    group.add_argument(
+        "--no_lm",
+        action="store_const",
+        const=False,
+        dest="lm",
+        help="decode greedily, though the model has a language model of its own",
     )
 
 

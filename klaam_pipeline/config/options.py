@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from klaam_pipeline.config.constraints import BelowOne, NonNegative, OneOf, Positive, PositiveCount, Range
 from klaam_pipeline.config.validation import SettingError, validate_fields
@@ -121,9 +121,9 @@ class CorpusOptions:
 class DecodingOptions:
     """The options for running a model and decoding its output. A bad value raises InputError."""
 
-    lm: str | None = setting(
+    lm: str | Literal[False] | None = setting(
         None,
-        "an n-gram language model in ARPA format, for beam search; without it decoding is greedy",
+        "an n-gram language model in ARPA format, for beam search; by default the model's own, if it has one",
         _LANGUAGE_MODEL,
     )
     lm_weight: NonNegative | None = setting(

@@ -118,7 +118,8 @@ def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissi
 def _describe_lm(decoder: Decoder, corpora: Sequence[ClipSet]) -> Results:
     """Return the language model's entry in the metrics, and warn if it was tuned on one of the corpora."""
     digests = [lm_weights.digest_ids(corpus.column("id")) for corpus in corpora]
-    tuned_on_these_clips = decoder.tuned is not None and decoder.tuned.clips_digest in digests
+    tuned_on = decoder.tuned.corpus_digests if decoder.tuned else ()
+    tuned_on_these_clips = any(digest in tuned_on for digest in digests)
     if tuned_on_these_clips:
         logger.warning("The language model's weights were tuned on these clips, which flatters the score")
     return {"file": str(decoder.lm), **asdict(decoder.weights), "tuned_on_these_clips": tuned_on_these_clips}

@@ -2,26 +2,26 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from klaam_pipeline import terminal
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.evaluate import emit_corpus
+from klaam_pipeline.evaluation.weight_search import TuningClip, choose_weights
 from klaam_pipeline.inference import lm_weights
-from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights
+from klaam_pipeline.inference.own_lm import has_own_lm
 from klaam_pipeline.inference.transcript import join_words
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.segment import Word
 
 logger = logging.getLogger(__name__)
 
-MAX_TUNING_SECONDS = 1200  # of audio, which the search decodes about 50 times
+MAX_TUNING_SECONDS = 1200  # of audio, whose emissions are held in memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class TuningResult:
     """What `tune` found. As a string, it is a summary for the terminal.
 
     Attributes:
-        weights: The weights that gave the fewest errors.
+        weights: The tuned weights if their gain is beyond noise, and otherwise the untuned ones.
         clips: The number of clips that were decoded.
         greedy_wer: Their WER without the language model, as a fraction.
         tuned_wer: Their WER with the language model and `weights`.
@@ -44,47 +44,59 @@ class TuningResult:
 
     def __str__(self) -> str:
         rates = f"WER is {self.greedy_wer:.2%} greedy and {self.tuned_wer:.2%} with {self.weights}"
+        lines = [f"On {self.clips:,} clips, {rates}"]
+        if self.weights == LMWeights():
+            lines.append("These are the untuned weights: no others were better beyond noise")
         if self.saved_in is None:
-            outcome = "The model is not a local folder, so nothing is saved; give these flags with --lm"
+            lines.append("The model is not a local folder, so nothing is saved; give these flags to decode")
         else:
-            outcome = f"Saved in {self.saved_in}; --lm now uses these weights"
-        return f"On {self.clips:,} clips, {rates}\n{outcome}"
+            lines.append(f"Saved in {self.saved_in}; this language model is now decoded with these weights")
+        return "\n".join(lines)
 
 
-def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, lm: Path) -> TuningResult:
-    """Search for the weights with the lowest WER on `corpus`, and save them if the model is local."""
+def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules) -> TuningResult:
+    """Choose the weights of the decoder's language model on `corpus`, and save them if the model is local."""
+    model = decoder.model.name
+    if decoder.lm is None:
+        raise InputError(f"{model}: has no language model of its own to tune; give one with --lm")
     sample = _sample_evenly(corpus)
-    references = [rules(text) for text in sample.column("text")]
-    emitted = list(emit_corpus(decoder, sample))
+    references = sample.column("text")
+    emissions = dict(emit_corpus(decoder, sample))
 
-    def count_errors(decode: Callable[[Emissions], list[Word]]) -> tuple[int, int]:
-        """Return the word errors, and the character errors that break ties."""
-        word_errors = character_errors = 0
-        for row, emissions in emitted:
-            hypothesis = rules(join_words(decode(emissions)))
-            word_errors += edits.count_words(edits.align_words(references[row], hypothesis)).errors
-            character_errors += edits.count_characters(references[row], hypothesis).errors
-        return word_errors, character_errors
+    @cache
+    def decode(row: int, weights: LMWeights) -> str:
+        return join_words(decoder.decode(emissions[row], weights=weights))
 
-    logger.info("Searching for weights on %s of audio", terminal.duration(sample.seconds.sum()))
-    best = lm_weights.search_weights(lambda weights: count_errors(partial(decoder.decode, weights=weights)))
-    greedy_errors, _ = count_errors(decoder.decode_greedily)
-    tuned_errors, _ = count_errors(partial(decoder.decode, weights=best))
-    reference_words = max(sum(len(reference.split()) for reference in references), 1)
+    clips = [
+        TuningClip(
+            corpus=corpus.name, seconds=seconds, reference=references[row], decode=partial(decode, row)
+        )
+        for row, seconds in enumerate(sample.seconds.tolist())
+    ]
+    weights = choose_weights(clips, rules)
+    greedy_texts = [join_words(decoder.decode_greedily(emissions[row])) for row in range(len(clips))]
 
-    folder = Path(decoder.model.name)
+    folder = Path(model).expanduser()
     is_local = folder.is_dir()
     if is_local:
-        lm_digest = lm_weights.digest_file(lm)
-        clips_digest = lm_weights.digest_ids(corpus.column("id"))
-        TunedWeights(weights=best, lm_digest=lm_digest, clips_digest=clips_digest).save(folder)
+        lm_digest = lm_weights.digest_file(decoder.lm)
+        if decoder.tuned is None and has_own_lm(model) and lm_weights.load_tuned(model):
+            logger.warning("%s: its weights for another language model are replaced", model)
+        digests = (lm_weights.digest_ids(corpus.column("id")),)
+        TunedWeights(weights=weights, lm_digest=lm_digest, corpus_digests=digests).save(folder)
     return TuningResult(
-        weights=best,
-        clips=len(references),
-        greedy_wer=greedy_errors / reference_words,
-        tuned_wer=tuned_errors / reference_words,
+        weights=weights,
+        clips=len(clips),
+        greedy_wer=_word_error_rate(references, greedy_texts, rules),
+        tuned_wer=_word_error_rate(references, [clip.decode(weights) for clip in clips], rules),
         saved_in=folder if is_local else None,
     )
+
+
+def _word_error_rate(references: Sequence[str], hypotheses: Sequence[str], rules: ScoringRules) -> float:
+    pairs = zip(map(rules, references), map(rules, hypotheses), strict=True)
+    counts = [edits.count_words(edits.align_words(*pair)) for pair in pairs]
+    return sum(count.errors for count in counts) / max(sum(count.length for count in counts), 1)
 
 
 def _sample_evenly(corpus: ClipSet) -> ClipSet:

@@ -119,8 +119,12 @@ def model_card(
     license: str | None,
     labels: Sequence[str] = (),
     teachers: Sequence[str] = (),
+    lm_results: Sequence[CorpusResult] | None = None,
 ) -> str:
-    """Return a fine-tuned model's README. Only a classifier has `labels`."""
+    """Return a fine-tuned model's README. Only a classifier has `labels`.
+
+    `lm_results` is given if the language model is uploaded too, and the card then leads with them.
+    """
     task = _CLASSIFICATION if labels else _RECOGNITION
     kind = "A CTC speech recogniser"
     method = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
@@ -136,7 +140,7 @@ def model_card(
         base_model=base_model if HUB_ID.fullmatch(base_model) else None,
         # Without results, a name would be written as a key of its own.
         model_name=repo_id.rpartition("/")[2] if results else None,
-        eval_results=_eval_results(results, task) or None,
+        eval_results=_eval_results(lm_results or results, task) or None,
     )
     usage = f'from transformers import pipeline\n\npipeline("{task}", model="{repo_id}")("speech.wav")'
     return _readme(
@@ -151,6 +155,7 @@ def model_card(
         ),
         _code_block(usage, "python"),
         "## Results",
+        *_lm_section(repo_id, lm_results),
         _results_section(results, method),
         "## Recipe",
         _code_block(recipe_yaml, "yaml"),
@@ -175,6 +180,20 @@ def _eval_results(results: Sequence[CorpusResult], task: str) -> list[EvalResult
             )
             eval_results.append(eval_result)
     return eval_results
+
+
+def _lm_section(repo_id: str, results: Sequence[CorpusResult] | None) -> list[str]:
+    if results is None:
+        return []
+    paragraphs = [
+        "The model comes with an n-gram language model. klaam-pipeline decodes with it, and the transformers "
+        "pipeline decodes greedily.",
+        _code_block(f"klaam-pipeline transcribe speech.wav --model {repo_id}", "sh"),
+    ]
+    if results:
+        method = "With the language model, on the dev clips on which training chose it and its weights."
+        paragraphs.append(_results_section(results, method))
+    return paragraphs
 
 
 def _results_section(results: Sequence[CorpusResult], method: str) -> str:

@@ -7,32 +7,56 @@ from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.cards import CARD_NAME
 from klaam_pipeline.hub.dataset_upload import DatasetUpload
-from klaam_pipeline.hub.model_upload import ModelUpload
+from klaam_pipeline.hub.model_upload import ModelUpload, has_own_lm
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.run_layout import is_finished_run
 
+_LM_WITHHELD = (
+    "The language model and its weights are left out, since its n-grams are the corpus's text; if that may "
+    "be published, run klaam-pipeline push with --public --with_lm"
+)
+
 
 def push(
-    folder: Path, repo_id: str, public: bool, license: str | None, dry_run: bool, revision: str | None = None
+    folder: Path,
+    repo_id: str,
+    public: bool,
+    license: str | None,
+    dry_run: bool,
+    revision: str | None = None,
+    *,
+    with_lm: bool = False,
 ) -> str:
     """Push a folder, and return what to tell the user.
 
     A dry run returns the card and the files that would be sent. It needs no token and no network.
     """
     kind = _repository_kind(folder)
+    if with_lm and not (kind == "model" and has_own_lm(folder)):
+        raise InputError(f"{folder}: has no language model of its own; leave out --with_lm")
     if not dry_run:
-        return send(folder, Repository(repo_id, kind, public=public, revision=revision), license)
-    upload = _plan_upload(folder, repo_id, license)
+        repository = Repository(repo_id, kind, public=public, revision=revision)
+        return send(folder, repository, license, with_lm=with_lm)
+    withholds_lm = has_own_lm(folder) and public and not with_lm
+    upload = _plan_upload(folder, repo_id, license, withholds_lm)
     sizes = upload.sizes | {CARD_NAME: len(upload.card)}
     table = terminal.table(["file", "MB"], [(name, f"{size / 1e6:,.1f}") for name, size in sizes.items()])
     heading = f"Would send to the {_visibility(public)} {kind} {repo_id}:"
-    return terminal.printable("\n\n".join([upload.card, heading, table]))
+    paragraphs = [upload.card, heading, table]
+    if withholds_lm:
+        paragraphs.append(_LM_WITHHELD)
+    return terminal.printable("\n\n".join(paragraphs))
 
 
-def send(folder: Path, destination: Repository, license: str | None = None) -> str:
+def send(folder: Path, destination: Repository, license: str | None = None, *, with_lm: bool = False) -> str:
     """Push a folder to a repository that has been checked, and return what to tell the user."""
-    _plan_upload(folder, destination.repo_id, license).send(destination)
-    return f"Pushed to {destination}, which is {_visibility(destination.public)}"
+    withholds_lm = False
+    if has_own_lm(folder) and not with_lm:
+        destination.refresh()
+        withholds_lm = destination.public
+    _plan_upload(folder, destination.repo_id, license, withholds_lm).send(destination)
+    outcome = f"Pushed to {destination}, which is {_visibility(destination.public)}"
+    return f"{outcome}\n{_LM_WITHHELD}" if withholds_lm else outcome
 
 
 def _repository_kind(folder: Path) -> str:
@@ -45,10 +69,12 @@ def _repository_kind(folder: Path) -> str:
     )
 
 
-def _plan_upload(folder: Path, repo_id: str, license: str | None) -> DatasetUpload | ModelUpload:
+def _plan_upload(
+    folder: Path, repo_id: str, license: str | None, withholds_lm: bool
+) -> DatasetUpload | ModelUpload:
     if _repository_kind(folder) == "dataset":
         return DatasetUpload(folder, license)
-    return ModelUpload(folder, repo_id, license)
+    return ModelUpload(folder, repo_id, license, withholds_lm=withholds_lm)
 
 
 def _visibility(public: bool) -> str:

@@ -28,6 +28,7 @@ class Repository:
     ) -> None:
         self.repo_id = repo_id
         self.public = public
+        self._may_be_public = public
         self._kind = kind
         self._revision = revision
         self._has_branch = revision is None
@@ -43,6 +44,11 @@ class Repository:
         prefix = "datasets/" if self._kind == "dataset" else ""
         branch = f"/tree/{self._revision}" if self._revision else ""
         return f"{self._api.endpoint}/{prefix}{self.repo_id}{branch}"
+
+    def refresh(self) -> None:
+        """Check the visibility again. It may have changed while a run trained."""
+        self.public = self._may_be_public
+        self._exists = self._call(self._check_visibility, "check the id and your token")
 
     def files(self) -> set[str]:
         """Return the paths of the files that the branch holds now, or that a new one will start with."""

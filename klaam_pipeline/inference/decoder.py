@@ -1,5 +1,6 @@
 """Decoding emissions to words, greedily or by beam search with a language model."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,10 +14,15 @@ from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
-from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, load_tuned
+from klaam_pipeline.inference.lm_profile import require_same_spelling
+from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, digest_file, load_tuned
+from klaam_pipeline.inference.own_lm import choose_lm, has_own_lm
 from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.pauses import late_cut_seconds
 from klaam_pipeline.segment import Word
+
+logger = logging.getLogger(__name__)
 
 _STRETCH_SECONDS = 30.0  # of a recording's emissions that are decoded at once
 
@@ -26,7 +32,7 @@ class Decoder:
 
     Attributes:
         model: The acoustic model.
-        lm: The ARPA file, or None for greedy decoding.
+        lm: The ARPA file, which by default is the model's own, or None for greedy decoding.
         tuned: The weights stored with the model, if there are any and the options leave one open.
         weights: The weights in use. Each comes from the options, or else `tuned`, or else the defaults.
     """
@@ -34,19 +40,21 @@ class Decoder:
     def __init__(self, model: str, options: DecodingOptions) -> None:
         requested = {field.name: getattr(options, field.name) for field in fields(LMWeights)}
         overrides = {name: value for name, value in requested.items() if value is not None}
-        if overrides and options.lm is None:
+        self.lm = choose_lm(model, options)
+        if overrides and self.lm is None:
             raise InputError(f"{next(iter(overrides))} is given, but no language model; give one with lm")
 
         self.model = AcousticModel(model, options)
         self.rules = self.model.rules
         self.window_seconds = choose_window_seconds(self.model, options.window_seconds)
-        self.lm = Path(options.lm) if options.lm else None
         self.tuned: TunedWeights | None = None
         self._beam_search: BeamSearch | None = None
         if self.lm:
+            if options.lm and (profile := _recorded_profile(model)):
+                require_same_spelling(self.lm, profile, self.model.alphabet.token_to_id)
             self._beam_search = BeamSearch(self.lm, self.model.alphabet, options.beam_size)
             if None in requested.values():
-                self.tuned = load_tuned(model, self.lm)
+                self.tuned = _tuned_for(model, self.lm)
         base_weights = self.tuned.weights if self.tuned else LMWeights()
         self.weights = replace(base_weights, **overrides)
 
@@ -90,3 +98,25 @@ class Decoder:
                 pending = pending[cut:]
                 first_frame += cut
         yield from self.decode(pending, first_frame)
+
+
+def _recorded_profile(model: str) -> str | None:
+    """Return the text profile that a model was trained with. Only our own models record one."""
+    return getattr(pretrained.load_config(model), "klaam_pipeline", {}).get("normalization")
+
+
+def _tuned_for(model: str, lm: Path) -> TunedWeights | None:
+    """Return the stored weights that apply to this language model."""
+    tuned = load_tuned(model)
+    if tuned and tuned.lm_digest == digest_file(lm):
+        return tuned
+    if has_own_lm(model):
+        # The weights are those of its own language model and another is given, or the reverse.
+        if tuned:
+            logger.warning("%s: was tuned for another language model than %s; using the defaults", model, lm)
+        return None
+    if tuned:
+        logger.warning("%s: was tuned for another language model than %s; tune it again", model, lm)
+    else:
+        logger.info("%s: has no tuned weights, so the defaults apply; see klaam-pipeline tune", model)
+    return tuned

@@ -2,22 +2,20 @@
 
 import hashlib
 import json
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.corpora import hub_errors
+from klaam_pipeline.errors import HubUnreachableError, InputError
 from klaam_pipeline.files import write_json
 from klaam_pipeline.format_version import NewerFormatError, require_readable_version
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _SEARCH_ROUNDS = 3
@@ -50,36 +48,44 @@ class TunedWeights:
 
     weights: LMWeights
     lm_digest: str  # of the language model's file
-    clips_digest: str  # of the clips' ids
+    corpus_digests: tuple[str, ...]  # of the clip ids of each corpus
 
     def save(self, folder: Path) -> None:
         stored = {
             "format_version": FORMAT_VERSION,
             **asdict(self.weights),
             "lm": self.lm_digest,
-            "clips": self.clips_digest,
+            "clips": " ".join(self.corpus_digests),
         }
         write_json(folder / LM_WEIGHTS_NAME, stored)
 
 
-def load_tuned(model: str, lm: Path) -> TunedWeights | None:
-    """Return the weights stored with a local or Hub model, if any. Warn if they are for another `lm`."""
+def load_tuned(model: str) -> TunedWeights | None:
+    """Return the weights stored with a local or Hub model, if any."""
+    file = locate_file(model, LM_WEIGHTS_NAME)
+    return _parse_weights(file, file.read_bytes()) if file else None
+
+
+def locate_file(model: str, name: str) -> Path | None:
+    """Return a file of a model's folder, or download it from the Hub. Return None if there is no such file.
+
+    A failed download raises, because going on without the file would change the transcripts.
+    """
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder / name if (folder / name).is_file() else None
     try:
-        file = _locate_weights(model)
-        content = file.read_bytes()
-    except (OSError, ValueError, EntryNotFoundError):
-        logger.info("%s: has no tuned weights, so the defaults apply; see klaam-pipeline tune", model)
+        return Path(hub_errors.with_retries(lambda: hf_hub_download(model, name)))
+    except RemoteEntryNotFoundError:
         return None
-    tuned = _parse_weights(file, content)
-    if tuned.lm_digest != digest_file(lm):
-        logger.warning("%s: was tuned for another language model than %s; tune it again", file, lm)
-    return tuned
-
-
-def _locate_weights(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model, LM_WEIGHTS_NAME)
-    return Path(hf_hub_download(model, LM_WEIGHTS_NAME))
+    except Exception as error:  # the client's errors share no base class
+        # Offline, the cache is all that there is. It also remembers the files that a repository lacks.
+        if constants.HF_HUB_OFFLINE or try_to_load_from_cache(model, name) is _CACHED_NO_EXIST:
+            return None
+        raise HubUnreachableError(
+            f"{model}: its {name} cannot be downloaded ({hub_errors.describe(error)}); try again, or decode "
+            "greedily with --no_lm"
+        ) from error
 
 
 def _parse_weights(file: Path, content: bytes) -> TunedWeights:
@@ -87,7 +93,8 @@ def _parse_weights(file: Path, content: bytes) -> TunedWeights:
         stored = json.loads(content)
         require_readable_version(file, stored["format_version"], FORMAT_VERSION)
         weights = LMWeights(**{field.name: stored[field.name] for field in fields(LMWeights)})
-        return TunedWeights(weights=weights, lm_digest=stored["lm"], clips_digest=stored["clips"])
+        digests = tuple(str(stored["clips"]).split())
+        return TunedWeights(weights=weights, lm_digest=stored["lm"], corpus_digests=digests)
     except NewerFormatError:  # a ValueError too, but the file is not damaged
         raise
     except (ValueError, KeyError, TypeError) as error:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -27,7 +28,8 @@ class Recognizer:
 
     Args:
         model: A checkpoint fine-tuned for CTC, or of Whisper: a folder, or an id on the Hugging Face Hub.
-        lm: An ARPA language model, plain or gzipped, for beam search. Without it, decoding is greedy.
+        lm: An ARPA language model, plain or gzipped, for beam search. By default the model's own, if
+            training kept one. With False, or with neither, decoding is greedy.
         lm_weight: The weight of the language model's log probability. By default as tuned, or 0.5.
         word_bonus: What each word adds to a hypothesis's score. By default as tuned, or 1.
         unknown_penalty: The cost of a word that the language model lacks. By default as tuned, or 6.
@@ -48,7 +50,7 @@ class Recognizer:
         OutOfMemoryError: If the model does not fit on the device.
 
     Example:
-        >>> recognizer = Recognizer("runs/egyptian", lm="arabic.arpa.gz")
+        >>> recognizer = Recognizer("runs/egyptian")
         >>> print(recognizer.transcribe("episode.mp3").text)
     """
 
@@ -56,7 +58,7 @@ class Recognizer:
         self,
         model: PathLike,
         *,
-        lm: PathLike | None = None,
+        lm: PathLike | Literal[False] | None = None,
         lm_weight: float | None = None,
         word_bonus: float | None = None,
         unknown_penalty: float | None = None,
@@ -72,7 +74,7 @@ class Recognizer:
     ) -> None:
         self._track = track_specifier(CorpusOptions(audio_track=audio_track).audio_track)
         self._options = DecodingOptions(
-            lm=None if lm is None else os.fspath(lm),
+            lm=os.fspath(lm) if isinstance(lm, os.PathLike) else lm,
             lm_weight=lm_weight,
             word_bonus=word_bonus,
             unknown_penalty=unknown_penalty,

@@ -26,6 +26,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import atomic_write, is_partial_write
 from klaam_pipeline.inference.any_decoder import load_decoder
 from klaam_pipeline.inference.lm_weights import digest_file
+from klaam_pipeline.inference.own_lm import choose_lm
 from klaam_pipeline.labeling import pile, thresholds
 from klaam_pipeline.labeling.clips import Labeller
 from klaam_pipeline.labeling.results import RESULTS_FOLDER, Recording, ResultWriter
@@ -150,7 +151,7 @@ def _load_labeller(options: LabelOptions) -> Labeller[ResultWriter]:
     checker = None
     if options.check_model:
         plain = DecodingOptions(
-            device=decoding.device, dtype=decoding.dtype, batch_seconds=decoding.batch_seconds
+            lm=False, device=decoding.device, dtype=decoding.dtype, batch_seconds=decoding.batch_seconds
         )
         checker = load_decoder(options.check_model, plain)
     return Labeller(teacher, checker, options.bounds)
@@ -161,10 +162,11 @@ def _settings(options: LabelOptions) -> dict[str, Any]:
     decoding = options.decoding
     if decoding.lm and not Path(decoding.lm).is_file():
         raise InputError(f"{decoding.lm}: file not found; give an ARPA language model")
+    lm = choose_lm(options.model, decoding)
     return {
-        "model": _identify_model(options.model, with_lm=bool(decoding.lm)),
+        "model": _identify_model(options.model, with_lm=lm is not None),
         "check_model": options.check_model and _identify_model(options.check_model, with_lm=False),
-        "lm": decoding.lm and digest_file(Path(decoding.lm)),
+        "lm": digest_file(lm) if lm else None,
         "audio_track": options.track,
         **asdict(options.bounds),
         **{name: getattr(decoding, name) for name in _DECIDING_OPTIONS},

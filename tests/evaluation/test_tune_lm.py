@@ -53,7 +53,7 @@ def test_tune_returns_the_error_rates_that_evaluate_gives(five_clips, tmp_path):
     arpa.write(estimate(five_clips.clips["text"][:] * 5, 2), lm)
     options = DecodingOptions(lm=str(lm), beam_size=3, dtype="float32")
     decoder = Decoder(str(model), options)
-    result = tune(decoder, five_clips, decoder.model.rules, lm)
+    result = tune(decoder, five_clips, decoder.model.rules)
 
     tuned_decoder = Decoder(str(model), options)
     metrics = evaluate(tuned_decoder, [five_clips], decoder.model.rules, None)

@@ -17,11 +17,11 @@ def test_search_weights_finds_the_middle_of_the_best_values():
 def test_lm_weights_of_a_later_release_ask_for_an_upgrade(tmp_path):
     write(tmp_path / "lm_weights.json", '{"format_version": 2}')
     with pytest.raises(NewerFormatError, match="has format version 2; upgrade"):
-        load_tuned(str(tmp_path), tmp_path / "lm.arpa")
+        load_tuned(str(tmp_path))
 
 
 @pytest.mark.parametrize("content", ["{", "[]", '{"format_version": "1"}', '{"format_version": 1}'])
 def test_damaged_lm_weights_ask_for_tuning_again(tmp_path, content):
     write(tmp_path / "lm_weights.json", content)
     with pytest.raises(InputError, match=r"lm_weights\.json: cannot be read .* tune again"):
-        load_tuned(str(tmp_path), tmp_path / "lm.arpa")
+        load_tuned(str(tmp_path))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -26,8 +27,9 @@ from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.training.language_model import KeptEmissions, LanguageModelStage
 from klaam_pipeline.training.loader.collator import Batch, Collator
-from klaam_pipeline.training.tasks.task import Task
+from klaam_pipeline.training.tasks.task import Evaluation, Task
 from klaam_pipeline.training.validation_results import ValidationResult
 from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
@@ -60,6 +62,7 @@ class _DecodedClip:
     hypothesis: str
     loss: float
     is_unalignable: bool
+    emissions: KeptEmissions | None  # if the language model is to be judged on this clip
 
 
 class Recognition(Task):
@@ -69,6 +72,8 @@ class Recognition(Task):
 
     def __init__(self, recipe: Recipe) -> None:
         self._listed_texts = read_vocabulary_file(recipe)
+        self._language_model = LanguageModelStage(recipe)
+        self._latest_emissions: dict[int, KeptEmissions] = {}
         self._checkpoint = load_checkpoint(recipe)
         self.model = self._checkpoint.model
         self.featurizer = Featurizer(self.model.config, self._checkpoint.feature_extractor)
@@ -91,6 +96,7 @@ class Recognition(Task):
         self.processor = fit_to_vocabulary(self._checkpoint, vocabulary)
         self.collate = collate = TextCollator(self.model, self.processor)
         self._alphabet = Alphabet(collate.vocabulary, self.model.config.vocab_size, frame_seconds=0)
+        self._language_model.prepare(self._alphabet, evaluation)
         return list(vocabulary)
 
     def losses(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -105,11 +111,14 @@ class Recognition(Task):
     def predict(self, logits: Tensor, batch: Batch) -> list[_DecodedClip]:
         losses = self.losses(logits, batch).tolist()
         best_tokens = logits.argmax(-1).cpu().numpy()
+        rows = batch["contents"].rows.tolist()
+        kept = {index for index, row in enumerate(rows) if row in self._language_model.dev_rows}
         return [
             _DecodedClip(
                 hypothesis=self._alphabet.text(best_tokens[index, :frames]),
                 loss=losses[index],
                 is_unalignable=batch["unalignable"][index],
+                emissions=KeptEmissions.of(logits[index, :frames]) if index in kept else None,
             )
             for index, frames in enumerate(batch["frames"])
         ]
@@ -117,6 +126,9 @@ class Recognition(Task):
     def score(
         self, step: int, corpora: Sequence[ClipSet], predictions: Sequence[_DecodedClip]
     ) -> ValidationResult:
+        self._latest_emissions = {
+            row: clip.emissions for row, clip in enumerate(predictions) if clip.emissions
+        }
         label_count = sum(len(text) for corpus in corpora for text in corpus.targets)
         metrics = {
             "loss": sum(clip.loss for clip in predictions) / label_count,
@@ -125,6 +137,13 @@ class Recognition(Task):
         }
         utterances = utterances_of(corpora, [clip.hypothesis for clip in predictions], self._group_by)
         return ValidationResult.score(step, utterances, self._rules, metrics, self._group_by)
+
+    def complete_model(
+        self, folder: Path, train: Sequence[ClipSet], evaluation: Evaluation | None
+    ) -> dict[str, Any]:
+        """Add the language model. The final evaluation is the last that `score` has seen."""
+        assert evaluation is None or isinstance(evaluation, ValidationResult)
+        return self._language_model.run(folder, train, evaluation, self._latest_emissions)
 
     def write_evaluation(
         self, folder: Path, evaluation: ValidationResult, corpora: Sequence[ClipSet]

@@ -1,0 +1,165 @@
+"""The text of a run's language model: its training transcripts and `lm_text`, without its dev transcripts."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.corpora.hub_listing import is_hub_id
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.load import training_text
+from klaam_pipeline.data.selection import text_edits
+from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.lm import kneser_ney
+from klaam_pipeline.lm.sentences import read_sentences
+from klaam_pipeline.run_layout import is_run
+from klaam_pipeline.scoring.protocols import ScoringRules
+
+logger = logging.getLogger(__name__)
+
+# About 3 GB and a few minutes, while the model is still in memory and the other ranks wait.
+MAX_WORDS = min(20_000_000, kneser_ney.MAX_WORDS // 2)
+_FILE_SUFFIXES = (".txt", ".gz", ".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt")
+# Inside a longer line, a dev transcript is known by a run of this many words. Fewer recur by chance.
+_SHORTEST_PASSAGE = 5
+_LONGEST_PASSAGE = 8
+
+Words = tuple[str, ...]
+
+
+class LMText:
+    """The sentences to learn, as the model writes them. A bad `lm_text` is refused at once."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._sources = recipe.lm_text or []
+        self._normalize = ScoringRules(None, recipe.normalization, text_edits(recipe))
+        # The text is read again after training, so that no rank holds it meanwhile.
+        self._given_words = sum(map(self._count_source, self._sources))
+        if self._sources and not self._given_words:
+            raise InputError(f"lm_text: {', '.join(self._sources)} has no words; give text, or remove it")
+        if self._given_words > MAX_WORDS:
+            logger.warning(
+                "lm_text has %s words, and a run learns an even sample of at most %s; to learn all, use "
+                "klaam-pipeline lm afterwards",
+                f"{self._given_words:,}",
+                f"{MAX_WORDS:,}",
+            )
+
+    def sentences(self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet]) -> Iterator[str]:
+        """Yield the training transcripts, and then `lm_text`. Pruning spares what comes first."""
+        dev_texts = {
+            self._normalize(text)
+            for corpus in evaluation
+            for references in corpus.values("references")
+            for text in references
+        }
+        # A line that the training text has too, such as a greeting, tells nothing new about dev.
+        dev = _DevText(dev_texts - find_in_training(dev_texts, train))
+        training_words = sum(_count_words(_transcripts(corpus)) for corpus in train)
+        training_limit = min(training_words, max(MAX_WORDS - self._given_words, MAX_WORDS // 2))
+        given_limit = min(self._given_words, MAX_WORDS - training_limit)
+        if training_limit + given_limit < training_words + self._given_words:
+            logger.warning(
+                "The language model learns an even sample of %s of the text's %s words",
+                f"{training_limit + given_limit:,}",
+                f"{training_words + self._given_words:,}",
+            )
+        for corpus in train:
+            if corpus.scale != 1 and not _listed_targets(corpus):
+                logger.warning(
+                    "%s: is streamed, so the language model has only a sample of its text", corpus.name
+                )
+            yield from _sample(_transcripts(corpus), training_limit, training_words)
+        for source in self._sources:
+            texts = _sample(_read(source), given_limit, self._given_words)
+            yield from dev.remove_from(map(self._normalize, texts), source)
+
+    def _count_source(self, source: str) -> int:
+        texts = _read(source)
+        if any(map(self._normalize, texts)):
+            return _count_words(texts)
+        logger.warning("%s: adds no words to the language model", source)
+        return 0
+
+
+def find_in_training(texts: set[str], train: Sequence[ClipSet]) -> set[str]:
+    """Return those of the normalised texts that are also a training clip's transcript."""
+    return texts.intersection(text for corpus in train for text in _transcripts(corpus))
+
+
+class _DevText:
+    """The dev transcripts. A language model that had read them would flatter the dev score."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._sentences = set(filter(None, texts))
+        self._passages: defaultdict[Words, set[Words]] = defaultdict(set)  # by their first words
+        for sentence in self._sentences:
+            words = tuple(sentence.split())
+            length = min(len(words), _LONGEST_PASSAGE)
+            if length >= _SHORTEST_PASSAGE:
+                for start in range(len(words) - length + 1):
+                    passage = words[start : start + length]
+                    self._passages[passage[:_SHORTEST_PASSAGE]].add(passage)
+
+    def remove_from(self, texts: Iterable[str], source: str) -> Iterator[str]:
+        """Yield the texts without dev's sentences and passages, and say how much was removed."""
+        removed_words = 0
+        for text in texts:
+            words = tuple(text.split())
+            pieces = [] if text in self._sentences else self._between_passages(words)
+            removed_words += len(words) - sum(map(len, pieces))
+            yield from map(" ".join, pieces)
+        if removed_words:
+            logger.warning(
+                "%s: %s words repeat dev transcripts, and are left out of the language model, since they "
+                "would flatter its score",
+                source,
+                f"{removed_words:,}",
+            )
+
+    def _between_passages(self, words: Words) -> list[Words]:
+        pieces = []
+        piece_start = 0
+        for start in range(len(words) - _SHORTEST_PASSAGE + 1):
+            for passage in self._passages.get(words[start : start + _SHORTEST_PASSAGE], ()):
+                if words[start : start + len(passage)] == passage:
+                    pieces.append(words[piece_start:start])
+                    piece_start = max(piece_start, start + len(passage))
+        pieces.append(words[piece_start:])
+        return [piece for piece in pieces if piece]
+
+
+def _read(source: str) -> Sequence[str]:
+    path = Path(source).expanduser()
+    if is_run(path):
+        return training_text(path)
+    if not path.exists() and (source.lower().endswith(_FILE_SUFFIXES) or not is_hub_id(source)):
+        raise InputError(f"{source}: file not found; check the path in lm_text")
+    return read_sentences(source, "train", CorpusOptions())
+
+
+def _listed_targets(corpus: ClipSet) -> Sequence[str] | None:
+    """Return all the text of a streamed corpus whose clips are a sample, if it lies apart from the audio."""
+    return corpus.unmeasured.targets if isinstance(corpus, StreamedClips) and corpus.unmeasured else None
+
+
+def _transcripts(corpus: ClipSet) -> Sequence[str]:
+    return _listed_targets(corpus) or corpus.targets
+
+
+def _count_words(texts: Iterable[str]) -> int:
+    return sum(len(text.split()) for text in texts)
+
+
+def _sample(texts: Iterable[str], kept: int, total: int) -> Iterator[str]:
+    """Yield evenly spaced texts, with at most `kept` of every `total` words."""
+    credit = 0
+    for text in texts:
+        words = len(text.split())
+        credit += words * kept
+        if credit >= words * total:
+            credit -= words * total
+            yield text
