@@ -65,6 +65,12 @@ def disable_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+def limit_mps_memory(device: torch.device) -> None:
+    """Make a Mac's GPU run out of memory before it swaps. By default it takes 1.7 times what fits."""
+    if device.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+        torch.mps.set_per_process_memory_fraction(1.0)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether `error` is a failed allocation, in torch or in a CUDA library."""
     if isinstance(error, torch.OutOfMemoryError):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from klaam_pipeline.errors import InputError, suggestion
+from klaam_pipeline.modeling.model_source import has_any_file
 
 ARABIC = "ara"
 
@@ -48,12 +49,13 @@ def select_language(
     language = language or ARABIC
     if language not in known:
         raise InputError(f"{model.name_or_path}: has no adapter {language!r}; {suggestion(language, known)}")
+    file = f"adapter.{language}.safetensors"
+    if not has_any_file(model.name_or_path, [file]):
+        raise InputError(f"{model.name_or_path}: has no {file}; copy or download the model again")
     try:
         model.load_adapter(language, use_safetensors=True)
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{model.name_or_path}: adapter.{language}.safetensors cannot be loaded; download it again"
-        ) from error
+        raise InputError(f"{model.name_or_path}: {file} cannot be loaded; download it again") from error
     model.target_lang = None  # or else tying the weights loads the adapter again, over the trained one
     tokenizer.set_target_lang(language)
 

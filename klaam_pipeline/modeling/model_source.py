@@ -1,14 +1,21 @@
-"""Telling a model's folder from its id on the Hub, and explaining why neither was found."""
+"""Find a model's files, in its folder or on the Hub, and tell a missing file from a failed download."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
+    EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
@@ -49,6 +56,32 @@ def require_model(name: str) -> None:
             raise InputError(
                 f"{name}: folder not found, and no Hub model with this id either; {_advise_on_path(path)}"
             )
+
+
+def has_any_file(name: str, files: Sequence[str], extras: Sequence[str] = ()) -> bool:
+    """Return whether the model has any of `files`. From the Hub, download them and its `extras`.
+
+    transformers takes a file that it fails to download for one that the model lacks, and goes on without it.
+    It does fall back on the cache, so call this first.
+
+    Raises:
+        HubUnreachableError: A download failed, or the Hub is down and the cache does not hold the answer.
+    """
+    folder = Path(expand_home(name))
+    if folder.is_dir():
+        return any(os.path.lexists(folder / file) for file in files)  # a broken link is a damaged file
+    # The cache also records the files that the Hub is known to lack.
+    unknown = [file for file in (*files, *extras) if try_to_load_from_cache(name, file) is None]
+    outage = _look_up(name) if unknown else None
+    if outage is None:
+        for file in unknown:
+            _download_if_present(name, file)
+    if any(_is_cached(name, file) for file in files):
+        return True
+    for file in files:
+        if outage and file in unknown:
+            raise _download_error(name, file, outage) from outage
+    return False
 
 
 def explain_hub_error(name: str, error: BaseException) -> InputError | None:
@@ -97,8 +130,31 @@ def _is_valid_hub_id(name: str) -> bool:
     return True
 
 
-def _is_cached(repo_id: str) -> bool:
-    return isinstance(try_to_load_from_cache(repo_id, MODEL_CONFIG_NAME), str)
+def _is_cached(repo_id: str, file: str = MODEL_CONFIG_NAME) -> bool:
+    return isinstance(try_to_load_from_cache(repo_id, file), str)
+
+
+def _download_if_present(repo_id: str, file: str) -> None:
+    try:
+        hf_hub_download(repo_id, file)
+    except Exception as error:  # the client's errors share no base class
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return
+        raise _download_error(repo_id, file, error) from error
+
+
+def _download_error(repo_id: str, file: str, error: BaseException) -> InputError:
+    cause = error.__cause__ or error
+    if constants.HF_HUB_OFFLINE:
+        reason = "HF_HUB_OFFLINE is set"
+    elif answer := next((found for found in (error, cause) if isinstance(found, HfHubHTTPError)), None):
+        reason = f"HTTP {answer.response.status_code}"
+    else:
+        reason = str(cause).partition("\n")[0] or "cannot be reached"
+    return HubUnreachableError(
+        f"{repo_id}: {file} is not cached, and cannot be downloaded from the Hub ({constants.ENDPOINT}: "
+        f"{reason}); check the connection, and try again"
+    )
 
 
 def _look_up(repo_id: str) -> Exception | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import patch_environment
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
@@ -23,7 +24,7 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, WHISPER
-from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, require_model
+from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, has_any_file, require_model
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ _DEFAULT_EXTRACTORS = {
     OMNIASR: "OmniASRFeatureExtractor",
     WHISPER: "WhisperFeatureExtractor",
 }
+_VOCABULARY_FILES = ("vocab.json", "tokenizer.json")
+_TOKENIZER_CONFIG_FILES = ("tokenizer_config.json",)
+_TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json")
+_EXTRACTOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -62,7 +67,8 @@ def load_model(
     name: str, config: PreTrainedConfig, auto_class: Any = AutoModelForCTC, *, resizes_head: bool = False
 ) -> tuple[PreTrainedModel, set[str]]:
     """Return the model, and the names of the weights that the checkpoint lacks."""
-    with _loading(name):
+    # Where a model has only pytorch_model.bin, as XLS-R does, each rank would fetch a converted copy too.
+    with _loading(name), patch_environment(DISABLE_SAFETENSORS_CONVERSION="1"):
         model, report = auto_class.from_pretrained(
             expand_home(name),
             config=config,
@@ -77,21 +83,27 @@ def load_model(
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
-    """Return the model's tokenizer, or None if it has none, as an encoder that is only pretrained."""
-    try:
-        return AutoTokenizer.from_pretrained(expand_home(name), trust_remote_code=False)
-    except (OSError, ValueError, TypeError):
+    """Return the model's tokenizer, or None if it has none, as an encoder that is only pretrained.
+
+    A tokenizer that is damaged or cannot be downloaded raises InputError, or its head would be thrown away.
+    """
+    has_vocabulary = has_any_file(name, _VOCABULARY_FILES, _TOKENIZER_EXTRAS)
+    has_config = has_any_file(name, _TOKENIZER_CONFIG_FILES)
+    if not (has_vocabulary or has_config):
         return None
+    with _loading_part(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(expand_home(name), trust_remote_code=False)
+        if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens) - {"|"}:
+            raise ValueError("its vocabulary is empty")
+    return tokenizer
 
 
 def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatureExtractor:
     """Return the model's feature extractor, or the default one of its family if it has none."""
-    try:
-        extractor = AutoFeatureExtractor.from_pretrained(expand_home(name), trust_remote_code=False)
-    except ImportError as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{name}: needs another package: {cause}") from error
-    except (OSError, ValueError):
+    if has_any_file(name, _EXTRACTOR_FILES):
+        with _loading_part(name, "preprocessor configuration"):
+            extractor = AutoFeatureExtractor.from_pretrained(expand_home(name), trust_remote_code=False)
+    else:
         logger.warning("%s: has no preprocessor configuration; using the default for its family", name)
         class_name = _DEFAULT_EXTRACTORS.get(config.model_type, "Wav2Vec2FeatureExtractor")
         extractor = getattr(transformers, class_name)()
@@ -110,6 +122,23 @@ def _refuse_omniasr(name: str) -> None:
             f"{name}: is an omniASR model, and transformers {transformers.__version__} is too old for it; "
             "run pip install --upgrade transformers"
         )
+
+
+@contextmanager
+def _loading_part(name: str, part: str) -> Iterator[None]:
+    """Turn a failure to read files that the model has into one InputError."""
+    try:
+        yield
+    except ImportError as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{name}: needs another package: {cause}") from error
+    except Exception as error:  # a file of the wrong shape can raise anything
+        if hub_error := explain_hub_error(name, error):
+            raise hub_error from error
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(
+            f"{name}: its {part} is damaged or incomplete ({cause}); copy or download the model again"
+        ) from error
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import joblib
+import psutil
 import torch
 from transformers import TrainingArguments
 
@@ -15,13 +16,16 @@ from klaam_pipeline.modeling.devices import find_accelerator
 from klaam_pipeline.training.checkpoints.resume import ResumePoint
 from klaam_pipeline.training.model_setup import COMPILE_KEYS
 from klaam_pipeline.training.precision import precision_arguments
-from klaam_pipeline.training.runtime import launch_checks
+from klaam_pipeline.training.runtime import launch_checks, signals
 from klaam_pipeline.training.trainer_internals import require_trainer_internals, use_one_gpu
 
 logger = logging.getLogger(__name__)
 
 _MAX_LOADER_WORKERS = 8  # each loads over 1,000 s of audio a second
 _DEFAULT_EVAL_STEPS = 500  # Trainer's default for save_steps
+# Ranks wait while another machine prepares its own cache, which can outlast Trainer's 30 minutes.
+_DDP_TIMEOUT_SECONDS = 6 * 3600
+_THREAD_VARIABLES = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
 
 
 def make_arguments(recipe: Recipe) -> TrainingArguments:
@@ -33,8 +37,13 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
     device = _choose_device(written)
     # Without use_cpu, ranks that have no GPU each believe that they are the only one.
     use_cpu = device.type == "cpu"
+    if use_cpu and _launcher_chose_one_thread():
+        torch.set_num_threads(_count_rank_cores())
 
-    values: dict[str, Any] = {"dataloader_num_workers": 0 if use_cpu else count_loader_workers()}
+    values: dict[str, Any] = {
+        "dataloader_num_workers": 0 if use_cpu else count_loader_workers(),
+        "ddp_timeout": _DDP_TIMEOUT_SECONDS,
+    }
     values |= _add_best_model_defaults(recipe)
     values["use_cpu"] = use_cpu
     values |= precision_arguments(recipe.dtype, written, device)
@@ -62,8 +71,7 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
 
 def count_loader_workers() -> int:
     """Give a rank a worker for each of its cores but one, which launches the GPU's kernels."""
-    cores = joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(max(cores - 1, 1), _MAX_LOADER_WORKERS)
+    return min(max(_count_rank_cores() - 1, 1), _MAX_LOADER_WORKERS)
 
 
 def apply_schedule(
@@ -88,6 +96,26 @@ def apply_schedule(
     args.resume_from_checkpoint = str(start.checkpoint) if start.checkpoint else None
     if start.record:
         args.eval_on_start = start.record.evaluation_due
+
+
+def _count_rank_cores() -> int:
+    return max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+
+
+def _launcher_chose_one_thread() -> bool:
+    """Return whether torch has one thread only because launchers set OMP_NUM_THREADS to 1, to suit GPUs.
+
+    The user's own 1 looks the same from here, so this reads how the launcher itself was started.
+    """
+    if signals.LAUNCHER_PID is None or torch.get_num_threads() > 1:
+        return False
+    try:
+        launcher = psutil.Process(signals.LAUNCHER_PID)
+        has_variable = any(launcher.environ().get(name) for name in _THREAD_VARIABLES)
+        has_flag = any(word.replace("-", "_").startswith("__num_cpu_threads") for word in launcher.cmdline())
+    except psutil.Error:
+        return False
+    return not (has_variable or has_flag)
 
 
 def _choose_device(written: dict[str, Any]) -> torch.device:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling import fast_path
-from klaam_pipeline.modeling.devices import disable_cudnn_attention, is_out_of_memory
+from klaam_pipeline.modeling.devices import disable_cudnn_attention, is_out_of_memory, limit_mps_memory
 from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.training.precision import training_dtype
@@ -28,6 +28,7 @@ def place_model(
     if recipe.cache_frozen_layers and sharded:
         raise InputError("cache_frozen_layers does not work under FSDP; launch with configs/multi_gpu.yaml")
     disable_cudnn_attention()
+    limit_mps_memory(args.device)
     if args.device.type != "cpu":
         clear_device_cache(garbage_collection=True)  # an earlier run in this process may still hold the GPU
     try:

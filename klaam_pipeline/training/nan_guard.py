@@ -31,9 +31,11 @@ class NanGuard(TrainerCallback):
         self._file = Path(args.output_dir, SKIPPED_STEPS_NAME)
         self._skipped_in_a_row = 0
         self._save_postponed = False
+        self._scales_loss = False
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any) -> None:
         """Forget the steps after the checkpoint, since a resumed run takes them again."""
+        self._scales_loss = args.fp16 or getattr(parts.get("optimizer"), "scaler", None) is not None
         if args.should_save and self._file.exists():
             lines = self._file.read_text("ascii", "replace").split("\n")[:-1]  # a kill may have cut the last
             try:
@@ -64,17 +66,27 @@ class NanGuard(TrainerCallback):
             row = {"step": step, "non_finite_loss": at_fault, "clips": [clip_id for clip_id, _ in clips]}
             with self._file.open("a", encoding="ascii") as file:
                 file.write(json.dumps(row) + "\n")
-        cause = _describe_cause(at_fault)
-        logger.warning(
-            "step %d: %s is not finite; the step is skipped, and is in %s", step, cause, self._file
-        )
+        is_overflow = self._scales_loss and not at_fault
+        if is_overflow:
+            logger.info("step %d: overflowed in fp16, so it is skipped and the loss scale is halved", step)
+        else:
+            cause = _describe_cause(at_fault)
+            logger.warning(
+                "step %d: %s is not finite; the step is skipped, and is in %s", step, cause, self._file
+            )
 
         self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._args.max_steps):
+        skipped_all = self._skipped_in_a_row >= self._args.max_steps
+        if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW or (skipped_all and not is_overflow):
             raise DivergenceError(
                 f"{self._file}: the gradient was not finite in the {self._skipped_in_a_row} steps up to "
-                f"{step}; check those clips, or add a lower --learning_rate or --no_bf16, and "
+                f"{step}; check those clips, or add a lower --learning_rate or --dtype float32, and "
                 "--resume_from_checkpoint last if there is a checkpoint"
+            )
+        if skipped_all:
+            logger.warning(
+                "Every step went into finding fp16's loss scale, so the model has learnt nothing; train for "
+                "more steps, or give --dtype float32"
             )
 
     def _gather_clips(self, outcomes: Sequence[BatchOutcome]) -> list[tuple[str, bool]]:

@@ -16,7 +16,7 @@ class TrainingRun:
         output_dir: The run's folder. Once the run has finished, it holds the model and `report.html`.
         metrics: What `all_results.json` holds, such as `eval_wer`, `eval_accuracy` and `train_loss`. It is
             the same on every rank, and is empty if the run was stopped.
-        finished: False if SIGTERM stopped the run. The same call then resumes it.
+        finished: False if Ctrl-C or SIGTERM stopped the run. The same call then resumes it.
         step: The number of optimiser steps taken, including those before the run was resumed.
         first_validation: The predictions and scores of this call's first evaluation. None if it made none,
             as when the run had already finished.

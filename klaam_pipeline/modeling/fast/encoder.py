@@ -110,6 +110,8 @@ def _run_packed(parts: EncoderParts, hidden: Tensor, frames: Sequence[int], firs
         frames=list(frames),
         edges=upload(np.cumsum([0, *frames], dtype=np.int32), device),
         longest=max(frames),
+        valid=upload(valid, device),
+        valid_indices=valid_indices,
         in_one_kernel=has_flash_attention(device, head_size),
     )
     packed = hidden.flatten(0, 1).index_select(0, valid_indices)[None]

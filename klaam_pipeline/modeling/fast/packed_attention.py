@@ -18,6 +18,8 @@ class Packing:
     frames: list[int]  # of each clip
     edges: Tensor  # cumulative frames: (clips + 1,), int32, on the device
     longest: int
+    valid: Tensor  # which frames of the padded batch belong to a clip: (clips, frames), on the device
+    valid_indices: Tensor  # where each packed frame lies in the flattened padded batch
     in_one_kernel: bool  # whether the device has FlashAttention
 
 
@@ -45,8 +47,10 @@ def attend_packed(
 ) -> tuple[Tensor, None]:
     """Map (1, heads, frames, size) to (frames, heads, size), as an AttentionInterface of transformers."""
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    if not (packing.in_one_kernel and query.dtype in (torch.bfloat16, torch.float16)):
+    if query.is_cpu:
         return _clip_by_clip(query, key, value, packing, dropout, scaling), None
+    if not (packing.in_one_kernel and query.dtype in (torch.bfloat16, torch.float16)):
+        return _in_one_padded_call(query, key, value, packing, dropout, scaling), None
     # torch's varlen_attn calls this too, but offers no dropout.
     edges = packing.edges
     longest = packing.longest
@@ -54,6 +58,25 @@ def attend_packed(
         query, key, value, edges, edges, longest, longest, dropout, False, False, scale=scaling
     )
     return outputs[0], None
+
+
+def _in_one_padded_call(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, dropout: float, scaling: float
+) -> Tensor:
+    """Pad the clips again and attend in all at once. Inputs and output are (frames, heads, size).
+
+    A GPU takes longer to start a kernel for each clip than to compute the padding of a bucketed batch.
+    """
+    clips, frames = packing.valid.shape
+
+    def pad(packed: Tensor) -> Tensor:
+        rows = packed.new_zeros(clips * frames, *packed.shape[1:])
+        return rows.index_copy(0, packing.valid_indices, packed).unflatten(0, (clips, frames)).transpose(1, 2)
+
+    attended = nn.functional.scaled_dot_product_attention(
+        pad(query), pad(key), pad(value), packing.valid[:, None, None], dropout, scale=scaling
+    )
+    return attended.transpose(1, 2).flatten(0, 1).index_select(0, packing.valid_indices)
 
 
 @torch.compiler.disable  # it would be compiled again for each number of clips

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.sampling.streamed import StreamedBatch
 from klaam_pipeline.streaming.blocks import BlockStore
 from klaam_pipeline.streaming.corpus import FETCH_THREADS
+from klaam_pipeline.training.loader.workers import START_METHOD, hiding_main_script
 
 _POLL_SECONDS = 0.2
 _NICENESS = 10  # the present batch comes before the next window
@@ -31,8 +33,10 @@ Jobs = deque[tuple[BlockStore, int]]
 def fetching_ahead(batches: Iterable[StreamedBatch], stores: Stores) -> Iterator[StreamedBatch]:
     """Yield the batches, while the cache is filled with the blocks that they want."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    fetcher = multiprocessing.Process(target=_serve, args=(stores, receiver), daemon=True)
-    fetcher.start()
+    context: Any = multiprocessing.get_context(START_METHOD)
+    fetcher = context.Process(target=_serve, args=(stores, receiver), daemon=True)
+    with hiding_main_script():
+        fetcher.start()
     receiver.close()
     wanted: Sequence[Rows] = ()
     try:
@@ -51,11 +55,12 @@ def _serve(stores: Stores, receiver: Connection) -> None:
     """Fetch what the trainer last asked for, as long as it lives."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.nice(_NICENESS)
+    if hasattr(os, "nice"):  # Windows has none
+        os.nice(_NICENESS)
     parent = os.getppid()
     jobs: Jobs = deque()
     threads: list[threading.Thread] = []
-    with suppress(EOFError):
+    with suppress(EOFError, BrokenPipeError):  # the second is how Windows tells of a closed pipe
         while os.getppid() == parent:
             if not receiver.poll(_POLL_SECONDS):
                 continue

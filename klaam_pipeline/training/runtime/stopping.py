@@ -1,4 +1,4 @@
-"""Stop all ranks at the same step after SIGTERM, with a checkpoint to resume from."""
+"""Stop all ranks at the same step after Ctrl-C or SIGTERM, with a checkpoint to resume from."""
 
 from typing import Any
 
@@ -32,6 +32,10 @@ class GracefulStop(TrainerCallback):
             return self._request.is_set()
         vote = torch.tensor(int(self._request.is_set()), device=accelerator.device)
         return bool(accelerator.reduce(vote, "sum"))
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Take over Ctrl-C only now, since an earlier callback may ask for a login on the terminal."""
+        self._request.keep_ctrl_c_from_launcher()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
