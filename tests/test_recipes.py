@@ -1,16 +1,31 @@
-import gzip
 import json
 import os
 
+import numpy as np
 import pytest
+import soundfile
 
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.named_recipes import recipe_names
 from tests import miniatures
-from tests.making import ROOT, run_process, spelling_corpus, tiny_model, tiny_whisper, write
+from tests.making import (
+    ROOT,
+    TALK,
+    read_rows,
+    recording,
+    run_process,
+    sentence,
+    spelling_corpus,
+    tiny_model,
+    tiny_whisper,
+    tone,
+    write,
+)
 
 LAYOUTS = {**miniatures.CORPORA, "dialects": miniatures.dialects}
 CLASSIFIERS = {"adi5": miniatures.adi5, "adi17": miniatures.adi17}
+# A random head that has learnt nothing still writes letters, and so can label.
+BARELY_TRAINING = ["--max_steps=2", "--learning_rate=1e-6", "--preprocessing_num_workers=1"]
 
 
 def test_every_recipe_is_tested():
@@ -67,57 +82,82 @@ def test_a_classifiers_recipe_prepares_trains_and_evaluates(name, tmp_path, cli)
     assert json.loads((tmp_path / "run/metrics.json").read_text())["utterances"] == 4
 
 
-def test_a_recipe_without_its_folders_prints_its_usage():
-    result = run_process(ROOT / "recipes/mgb3/run.sh", "corpus", "--max_steps=2")
-    assert (result.returncode, "CORPUS_DIR OUTPUT_DIR" in result.stderr) == (2, True)
+@pytest.mark.parametrize("name", ["mgb3", "open_vocabulary", "self_training"])
+@pytest.mark.parametrize("words", [[], ["corpus"], ["corpus", "--max_steps=2"]])
+def test_a_recipe_without_its_folders_prints_its_usage(name, words):
+    result = run_process(ROOT / "recipes" / name / "run.sh", *words)
+    assert result.returncode == 2
+    assert f"{name}/run.sh CORPUS_DIR" in result.stderr
 
 
-@pytest.mark.slow
-def test_the_open_vocabulary_recipe_runs_from_start_to_end(real_data, tmp_path):
-    """On the first clips of each corpus, with a tiny model."""
-    source, corpora = real_data / "arabic", tmp_path / "my corpora"
-    for split in ("train", "dev"):
-        rows = (source / f"commonlanguage/{split}.tsv").read_text().splitlines(keepends=True)
-        write(corpora / f"commonlanguage/{split}.tsv", "".join(rows[:21]))
-    (corpora / "commonlanguage/audio").symlink_to(source / "commonlanguage/audio")
-    miniatures.CORPORA["masc"](corpora / "masc")
-    for reader in ("ahmed", "abubakr"):
-        spelling_corpus(corpora / "read" / reader, {"train": 4, "dev": 2}, seed=0)
-    write(corpora / "captions.txt.gz", gzip.compress("ما حكم الدين\nيسأل ويقول\n".encode()))
-    model = tiny_model(tmp_path / "model", "w2v-bert", head=False)
-    flags = [f"--model_name_or_path={model}", "--num_hidden_layers=2", "--freeze_layers=2", "--max_steps=4"]
-    flags += ["--output_hidden_size=16", "--eval_steps=2", "--preprocessing_num_workers=1"]
-    script = ROOT / "recipes/open_vocabulary/run.sh"
-    result = run_process(script, corpora, "my run", *flags, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
-    assert result.returncode == 0, result.stderr
-    run = tmp_path / "my run"
-    assert json.loads((run / "all_results.json").read_text())["average_steps"] == [2, 4]
-    for corpus in ("commonlanguage", "masc"):
-        metrics = json.loads((run / "scores" / corpus / "metrics.json").read_text())
-        assert metrics["lm"]["tuned_on_these_clips"] is False
-        assert metrics["greedy"]["cer"] > 0
+def test_the_open_vocabulary_recipe_is_the_default_command():
+    recipe = load_recipe("open_vocabulary")
+    assert recipe.given == {"train"}
+    assert recipe == load_recipe(
+        None, ["--dataset_name", "commonlanguage/train.tsv", "read/ahmed", "read/abubakr"]
+    )
+
+
+def test_a_round_of_self_training_by_the_guides_commands(cli, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    spelling_corpus(tmp_path / "corpora/mgb5", {"train": 8, "dev": 3}, seed=0)
+    recording(tmp_path / "archive/talk.wav", *soundfile.read(TALK, frames=400_000))
+    write(tmp_path / "moroccan.txt", "سلم باب\n")
+    page = (ROOT / "docs/guides/self-training.md").read_text(encoding="utf-8")
+    commands = page.split("```")[1].removeprefix("sh\n").replace("\\\n", "").splitlines()
+    for command in commands:
+        words = command.split()[1:]
+        if words[0] == "train":
+            words += [f"--model={tiny_model}", "--cache_dir=cache", *BARELY_TRAINING]
+        code, _, logged = cli(*words)
+        assert code == 0, logged
+    transcribed, labelled = json.loads((tmp_path / "runs/student/plan.json").read_text())["corpora"]
+    assert transcribed["planned_share"] == pytest.approx(0.4)
+    assert labelled["teachers"] == ["teacher"]
+    assert [row["corpus"] for row in read_rows(tmp_path / "runs/student/hypotheses.jsonl")] == 3 * ["mgb5"]
 
 
 @pytest.mark.slow
 def test_self_training_runs_its_rounds_and_repeats_nothing(tmp_path):
     corpora = ROOT / "klaam_pipeline/demo/corpora"
     model = tiny_model(tmp_path / "model", "w2v-bert", head=False)
-    flags = [f"--model={model}", "--num_hidden_layers=2", "--freeze_layers=2", "--output_hidden_size=16"]
-    flags += ["--max_steps=2", "--learning_rate=1e-6", "--rounds", "2", "--min_confidence=0.001"]
-    command = [ROOT / "recipes/self_training/run.sh", corpora / "programmes", corpora, "my runs", *flags]
-    weights = tmp_path / "my runs/round-2/model.safetensors"
+    command = [
+        ROOT / "recipes/self_training/run.sh",
+        corpora / "programmes",
+        corpora / "programmes",
+        "my runs",
+    ]
+    command += [f"--model={model}", *BARELY_TRAINING, "--min_confidence=0.001"]
+    runs = tmp_path / "my runs"
     written = set()
-    for _ in range(2):
-        result = run_process(*command, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
+    for rounds in (1, 2):
+        result = run_process(*command, "--rounds", rounds, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
         assert result.returncode == 0, result.stderr
-        written.add(weights.stat().st_mtime_ns)
+        written.add((runs / "round-1/model.safetensors").stat().st_mtime_ns)
     assert len(written) == 1
     assert "programmes evaluates on them: 1" in result.stdout
-    assert json.loads((tmp_path / "my runs/round-2/plan.json").read_text())["corpora"][1]["teachers"] == [
-        "round-1"
-    ]
-    table = json.loads((tmp_path / "my runs/comparison/comparison.json").read_text())
+    assert "labels-2: where keeps" in result.stderr
+    assert json.loads((runs / "labels-2/klaam_labels.json").read_text())["dev_clips"]
+    assert json.loads((runs / "round-2/plan.json").read_text())["corpora"][1]["teachers"] == ["round-1"]
+    table = json.loads((runs / "comparison/comparison.json").read_text())
     assert table["systems"] == ["round-0", "round-1", "round-2"]
+
+
+@pytest.mark.slow
+def test_self_training_holds_dev_out_of_a_corpus_that_has_none(tiny_model, tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(32):  # over the five minutes under which nothing is held out
+        recording(tmp_path / f"corpus/{number}.wav", tone(10, 300 + 10 * number))
+        write(tmp_path / f"corpus/{number}.txt", sentence(rng, 6))
+    recording(tmp_path / "archive/talk.wav", *soundfile.read(TALK, frames=400_000))
+    command = [ROOT / "recipes/self_training/run.sh", "corpus", "archive", "runs", f"--model={tiny_model}"]
+    result = run_process(*command, *BARELY_TRAINING, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
+    assert result.returncode == 0, result.stderr
+    teacher, student = (read_rows(tmp_path / f"runs/round-{round}/hypotheses.jsonl") for round in (0, 1))
+    assert [row["id"] for row in student] == [row["id"] for row in teacher]
+    assert {row["corpus"] for row in student} == {"transcribed"}
+    # The teacher has been trained on most of the corpus, so its errors there would suggest a wrong threshold.
+    assert not json.loads((tmp_path / "runs/labels-1/klaam_labels.json").read_text())["dev_clips"]
 
 
 @pytest.mark.slow

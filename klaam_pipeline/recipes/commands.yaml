@@ -14,6 +14,7 @@ max_steps: 550
 learning_rate: 3e-4
 adam_beta2: 0.98
 mask_time_prob: 0.1
+join_share: 0  # the clips are joined words already
 # A run this short has little time to overfit.
 layerdrop: 0
 attention_dropout: 0

@@ -25,8 +25,11 @@ fi
 command -v klaam-pipeline >/dev/null || source "$here/../../scripts/venv.sh"
 command -v nvidia-smi >/dev/null || export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(getconf _NPROCESSORS_ONLN)}
 
-train() { # RECIPE_DIR RUN
-  "$here/../launch.sh" "$1" "$output" "$2" ${flags[@]+"${flags[@]}"}
+# A language model that is given takes the place of each round's own.
+[ -z "$lm" ] || flags=(--no_build_lm ${flags[@]+"${flags[@]}"})
+
+train() { # RECIPE_DIR RUN [flags]
+  "$here/../launch.sh" "$1" "$output" "${@:2}" ${flags[@]+"${flags[@]}"}
   if [ ! -f "$2/all_results.json" ]; then
     echo "Training was stopped; the same command resumes it" >&2
     exit 0
@@ -35,8 +38,16 @@ train() { # RECIPE_DIR RUN
 
 mkdir -p "$output"
 ln -sfn "$(cd "$corpus" && pwd)" "$output/transcribed"
-train "$here" "$output/round-0"
+train "$here" "$output/round-0" --dataset_name transcribed
 runs=("$output/round-0")
+
+# Either flag keeps the recordings that the rounds are scored on out of the labels. --dev also measures the
+# teacher, which needs a dev split of the corpus's own.
+held_out=--exclude
+if klaam-pipeline plan --data_root "$output" --dataset_name transcribed --eval_split_name dev \
+  ${flags[@]+"${flags[@]}"} >/dev/null 2>&1; then
+  held_out=--dev
+fi
 
 for round in $(seq "$rounds"); do
   model=$output/round-$((round - 1))
@@ -44,20 +55,27 @@ for round in $(seq "$rounds"); do
   if [ "$round" -eq 1 ] && [ -n "$teacher" ]; then
     model=$teacher
   elif [ -n "$lm" ]; then
-    [ -f "$model/lm_weights.json" ] || klaam-pipeline tune "$corpus" --model "$model" --lm "$lm" --dtype auto
     decoding=(--lm "$lm")
+    if [ "$held_out" = --dev ] && [ ! -f "$model/lm_weights.json" ]; then
+      klaam-pipeline tune "$corpus" --model "$model" --lm "$lm" --dtype auto
+    fi
   fi
-  # --dev also keeps the corpus's dev and test recordings out of the labels.
-  accelerate launch -m klaam_pipeline label "$pile" --model "$model" --dev "$corpus" \
+  accelerate launch -m klaam_pipeline label "$pile" --model "$model" "$held_out" "$corpus" \
     --output_dir "$output/labels-$round" ${decoding[@]+"${decoding[@]}"}
 
-  recipe=$output/recipe-$round
-  mkdir -p "$recipe"
-  {
-    sed '/^# A student has/,$d' "$here/recipe.yaml"
-    sed "s/ROUND/$round/; s/MIN_CONFIDENCE/$min_confidence/; /^# In a student/d" "$here/student.yaml"
-  } >"$recipe/recipe.yaml"
-  train "$recipe" "$output/round-$round"
+  # Stronger masking, so that the student cannot just copy its teacher.
+  student=("$output/round-$round" --probabilities 0.4 0.6 --mask_time_prob 0.2)
+  if [ "$min_confidence" = 0 ]; then
+    train "$here" "${student[@]}" --dataset_name transcribed "labels-$round"
+  else # --where would apply to both corpora, so the threshold needs a train list
+    mkdir -p "$output/recipe-$round"
+    cat "$here/recipe.yaml" - >"$output/recipe-$round/recipe.yaml" <<EOF
+train:
+  - transcribed
+  - {path: labels-$round, where: {confidence: {min: $min_confidence}}}
+EOF
+    train "$output/recipe-$round" "${student[@]}"
+  fi
   runs+=("$output/round-$round")
 done
 klaam-pipeline compare "${runs[@]}" --output_dir "$output/comparison"
