@@ -15,7 +15,6 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import (
-    EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
@@ -138,7 +137,9 @@ def _download_if_present(repo_id: str, file: str) -> None:
     try:
         hf_hub_download(repo_id, file)
     except Exception as error:  # the client's errors share no base class
-        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+        # A mirror's 404 lacks the header by which the client knows a missing file.
+        answers = [found for found in (error, error.__cause__) if isinstance(found, HfHubHTTPError)]
+        if any(answer.response.status_code == HTTPStatus.NOT_FOUND for answer in answers):
             return
         raise _download_error(repo_id, file, error) from error
 
