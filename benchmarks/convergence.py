@@ -67,7 +67,7 @@ class Race(TrainerCallback):
 
 
 def race_ours(scratch: Path, recipe_file: Path, flags: list[str]) -> Progress:
-    trainer = make_trainer(scratch, [*flags, "--eval_strategy=no"], recipe_file)
+    trainer = make_trainer(scratch, flags, recipe_file)
     trainer.add_callback(race := Race(lambda: trainer.evaluate()["eval_cer"], math.inf))
     trainer.fit()
     return race.progress

@@ -1,7 +1,7 @@
 """Seconds of audio trained per second, beside the stock recipe. Other flags go to our training.
 
-On a GPU it uses XLS-R 300M's shape in bf16, and downloads nothing. On a CPU it uses base-960h, in fp32
-or with `--dtype bfloat16`, which also times our own fp32.
+On a GPU it uses XLS-R 300M's shape, or `--model w2v-bert`, in bf16, and downloads nothing. On a CPU it uses
+base-960h, in fp32 or with `--dtype bfloat16`, which also times our own fp32.
 """
 
 import argparse

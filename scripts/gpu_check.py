@@ -55,7 +55,8 @@ class Outcome:
 def plan(tiny: bool) -> list[list[Step]]:
     """Return the stages. Steps of one stage run at the same time, so a timed step has a stage to itself."""
     model = "--model=tiny" if tiny else "--model=xls-r"
-    training = ["-m", "benchmarks.training", model, "--rounds=1"]
+    w2v_bert = "--model=tiny-w2v-bert" if tiny else "--model=w2v-bert"
+    training = ["-m", "benchmarks.training", "--rounds=1"]
     training += ["--clips=100", "--warm_steps=1", "--steps=2"] if tiny else ["--clips=2500", "--steps=30"]
     transcribing = ["-m", "benchmarks.transcribe", "tiny" if tiny else "xls-r", "--recordings=1"]
     transcribing.append("--minutes=1" if tiny else "--minutes=60")
@@ -66,17 +67,24 @@ def plan(tiny: bool) -> list[list[Step]]:
         Step("Two ranks' tests", [*pytest, "tests/test_gpu.py", "-k", "two_ranks"], 0.22),
         Step("Compiled layers' tests", [*pytest, "tests/test_gpu.py", "-k", "losses"], 0.22),
     ]
-    compiled = [*training, "--no_peers", "--torch_compile_backend=" + ("eager" if tiny else "inductor")]
+    compiled = [
+        *training,
+        model,
+        "--no_peers",
+        "--torch_compile_backend=" + ("eager" if tiny else "inductor"),
+    ]
     return [
         [
             Step("The machine", ["-c", _DESCRIBE_MACHINE], 0.22),
             *(tests[:1] if tiny else tests),
-            Step("Train, kill, resume and transcribe", ["-m", "benchmarks.kill_and_resume", model], 0.26),
+            Step("Train, kill, resume and transcribe", ["-m", "benchmarks.kill_and_resume", model], 0.22),
+            Step("The default run", ["-m", "benchmarks.default_run", w2v_bert], 0.22),
         ],
-        [Step("Training speed, and a profile", [*training, "--profile"], 0.38)],
-        [Step("Decoding speed", transcribing, 0.13)],
-        [Step("The fast path's parts", ["-m", "benchmarks.parts", model], 0.07)],
-        [Step("Training speed with compiled layers", compiled, 0.16)],
+        [Step("Training speed, and a profile", [*training, model, "--profile"], 0.28)],
+        [Step("w2v-BERT's training speed", [*training, w2v_bert], 0.26)],
+        [Step("Decoding speed", transcribing, 0.09)],
+        [Step("The fast path's parts", ["-m", "benchmarks.parts", model], 0.05)],
+        [Step("Training speed with compiled layers", compiled, 0.1)],
     ]
 
 

@@ -16,6 +16,7 @@ def test_the_gpu_check_rehearsed_at_a_tiny_size(tmp_path):
     for expected in (
         "Going on from",
         "every step was taken once: yes",
+        "the layers were fine-tuned: yes",
         "baseline:",
         "Profile of",
         "pipeline",

@@ -2,17 +2,27 @@
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2ForCTC
+from transformers import (
+    AutoModelForCTC,
+    PreTrainedConfig,
+    SeamlessM4TFeatureExtractor,
+    Wav2Vec2BertConfig,
+    Wav2Vec2Config,
+    Wav2Vec2FeatureExtractor,
+)
 
 from benchmarks.common.corpora import LETTERS
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, make_tokenizer
+from klaam_pipeline.modeling.encoder_parts import W2V_BERT
 from klaam_pipeline.modeling.fast.onednn_linear import linear
 
-_XLS_R = {
+_XLS_R: dict[str, Any] = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
     "num_attention_heads": 16,
@@ -26,7 +36,12 @@ _XLS_R = {
     "mask_time_prob": 0.075,
 }
 _TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-SHAPES: dict[str, dict[str, Any]] = {"xls-r": _XLS_R, "tiny": _XLS_R | _TINY | {"conv_dim": [8] * 7}}
+SHAPES: dict[str, Callable[..., PreTrainedConfig]] = {
+    "xls-r": partial(Wav2Vec2Config, **_XLS_R),
+    "tiny": partial(Wav2Vec2Config, **_XLS_R | _TINY, conv_dim=[8] * 7),
+    "w2v-bert": Wav2Vec2BertConfig,  # whose defaults are w2v-BERT 2.0's
+    "tiny-w2v-bert": partial(Wav2Vec2BertConfig, **_TINY),
+}
 
 
 def find_model(name: str, scratch: Path) -> str:
@@ -34,17 +49,23 @@ def find_model(name: str, scratch: Path) -> str:
     if name not in SHAPES:
         return name
     vocabulary = build_vocabulary(LETTERS)
-    config = Wav2Vec2Config(vocab_size=len(vocabulary), **SHAPES[name])
+    config = SHAPES[name](vocab_size=len(vocabulary))
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes long to draw the weights
-        Wav2Vec2ForCTC(config).save_pretrained(scratch / name)
+        AutoModelForCTC.from_config(config).save_pretrained(scratch / name)
     torch.cuda.empty_cache()
     make_tokenizer(vocabulary).save_pretrained(scratch / name)
-    Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(scratch / name)
+    extractor = SeamlessM4TFeatureExtractor if config.model_type == W2V_BERT else Wav2Vec2FeatureExtractor
+    extractor(return_attention_mask=True).save_pretrained(scratch / name)
     return str(scratch / name)
 
 
 def training_flops(config: PreTrainedConfig, seconds: float) -> float:
     """Count the FLOPs of training on one clip. The frozen feature encoder runs forward only."""
+    if config.model_type == W2V_BERT:
+        frames = round(seconds * 50)
+        # Attention has four square matrices and the convolution three, beside two feed-forward blocks.
+        layer = 7 * config.hidden_size + 4 * config.intermediate_size + 2 * frames
+        return 2 * 3 * frames * config.hidden_size * config.num_hidden_layers * layer
     frames = round(seconds * 16_000)
     channels = 1
     frozen = 0

@@ -9,7 +9,14 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import AutoFeatureExtractor, Trainer, TrainingArguments, Wav2Vec2ForCTC, logging
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModelForCTC,
+    PreTrainedModel,
+    Trainer,
+    TrainingArguments,
+    logging,
+)
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from klaam_pipeline import audio
@@ -17,13 +24,13 @@ from klaam_pipeline.modeling.ctc.vocabulary import BLANK, encode
 from klaam_pipeline.modeling.devices import disable_cudnn_attention
 from klaam_pipeline.sampling.bucketing import Lengths
 
-Example = dict[str, Any]  # input_values and labels
+Example = dict[str, Any]  # the model's input, and labels
 Plan = list[list[int]]  # the rows of each batch
 
 
 @dataclass(frozen=True)
 class Stock:
-    model: Wav2Vec2ForCTC
+    model: PreTrainedModel
     extractor: Any
     vocabulary: Mapping[str, int]
 
@@ -32,7 +39,7 @@ class Stock:
         logging.set_verbosity_error()
         disable_cudnn_attention()  # as ours does; it would plan anew for each batch
         config = {"ctc_loss_reduction": "mean", "ctc_zero_infinity": True} | config
-        model, report = Wav2Vec2ForCTC.from_pretrained(
+        model, report = AutoModelForCTC.from_pretrained(
             name,
             vocab_size=len(vocabulary),
             pad_token_id=vocabulary[BLANK],
@@ -43,12 +50,14 @@ class Stock:
         )
         if "wav2vec2.masked_spec_embed" in report["missing_keys"]:  # it may be uninitialised memory
             torch.nn.init.uniform_(model.wav2vec2.masked_spec_embed)
-        model.freeze_feature_encoder()
+        if hasattr(model, "freeze_feature_encoder"):  # w2v-BERT has none
+            model.freeze_feature_encoder()
         return cls(model, AutoFeatureExtractor.from_pretrained(name), vocabulary)
 
     def example(self, samples: audio.Samples, text: str) -> Example:
-        values = self.extractor(samples, sampling_rate=audio.SAMPLE_RATE).input_values[0]
-        return {"input_values": values, "labels": torch.tensor(encode(text, self.vocabulary))}
+        name = self.model.main_input_name
+        values = self.extractor(samples, sampling_rate=audio.SAMPLE_RATE)[name][0]
+        return {name: values, "labels": torch.tensor(encode(text, self.vocabulary))}
 
     def trainer(self, examples: Mapping[int, Example], plan: Plan, folder: Path, **settings: Any) -> Trainer:
         on_gpu = torch.cuda.is_available()
@@ -78,7 +87,8 @@ class Collator:
     extractor: Any
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
-        inputs = [{"input_values": example["input_values"]} for example in examples]
+        name = self.extractor.model_input_names[0]
+        inputs = [{name: example[name]} for example in examples]
         labels = pad_sequence(
             [example["labels"] for example in examples], batch_first=True, padding_value=-100
         )

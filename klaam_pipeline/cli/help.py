@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from klaam_pipeline.config import help_groups
 from klaam_pipeline.config.constraints import Alternative, accepted_types, alternatives
+from klaam_pipeline.config.defaults import VARYING_KEYS
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import RECIPE_TYPES, Recipe
 from klaam_pipeline.config.training_arguments import DeclaredArguments
@@ -110,6 +111,8 @@ def _by_heading(settings: Iterable[Field[Any]]) -> dict[str, list[Field[Any]]]:
 
 def _describe(field: Field[Any]) -> str:
     description: str = field.metadata["help"]
+    if field.name in VARYING_KEYS:
+        return f"{description} (default: see plan)"
     if field.default is None or field.default is False:
         return description
     default = "on" if field.default is True else field.default

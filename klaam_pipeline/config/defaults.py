@@ -22,7 +22,7 @@ _MAX_STEP_SECONDS = 1200
 _MAX_CACHE_SHARE = 0.2  # of the free disk
 _ALWAYS_CACHED_HOURS = 1
 _EVALUATIONS = 10
-_EVALUATIONS_WHILE_TUNING = 4
+_EVALUATIONS_WHILE_TUNING = 3
 _EVAL_STEPS = (100, 2000)  # the least and the most
 _AVERAGED = 3
 
@@ -30,6 +30,13 @@ _AVERAGED = 3
 _CONSTANT_KEYS = ("model_name_or_path", "normalization", "drop_unclear", "auto_dev", "build_lm")
 _BEST_MODEL_KEYS = frozenset({"early_stopping_patience", "load_best_model_at_end", "metric_for_best_model"})
 _INTERVAL_KEYS = frozenset({"eval_strategy", "eval_steps", "save_strategy", "save_steps"})
+
+# The keys for which --help can state no one default.
+VARYING_KEYS = frozenset({
+    "adam_beta2", "adapter_mask_prob", "adapter_steps", "batch_seconds", "eval_strategy", "freeze_layers",
+    "gradient_accumulation_steps", "join_share", "learning_rate", "max_steps", "num_train_epochs",
+    "save_steps", "weight_decay",
+})  # fmt: skip
 
 Head = Literal["none", "other script", "arabic"]  # what a checkpoint's CTC head writes
 

@@ -239,7 +239,7 @@ class Recipe:
     freeze_feature_encoder: bool = setting(True, "freeze the convolutional feature encoder", FREEZING)
     freeze_layers: Count = setting(0, "freeze the lowest N transformer layers, and all below them", FREEZING)
     cache_frozen_layers: bool = setting(
-        False, "compute the output of the frozen layers once, and cache it on disk", FREEZING
+        False, "cache the frozen layers' output on disk; on for w2v-BERT where it pays", FREEZING
     )
     freeze_encoder_steps: Count = setting(0, "train only the head for the first N steps", FREEZING)
     adapter_steps: Count = setting(
@@ -272,8 +272,8 @@ class Recipe:
     )
     dtype: DType | None = setting(
         None,
-        "the precision; by default mixed precision on a GPU and float32 on a CPU; auto also uses bfloat16 "
-        "on a CPU that supports it",
+        "the precision; by default mixed precision on a GPU and float32 on a CPU; auto, which is w2v-BERT's "
+        "default, also uses bfloat16 on a CPU that supports it",
         HARDWARE,
     )
     fast_path: bool | None = setting(
@@ -365,11 +365,7 @@ class Recipe:
         if self.cache_frozen_layers:
             self._require_cacheable()
         self._require_consistent_selection()
-        if self.adapter_steps and self.classifies:
-            raise SettingError("adapter_steps is for a recogniser; use freeze_encoder_steps", "adapter_steps")
-        for key in ("label_column", "crop_seconds"):
-            if getattr(self, key) and not self.classifies:
-                raise SettingError(f"{key} is for a classifier; set task to classification too", key)
+        self._require_keys_of_task()
 
     def with_defaults(self, values: Mapping[str, Any]) -> "Recipe":
         """Return the recipe with these values for the keys that the user did not give."""
@@ -456,6 +452,13 @@ class Recipe:
         read_where(self.where)
         if read_balance(self.balance_by) and any(entry.balance_by for entry in self.train):
             raise SettingError("balance_by is also set on a corpus; keep one of the two", "balance_by")
+
+    def _require_keys_of_task(self) -> None:
+        if self.adapter_steps and self.classifies:
+            raise SettingError("adapter_steps is for a recogniser; use freeze_encoder_steps", "adapter_steps")
+        for key in ("label_column", "crop_seconds"):
+            if getattr(self, key) and not self.classifies:
+                raise SettingError(f"{key} is for a classifier; set task to classification too", key)
 
     def _require_cacheable(self) -> None:
         if not (self.freeze_layers or self.adapter_steps):

@@ -135,16 +135,18 @@ class DeclaredArguments:
         2, "keep the newest N checkpoints and the best; 0 keeps all", OUTPUT
     )
     resume_from_checkpoint: str | None = setting(None, "a checkpoint folder to resume from, or last", OUTPUT)
-    load_best_model_at_end: bool = setting(False, "end with the best model instead of the last", OUTPUT)
+    load_best_model_at_end: bool = setting(
+        False, "end with the best model; on if the run chooses when to evaluate", OUTPUT
+    )
     metric_for_best_model: str | None = setting(
-        None, "the metric that picks the best model, such as cer or loss; by default wer or accuracy", OUTPUT
+        None, "the metric that picks the best model, such as wer, cer, accuracy or loss", OUTPUT
     )
 
     max_steps: _MaxSteps | Literal[-1] = setting(
-        -1, "the number of optimiser steps; -1 trains for num_train_epochs", OPTIMIZER
+        -1, "the number of optimiser steps, over all stages", OPTIMIZER
     )
-    num_train_epochs: _Epochs = setting(3.0, "the number of epochs, unless max_steps is set", OPTIMIZER)
-    learning_rate: _LearningRate = setting(3e-4, "the peak learning rate; 5e-5 for a classifier", OPTIMIZER)
+    num_train_epochs: _Epochs = setting(3.0, "the number of epochs, in place of max_steps", OPTIMIZER)
+    learning_rate: _LearningRate = setting(3e-4, "the peak learning rate", OPTIMIZER)
     warmup_steps: NonNegative = setting(
         0.1, f"the steps of learning rate warmup; {_STEPS_OR_FRACTION}", OPTIMIZER
     )

@@ -55,9 +55,7 @@ class ClipSet:
     max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
     crop_seconds: float | None = None  # the most of a clip that the model hears at once
     offsets: Counts | None = None  # the first sample of each row, where the rows are windows of clips
-    joins: Joins | None = (
-        None  # where the rows are joined clips; the columns are then each row's first clip's
-    )
+    joins: Joins | None = None  # if the rows are joined clips; a row has its first clip's columns
 
     @property
     def unjoined(self) -> "ClipSet":

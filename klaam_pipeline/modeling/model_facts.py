@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from klaam_pipeline.config.defaults import KNOWN_MODELS, Head, ModelFacts
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import convolved_frames, w2v_bert_frames, wav2vec2_frames
-from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, require_model
+from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, has_any_file, require_model
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
 from klaam_pipeline.sampling.windows import Counts
 from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
@@ -106,12 +105,12 @@ def _script_of_head(vocabulary: dict[str, Any], script: str) -> Head:
 
 def _read_json(name: str, file_name: str) -> dict[str, Any]:
     """Return one of a model's files, or nothing if it has no such file."""
+    if not has_any_file(name, [file_name]):
+        return {}
     folder = Path(expand_home(name))
     try:
         file = folder / file_name if folder.is_dir() else Path(hf_hub_download(name, file_name))
-        return dict(json.loads(file.read_bytes())) if file.exists() else {}
-    except RemoteEntryNotFoundError:
-        return {}
+        return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         cause = str(error).partition("\n")[0]
         unreadable = InputError(f"{name}: cannot be loaded ({file_name}: {cause}); download or copy it again")

@@ -42,10 +42,9 @@ def with_remaining_defaults(recipe: Recipe, size: RunSize, earlier: RunSettings 
         choices = gather_object([size.with_defaults(recipe).defaults])
         # The ranks can differ only in their free disk.
         return recipe.with_defaults(min(choices, key=lambda chosen: bool(chosen.get("cache_frozen_layers"))))
+    # The run may have fewer ranks now.
     accumulation, left_over = divmod(earlier.batches_per_step, size.machine.world_size)
-    if (
-        "gradient_accumulation_steps" in earlier.defaults and not left_over
-    ):  # the run may have fewer ranks now
+    if "gradient_accumulation_steps" in earlier.defaults and not left_over:
         return recipe.with_defaults({"gradient_accumulation_steps": accumulation})
     return recipe
 

@@ -59,9 +59,8 @@ class LanguageModelStage:
         self._has_lm_text = bool(recipe.lm_text)
         self._text = LMText(recipe) if recipe.build_lm else None
         self._dev: Sequence[ClipSet] = ()
-        self.dev_rows: frozenset[int] = (
-            frozenset()
-        )  # of the dev corpora, end to end, whose emissions it needs
+        # The rows of the dev corpora, laid end to end, whose emissions it needs.
+        self.dev_rows: frozenset[int] = frozenset()
         if self._text and (reason := beam_search.missing_decoder()):
             self._give_up(reason)
 
@@ -127,7 +126,8 @@ class LanguageModelStage:
         rows = {row for row in self.dev_rows if targets[row] in shared}
         if rows:
             logger.info(
-                "%s dev clips have a training clip's text; they flatter the language model, and do not tune it",
+                "%s dev clips have a training clip's text, so they flatter the language model and do not "
+                "tune it",
                 f"{len(rows):,}",
             )
         return rows

@@ -319,9 +319,8 @@ class SpeechTrainer(TrainerWithHooks):
         step = self.state.global_step
         if self.args.load_best_model_at_end and not self.is_in_train:
             step = self.state.best_global_step or step  # the model holds that step's weights now
-        cached_layers = self._stages.cached_at(
-            max(self.state.global_step - 1, 0)
-        )  # no step has changed these
+        latest_step = max(self.state.global_step - 1, 0)
+        cached_layers = self._stages.cached_at(latest_step)  # no step has changed these layers
         return self.validator(
             self.model,
             self.args,

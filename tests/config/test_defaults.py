@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import fields
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,8 @@ from klaam_pipeline.config import defaults
 from klaam_pipeline.config.defaults import KNOWN_MODELS, ModelFacts
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.machine import Machine
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.training_arguments import DeclaredArguments
 from klaam_pipeline.modeling.model_facts import describe_model
 from tests.making import LETTERS, tiny_model
 
@@ -129,7 +132,7 @@ def test_dev_is_scored_as_training_goes_unless_the_user_says_when():
     chosen = choose()
     assert chosen["eval_strategy"] == "steps"
     assert chosen["load_best_model_at_end"]
-    assert chosen["max_steps"] - chosen["adapter_steps"] > 3 * chosen["eval_steps"]
+    assert chosen["max_steps"] - chosen["adapter_steps"] > 2 * chosen["eval_steps"]
     assert choose("--eval_strategy=no")["average_checkpoints"] is None
     assert "load_best_model_at_end" not in choose("--save_strategy=no")
 
@@ -149,7 +152,8 @@ def test_a_checkpoints_head_is_read_from_its_small_files(tmp_path, settings, hea
 
 
 def test_plan_shows_the_choice_without_torch_or_a_download(tiny_recipe, tmp_path):
-    program = "import sys; from klaam_pipeline.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    program = "import sys; from klaam_pipeline.cli import main; main(sys.argv[1:]); "
+    program += "assert 'torch' not in sys.modules"
     flags = [f"--dataset_name={tiny_recipe.with_name('large')}", f"--cache_dir={tmp_path}", "--use_cpu"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "PYTHONPATH": ":".join(sys.path)}
     command = [sys.executable, "-c", program, "plan", *flags, "--preprocessing_num_workers=1"]
@@ -179,3 +183,11 @@ def test_forty_minutes_of_real_speech_plan_enough_steps_to_learn(real_data, cli,
     corpus = real_data / "arabic/commonlanguage/train.tsv"
     _, printed, _ = cli("plan", f"--dataset_name={corpus}", f"--cache_dir={tmp_path}", "--json")
     assert json.loads(printed)["steps"] >= 2000
+
+
+@pytest.mark.parametrize("model", [*KNOWN_MODELS.values(), ARABIC_W2V_BERT])
+def test_help_states_no_default_that_the_table_replaces(model):
+    chosen = choose(model=model)["defaults"]
+    stated = {field.name: field.default for field in [*fields(Recipe), *fields(DeclaredArguments)]}
+    replaced = {key for key, value in chosen.items() if stated[key] not in (value, None, False)}
+    assert replaced <= defaults.VARYING_KEYS

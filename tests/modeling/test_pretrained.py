@@ -8,12 +8,16 @@ from threading import Thread
 from types import SimpleNamespace
 
 import pytest
+import torch
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import HubUnreachableError, InputError
 from klaam_pipeline.format_version import NewerFormatError
 from klaam_pipeline.modeling import pretrained
+from klaam_pipeline.modeling.ctc.setup import load_checkpoint
+from klaam_pipeline.modeling.model_facts import describe_model
 from tests.hub.server import Hub, Repo
 from tests.making import write
 
@@ -154,3 +158,43 @@ def test_model_config_with_a_value_of_the_wrong_type(tiny_model):
     edit_config("model", hidden_size="wide")
     with pytest.raises(InputError, match=r"cannot be loaded.*hidden_size"):
         load("model")
+
+
+@pytest.mark.parametrize("fault", [(503, {}), (500, {}), (429, {}), (403, {}), "drop"])
+@pytest.mark.parametrize("file", ["vocab.json", "tokenizer_config.json"])
+def test_a_passing_hub_error_does_not_lose_a_trained_head(hub, fault, file):
+    recipe = Recipe(model_name_or_path="owner/tiny")
+    hub.fault = lambda _, path: fault if path.endswith(file) else None
+    with pytest.raises(HubUnreachableError, match=f"{file} is not cached, and cannot be downloaded"):
+        load_checkpoint(recipe)
+    hub.fault = lambda _, path: None
+    assert "A" in load_checkpoint(recipe).head_rows
+
+
+def test_a_mirrors_plain_404_is_a_missing_file(hub):
+    files = hub.repos["model", "owner/tiny"].files
+    hub.fault = lambda _, path: (404, {}) if "/resolve/" in path and Path(path).name not in files else None
+    assert "A" in load_checkpoint(Recipe(model_name_or_path="owner/tiny")).head_rows
+    assert describe_model("owner/tiny").head == "other script"
+    del files["vocab.json"]
+    hub.repos["model", "owner/headless"] = Repo(private=False, files=files)
+    assert describe_model("owner/headless").head == "none"
+
+
+def test_a_damaged_vocabulary_does_not_lose_a_trained_head(tiny_model):
+    shutil.copytree(tiny_model, "model")
+    write(Path("model/vocab.json"), '{"<pad>": 0, "A"')
+    with pytest.raises(InputError, match="tokenizer"):
+        load_checkpoint(Recipe(model_name_or_path="model"))
+
+
+def test_a_model_without_safetensors_is_downloaded_once(hub, tiny_model, monkeypatch):
+    files = hub.repos["model", "owner/tiny"].files
+    torch.save(load(str(tiny_model)).state_dict(), "weights.bin")
+    files["pytorch_model.bin"] = Path("weights.bin").read_bytes()
+    del files["model.safetensors"]
+    started = []
+    start = Thread.start
+    monkeypatch.setattr(Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
+    assert load("owner/tiny").config.hidden_size == 32
+    assert not [name for name in started if "conversion" in name]

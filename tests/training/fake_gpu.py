@@ -93,7 +93,7 @@ def backward(loss):
                 sums[place] = sums[place] + result if place in sums else result
 
 
-def train_on_fake_gpu(recipe, folder, flags):
+def train_on_fake_gpu(recipe, folder, flags, *, has_flash_attention=True):
     """Return the waits from the end of step 1 to the end of step 2, and the operations of the whole run."""
     trainer = trainer_for(recipe, folder, "--use_cpu", "--save_strategy=no", *flags)
     waits_by_step = []
@@ -119,7 +119,7 @@ def train_on_fake_gpu(recipe, folder, flags):
         patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         patch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
         patch.setattr(torch.nn.functional, "ctc_loss", ctc_loss)
-        patch.setattr(encoder, "has_flash_attention", lambda *_: True)
+        patch.setattr(encoder, "has_flash_attention", lambda *_: has_flash_attention)
         patch.setattr(trainer.accelerator, "backward", backward)
         with FakeTensorMode(allow_non_fake_inputs=True), FakeGpu() as gpu:
             _move_parameters(trainer.model)

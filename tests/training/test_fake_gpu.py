@@ -36,3 +36,9 @@ def test_a_tensor_that_is_left_on_the_host_raises(tiny_recipe, tmp_path, monkeyp
     monkeypatch.setattr("klaam_pipeline.training.trainer.upload", lambda values, _: torch.as_tensor(values))
     with pytest.raises(RuntimeError, match="devices"):
         train_on_fake_gpu(tiny_recipe, tmp_path, FLAGS)
+
+
+def test_a_t4_attends_in_one_padded_call(tiny_recipe, tmp_path):
+    waits, operations = train_on_fake_gpu(tiny_recipe, tmp_path, FLAGS, has_flash_attention=False)
+    assert waits == ["a tensor is read"]
+    assert "index_copy" in operations

@@ -195,3 +195,11 @@ def test_peak_memory_counts_what_is_alive_at_once():
             (kept + 1).view(2, -1).mul_(2).exp()
 
     assert host_memory.peak_bytes(compute) == 2 * kept.nbytes
+
+
+def test_steps_that_only_find_the_fp16_loss_scale_are_no_divergence(tiny_recipe, tmp_path, caplog):
+    trainer = trainer_for(tiny_recipe, tmp_path, "--max_steps=2", "--use_cpu")
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    trainer.model.lm_head.weight.register_hook(lambda gradient: gradient * math.inf)
+    assert trainer.fit()["train_skipped_steps"] == 2
+    assert "Every step went into finding fp16's loss scale" in caplog.text

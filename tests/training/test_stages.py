@@ -175,3 +175,10 @@ def test_empty_transcripts_fail_a_run_only_if_its_length_was_a_default(
         run_recipe(unsized, tmp_path / "chosen", *flags)
     assert (tmp_path / "chosen/model.safetensors").exists()
     assert (tmp_path / "chosen/report.html").exists()
+
+
+def test_the_encoder_cannot_gain_a_rate_of_its_own_on_resuming(tiny_recipe, tmp_path):
+    run_recipe(tiny_recipe, tmp_path, "--use_cpu", callbacks=[SendSigterm(2)])
+    flags = ["--use_cpu", "--encoder_learning_rate=1e-5", "--resume_from_checkpoint=last"]
+    with pytest.raises(InputError, match="encoder_learning_rate was not set and is 1e-05; undo that"):
+        run_recipe(tiny_recipe, tmp_path, *flags)

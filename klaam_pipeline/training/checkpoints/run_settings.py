@@ -81,14 +81,11 @@ def collect_settings(
     vocabulary: Sequence[str],
     augmentation: Augmentation,
     commits: dict[str, str],
-    earlier: RunSettings | None = None,
 ) -> RunSettings:
     """Return the settings in effect. Call this before the schedule is applied to `args`."""
-    # A resume by the run's recipe.yaml gives every key, and the original command still needs the defaults.
-    defaults = earlier.defaults | recipe.defaults if earlier else recipe.defaults
     return RunSettings(
         values=_as_stored(_arguments_in_effect(recipe, args) | _recipe_keys(recipe)),
-        defaults=defaults,
+        defaults=recipe.defaults,
         rules_version=RULES_VERSION,
         batches_per_step=args.world_size * args.gradient_accumulation_steps,
         sharded=fsdp.is_sharded(args),

@@ -23,13 +23,8 @@ _Batch = TypeVar("_Batch")
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
-def make_loader(
-    batches: Dataset[_Batch], plan: Iterable[Any], args: TrainingArguments, *, keep_workers: bool = False
-) -> DataLoader[_Batch]:
-    """Return a loader that yields one batch for each item of `plan`.
-
-    With `keep_workers`, its workers wait for the next pass over it, until the loader is dropped.
-    """
+def make_loader(batches: Dataset[_Batch], plan: Iterable[Any], args: TrainingArguments) -> DataLoader[_Batch]:
+    """Return a loader that yields one batch for each item of `plan`."""
     worker_options = {}
     if args.dataloader_num_workers:  # DataLoader refuses these without workers
         start_method = getattr(args, "dataloader_multiprocessing_context", None) or START_METHOD
@@ -37,7 +32,6 @@ def make_loader(
             "prefetch_factor": args.dataloader_prefetch_factor,
             "multiprocessing_context": start_method,
             "worker_init_fn": _set_up_worker,
-            "persistent_workers": keep_workers,
         }
     return _Loader(
         batches,

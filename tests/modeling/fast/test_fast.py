@@ -13,7 +13,7 @@ from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.fast import encoder, onednn_linear, packed_attention
 from klaam_pipeline.modeling.fast.cpu_dropout import dropout
 from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder
-from klaam_pipeline.modeling.fast.packed_attention import Packing, attend_packed
+from klaam_pipeline.modeling.fast.packed_attention import Packing, _in_one_padded_call, attend_packed
 from klaam_pipeline.training.runtime.host_memory import peak_bytes
 from tests import making
 
@@ -190,7 +190,9 @@ def test_the_flash_kernel_accepts_the_call_on_shapes_alone():
         torch.empty(1, 4, 30, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)
     )
     edges = torch.empty(3, dtype=torch.int32, device="meta")
-    packing = Packing(frames=[10, 20], edges=edges, longest=20, in_one_kernel=True)
+    packing = Packing(
+        frames=[10, 20], edges=edges, longest=20, valid=None, valid_indices=None, in_one_kernel=True
+    )
     output, _ = attend_packed(None, query, key, value, packing, dropout=0.1, scaling=0.125)
     output.sum().backward()
     assert output.shape == (30, 4, 64)
@@ -322,3 +324,20 @@ def test_the_pass_reads_no_value_back_from_the_device(tmp_path, monkeypatch, var
             hidden = encoder.run_layers(parts, hidden, frames, first_layer=0)
         hidden.sum().backward()
         assert hidden.shape[:2] == time_mask.shape
+
+
+def test_one_padded_call_attends_as_clip_by_clip_does():
+    frames = [3, 7, 1]
+    valid = torch.arange(7) < torch.tensor(frames)[:, None]
+    indices = valid.flatten().nonzero()[:, 0]
+    packing = Packing(
+        frames=frames, edges=None, longest=7, valid=valid, valid_indices=indices, in_one_kernel=False
+    )
+    torch.manual_seed(0)
+    parts = torch.randn(3, sum(frames), 2, 4, requires_grad=True)  # query, key and value
+    padded = _in_one_padded_call(*parts, packing, 0.0, 0.5)
+    looped, _ = attend_packed(None, *parts.transpose(1, 2)[:, None], packing, dropout=0.0, scaling=0.5)
+    torch.testing.assert_close(padded, looped)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(output.square().sum(), parts) for output in (padded, looped))
+    )

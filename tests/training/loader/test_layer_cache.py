@@ -34,14 +34,14 @@ def recipe(tiny_recipe, tmp_path):
 def computed(monkeypatch):
     """The number of clips in each shard that is computed. Shards are small here."""
     counts = []
-    compute = layer_cache.LayerCache._compute
+    write = layer_cache.LayerCache._write
 
-    def compute_and_count(cache, shard):
-        compute(cache, shard)
+    def write_and_count(cache, shard, outputs):
+        write(cache, shard, outputs)
         counts.append(len(shard.rows))
 
     monkeypatch.setattr(layer_cache, "_MEAN_SHARD_CLIPS", 4)
-    monkeypatch.setattr(layer_cache.LayerCache, "_compute", compute_and_count)
+    monkeypatch.setattr(layer_cache.LayerCache, "_write", write_and_count)
     return counts
 
 
