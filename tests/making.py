@@ -68,15 +68,15 @@ def spoken(text, rng):
     return np.concatenate([piece for letter in tones for piece in (letter, np.zeros(900, np.float32))])
 
 
-def spelling_corpus(folder, clips, seed):
-    """One long recording for each split."""
+def spelling_corpus(folder, clips, seed, closing_samples=0):
+    """One long recording for each split. Each clip ends with `closing_samples` of silence."""
     rng = np.random.default_rng(seed)
     for split, count in clips.items():
         pieces, rows = [], []
         for number in range(count):
             text = sentence(rng, rng.integers(1, 4))
             start = sum(map(len, pieces)) / 16_000
-            pieces.append(spoken(text, rng))
+            pieces.append(np.pad(spoken(text, rng), (0, closing_samples)))
             end = sum(map(len, pieces)) / 16_000
             id = f"{folder.name}-{split}-{number}"
             rows.append({"id": id, "audio": f"{split}.wav", "start": start, "end": end, "text": text})

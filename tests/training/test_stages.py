@@ -11,7 +11,7 @@ from klaam_pipeline.config import defaults
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.training.runtime.memory_probe import MemoryProbe
-from tests.making import read_rows, tiny_model, write
+from tests.making import read_rows, spelling_corpus, tiny_model, write
 from tests.training.running import (
     Job,
     SendSigterm,
@@ -40,13 +40,22 @@ def recipe(tiny_recipe, encoder, tiny_model):
 
 
 @pytest.fixture(scope="module")
-def learnt(recipe, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("learnt")
-    flags = ["--max_steps=400", "--learning_rate=1e-2", "--encoder_learning_rate=1e-3", "--batch_seconds=8"]
-    run_recipe(
-        recipe, folder, *flags, "--adapter_mask_prob=0", "--mask_time_prob=0", "--no_build_lm", "--use_cpu"
-    )
-    return folder
+def learnt(encoder, tmp_path_factory):
+    """A run on sentences that end with a pause."""
+    root = tmp_path_factory.mktemp("learnt")
+    corpus = spelling_corpus(root / "corpus", {"train": 120, "dev": 12}, seed=0, closing_samples=4000)
+    flags = [f"--dataset_name={corpus}", f"--model={encoder}", f"--cache_dir={root}", "--max_steps=600"]
+    flags += ["--learning_rate=1e-2", "--encoder_learning_rate=1e-3", "--batch_seconds=8", "--no_build_lm"]
+    flags += ["--adapter_mask_prob=0", "--mask_time_prob=0", "--preprocessing_num_workers=1", "--use_cpu"]
+    run_recipe(None, root / "run", *flags)
+    return root / "run"
+
+
+class Mute(transformers.TrainerCallback):
+    """Makes the model emit only blanks, as a new head does."""
+
+    def on_train_begin(self, *_, model, **__):
+        model.lm_head.bias.data[model.config.pad_token_id] = 30
 
 
 def assert_same_weights(folder, other, tolerance=0.0):
@@ -127,7 +136,8 @@ def test_a_default_run_is_scored_as_it_goes_and_ends_with_its_best_weights(learn
     assert results["eval_cer"] < 0.1
 
 
-def test_plain_transformers_computes_our_loss(learnt, recipe):
+def test_plain_transformers_computes_our_loss(learnt):
+    recipe = learnt / "recipe.yaml"
     model = transformers.AutoModelForCTC.from_pretrained(learnt, ctc_loss_reduction="sum")
     processor = transformers.AutoProcessor.from_pretrained(learnt)
     texts = [text for corpus in load_data(load_recipe(recipe))[1] for text in corpus.targets]
@@ -140,14 +150,11 @@ def test_plain_transformers_computes_our_loss(learnt, recipe):
     )
 
 
-def test_a_plain_pipeline_puts_a_space_between_joined_clips(learnt, recipe):
+def test_a_plain_pipeline_puts_a_space_between_joined_clips(learnt):
     recognise = transformers.pipeline("automatic-speech-recognition", model=str(learnt), device="cpu")
-    clips = dev_clips(recipe)[:4]
-    rows = read_rows(learnt / "hypotheses.jsonl")[:4]
-    assert (
-        len(recognise(np.concatenate(clips))["text"].split())
-        >= sum(len(row["text"].split()) for row in rows) - 1
-    )
+    joined = recognise(np.concatenate(dev_clips(learnt / "recipe.yaml")[:5]))["text"]
+    references = [row["references"][0] for row in read_rows(learnt / "hypotheses.jsonl")[:5]]
+    assert len(joined.split()) == len(" ".join(references).split())
 
 
 def test_a_default_batch_that_does_not_fit_is_divided(recipe, tmp_path, monkeypatch):
@@ -167,12 +174,12 @@ def test_empty_transcripts_fail_a_run_only_if_its_length_was_a_default(
     recipe, tmp_path, monkeypatch, caplog, scoring
 ):
     unsized = write(tmp_path / "recipe.yaml", recipe.read_text().replace("max_steps: 4\n", ""))
-    flags = ["--learning_rate=3e-2", "--logging_steps=2", "--mask_time_prob=0.9", "--use_cpu", *scoring]
-    assert run_recipe(unsized, tmp_path / "given", *flags, "--max_steps=12").finished
+    flags = ["--logging_steps=2", "--use_cpu", *scoring]
+    assert run_recipe(unsized, tmp_path / "given", *flags, "--max_steps=6", callbacks=[Mute()]).finished
     assert "train longer" in caplog.text
-    monkeypatch.setattr(defaults, "_stage_steps", lambda *_: (10, 2))
+    monkeypatch.setattr(defaults, "_stage_steps", lambda *_: (4, 2))
     with pytest.raises(InputError, match="train longer"):
-        run_recipe(unsized, tmp_path / "chosen", *flags)
+        run_recipe(unsized, tmp_path / "chosen", *flags, callbacks=[Mute()])
     assert (tmp_path / "chosen/model.safetensors").exists()
     assert (tmp_path / "chosen/report.html").exists()
 
