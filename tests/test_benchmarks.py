@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import Wav2Vec2Config, Wav2Vec2Model
+from transformers import AutoModel, Wav2Vec2Model
 
 from benchmarks.bucketing import read_lengths
 from benchmarks.common.corpora import draw_lengths
@@ -104,10 +104,19 @@ def test_the_built_in_lengths_are_like_the_real_ones(real_data):
 def test_the_count_of_flops_agrees_with_torchs():
     # torch counts the backward pass of a grouped convolution as if it had one group.
     plain = {"layerdrop": 0.0, "mask_time_prob": 0.0, "num_conv_pos_embedding_groups": 1}
-    config = Wav2Vec2Config(**SHAPES["xls-r"] | plain)
+    config = SHAPES["xls-r"](**plain)
     with torch.device("meta"):
         model = Wav2Vec2Model(config).train()
     model.freeze_feature_encoder()
     with FlopCounterMode(display=False) as counter:
         model(torch.empty(1, 160_000, device="meta")).last_hidden_state.sum().backward()
     assert training_flops(config, 10) == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_the_count_of_w2v_berts_flops_agrees_with_torchs():
+    config = SHAPES["w2v-bert"](layerdrop=0.0, mask_time_prob=0.0, conv_depthwise_kernel_size=1)
+    with torch.device("meta"):
+        model = AutoModel.from_config(config).train()
+    with FlopCounterMode(display=False) as counter:
+        model(torch.empty(1, 500, 160, device="meta")).last_hidden_state.sum().backward()
+    assert training_flops(config, 10) == pytest.approx(counter.get_total_flops(), rel=0.06)

@@ -109,6 +109,8 @@ _MMS = _Row(learning_rate=1e-3, on_cpu=_Length(5, 500), on_gpu=_Length(10, 1000)
 _BASE_960H = replace(
     _WAV2VEC2,
     learning_rate=2e-4,
+    step_seconds=12,
+    on_cpu=_Length(5, 500),
     keys={"num_hidden_layers": 8, "adam_beta2": 0.98, "layerdrop": 0.0},
 )
 _BASE_960H_FACTS = ModelFacts(layers=12, width=768, attention_heads=12, head="other script")
@@ -234,6 +236,8 @@ def _step_batches(recipe: Recipe, machine: Machine) -> int:
 
 def _table_step_seconds(row: _Row, hours: float) -> float:
     """Return the audio in one step, over all ranks, to the nearest 10 s."""
+    if hours <= _SMALL_CORPUS_HOURS:
+        return row.step_seconds
     grown = round(_Row.step_seconds * math.sqrt(hours / _SMALL_CORPUS_HOURS), -1)
     return min(max(grown, row.step_seconds), _MAX_STEP_SECONDS)
 

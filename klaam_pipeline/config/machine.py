@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import joblib
-
 _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # on Linux, and under WSL
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -27,6 +25,8 @@ class Machine:
 
     @property
     def cpu_cores(self) -> int:
+        import joblib  # it imports numpy, which --help does without
+
         return joblib.cpu_count(only_physical_cores=True)
 
     @property

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from transformers import TrainerCallback, TrainingArguments, set_seed
+from transformers import IntervalStrategy, TrainerCallback, TrainingArguments, set_seed
 
 from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.config.recipe import Recipe
@@ -108,7 +108,7 @@ def build_trainer(
     check_gain(recipe, featurizer)
 
     train, evaluation = load_data(recipe)
-    _require_scorable(evaluation, args)
+    _require_scorable(evaluation, recipe, args)
     augmentation = Augmentation.of(recipe)
     train, left_out = select_trainable(train, recipe, featurizer.count_frames)
     earlier = earlier_settings(folder, recipe)
@@ -258,7 +258,7 @@ def _require_transcripts(result: TrainingRun, recipe: Recipe) -> None:
         f"{result.output_dir}: is saved, but after {result.step:,} steps {empty:.0%} of its transcripts are "
         "empty; train longer, with a larger --max_steps and --resume_from_checkpoint last"
     )
-    if "max_steps" in recipe.defaults and not recipe.given & {"max_steps", "num_train_epochs"}:
+    if recipe.defaults.get("max_steps", -1) > 0 and not recipe.given & {"max_steps", "num_train_epochs"}:
         raise InputError(message)
     logger.warning("%s", message)
 
@@ -298,8 +298,15 @@ def _hub_repository(recipe: Recipe, folder: Path) -> Repository | None:
     )
 
 
-def _require_scorable(evaluation: Sequence[ClipSet], args: TrainingArguments) -> None:
-    if not evaluation and (args.eval_strategy != "no" or args.eval_on_start):
+def _require_scorable(evaluation: Sequence[ClipSet], recipe: Recipe, args: TrainingArguments) -> None:
+    """Refuse to evaluate without dev clips. A run that was to find its own goes on unscored instead."""
+    if evaluation or (args.eval_strategy == "no" and not args.eval_on_start):
+        return
+    if not recipe.finds_dev:
         raise InputError(
             "evaluation is asked for, but there is no dev split; list a corpus under eval in a recipe"
         )
+    logger.warning("Evaluation is asked for, but there are no dev clips, so the run is unscored")
+    args.eval_strategy = IntervalStrategy.NO
+    args.eval_on_start = False
+    args.load_best_model_at_end = False

@@ -29,6 +29,7 @@ def recipe(tmp_path_factory):
     corpus(root / "short", [(2, "نعم")] * 90)
     corpus(root / "long", [(18, "لا")] * 20)
     lists = "train:\n- {path: short, probability: 0.5}\n- {path: long, probability: 0.5}"
+    lists += "\neval: []\njoin_share: 0"
     return write(
         root / "r.yaml", f"{lists}\ndata_root: {root}\ncache_dir: {root}\nbatch_seconds: 36\nmax_steps: 500"
     )
@@ -69,7 +70,7 @@ def test_plan_prints_per_cent_without_loading_torch(recipe):
 
 def test_clips_that_cannot_be_learnt_are_left_out_by_name(tmp_path, caplog):
     # Half a second has 24 frames.
-    corpus(tmp_path / "c", [(0.5, "اب" * 12), (0.5, "اب" * 11 + "سس"), (1, "<UNK> ...")])
+    corpus(tmp_path / "c", [(0.5, "اب" * 12), (0.5, "اب" * 11 + "سس"), (1, "(موسيقى) ...")])
     recipe = load_recipe(None, [f"--dataset_name={tmp_path}/c", f"--cache_dir={tmp_path}"])
     (kept,), left_out = select_trainable(load_data(recipe)[0], recipe, wav2vec2_frames)
     assert kept.clips["id"][:] == ["train0"]

@@ -167,7 +167,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, name):
         if name not in self.repo.files:
-            return self.refuse(404, "EntryNotFound")
+            # With the commit, the client caches that the file is missing.
+            return self.send({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.repo.commit})
         content = self.repo.files[name]
         if self.command == "GET":
             self.server.downloads.append(name)

@@ -82,11 +82,18 @@ def test_interrupted_run_refuses_a_changed_setting(stored, cli):
     assert "adam_beta2 was 0.98 and is 0.9" in logged
 
 
+def with_keys_of(earlier, now):
+    """Return today's metrics without the keys that a later release added."""
+    if not isinstance(earlier, dict):
+        return now
+    return {key: with_keys_of(value, now[key]) for key, value in earlier.items()}
+
+
 def test_tuned_weights_give_the_stored_metrics(stored, cli):
     pytest.importorskip("flashlight.lib.text")
     assert cli("evaluate", "prepared", "--model=finished", "--lm=lm.arpa", "--output_dir=again")[0] == 0
     metrics, earlier = read_json("again/metrics.json"), read_json("evaluation/metrics.json")
-    assert {key: metrics[key] for key in earlier} == earlier
+    assert with_keys_of(earlier, metrics) == earlier
     assert metrics["lm"]["tuned_on_these_clips"]
     assert read_rows(Path("again/hypotheses.jsonl")) == read_rows(Path("evaluation/hypotheses.jsonl"))
 

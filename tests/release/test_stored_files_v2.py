@@ -153,7 +153,7 @@ def test_named_checkpoint_brings_its_defaults(cli, flags):
     [
         ("defaults", "--normalization=spoken", "normalization was default and is spoken"),
         ("defaults", "--join_share=0.5", "join_share was 0 and is 0.5"),
-        ("defaults", "--max_train_samples=4", "train corpus prepared has other clips"),
+        ("defaults", "--max_train_samples=4", "max_train_samples was not set and is 4"),
         ("defaults", "--vocabulary_file=letters.txt", "the vocabulary gains ظ and loses nothing"),
         ("spoken", "--task=classification", "task was recognition and is classification"),
     ],
@@ -167,7 +167,7 @@ def test_interrupted_run_refuses_a_change(cli, name, flag, message):
 
 @pytest.mark.parametrize("command", [original_command, own_recipe_command])
 @pytest.mark.parametrize("name", CORRECTED)
-def test_run_goes_on_under_corrected_rules_and_says_so_once(cli, caplog, name, command):
+def test_run_goes_on_under_corrected_rules_and_says_so_once(cli, caplog, capsys, name, command):
     folder = Path("interrupted", name)
     (released,) = find_checkpoints(FIXTURES / folder)
     assert "train-0" in (folder / "left_out.jsonl").read_text(encoding="utf-8")
@@ -184,6 +184,7 @@ def test_run_goes_on_under_corrected_rules_and_says_so_once(cli, caplog, name, c
     weights = load_file(checkpoint / "model.safetensors")
     torch.testing.assert_close(weights, load_file(released / "model.safetensors"), rtol=0, atol=6e-4)
 
+    capsys.readouterr()
     code, _, logged = cli(*command(name))
     assert code == 0, logged
     assert NOTICE not in logged

@@ -110,7 +110,9 @@ def test_pushed_shards_are_planned_without_their_audio(loopback_hub, flags, cli,
     size = sum(map(len, loopback_hub.repos["dataset", "me/clips"].files.values()))
     assert loopback_hub.bytes_sent < 0.1 * size
 
-    batches = load(trainer_for(None, tmp_path / "run", *flags("me/clips", "--num_train_epochs=1")))
+    batches = load(
+        trainer_for(None, tmp_path / "run", *flags("me/clips", "--num_train_epochs=1", "--join_share=0"))
+    )
     expected = [
         (clip["id"], clip["text"], len(audio.from_flac(clip["audio"]["bytes"])) / 16_000) for clip in clips
     ]
@@ -345,3 +347,16 @@ def test_a_damaged_cache_is_fetched_again(layout, flags, tmp_path):
     for file, size in zip(files, cycle([0, 3, 200, -9])):
         file.write_bytes(file.read_bytes()[:size])
     assert load(trainer_for(None, tmp_path / "second", *settings)) == expected
+
+
+def test_streamed_clips_are_joined_in_pairs_and_each_is_still_heard_once(flags, tmp_path):
+    corpus = write_shards(tmp_path / "shards", "parquet", CLIPS)
+    batches = load(
+        trainer_for(None, tmp_path / "run", *flags(corpus, "--num_train_epochs=1", "--join_share=0.2"))
+    )
+    examples = first_pass(batches, None)
+    assert len(examples) < len(CLIPS)
+    assert sorted(word for _, text, _ in examples for word in text.split()) == sorted(
+        word for clip in CLIPS for word in clip["text"].split()
+    )
+    assert sum(seconds for *_, seconds in examples) == pytest.approx(sum(clip["duration"] for clip in CLIPS))

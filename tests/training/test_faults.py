@@ -78,7 +78,7 @@ def test_a_nan_gradient_leaves_the_weights_as_they_were(tiny_recipe, tmp_path, c
     assert trainer.fit()["train_skipped_steps"] == 1
     is_unchanged = [torch.equal(before, after) for before, after in pairwise(head_by_step[1:])]
     assert is_unchanged == [False, True, False]
-    assert "step 3: the gradient is not finite" in caplog.text
+    assert f"step 3: {'overflowed in fp16' if scaled else 'the gradient is not finite'}" in caplog.text
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tiny_recipe, tmp_path):

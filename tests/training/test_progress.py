@@ -76,14 +76,15 @@ def test_off_a_terminal_each_log_is_one_plain_line_and_each_evaluation_a_table(t
     assert err.count("Evaluation at step") == 2
     table = [line.split() for line in err.partition("Evaluation at step 4")[2].splitlines()]
     metrics = result.metrics
-    assert table[1] == ["corpus", "WER", "CER", "clips", "empty"]
-    assert table[4][:4] == [
+    assert table[1] == ["corpus", "WER", "CER", "folded", "WER", "folded", "CER", "clips", "empty"]
+    assert table[4][:3] == [
         "small",
         f"{metrics['eval_small_wer']:.1%}",
         f"{metrics['eval_small_cer']:.1%}",
-        "5",
     ]
-    assert table[5][:4] == ["all", f"{metrics['eval_wer']:.1%}", f"{metrics['eval_cer']:.1%}", "27"]
+    assert table[4][5] == "5"
+    assert table[5][:3] == ["all", f"{metrics['eval_wer']:.1%}", f"{metrics['eval_cer']:.1%}"]
+    assert table[5][3:6] == [f"{metrics['eval_folded_wer']:.1%}", f"{metrics['eval_folded_cer']:.1%}", "27"]
     assert f"  reference:  {result.latest_validation.utterances[0].references[0]}\n" in err
 
 
@@ -110,7 +111,7 @@ def test_a_terminal_shows_one_bar_below_warnings_and_tables(tiny_recipe, tmp_pat
     assert re.fullmatch(rf"Trained 4/4 ━+ {DETAILS}", bar)
     assert "a [bold] warning" in screen
     assert "a printed line" in screen
-    assert screen.index("Evaluation at step 4 (normalisation: default)") < screen.index(bar)
+    assert screen.index("Evaluation at step 4 (normalisation: spoken)") < screen.index(bar)
     assert "Evaluating 2/4" in terminal.written
     assert "Loading weights" not in terminal.written
     assert "Writing model shards" not in terminal.written

@@ -132,13 +132,13 @@ def test_a_command_line_of_klaam(tiny_recipe, tiny_model, tmp_path, cli, as_json
         ]
     code, _, err = cli("train", *words)
     assert code == 0, err
-    assert "in both" in err  # there is no test split, so dev is scored although it is trained on
+    assert "the run is unscored" in err  # dev is trained on, and too little is left to hold any out
     plan = stored(tmp_path / "run/plan.json")
     config = stored(tmp_path / "run/config.json")
     kept = plan["corpora"][0]["clips"]
     assert kept + len(read_rows(tmp_path / "run/left_out.jsonl")) == 60
     assert plan["steps"] == math.ceil(kept / 3)
-    assert stored(tmp_path / "run/all_results.json")["eval_samples"] == 7
+    assert "eval_wer" not in stored(tmp_path / "run/all_results.json")
     assert "س" not in stored(tmp_path / "run/vocab.json")
     assert all(config[key] == 0.125 for key, value in settings.items() if value == 0.125)
 

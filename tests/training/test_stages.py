@@ -11,7 +11,7 @@ from klaam_pipeline.config import defaults
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.training.runtime.memory_probe import MemoryProbe
-from tests.making import read_rows, spelling_corpus, tiny_model, write
+from tests.making import spelling_corpus, tiny_model, write
 from tests.training.running import (
     Job,
     SendSigterm,
@@ -46,7 +46,13 @@ def learnt(encoder, tmp_path_factory):
     corpus = spelling_corpus(root / "corpus", {"train": 120, "dev": 12}, seed=0, closing_samples=4000)
     flags = [f"--dataset_name={corpus}", f"--model={encoder}", f"--cache_dir={root}", "--max_steps=600"]
     flags += ["--learning_rate=1e-2", "--encoder_learning_rate=1e-3", "--batch_seconds=8", "--no_build_lm"]
-    flags += ["--adapter_mask_prob=0", "--mask_time_prob=0", "--preprocessing_num_workers=1", "--use_cpu"]
+    flags += [
+        "--join_share=0.7",
+        "--adapter_mask_prob=0",
+        "--mask_time_prob=0",
+        "--preprocessing_num_workers=1",
+        "--use_cpu",
+    ]
     run_recipe(None, root / "run", *flags)
     return root / "run"
 
@@ -152,9 +158,13 @@ def test_plain_transformers_computes_our_loss(learnt):
 
 def test_a_plain_pipeline_puts_a_space_between_joined_clips(learnt):
     recognise = transformers.pipeline("automatic-speech-recognition", model=str(learnt), device="cpu")
-    joined = recognise(np.concatenate(dev_clips(learnt / "recipe.yaml")[:5]))["text"]
-    references = [row["references"][0] for row in read_rows(learnt / "hypotheses.jsonl")[:5]]
-    assert len(joined.split()) == len(" ".join(references).split())
+    clips = dev_clips(learnt / "recipe.yaml")
+    alone = sum(len(recognise(clip)["text"].split()) for clip in clips)
+    joined = sum(
+        len(recognise(np.concatenate(pair))["text"].split())
+        for pair in zip(clips[::2], clips[1::2], strict=True)
+    )
+    assert joined >= alone - 1  # gluing each pair would lose six words
 
 
 def test_a_default_batch_that_does_not_fit_is_divided(recipe, tmp_path, monkeypatch):

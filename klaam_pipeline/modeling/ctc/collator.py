@@ -41,7 +41,7 @@ class CTCCollator:
 
     Args:
         processor: The model's processor, which holds its feature extractor and its tokenizer.
-        normalization: The text profile: `spoken`, as in `train`, or `default`, `diacritized` or `folded`.
+        normalization: The text profile: `default`, `diacritized`, `folded`, or `spoken` as in `train`.
         chars_to_ignore: Characters to delete from the text.
         checkpoint_script: How the vocabulary writes Arabic: `native`, `buckwalter`, or `auto` to detect it.
             The rows' text is in Arabic script in every case.
@@ -64,7 +64,7 @@ class CTCCollator:
         self,
         processor: ProcessorMixin,
         *,
-        normalization: str = "spoken",
+        normalization: str = "default",
         chars_to_ignore: str = "",
         checkpoint_script: str = "auto",
     ) -> None:

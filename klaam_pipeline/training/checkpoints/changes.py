@@ -82,7 +82,7 @@ def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Cha
     must_match = MUST_MATCH
     if current.values["lr_scheduler_type"] in _SCHEDULERS_THAT_STORE_THE_RATE:
         must_match |= {"learning_rate", "encoder_learning_rate"}
-    encoder_rates = (earlier.values["encoder_learning_rate"], recipe.encoder_learning_rate)
+    encoder_rates = (earlier.values.get("encoder_learning_rate"), recipe.encoder_learning_rate)
     if None in encoder_rates and not recipe.adapter_steps:  # the optimiser would have other groups
         must_match |= {"encoder_learning_rate"}
     changed = _changed_values(earlier.values, current.values, recipe)

@@ -177,7 +177,7 @@ def test_changed_settings_are_refused_by_name_and_a_moved_corpus_resumes(resume,
     assert_refused("seed was 42 and is 1", "--seed=1", "--resume_from_checkpoint=last")
     assert_refused("batch_seconds was 4 and is 5", "--batch_seconds=5")
     assert_refused(
-        "learning_rate was 0.0003 and is 0.1; resume .* --resume_from_checkpoint last", "--learning_rate=.1"
+        "learning_rate was 0.0001 and is 0.1; resume .* --resume_from_checkpoint last", "--learning_rate=.1"
     )
     assert_refused("typo: folder not found", "--resume_from_checkpoint=typo", "--overwrite_output_dir")
     write_rows(file, [first | {"text": "زز"}, *others])
@@ -238,10 +238,10 @@ def test_early_stopping_keeps_the_best_model_across_a_sigterm_in_evaluation(
 
     evaluate = validation.Validator.__call__
 
-    def signal_at_the_best_step(self, model, args, step, before_batch, exact):
+    def signal_at_the_best_step(self, model, args, step, before_batch, **options):
         if step == best:
             os.kill(os.getpid(), signal.SIGTERM)
-        return evaluate(self, model, args, step, before_batch, exact=exact)
+        return evaluate(self, model, args, step, before_batch, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(validation.Validator, "__call__", signal_at_the_best_step)

@@ -18,7 +18,7 @@ from klaam_pipeline.training.loader import layer_cache
 from tests.making import ENCODERS, read_rows, recording, tiny_model, tiny_omniasr, tone
 from tests.training.running import Job, launcher, logs, stored, train, trainer_for, weights
 
-CACHED = ["--freeze_layers=1", "--cache_frozen_layers", "--use_cpu"]
+CACHED = ["--freeze_layers=1", "--cache_frozen_layers", "--adapter_steps=0", "--join_share=0", "--use_cpu"]
 
 
 @pytest.fixture

@@ -170,7 +170,7 @@ def test_klaams_flags(recipe, tiny_model, cli, tmp_path):
     ("flags", "message"),
     [
         (["--where=dialect=low"], "have 1 different label"),
-        (["--label_column=speaker"], "no clip has a label|no column"),
+        (["--label_column=speaker"], "has no label; fill it in"),
         (["--add_adapter"], "take no adapter"),
         (["--task=recognition"], "crop_seconds is for a classifier"),
     ],
