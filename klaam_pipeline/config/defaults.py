@@ -223,6 +223,8 @@ def _row_for(recipe: Recipe, model: ModelFacts) -> _Row:
 def _new_adapter_keys(recipe: Recipe, model: ModelFacts) -> dict[str, Any]:
     # transformers counts an adapter's frames rightly only if half its kernel is half its stride.
     keys: dict[str, Any] = {"add_adapter": True, "adapter_kernel_size": 3, "adapter_stride": 2}
+    if recipe.normalization == "diacritized":  # fast speech then has more characters than 25 a second
+        keys |= {"adapter_kernel_size": 1, "adapter_stride": 1}
     if model.width > _ADAPTER_WIDTH and _ADAPTER_WIDTH % model.attention_heads == 0:
         keys["output_hidden_size"] = _ADAPTER_WIDTH
     if model.head != "arabic" and recipe.freeze_layers <= _KEPT_W2V_BERT_LAYERS < model.layers:

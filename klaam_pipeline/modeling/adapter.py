@@ -24,9 +24,18 @@ def ignores_padding(config: PreTrainedConfig) -> bool:
 
 
 def run_adapter(
-    base: PreTrainedModel, hidden: Tensor, frames: Sequence[int], mask_prob: float = 0.0
+    base: PreTrainedModel,
+    hidden: Tensor,
+    frames: Sequence[int],
+    features: Tensor | None,
+    mask_prob: float = 0.0,
 ) -> Tensor:
-    """Run the encoder's adapter, if it has one. `mask_prob` is the share of channels hidden from it."""
+    """Run the encoder's adapter, if it has one.
+
+    Args:
+        features: The model's input, or None if `hidden` comes from cached layers.
+        mask_prob: The share of channels that is hidden from the adapter.
+    """
     if not getattr(base, "adapter", None):
         return hidden
     if base.config.model_type != W2V_BERT:
@@ -34,9 +43,11 @@ def run_adapter(
     if mask_prob:
         hidden = mask_channels(hidden, mask_prob, min(_MASK_CHANNELS, hidden.shape[2]))
     valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
+    # A clip may end with a frame that is half padding. transformers masks it, but convolves it.
+    is_read = valid if features is None else valid | (features != features[..., -1:]).any(-1)
 
     def zero_padding(_convolution: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0].masked_fill(~valid[:, None], 0)  # as a clip that is alone is padded
+        return inputs[0].masked_fill(~is_read[:, None], 0)  # as a clip that is alone is padded
 
     layer = base.adapter.layers[0]
     with ExitStack() as hooks:

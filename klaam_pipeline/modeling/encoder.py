@@ -117,7 +117,9 @@ def _logits(
                 encoded = spec_augment(parts.base, encoded, time_mask, use_embedding=False)
             else:
                 encoded = _encode(model, parts, features, lengths, time_mask, first_layer)
-            encoded = run_adapter(parts.base, encoded, lengths, adapter_mask_prob)
+            encoded = run_adapter(
+                parts.base, encoded, lengths, None if first_layer else features, adapter_mask_prob
+            )
         if is_classifier(model):
             is_waveform = features.ndim == 2
             config = parts.config

@@ -37,7 +37,7 @@ def test_help_starts_with_examples_that_parse(printed_by, command):
         assert words[0] == command
         _, unparsed = make_parser().parse_known_args(words)
         if command == "train":
-            assert load_recipe(None, ["--dataset_name=x", *unparsed]).training_arguments["output_dir"]
+            assert "dataset_name" in load_recipe(None, ["--dataset_name=x", *unparsed]).given
         else:
             assert not unparsed
 

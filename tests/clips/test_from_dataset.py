@@ -324,7 +324,14 @@ def test_commands_detect_a_saved_dataset(clips, cli, tiny_model, tmp_path):
     assert "(arrow)" in printed
     assert prepared_folder.load(tmp_path / "out")["train"][:] == clips[:4]
 
-    _, printed, _ = cli("plan", f"--dataset_name={folder}", cache, "--preprocessing_num_workers=1", "--json")
+    _, printed, _ = cli(
+        "plan",
+        f"--dataset_name={folder}",
+        f"--model={tiny_model}",
+        cache,
+        "--preprocessing_num_workers=1",
+        "--json",
+    )
     assert json.loads(printed)["corpora"][0]["clips"] == 4
 
     _, printed, _ = cli("lm", folder, "--output", tmp_path / "lm.arpa")

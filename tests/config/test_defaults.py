@@ -191,3 +191,8 @@ def test_help_states_no_default_that_the_table_replaces(model):
     stated = {field.name: field.default for field in [*fields(Recipe), *fields(DeclaredArguments)]}
     replaced = {key for key, value in chosen.items() if stated[key] not in (value, None, False)}
     assert replaced <= defaults.VARYING_KEYS
+
+
+def test_diacritized_text_keeps_every_frame():
+    assert choose()["adapter_stride"] == 2
+    assert choose("--normalization=diacritized")["adapter_stride"] == 1

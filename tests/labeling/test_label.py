@@ -64,7 +64,8 @@ def test_a_pile_becomes_a_corpus_of_bounded_clips(label, pile, tiny_model, tiny_
         "evaluate", tmp_path / "prepared", "--model", tiny_model, "--output_dir", tmp_path / "scores"
     )
     assert "measures agreement with that model" in evaluated[2]
-    assert "is model-labelled, by" in cli("plan", "--dataset_name", tmp_path / "prepared")[1]
+    planned = cli("plan", "--dataset_name", tmp_path / "prepared", "--model", tiny_model)
+    assert "is model-labelled, by" in planned[1]
 
 
 def test_a_second_run_does_only_what_is_missing(label, pile, talk, tmp_path, monkeypatch):

@@ -159,10 +159,14 @@ def test_a_rank_whose_launcher_is_killed_saves_and_leaves(tiny_recipe, tmp_path)
 def resume(tiny_recipe, tmp_path):
     """Stop a run on a copy of a corpus after step 3 of 6. Return a function that repeats its command."""
     shutil.copytree(tiny_recipe.parent / "small", tmp_path / "small")
-    flags = [f"--dataset_name={tmp_path}/small", f"--cache_dir={tmp_path}", "--max_steps=6", "--use_cpu"]
-    run_recipe(tiny_recipe, tmp_path / "run", *flags, callbacks=[SendSigterm(3)])
+
+    def run(*more_flags, corpus=tmp_path / "small", callbacks=()):
+        flags = [f"--dataset_name={corpus}", f"--cache_dir={tmp_path}", "--max_steps=6", "--use_cpu"]
+        return run_recipe(tiny_recipe, tmp_path / "run", *flags, *more_flags, callbacks=callbacks)
+
+    run(callbacks=[SendSigterm(3)])
     assert steps_saved(tmp_path / "run") == [3]
-    return lambda *more_flags: run_recipe(tiny_recipe, tmp_path / "run", *flags, *more_flags)
+    return run
 
 
 def test_changed_settings_are_refused_by_name_and_a_moved_corpus_resumes(resume, tmp_path):
@@ -189,7 +193,7 @@ def test_changed_settings_are_refused_by_name_and_a_moved_corpus_resumes(resume,
     assert_refused("train corpus small has other audio;")
 
     assert steps_saved(tmp_path / "run") == [3]
-    resume(f"--dataset_name={moved}", "--save_steps=2", "--save_total_limit=9")
+    resume("--save_steps=2", "--save_total_limit=9", corpus=moved)
     assert steps_saved(tmp_path / "run") == [3, 4, 6]
 
 

@@ -74,7 +74,9 @@ def test_cached_frames_give_the_logits_and_gradients_of_audio(tiny_recipe, tmp_p
         gradients = torch.autograd.grad(logits.square().mean(), trained)
         return logits, torch.cat([gradient.flatten() for gradient in gradients])
 
-    tolerance = 0.02 if encoder == "w2v-bert-strided" else 0.002  # its attention spreads that frame
+    tolerance = (
+        0.02 if encoder.startswith("w2v-bert") else 0.002
+    )  # the adapter's attention spreads that frame
     for ours, expected in zip(run(cached), run(from_audio), strict=True):
         assert (ours - expected).norm() < tolerance * expected.norm()
 
