@@ -107,7 +107,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     model = AcousticModel(arguments.model, DecodingOptions())
-    sentences = []
+    sentences: list[str] = []
     for source in arguments.text:
         sentences += map(model.rules, read_sentences(source, "train", CorpusOptions()))
     with TemporaryDirectory() as scratch:

@@ -50,7 +50,7 @@ def median_batch(batch_seconds: float) -> list[float]:
 
 def wav2vec2_parts(shape: str, samples: list[int], device: torch.device) -> Iterator[Part]:
     """Yield the parts of wav2vec2 that apply on `device`, for clips of these lengths."""
-    config = transformers.Wav2Vec2Config(**models.SHAPES[shape] | {"num_hidden_layers": 1, "layerdrop": 0.0})
+    config = models.SHAPES[shape](num_hidden_layers=1, layerdrop=0.0)
     model = transformers.Wav2Vec2ForCTC(config).to(device).train()
     model.freeze_feature_encoder()
     original = parts_of(model)
@@ -107,7 +107,7 @@ def wav2vec2_parts(shape: str, samples: list[int], device: torch.device) -> Iter
 
 def w2v_bert_parts(shape: str, samples: list[int], device: torch.device) -> Iterator[Part]:
     """Yield the parts of w2v-BERT, for clips of these lengths."""
-    sizes = {key: models.SHAPES[shape][key] for key in ("hidden_size", "num_attention_heads")}
+    sizes = {key: getattr(models.SHAPES[shape](), key) for key in ("hidden_size", "num_attention_heads")}
     config = transformers.Wav2Vec2BertConfig(num_hidden_layers=1, **sizes)
     layer = transformers.Wav2Vec2BertModel(config).encoder.layers[0].to(device).train()
     frames = wav2vec2_frames(samples).tolist()  # w2v-BERT has the same frame rate
@@ -169,7 +169,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     on_gpu = device.type == "cuda"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=models.SHAPES, default="xls-r")
+    parser.add_argument("--model", choices=["xls-r", "tiny"], default="xls-r")
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="bfloat16" if on_gpu else "float32"
     )

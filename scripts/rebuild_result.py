@@ -267,7 +267,7 @@ def unpack(archive: Path, folder: Path, only_below: str | None) -> None:
                 tar.extractall(folder, members, filter="data")
         else:
             with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(folder, filter(is_wanted, zipped.namelist()))
+                zipped.extractall(folder, [name for name in zipped.namelist() if is_wanted(name)])
     except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
         raise InputError(
             f"{archive}: is not a sound zip or tar archive ({error}); delete it, and download it again"

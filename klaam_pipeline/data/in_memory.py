@@ -49,8 +49,9 @@ class _Placeholders:
         if isinstance(named, _DATASET_TYPES):
             settings["dataset_name"] = self._add(named)
         elif isinstance(named, list | tuple):
-            corpora = [self._add(item) if isinstance(item, _DATASET_TYPES) else item for item in named]
-            settings["dataset_name"] = corpora
+            settings["dataset_name"] = [
+                self._add(item) if isinstance(item, _DATASET_TYPES) else item for item in named
+            ]
         for role in ("train", "eval"):
             corpora = settings.get(role)
             if isinstance(corpora, _DATASET_TYPES):

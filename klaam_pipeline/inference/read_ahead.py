@@ -1,7 +1,7 @@
 """Decoding audio and finding its speech in other threads, while the model runs."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from queue import Full, Queue
 from threading import Event, Thread
@@ -13,7 +13,9 @@ _END = object()
 _POLL_SECONDS = 0.2
 
 
-def read_ahead(streams: Iterable[Iterable[Item]], threads: int, depth: int) -> Iterator[Iterator[Item]]:
+def read_ahead(
+    streams: Iterable[Iterable[Item]], threads: int, depth: int
+) -> Generator[Iterator[Item], None, None]:
     """Yield an iterator for each stream. Up to `threads` streams are each read `depth` items ahead.
 
     Read the iterators in order. What a stream raises is raised by its iterator.

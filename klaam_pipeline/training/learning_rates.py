@@ -50,7 +50,7 @@ def staged_scheduler(optimizer: Optimizer, args: TrainingArguments, recipe: Reci
     second = _factor(args, args.max_steps - boundary)
     if first is None or second is None:
         return None
-    factors = []
+    factors: list[Factor] = []
     for peak in peak_rates(optimizer, recipe):
         scale = _encoder_rate(recipe) / peak if peak else 0.0
         factors.append(partial(_staged_factor, first=first, second=second, boundary=boundary, scale=scale))
