@@ -35,7 +35,7 @@ _INTERVAL_KEYS = frozenset({"eval_strategy", "eval_steps", "save_strategy", "sav
 VARYING_KEYS = frozenset({
     "adam_beta2", "adapter_mask_prob", "adapter_steps", "batch_seconds", "eval_strategy", "freeze_layers",
     "gradient_accumulation_steps", "join_share", "learning_rate", "max_steps", "num_train_epochs",
-    "save_steps", "weight_decay",
+    "save_steps", "weight_by_speakers", "weight_decay",
 })  # fmt: skip
 
 Head = Literal["none", "other script", "arabic"]  # what a checkpoint's CTC head writes
@@ -132,11 +132,13 @@ def with_task_defaults(recipe: Recipe) -> Recipe:
 
 
 def with_model_defaults(recipe: Recipe, model: ModelFacts, machine: Machine) -> Recipe:
-    """Return a recogniser's recipe with its shape, its trained layers and its optimiser."""
+    """Return a recogniser's recipe with its shape, its trained layers, its optimiser and its mix."""
     row = _row_for(recipe, model)
     values = row.keys | {"learning_rate": row.learning_rate}
     if row.encoder_learning_rate and "learning_rate" not in recipe.given:
         values["encoder_learning_rate"] = row.encoder_learning_rate
+    if "num_train_epochs" not in recipe.given:  # the epochs that a user counts hear each clip once
+        values["weight_by_speakers"] = True
     if row.adapter_stage:
         values |= _new_adapter_keys(recipe, model)
     recipe = recipe.with_defaults(values)

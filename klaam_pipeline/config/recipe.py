@@ -106,7 +106,9 @@ class Recipe:
         DATA,
     )
     probabilities: list[Probability] | None = setting(
-        None, "each training corpus's share of the mix, such as 0.7 0.3; by default by its size", DATA
+        None,
+        "each training corpus's share of the mix, such as 0.7 0.3; by default by its size and speakers",
+        DATA,
     )
     dataset_config_name: str | None = setting(
         None, "the subset of dataset_name: a Hub config, a language folder, or MASC's clean or noisy", DATA
@@ -187,6 +189,11 @@ class Recipe:
     )
     temperature: _Temperature | None = setting(
         None, "temperature sampling: weight each corpus by size^(1/temperature)", BATCHING
+    )
+    weight_by_speakers: bool = setting(
+        False,
+        "without probabilities, give a corpus with more speakers a larger share than its size",
+        BATCHING,
     )
     balance_by: BalanceBy | None = setting(
         None, "a column, such as dialect, whose values get equal shares of training", BATCHING

@@ -1,4 +1,4 @@
-"""Giving each value of a column its share of training, by making each a corpus of the mix."""
+"""Giving each corpus, and each value of a balanced column, its share of training."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +15,9 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling import mixing
 
 MAX_VALUES = 1_000
+# An hour from 32 speakers counts as two hours from one.
+_SPEAKER_EXPONENT = 0.2
+_MAX_SPEAKER_WEIGHT = 3
 
 _Parts = list[tuple[str, ClipSet]]  # each with its value of the column
 
@@ -24,7 +27,10 @@ def corpus_shares(corpora: Sequence[ClipSet], recipe: Recipe) -> list[float] | N
     balanced = [corpus.share for corpus in corpora if corpus.share is not None]
     probabilities = [corpus.probability for corpus in corpora if corpus.probability is not None]
     sizes = [_size(corpus, recipe) for corpus in corpora]
-    return balanced or mixing.resolve_shares(sizes, probabilities or None, recipe.temperature)
+    shares = balanced or mixing.resolve_shares(sizes, probabilities or None, recipe.temperature)
+    if shares is None and recipe.weight_by_speakers:
+        return _shares_by_speakers(corpora, sizes)
+    return shares
 
 
 def apply_balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:
@@ -39,6 +45,24 @@ def apply_balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:
     corpora = [replace(corpus, share=share) for corpus, share in zip(corpora, shares, strict=True)]
     groups = [corpora] if recipe.balance_by else [[corpus] for corpus in corpora]
     return [part for group in groups for part in _balance(group, recipe)]
+
+
+def _shares_by_speakers(corpora: Sequence[ClipSet], sizes: Sequence[float]) -> list[float] | None:
+    """Return shares that favour corpora with many speakers, or None if counting them changes nothing."""
+    counts = [_count_speakers(corpus) for corpus in corpora]
+    if not all(counts) or len(set(counts)) == 1:
+        return None
+    weights = np.minimum((np.array(counts) / min(counts)) ** _SPEAKER_EXPONENT, _MAX_SPEAKER_WEIGHT) * sizes
+    return (weights / weights.sum()).tolist()
+
+
+def _count_speakers(corpus: ClipSet) -> int:
+    """Return the number of the corpus's speakers, or 0 if it does not say."""
+    if corpus.scale != 1 or "speaker" not in corpus.all_columns.column_names:
+        return 0
+    speakers = corpus.array("speaker").unique().to_pylist()
+    # Where speakers are unknown, Kaldi's utt2spk gives each clip one of its own.
+    return len(speakers) if all(speakers) and len(speakers) < len(corpus.seconds) else 0
 
 
 def _balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:

@@ -50,7 +50,7 @@ IGNORED_ON_RESUME = frozenset({
 MUST_MATCH = frozenset({
     # The order of the data.
     "seed", "data_seed", "mix_by", "temperature", "group_by_length", "per_device_train_batch_size",
-    "speed_perturbation", "crop_seconds", "stream_cache_gb", "join_share",
+    "speed_perturbation", "crop_seconds", "stream_cache_gb", "join_share", "weight_by_speakers",
     # The model's shape, and which of its weights are trained.
     "model_name_or_path", "target_lang", "num_hidden_layers", "freeze_feature_encoder", "freeze_layers",
     "adapters_only", "adapter_attn_dim", "add_adapter", "output_hidden_size", "num_adapter_layers",
