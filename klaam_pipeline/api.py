@@ -77,12 +77,12 @@ def train(
         recipe: A YAML or JSON file of settings, or a dict of the same keys.
         train: The corpora to train on. Each is a path, a Hub id or a `datasets.Dataset` with audio and text.
             To give one a share or a name, wrap it in a dict: `{"path": corpus, "probability": 0.7}`.
-        eval: The corpora to evaluate on, in the same form.
+        eval: The corpora to evaluate on, in the same form. By default, dev splits or held-out clips.
         output_dir: The folder for checkpoints, the model and its report.
-        model: The checkpoint to start from, a folder or a Hub id. By default XLS-R 300M.
-        max_steps: The number of optimiser steps. By default, those of three epochs.
-        learning_rate: The peak learning rate. By default 3e-4.
-        batch_seconds: Seconds of padded audio in a batch, or "auto" for the most that fits. By default 200.
+        model: The checkpoint to start from, a folder or a Hub id. By default w2v-BERT 2.0.
+        max_steps: The number of optimiser steps. By default it follows the hours of speech.
+        learning_rate: The peak learning rate. By default it follows the model.
+        batch_seconds: Seconds of padded audio in a batch, or "auto" for the most that fits.
         callbacks: transformers callbacks to add to the `Trainer`.
         **recipe_keys: Any other recipe key, or field of `transformers.TrainingArguments`.
 
