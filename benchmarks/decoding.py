@@ -16,10 +16,10 @@ import numpy as np
 from datasets import concatenate_datasets, load_from_disk
 
 from klaam_pipeline import Recognizer, audio, build_dataset
-from klaam_pipeline.files import write_json_lines
 from klaam_pipeline.inference.transcript import join_words
 from klaam_pipeline.run_layout import METRICS_NAME
 from klaam_pipeline.segment import Word
+from klaam_pipeline.storage.outputs import write_json_lines
 
 SWAPPED_SHARE = 0.05
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from klaam_pipeline.cli import main as run_command
-from klaam_pipeline.files import write_json_lines
+from klaam_pipeline.storage.outputs import write_json_lines
 
 SETTINGS = [
     *("--task=classification", "--label_column=word", "--model=openai/whisper-base", "--crop_seconds=1"),

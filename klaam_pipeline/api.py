@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
@@ -48,6 +49,7 @@ class CorpusKeywords(TypedDict, total=False):
     end_column: str | None
     duration_column: str | None
     speaker_column: str | None
+    recording_column: str | None
     id_column: str | None
     label_column: str | None
     keep_columns: list[str] | None
@@ -141,6 +143,8 @@ def evaluate(
     target_lang: str | None = None,
     fast_path: bool | None = None,
     cache_dir: PathLike | None = None,
+    include_trained: bool = False,
+    overwrite: bool = False,
     **reading: Unpack[CorpusKeywords],
 ) -> Metrics | ClassificationMetrics:
     """Run a model on a corpus, and return its error rates, or a classifier's accuracy.
@@ -162,6 +166,9 @@ def evaluate(
         device, batch_seconds, target_lang, fast_path: As for `Recognizer`.
         dtype: The precision. In float32, a score depends neither on the hardware nor on batching.
         cache_dir: Where the corpus is prepared. By default below `HF_HOME`.
+        include_trained: Whether to score the clips that the model was trained on too.
+        overwrite: Whether to replace files in `output_dir` that this package did not write, or that were
+            edited.
         **reading: How to read the corpus, such as `text_column`, as for `build_dataset`.
 
     Returns:
@@ -180,8 +187,6 @@ def evaluate(
 
     rules = workflows.chosen_rules(protocol, normalization)
     folder = Path(output_dir).expanduser() if output_dir else None
-    if folder:
-        evaluation.require_free(folder)
     decoding = DecodingOptions(
         lm=os.fspath(lm) if isinstance(lm, os.PathLike) else lm,
         lm_weight=lm_weight,
@@ -196,9 +201,11 @@ def evaluate(
     )
     given = {"where": where, "group_by": group_by, "cache_dir": cache_dir, "data_root": data_root}
     settings = EvaluationSettings.of(corpus, recipe, model, split, CorpusOptions(**reading), given)
-    metrics = workflows.evaluate_model(
-        settings.recipe, settings.model, decoding, rules or settings.rules, folder
-    )
+    settings = replace(settings, rules=rules or settings.rules)
+    if folder:
+        for_leaderboard = bool(settings.rules and settings.rules.protocol == "leaderboard")
+        evaluation.require_free(folder, for_leaderboard=for_leaderboard, overwrite=overwrite)
+    metrics = workflows.evaluate_model(settings, decoding, folder, include_trained=include_trained)
     return cast("Metrics", metrics)
 
 

@@ -1,18 +1,13 @@
-"""Read text files in the encodings that people use, and write files atomically."""
+"""Read text files in the encodings that people use."""
 
 import codecs
 import gzip
-import json
 import logging
-import os
 import re
-import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from klaam_pipeline.errors import InputError
 
@@ -23,6 +18,7 @@ MAX_DOCUMENT_BYTES = 2**29  # of XML or JSON that is parsed whole
 MAX_LINE_LENGTH = 2**24  # characters; the timed words of a ten-hour recording have half as many
 _PEEK_BYTES = 2**16
 _BLOCK_BYTES = 2**24
+_UNMEASURED_BYTES = 2**27
 # Not str.splitlines, which also breaks at U+2028 and U+0085 inside a transcript.
 _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")
 # A continuation byte of UTF-8, or the second half of a surrogate pair of UTF-16 in either byte order.
@@ -94,24 +90,32 @@ def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     too_large = InputError(f"{path}: is over the limit of {max_bytes:,} bytes; split it")
     if path.is_file() and path.stat().st_size > max_bytes:
         raise too_large
-    data = _read_start(path, max_bytes + 1)
-    if len(data) > max_bytes:
+    # A file that expands past the limit must not fill the memory first, so a large one is measured.
+    unmeasured_bytes = min(max_bytes, _UNMEASURED_BYTES) if path.is_file() else max_bytes
+    data = _read_start(path, unmeasured_bytes + 1)
+    if len(data) <= unmeasured_bytes:
+        return data
+    if unmeasured_bytes == max_bytes or sum(map(len, read_blocks(path, max_bytes + 1))) > max_bytes:
         raise too_large
-    return data
+    return _read_start(path, max_bytes)
 
 
-def _read_start(path: Path, max_bytes: int) -> bytes:
-    data = bytearray()
+def read_blocks(path: Path, max_bytes: int) -> Iterator[bytes]:
+    """Yield the first `max_bytes` of a file in pieces, decompressed if its name ends in .gz."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            while block := file.read(min(_BLOCK_BYTES, max_bytes - len(data))):
-                data += block
+            while block := file.read(min(_BLOCK_BYTES, max_bytes)):
+                max_bytes -= len(block)
+                yield block
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(
             f"{path}: {cause}; check the path, and that the file is whole and readable"
         ) from error
-    return bytes(data)
+
+
+def _read_start(path: Path, max_bytes: int) -> bytes:
+    return b"".join(read_blocks(path, max_bytes))
 
 
 def codec_name(encoding: str | None) -> str | None:
@@ -195,34 +199,3 @@ def _reject_damaged_utf8(data: bytes, path: Path) -> None:
             f"{path}:{line}: is not valid utf-8, though other parts of the file are; "
             "repair this line, since no --encoding can read a damaged or mixed file"
         )
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write to, and rename it to `path` once it is complete and on the disk."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def is_partial_write(path: Path) -> bool:
-    """Return whether `path` is a temporary file that an interrupted `atomic_write` left behind."""
-    return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", path.name))
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")
-
-
-def write_json_lines(path: Path, rows: list[dict[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

@@ -1,12 +1,18 @@
-"""The names of the files in a run's folder."""
+"""The names of the files in a run's folder, and in the other folders that commands write."""
 
 from pathlib import Path
+
+# These mark the folders of other commands.
+MANIFEST_NAME = "klaam_dataset.json"  # of prepare
+LABELS_NAME = "klaam_labels.json"  # of label
+COMPARISON_NAME = "comparison.json"  # of compare
 
 # Written when a run starts.
 RECIPE_NAME = "recipe.yaml"
 PLAN_NAME = "plan.json"
 RECORD_NAME = "klaam_run.json"
-REJECTED_CLIPS_NAME = "rejected.jsonl"  # of streamed corpora
+REJECTED_NAME = "rejected.jsonl"  # in a run, of streamed corpora
+TRAINED_CLIPS_NAME = "klaam_trained_clips.arrow"
 LEFT_OUT_NAME = "left_out.jsonl"
 
 # Written during training.
@@ -27,15 +33,34 @@ OWN_LM_KEY = "has_language_model"  # under `klaam_pipeline` in config.json, if t
 LM_WEIGHTS_NAME = "lm_weights.json"  # from training, or from `tune`
 NESTED_PROCESSOR_NAME = "processor_config.json"  # only models of the first release have it
 
+EVALUATION_NAMES = (METRICS_NAME, HYPOTHESES_NAME, WORST_CLIPS_NAME, REPORT_NAME)
 # These describe one final model, and are stale once training resumes.
-FINAL_RESULT_NAMES = (
-    RESULTS_NAME,
-    METRICS_NAME,
-    HYPOTHESES_NAME,
-    WORST_CLIPS_NAME,
-    LM_NAME,
-    LM_WEIGHTS_NAME,
-    REPORT_NAME,
+FINAL_RESULT_NAMES = (RESULTS_NAME, *EVALUATION_NAMES, LM_NAME, LM_WEIGHTS_NAME)
+# All that transformers loads as part of a model of ours. A model has only some of them.
+MODEL_FILES = (
+    MODEL_CONFIG_NAME,
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "adapter.*.safetensors",
+    "preprocessor_config.json",
+    NESTED_PROCESSOR_NAME,
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
+# What a run writes or removes at the top of its folder, besides the logs that it appends to.
+RUN_FILES = (
+    *MODEL_FILES,
+    *FINAL_RESULT_NAMES,
+    RECIPE_NAME,
+    PLAN_NAME,
+    LEFT_OUT_NAME,
+    TRAINED_CLIPS_NAME,
+    TRAINER_STATE_NAME,
+    "training_args.bin",
 )
 
 

@@ -1,7 +1,7 @@
 """The records that every corpus format becomes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ CLIP_COLUMNS = (
     "references",
 )
 NO_GROUP = "(none)"
+OVERLAP_REASON = "overlaps_held_out"  # for leaving a clip out of training
 
 Metadata = Mapping[str, Any]  # a row's other columns; an empty cell is None
 
@@ -74,6 +75,8 @@ class Rejection:
     reason: Reason
     message: str
     split: str = ""  # empty if the row was rejected before its split was known
+    # Where only the audio is at fault, the columns of the clips that it would have been.
+    rows: tuple[dict[str, Any], ...] = field(default=(), hash=False)
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Rejection":
@@ -85,7 +88,11 @@ class Rejection:
             reason=Reason(row["reason"]),
             message=row["message"],
             split=row.get("split", ""),
+            rows=tuple(row.get("rows", ())),
         )
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value != ()}
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.message}" if self.line else f"{self.file}: {self.message}"

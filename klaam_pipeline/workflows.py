@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.run_layout import RECIPE_NAME, REPORT_NAME, is_run
+from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, RECIPE_NAME, REPORT_NAME, is_run
 
 if TYPE_CHECKING:
     from klaam_pipeline.clips.model_pass import ModelPass
     from klaam_pipeline.config.selection import Where
+    from klaam_pipeline.data.clip_set import ClipSet
     from klaam_pipeline.data.plan import Plan
+    from klaam_pipeline.evaluation.settings import EvaluationSettings
     from klaam_pipeline.evaluation.tune_lm import TuningResult
     from klaam_pipeline.lm.kneser_ney import NgramModel
     from klaam_pipeline.scoring.error_rates import Results
@@ -93,21 +95,22 @@ def plan_run(recipe: Recipe, world_size: int) -> Plan:
 
 
 def evaluate_model(
-    recipe: Recipe, model: str, decoding: DecodingOptions, rules: ScoringRules | None, folder: Path | None
+    settings: EvaluationSettings, decoding: DecodingOptions, folder: Path | None, *, include_trained: bool
 ) -> Results:
     """Score any model on a recipe's evaluation corpora. The rules default to the model's own."""
-    from klaam_pipeline.data.load import load_evaluation
     from klaam_pipeline.evaluation.evaluate import evaluate
     from klaam_pipeline.inference.any_decoder import load_decoder
     from klaam_pipeline.modeling import pretrained
     from klaam_pipeline.report.page import write_report
 
-    if recipe.classifies or pretrained.describes_classifier(pretrained.load_config(model)):
-        metrics = _evaluate_classifier(recipe, model, decoding, rules, folder)
+    recipe = settings.recipe
+    if recipe.classifies or pretrained.describes_classifier(pretrained.load_config(settings.model)):
+        metrics = _evaluate_classifier(settings, decoding, folder, include_trained)
     else:
-        corpora = load_evaluation(recipe)
-        decoder = load_decoder(model, decoding)
-        metrics = evaluate(decoder, corpora, rules or decoder.rules, folder, recipe.group_by or ())
+        corpora, details = _clips_to_score(settings, include_trained)
+        decoder = load_decoder(settings.model, decoding)
+        rules = settings.rules or decoder.rules
+        metrics = evaluate(decoder, corpora, rules, folder, recipe.group_by or (), details)
     if folder:
         write_report(folder)
     return metrics
@@ -119,15 +122,22 @@ def tune_language_model(
     decoding: DecodingOptions,
     rules: ScoringRules | None,
     cache_dir: str | None,
+    *,
+    include_trained: bool,
+    overwrite: bool,
 ) -> TuningResult:
     """Find and save the best weights for a language model on a corpus."""
-    from klaam_pipeline.data.load import load_for_scoring
+    from klaam_pipeline.evaluation.settings import EvaluationSettings
     from klaam_pipeline.evaluation.tune_lm import tune
     from klaam_pipeline.inference.decoder import Decoder
+    from klaam_pipeline.storage.outputs import require_replaceable
 
-    clips = load_for_scoring(entry, Recipe(cache_dir=cache_dir))
+    require_replaceable([Path(model).expanduser() / LM_WEIGHTS_NAME], overwrite=overwrite)
+    settings = EvaluationSettings(recipe=Recipe(eval=(entry,), cache_dir=cache_dir), model=model)
+    (clips,), details = _clips_to_score(settings, include_trained)
     decoder = Decoder(model, decoding)
-    return tune(decoder, clips, rules or decoder.model.rules)
+    result = tune(decoder, clips, rules or decoder.model.rules, overwrite=overwrite)
+    return replace(result, trained_clips=details.get("trained_clips_scored", 0))
 
 
 def chosen_rules(protocol: str | None, normalization: str | None) -> ScoringRules | None:
@@ -149,12 +159,16 @@ def build_language_model(
     normalization: str | None,
     where: Where | None = None,
     prune: bool = True,
+    overwrite: bool = False,
 ) -> NgramModel:
     """Estimate an n-gram model from text files, corpora and runs, and write it as an ARPA file."""
-    from klaam_pipeline.inference.lm_profile import record_profile
+    from klaam_pipeline.inference.lm_profile import record_of, record_profile
     from klaam_pipeline.lm import arpa, kneser_ney
+    from klaam_pipeline.lm.sentences import require_within_limit
+    from klaam_pipeline.storage import outputs
 
-    arpa.require_replaceable(output)
+    outputs.require_replaceable([output, record_of(output)], overwrite=overwrite)
+    require_within_limit(sources)
     rules = _language_model_rules(sources, normalization)
     model = kneser_ney.estimate(_read_sentences(sources, split, options, where, rules), order, prune=prune)
     arpa.write(model, output)
@@ -162,18 +176,35 @@ def build_language_model(
     return model
 
 
-def _evaluate_classifier(
-    recipe: Recipe, name: str, decoding: DecodingOptions, rules: ScoringRules | None, folder: Path | None
-) -> Results:
+def _clips_to_score(settings: EvaluationSettings, include_trained: bool) -> tuple[list[ClipSet], Results]:
+    """Return the corpora to score, and what the metrics say of the model's run."""
     from klaam_pipeline.data.load import load_evaluation
+    from klaam_pipeline.data.overlap import leave_out_trained
+    from klaam_pipeline.report.run_page import read_run_settings
+    from klaam_pipeline.storage.cache import cache_folder
+
+    corpora = load_evaluation(settings.recipe, settings.where)
+    cache = cache_folder(settings.recipe.cache_dir)
+    corpora, counts = leave_out_trained(corpora, settings.model, cache, include=include_trained)
+    model_settings = read_run_settings(Path(settings.model).expanduser())
+    return corpora, {**counts, "model_settings": model_settings} if model_settings else {**counts}
+
+
+def _evaluate_classifier(
+    settings: EvaluationSettings, decoding: DecodingOptions, folder: Path | None, include_trained: bool
+) -> Results:
     from klaam_pipeline.evaluation.evaluate_classifier import evaluate_classifier
     from klaam_pipeline.inference.label_model import LabelModel
 
-    if rules or decoding.lm or decoding.target_lang:
-        raise InputError(f"{name}: is a classifier; leave out lm, target_lang, normalization and protocol")
-    model = LabelModel(name, decoding)
-    recipe = replace(recipe, task="classification", label_column=recipe.label_column or model.label_column)
-    return evaluate_classifier(model, load_evaluation(recipe), recipe.group_by or (), folder)
+    if settings.rules or decoding.lm or decoding.target_lang:
+        raise InputError(
+            f"{settings.model}: is a classifier; leave out lm, target_lang, normalization and protocol"
+        )
+    model = LabelModel(settings.model, decoding)
+    label_column = settings.recipe.label_column or model.label_column
+    recipe = replace(settings.recipe, task="classification", label_column=label_column)
+    corpora, details = _clips_to_score(replace(settings, recipe=recipe), include_trained)
+    return evaluate_classifier(model, corpora, recipe.group_by or (), folder, details)
 
 
 def _load_model_pass(model: str, dtype: str, min_score: float) -> ModelPass:
@@ -206,15 +237,28 @@ def _language_model_rules(sources: Sequence[str], normalization: str | None) -> 
 def _read_sentences(
     sources: Sequence[str], split: str, options: CorpusOptions, where: Where | None, rules: ScoringRules
 ) -> Iterator[str]:
-    """Yield the normalised sentences of each source."""
-    from klaam_pipeline.data.load import training_text
-    from klaam_pipeline.lm.sentences import read_sentences
+    """Yield the normalised sentences of each source, without the text that any of them is scored on."""
+    from klaam_pipeline.data.load import run_text
+    from klaam_pipeline.lm.held_out_text import SHORTEST_PASSAGE, HeldOutText
+    from klaam_pipeline.lm.sentences import read_held_out, read_sentences
 
     # A run's text comes with its replacements made.
     rules_for_run = replace(rules, edits=replace(rules.edits, replacements=()))
+    run_texts: dict[str, list[str]] = {}
+    held_out: set[str] = set()
     for source in sources:
-        path = Path(source).expanduser()
-        if is_run(path):
-            yield from map(rules_for_run, training_text(path, where))
+        if is_run(path := Path(source).expanduser()):
+            trained, scored = run_text(path, where)
+            run_texts[source] = list(map(rules_for_run, trained))
+            held_out |= set(map(rules_for_run, scored)).difference(run_texts[source])
+        else:  # a short sentence, such as a greeting, is in any text by chance
+            texts = map(rules, read_held_out(source, split, options))
+            held_out |= {text for text in texts if len(text.split()) >= SHORTEST_PASSAGE}
+    held_out_text = HeldOutText(held_out)
+    for source in sources:
+        if source in run_texts:
+            yield from run_texts[source]
         else:
-            yield from map(rules, read_sentences(source, split, options, where))
+            yield from held_out_text.remove_from(
+                map(rules, read_sentences(source, split, options, where)), source
+            )

@@ -27,8 +27,9 @@ from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.cue_files import read_subtitles
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write, read_numbered_lines
+from klaam_pipeline.files import read_numbered_lines
 from klaam_pipeline.segment import Rejection
+from klaam_pipeline.storage.atomic import atomic_write
 
 RUN_SCRIPT = Path(__file__).resolve().parents[1] / "recipes/open_vocabulary/run.sh"
 SOURCES = {

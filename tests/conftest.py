@@ -85,3 +85,19 @@ def finished(tiny_recipe, tmp_path_factory):
     flags = ["--use_cpu", "--normalization=folded", "--eval_strategy=epoch", "--eval_delay=250"]
     train(tiny_recipe, folder, *LEARNING, *flags)
     return folder
+
+
+@pytest.fixture
+def one_step(cli, tiny_model, tmp_path):
+    """Trains for a step on a corpus, into tmp_path/run, and returns what `cli` does."""
+
+    def train(corpus, *flags):
+        places = [
+            f"--model={tiny_model}",
+            f"--output_dir={tmp_path / 'run'}",
+            f"--cache_dir={tmp_path / 'cache'}",
+        ]
+        size = ["--max_steps=1", "--batch_seconds=8", "--use_cpu", "--preprocessing_num_workers=1"]
+        return cli("train", *([f"--dataset_name={corpus}"] if corpus else []), *places, *size, *flags)
+
+    return train

@@ -68,15 +68,15 @@ def spoken(text, rng):
     return np.concatenate([piece for letter in tones for piece in (letter, np.zeros(900, np.float32))])
 
 
-def spelling_corpus(folder, clips, seed, closing_samples=0):
-    """One long recording for each split. Each clip ends with `closing_samples` of silence."""
+def spelling_corpus(folder, clips, seed):
+    """One long recording for each split."""
     rng = np.random.default_rng(seed)
     for split, count in clips.items():
         pieces, rows = [], []
         for number in range(count):
             text = sentence(rng, rng.integers(1, 4))
             start = sum(map(len, pieces)) / 16_000
-            pieces.append(np.pad(spoken(text, rng), (0, closing_samples)))
+            pieces.append(spoken(text, rng))
             end = sum(map(len, pieces)) / 16_000
             id = f"{folder.name}-{split}-{number}"
             rows.append({"id": id, "audio": f"{split}.wav", "start": start, "end": end, "text": text})
@@ -233,3 +233,24 @@ def run_process(*command, cwd=ROOT, **environment):
     return subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=600
     )
+
+
+def noise(seconds, seed):
+    """Audio that no other seed's resembles."""
+    return np.random.default_rng(seed).normal(0, 0.1, round(seconds * 16_000)).astype(np.float32)
+
+
+def demo_speech(start, seconds):
+    samples, _ = soundfile.read(TALK, dtype="float32")
+    return samples[round(start * 16_000) : round((start + seconds) * 16_000)]
+
+
+def small_corpus(folder, seed=0, **texts_by_split):
+    """A table for each split, and a second of noise of its own for each text."""
+    texts_by_split = texts_by_split or {"train": ["باب", "سلم", "بل", "لا"], "dev": ["مال", "سال"]}
+    for split, texts in texts_by_split.items():
+        for number in range(len(texts)):
+            recording(folder / f"{split}{number}.wav", noise(1, [seed, number, *split.encode()]))
+        rows = [{"audio": f"{split}{number}.wav", "text": text} for number, text in enumerate(texts)]
+        write_rows(folder / f"{split}.jsonl", rows)
+    return folder

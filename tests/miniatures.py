@@ -3,13 +3,13 @@
 from xml.sax.saxutils import escape
 
 from klaam_pipeline.text import to_buckwalter
-from tests.making import recording, tone, write
+from tests.making import noise, recording, write
 
 LINES = [(0.5, 2.0, "أهلا بكم"), (3.0, 4.25, "إلى اللقاء يا مؤمن")]
 
 
 def audio(path, seconds=5):
-    recording(path, tone(seconds))
+    recording(path, noise(seconds, list("/".join(path.parts[-3:]).encode())))
 
 
 def recordings(prefix):

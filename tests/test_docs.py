@@ -20,7 +20,7 @@ def clone(tmp_path, monkeypatch):
     (tmp_path / "klaam_pipeline").symlink_to(ROOT / "klaam_pipeline")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("klaam_pipeline.clips.prepared_folder.HF_CACHE_HOME", tmp_path / "cache")
+    monkeypatch.setattr("klaam_pipeline.storage.cache.HF_CACHE_HOME", tmp_path / "cache")
     return tmp_path
 
 

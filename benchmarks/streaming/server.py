@@ -64,7 +64,8 @@ def write_shard(folder: Path, lengths: Lengths, copies: int = 1) -> Path:
     from klaam_pipeline.hub.dataset_upload import DatasetUpload, Shard
 
     corpora.write_prepared(folder, lengths, copies)
-    whole = Shard(name="", clips=prepared_folder.load(folder / "once")["train"], estimated_bytes=0)
+    clips = prepared_folder.load(folder / "once")["train"]
+    whole = Shard(name="", split="train", clips=clips, estimated_bytes=0)
     DatasetUpload(folder / "once", None).write_shard(whole, folder / "shard.parquet")
     return folder / "shard.parquet"
 

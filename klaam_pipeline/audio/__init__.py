@@ -3,14 +3,17 @@
 from klaam_pipeline.audio.decode import (
     SAMPLE_RATE,
     SUFFIXES,
+    Pcm,
     Samples,
     count_seconds,
+    encode_flac,
     files_in,
     from_flac,
     is_clip_flac,
     stream,
     stream_array,
     to_flac,
+    to_pcm,
 )
 from klaam_pipeline.audio.errors import AudioError
 
@@ -18,12 +21,15 @@ __all__ = [
     "SAMPLE_RATE",
     "SUFFIXES",
     "AudioError",
+    "Pcm",
     "Samples",
     "count_seconds",
+    "encode_flac",
     "files_in",
     "from_flac",
     "is_clip_flac",
     "stream",
     "stream_array",
     "to_flac",
+    "to_pcm",
 ]

@@ -18,6 +18,8 @@ from klaam_pipeline.segment import Member
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MAX_MEMBER_TEXT_BYTES = 2**24
+MAX_COMPRESSED_MEMBER_BYTES = 2**30  # such a member is decoded from memory
+MAX_TAR_GROWTH = 100  # times its own size, beyond one such member; audio hardly compresses
 _TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
 
 
@@ -31,6 +33,8 @@ def list_tar(file: Path, text_suffixes: tuple[str, ...] = ()) -> Iterator[tuple[
         with tarfile.open(file) as tar:
             is_compressed = _is_compressed(tar)
             for number, info in enumerate(tar):
+                if is_compressed:
+                    _require_bounded_growth(file, info)
                 name = PurePosixPath(info.name)
                 if not info.isreg() or info.issparse() or name.name.startswith("."):
                     continue
@@ -99,6 +103,16 @@ def _tar_members(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
                     yield io.BytesIO(content.read())  # reading a truncated member raises
                 else:
                     yield content
+
+
+def _require_bounded_growth(file: Path, info: tarfile.TarInfo) -> None:
+    """Refuse a compressed tar by a member's header, before that member is inflated."""
+    max_bytes = MAX_COMPRESSED_MEMBER_BYTES + MAX_TAR_GROWTH * file.stat().st_size
+    if info.size > MAX_COMPRESSED_MEMBER_BYTES or info.offset_data + info.size > max_bytes:
+        raise InputError(
+            f"{file}: expands past the limit of {MAX_COMPRESSED_MEMBER_BYTES:,} bytes for a member, or of "
+            f"{MAX_TAR_GROWTH} times its size; check it, and unpack it"
+        )
 
 
 def _is_compressed(tar: tarfile.TarFile) -> bool:

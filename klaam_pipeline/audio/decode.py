@@ -39,6 +39,7 @@ _SHORTENED_MU_LAW = re.compile(
 )
 
 Samples = NDArray[np.float32]
+Pcm = NDArray[np.int16]
 
 
 def stream(
@@ -121,10 +122,18 @@ def files_in(path: Path) -> list[Path]:
 
 
 def to_flac(samples: Samples) -> bytes:
-    """Encode samples as 16-bit FLAC. Audio beyond full scale is turned down, not clipped."""
+    """Encode samples as 16-bit FLAC."""
+    return encode_flac(to_pcm(samples))
+
+
+def to_pcm(samples: Samples) -> Pcm:
+    """Return samples in 16 bits, as clips store them. Audio beyond full scale is turned down, not clipped."""
     peak = max(1.0, float(np.abs(samples).max()))
     scaled = samples * (_FULL_SCALE / peak)
-    pcm = np.minimum(np.rint(scaled), _FULL_SCALE - 1).astype(np.int16)
+    return np.minimum(np.rint(scaled), _FULL_SCALE - 1).astype(np.int16)
+
+
+def encode_flac(pcm: Pcm) -> bytes:
     buffer = io.BytesIO()
     soundfile.write(buffer, pcm, SAMPLE_RATE, format="FLAC")
     return buffer.getvalue()

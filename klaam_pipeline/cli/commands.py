@@ -4,7 +4,7 @@ import json
 import logging
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,7 +13,7 @@ from klaam_pipeline import api, workflows
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.config.recipe import CorpusEntry, default_name
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.run_layout import REPORT_NAME
+from klaam_pipeline.run_layout import REJECTED_NAME, REPORT_NAME
 
 if TYPE_CHECKING:
     from klaam_pipeline.cli.outputs import Outputs
@@ -52,9 +52,7 @@ def prepare(arguments: Namespace) -> None:
     )
     print("\n\n".join([summary.describe(folder), *summary.describe_categories(folder, arguments.group_by)]))
     if arguments.strict and prepared_folder.read_rejections(folder):
-        raise InputError(
-            f"{folder / prepared_folder.REJECTED_NAME}: lists rejected rows; fix them, or leave out --strict"
-        )
+        raise InputError(f"{folder / REJECTED_NAME}: lists rejected rows; fix them, or leave out --strict")
 
 
 def plan(arguments: Namespace) -> None:
@@ -87,6 +85,8 @@ def evaluate(arguments: Namespace) -> None:
         protocol=arguments.protocol,
         normalization=arguments.normalization,
         cache_dir=arguments.cache_dir,
+        include_trained=arguments.include_trained,
+        overwrite=arguments.overwrite,
         **_keywords(DecodingOptions, arguments),
         **_keywords(CorpusOptions, arguments),
     )
@@ -99,7 +99,16 @@ def tune(arguments: Namespace) -> None:
     entry = CorpusEntry(source, default_name(source), arguments.split, where=arguments.where, **reading)
     decoding = _options(DecodingOptions, arguments)
     rules = workflows.chosen_rules(arguments.protocol, arguments.normalization)
-    print(workflows.tune_language_model(entry, arguments.model, decoding, rules, arguments.cache_dir))
+    result = workflows.tune_language_model(
+        entry,
+        arguments.model,
+        decoding,
+        rules,
+        arguments.cache_dir,
+        include_trained=arguments.include_trained,
+        overwrite=arguments.overwrite,
+    )
+    print(result)
 
 
 def score(arguments: Namespace) -> None:
@@ -123,7 +132,10 @@ def score(arguments: Namespace) -> None:
 
 def transcribe(arguments: Namespace) -> None:
     outputs = _outputs(arguments.audio, arguments)
-    outputs.write_all(_recognizer(arguments).transcribe_all(outputs.files))
+    if arguments.output_dir:
+        outputs.skip_finished(_identify_decoding(arguments))
+    if outputs.files:
+        outputs.write_all(_recognizer(arguments).transcribe_all(outputs.files))
 
 
 def compare(arguments: Namespace) -> None:
@@ -131,6 +143,8 @@ def compare(arguments: Namespace) -> None:
     from klaam_pipeline.comparison.compare import compare
 
     rules = workflows.chosen_rules(arguments.protocol, arguments.normalization)
+    if arguments.output_dir:
+        output.require_free(arguments.output_dir, overwrite=arguments.overwrite)
     comparison = compare(arguments.systems, arguments.reference, rules, arguments.group_by or ())
     print(_as_json(comparison.results) if arguments.json else output.describe(comparison.results))
     if arguments.output_dir:
@@ -160,13 +174,14 @@ def label(arguments: Namespace) -> None:
 
 
 def classify(arguments: Namespace) -> None:
-    from klaam_pipeline.cli.label_output import require_label_file, write_labels
+    from klaam_pipeline.cli.label_output import write_labels
     from klaam_pipeline.evaluation.classify_files import classify_files, classify_prepared, find_inputs
     from klaam_pipeline.inference.label_model import LabelModel
+    from klaam_pipeline.storage.outputs import require_replaceable
 
     track = _track(arguments)
     files, prepared_folders = find_inputs(arguments.audio)
-    require_label_file(arguments.output)
+    require_replaceable(filter(None, [arguments.output]), overwrite=arguments.overwrite)
     model = LabelModel(arguments.model, _options(DecodingOptions, arguments))
     of_clips = (row for folder in prepared_folders for row in classify_prepared(model, folder))
     write_labels(
@@ -180,8 +195,14 @@ def align(arguments: Namespace) -> None:
     if not arguments.audio.is_file():
         raise InputError(f"{arguments.audio}: file not found; give one recording, and then its text")
     outputs = _outputs([arguments.audio], arguments, keep=arguments.text)
+    outputs.require_replaceable()
     text = "\n".join(read_text(arguments.text, arguments.script, encoding=arguments.encoding))
-    alignment = _recognizer(arguments).align(arguments.audio, text, max_seconds=arguments.max_seconds)
+    alignment = _recognizer(arguments).align(
+        arguments.audio, text, max_seconds=arguments.max_seconds, min_score=arguments.min_align_score
+    )
+    if unspoken := [utterance for utterance in alignment.utterances if not utterance.is_spoken]:
+        message = "%s: %d utterances seem never to be spoken, such as %r; JSON lines mark them with _skipme"
+        logger.warning(message, arguments.text, len(unspoken), unspoken[0].text[:80])
     outputs.write_all([(arguments.audio, alignment)])
 
 
@@ -195,6 +216,7 @@ def lm(arguments: Namespace) -> None:
         normalization=arguments.normalization,
         where=arguments.where,
         prune=arguments.prune,
+        overwrite=arguments.overwrite,
     )
     sizes = [f"{len(level.words):,} {order}-grams" for order, level in enumerate(model.levels, start=1)]
     print(
@@ -214,36 +236,41 @@ def push(arguments: Namespace) -> None:
             arguments.dry_run,
             arguments.hub_revision,
             with_lm=arguments.with_lm,
+            kind=arguments.repo_type,
         )
     )
 
 
 def cache(arguments: Namespace) -> None:
-    from klaam_pipeline.clips import cache_folders
-    from klaam_pipeline.clips.prepared_folder import cache_folder
+    from klaam_pipeline.storage import cache_cleanup
+    from klaam_pipeline.storage.cache import cache_folder
 
     root = cache_folder(arguments.cache_dir)
     unused_days = 0.0 if arguments.remove_all else arguments.unused_days
-    chosen = cache_folders.choose(root, arguments.remove or (), unused_days)
+    chosen = cache_cleanup.choose(root, arguments.remove or (), unused_days)
     kept = []
     for folder in chosen:
-        if cache_folders.remove(root, folder.name):
+        if cache_cleanup.remove(root, folder.name):
             logger.info("Removed %s", folder.name)
         else:
             kept.append(folder.name)
-    folders = cache_folders.list_folders(root)
+    folders = cache_cleanup.list_folders(root)
     print(
         _as_json([asdict(folder) for folder in folders])
         if arguments.json
-        else cache_folders.describe(root, folders)
+        else cache_cleanup.describe(root, folders)
     )
     if kept and arguments.remove:
-        raise InputError(f"{', '.join(kept)}: is in use, and was not removed; wait for the run that uses it")
+        raise InputError(
+            f"{', '.join(kept)}: is in use, and was not removed; finish or delete the run that uses it"
+        )
 
 
 def report(arguments: Namespace) -> None:
     from klaam_pipeline.report.page import write_report
+    from klaam_pipeline.storage.outputs import require_replaceable
 
+    require_replaceable([arguments.folder / REPORT_NAME], overwrite=arguments.overwrite)
     print(write_report(arguments.folder))
 
 
@@ -265,7 +292,24 @@ def _outputs(paths: list[Path], arguments: Namespace, keep: Path | None = None) 
 
     if arguments.ctm_channel is not None and arguments.format != "ctm":
         raise InputError("--ctm_channel is a field of CTM; give --format ctm too")
-    return Outputs(paths, arguments.format, arguments.output_dir, keep, arguments.ctm_channel or "1")
+    channel = arguments.ctm_channel or "1"
+    return Outputs(
+        paths, arguments.format, arguments.output_dir, keep, channel, overwrite=arguments.overwrite
+    )
+
+
+def _identify_decoding(arguments: Namespace) -> dict[str, Any]:
+    """Return all that decides a recording's transcript."""
+    from klaam_pipeline.inference.model_identity import identify_model, language_model_files
+    from klaam_pipeline.storage.fingerprints import digest_file
+
+    decoding = _options(DecodingOptions, arguments)
+    return {
+        **asdict(replace(decoding, device=None, batch_seconds=None, fast_path=None)),
+        "model": identify_model(arguments.model),
+        "lm": list(map(digest_file, language_model_files(arguments.model, decoding))),
+        "audio_track": arguments.audio_track,
+    }
 
 
 def _recognizer(arguments: Namespace) -> "Recognizer":

@@ -10,21 +10,9 @@ from typing import Any, TextIO
 
 from klaam_pipeline import terminal
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write
+from klaam_pipeline.storage.outputs import writing
 
 logger = logging.getLogger(__name__)
-
-
-def require_label_file(file: Path | None) -> None:
-    """Refuse to replace any file but an earlier one of labels, such as a corpus's manifest."""
-    if file is None or not file.exists():
-        return
-    if file.is_file():
-        with file.open("rb") as opened:
-            first_line = opened.readline(2**20)
-        if not first_line or b'"probabilities"' in first_line:
-            return
-    raise InputError(f"{file}: exists, and holds no labels of classify; give another --output")
 
 
 def write_labels(rows: Iterable[dict[str, Any] | InputError], file: Path | None, *, as_json: bool) -> None:
@@ -55,7 +43,7 @@ def _opened(file: Path | None) -> Iterator[TextIO]:
         yield sys.stdout
         return
     file.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(file) as draft, draft.open("w", encoding="utf-8") as output:
+    with writing(file) as draft, draft.open("w", encoding="utf-8") as output:
         yield output
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_text
 from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.inference.writers import render
+from klaam_pipeline.storage import outputs
+from klaam_pipeline.storage.fingerprints import digest_value, file_state
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,14 @@ class Outputs:
     """
 
     def __init__(
-        self, paths: Sequence[Path], format: str, folder: Path | None, keep: Path | None, ctm_channel: str
+        self,
+        paths: Sequence[Path],
+        format: str,
+        folder: Path | None,
+        keep: Path | None,
+        ctm_channel: str,
+        *,
+        overwrite: bool,
     ) -> None:
         self._format = format
         self._ctm_channel = ctm_channel
@@ -35,6 +43,37 @@ class Outputs:
             )
         self._targets = _name_targets(relative_names, folder, format) if folder else {}
         _require_safe_targets(self._targets, keep)
+        self._overwrite = overwrite
+        self._ledgers = outputs.Ledgers()
+        self._sources: dict[Path, str] = {}  # what each recording's transcript is made from
+
+    def require_replaceable(self) -> None:
+        outputs.require_replaceable(self._targets.values(), overwrite=self._overwrite)
+
+    def skip_finished(self, settings: object) -> None:
+        """Leave out the recordings whose transcript is someone's, or was made with these `settings`."""
+        for file in self.files:
+            made_from = [str(file.absolute()), file_state(file), settings, self._ctm_channel]
+            self._sources[file] = digest_value(made_from)[:16]
+        unfinished = [
+            file
+            for file in self.files
+            if self._sources[file] not in self._ledgers.sources_of(self._targets[file])
+        ]
+        if finished := len(self.files) - len(unfinished):
+            logger.info(
+                "Recordings that are skipped, as their transcripts are up to date: %s", f"{finished:,}"
+            )
+        self.files = [file for file in unfinished if self._may_write(self._targets[file])]
+
+    def _may_write(self, target: Path) -> bool:
+        if self._overwrite or not self._ledgers.is_foreign(target):
+            return True
+        message = (
+            "%s: is kept, since klaam-pipeline did not write it or it was edited; --overwrite replaces it"
+        )
+        logger.warning(message, terminal.one_line(str(target)))
+        return False
 
     def write_all(self, results: Iterable[tuple[Path, Transcript | InputError]]) -> None:
         """Write each transcript as it comes. Unreadable recordings are named, and raise at the end."""
@@ -56,9 +95,10 @@ class Outputs:
 
     def _write(self, file: Path, content: str) -> None:
         if target := self._targets.get(file):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            write_text(target, content)
-            logger.info("%s", terminal.one_line(str(target)))
+            if self._may_write(target):  # an editor may have been at work since the start
+                target.parent.mkdir(parents=True, exist_ok=True)
+                outputs.write_text(target, content, self._sources.get(file, ""))
+                logger.info("%s", terminal.one_line(str(target)))
         else:
             if self._format == "txt" and len(self.files) > 1:
                 content = f"{terminal.one_line(str(file))}\t{content}"
@@ -85,14 +125,11 @@ def _name_targets(relative_names: dict[Path, Path], folder: Path, format: str) -
 
 
 def _require_safe_targets(targets: dict[Path, Path], keep: Path | None) -> None:
-    """Refuse outputs that would replace each other, a file beside their recording, or `keep`."""
+    """Refuse outputs that would replace each other, or `keep`."""
     recording_of: dict[Path, Path] = {}
     for file, target in targets.items():
         if target in recording_of:
             raise InputError(f"{file}: has the name of {recording_of[target]}; give a folder that holds both")
         recording_of[target] = file
-        if not target.exists():
-            continue
-        is_kept = keep is not None and keep.exists() and target.samefile(keep)
-        if is_kept or target.parent.samefile(file.parent):
-            raise InputError(f"{target}: may be the recording's own transcript; give another --output_dir")
+        if keep is not None and keep.exists() and target.exists() and target.samefile(keep):
+            raise InputError(f"{target}: is the recording's own transcript; give another --output_dir")

@@ -12,11 +12,19 @@ from klaam_pipeline.config.options import (
     AUDIO_TRACK_HELP,
     DTYPES,
     ENCODING_HELP,
+    MIN_SPOKEN_SCORE,
     SCRIPTS,
     CorpusOptions,
     DecodingOptions,
 )
-from klaam_pipeline.config.recipe import GROUP_BY_HELP, NORMALIZATIONS, PROTOCOLS, TASKS, WHERE_HELP
+from klaam_pipeline.config.recipe import (
+    GROUP_BY_HELP,
+    NORMALIZATIONS,
+    OVERWRITE_HELP,
+    PROTOCOLS,
+    TASKS,
+    WHERE_HELP,
+)
 
 if TYPE_CHECKING:
     from argparse import _ArgumentGroup, _SubParsersAction
@@ -123,23 +131,23 @@ def _add_prepare(subparsers: Subparsers) -> None:
     )
     files = parser.add_argument_group(_INPUT_AND_OUTPUT)
     files.add_argument("source", help="a corpus folder, one transcript file, or a Hub dataset id")
-    files.add_argument(
-        "--output_dir", required=True, metavar="DIR", help="a new or empty folder, or one prepared before"
-    )
+    files.add_argument("--output_dir", required=True, metavar="DIR", help="the folder for the clips")
     files.add_argument("--split", metavar="NAME", help="prepare only this split; by default all")
-    files.add_argument(
-        "--overwrite",
-        action="store_true",
-        help="replace the folder even if it has clips whose audio the corpus now lacks",
-    )
+    _add_overwrite_flag(files, ", and clips whose audio the corpus now lacks")
     _add_group_by_flag(files, "the columns to show the hours of; by default those that hold categories")
 
     cutting = parser.add_argument_group("cutting clips")
     cutting.add_argument(
-        "--min_seconds", type=float, metavar="NUMBER", help="the minimum duration of a clip (default: 0.3)"
+        "--min_seconds",
+        type=float,
+        metavar="NUMBER",
+        help="the minimum duration of a training clip (default: 0.3)",
     )
     cutting.add_argument(
-        "--max_seconds", type=float, metavar="NUMBER", help="the maximum duration of a clip (default: 20)"
+        "--max_seconds",
+        type=float,
+        metavar="NUMBER",
+        help="the maximum duration of a training clip (default: 20)",
     )
     cutting.add_argument(
         "--num_workers",
@@ -312,6 +320,7 @@ def _add_compare(subparsers: Subparsers) -> None:
     files.add_argument(
         "--output_dir", type=Path, metavar="DIR", help="write that JSON and a report.html here"
     )
+    _add_overwrite_flag(files)
     _add_group_by_flag(files, GROUP_BY_HELP)
     _add_scoring_flags(parser, default_normalization="the one that the folders were scored with")
 
@@ -359,7 +368,7 @@ def _add_label(subparsers: Subparsers) -> None:
         help="a new folder, or an earlier one to complete",
     )
     _add_no_lm_flag(files)
-    files.add_argument("--overwrite", action="store_true", help="replace labels that have other settings")
+    _add_overwrite_flag(files, ", and labels that have other settings")
     files.add_argument("--strict", action="store_true", help="exit with code 2 if a recording is corrupt")
     files.add_argument("--audio_track", type=int, metavar="N", help=AUDIO_TRACK_HELP)
 
@@ -407,6 +416,7 @@ def _add_classify(subparsers: Subparsers) -> None:
         metavar="FILE",
         help="write those JSON lines here, for --metadata_file or score",
     )
+    _add_overwrite_flag(files)
     files.add_argument("--audio_track", type=int, metavar="N", help=AUDIO_TRACK_HELP)
     files.add_argument(
         "--window_seconds",
@@ -441,6 +451,13 @@ def _add_align(subparsers: Subparsers) -> None:
         metavar="NUMBER",
         help=f"the maximum duration of one utterance in the output {_DEFAULT}",
     )
+    files.add_argument(
+        "--min_align_score",
+        type=float,
+        default=MIN_SPOKEN_SCORE,
+        metavar="NUMBER",
+        help=f"mark an utterance with a lower score as never spoken, so that it is no clip {_DEFAULT}",
+    )
     _add_text_flags(parser)
     _add_decoding_flags(parser, without=("lm", "beam_size", "vad", *_LM_WEIGHTS))
     parser.set_defaults(lm=False)  # aligning needs no language model, so the model's own is not loaded
@@ -461,6 +478,7 @@ def _add_lm(subparsers: Subparsers) -> None:
     files.add_argument(
         "--output", type=Path, required=True, metavar="FILE", help="the .arpa or .arpa.gz file to write"
     )
+    _add_overwrite_flag(files)
     files.add_argument(
         "--split", default="train", metavar="NAME", help=f"the split of each corpus {_DEFAULT}"
     )
@@ -516,6 +534,9 @@ def _add_push(subparsers: Subparsers) -> None:
     upload.add_argument("folder", type=Path, help="the output folder of prepare or train")
     upload.add_argument("repo_id", help="the repository, as owner/name")
     upload.add_argument(
+        "--repo_type", choices=("model", "dataset"), help="what to push, from a folder that holds both"
+    )
+    upload.add_argument(
         "--public",
         action="store_true",
         help="make the repository public; it is private by default, as most corpora may not be shared",
@@ -562,6 +583,7 @@ def _add_report(subparsers: Subparsers) -> None:
     )
     files = parser.add_argument_group("input")
     files.add_argument("folder", type=Path, help="the output folder of prepare, label, train or evaluate")
+    _add_overwrite_flag(files)
 
 
 def _add_recipe_flag(parser: ArgumentParser) -> None:
@@ -574,7 +596,11 @@ def _add_recipe_flag(parser: ArgumentParser) -> None:
 def _add_evaluation_flags(parser: ArgumentParser, files: Group, without: Collection[str]) -> None:
     """Add the flags for running a model over a corpus and scoring it."""
     _add_where_flag(files)
+    _add_overwrite_flag(files)
     files.add_argument("--split", metavar="NAME", help="the split to score; by default dev, or the only one")
+    files.add_argument(
+        "--include_trained", action="store_true", help="also use the clips that the model was trained on"
+    )
     files.add_argument(
         "--cache_dir", metavar="DIR", help="the folder for prepared clips; by default under HF_HOME"
     )
@@ -582,6 +608,10 @@ def _add_evaluation_flags(parser: ArgumentParser, files: Group, without: Collect
     _add_decoding_flags(parser, without=("window_seconds", "vad", *without))
     parser.set_defaults(dtype="float32")  # so that a score depends neither on the hardware nor on batching
     add_setting_flags(parser, fields(CorpusOptions))
+
+
+def _add_overwrite_flag(group: Group, more: str = "") -> None:
+    group.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP + more)
 
 
 def _add_where_flag(group: Group) -> None:
@@ -623,6 +653,7 @@ def _add_output_flags(group: Group, formats: list[str]) -> None:
         metavar="DIR",
         help="write one file for each recording here; by default print to standard output",
     )
+    _add_overwrite_flag(group)
     group.add_argument(
         "--ctm_channel",
         choices=("0", "1", "2", "A", "B"),

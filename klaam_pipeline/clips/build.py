@@ -4,29 +4,31 @@ import logging
 import os
 import weakref
 from collections import defaultdict
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
-from klaam_pipeline import disk_space, terminal
+from klaam_pipeline import terminal
 from klaam_pipeline.audio.archives import map_arrow_file
-from klaam_pipeline.clips import amounts, cache_key, prepared_folder, summary
+from klaam_pipeline.clips import amounts, cache_key, prepared_folder, sound_prints, summary, unheard
 from klaam_pipeline.clips.corpus import Corpus, read
 from klaam_pipeline.clips.from_dataset import as_corpus_folder
-from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.lost_audio import require_no_lost_audio
 from klaam_pipeline.clips.model_pass import ModelPass, describe_scores
-from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.sharding.jobs import make_jobs, run_jobs
-from klaam_pipeline.clips.sharding.worker import Job, ShardStats
+from klaam_pipeline.clips.sharding.worker import SOUNDS_SUFFIX, Job, ShardStats
 from klaam_pipeline.clips.sharding.workspace import Workspace
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.clips.teachers import count_teachers, describe_teachers
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.storage import disk_space
+from klaam_pipeline.storage.cache import Lease, cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ def build_dataset(
     end_column: str | None = None,
     duration_column: str | None = None,
     speaker_column: str | None = None,
+    recording_column: str | None = None,
     id_column: str | None = None,
     label_column: str | None = None,
     keep_columns: list[str] | None = None,
@@ -81,12 +84,13 @@ def build_dataset(
             with audio and text. A single `Dataset` becomes the train split.
         output_dir: The folder to write. By default it is one below `cache_dir`.
         split: The one split to prepare: train, dev or test. By default all are prepared.
-        min_seconds: The shortest clip to keep. The default is 0.3.
-        max_seconds: The longest clip to keep. The default is 20. Both defaults widen to keep clips that
-            were prepared before.
+        min_seconds: The shortest training clip to keep. The default is 0.3.
+        max_seconds: The longest training clip to keep. The default is 20. Both defaults widen to keep clips
+            that were prepared before. Dev and test keep clips of up to 120 s.
         cache_dir: Where to cache clips, and the copy of a `Dataset`. By default it is Hugging Face's cache.
         num_workers: The number of processes that cut audio. By default there is one for each core.
-        overwrite: Whether to replace `output_dir` even if it has clips whose audio the corpus now lacks.
+        overwrite: Whether to replace files in `output_dir` that this package did not write or that were
+            edited, and clips whose audio the corpus now lacks.
         format: The corpus's layout, such as `kaldi` or `mgb3`. By default it is detected.
         script: `buckwalter` or `native`. With `auto` it is detected in each file.
         encoding: The transcripts' encoding, if it is not UTF-8 or Windows-1256 and has no byte order mark.
@@ -105,6 +109,7 @@ def build_dataset(
         end_column: The column of end times.
         duration_column: The column of durations.
         speaker_column: The column of speakers.
+        recording_column: The column that names the recording or video that a clip is from.
         id_column: The column of ids.
         label_column: The column of class labels. With it, clips need no text and may last an hour.
         keep_columns: The corpus's other columns to keep, such as `dialect`. By default all are kept.
@@ -119,7 +124,7 @@ def build_dataset(
 
     Raises:
         InputError: A setting is wrong, the corpus cannot be read, no row became a clip, the disk is too
-            small, or `output_dir` holds other files.
+            small, or someone's files in `output_dir` would be replaced.
         HubUnreachableError: `source` is a Hub id, and the Hub does not answer.
 
     Example:
@@ -145,6 +150,7 @@ def build_dataset(
         end_column=end_column,
         duration_column=duration_column,
         speaker_column=speaker_column,
+        recording_column=recording_column,
         id_column=id_column,
         label_column=label_column,
         keep_columns=keep_columns,
@@ -162,7 +168,7 @@ def build_dataset(
     splits = prepared_folder.load(folder)
     if output_dir is None:
         for clips in splits.values():
-            weakref.finalize(clips.data, Lease(folder).release)
+            weakref.finalize(clips.data, Lease(folder).close)
     return splits
 
 
@@ -181,18 +187,33 @@ def prepare(
     aligning: ModelPass | None = None,
     *,
     overwrite: bool = False,
+    same_bounds: bool = False,
 ) -> Path:
-    """Return the folder of the corpus's clips. Only what no earlier or concurrent run has cut is cut."""
+    """Return the folder of the corpus's clips. Only what no earlier or concurrent run has cut is cut.
+
+    `bounds` are those of train. Dev and test keep longer and shorter clips, unless `same_bounds` is set.
+    """
     if num_workers is not None and not 1 <= num_workers <= MAX_WORKERS:
         raise InputError(f"the number of workers is {num_workers}; give 1 or more, up to {MAX_WORKERS:,}")
-    corpus = corpus.split_and_join(bounds)
+    scoring_bounds = bounds if same_bounds else corpus.scoring_bounds(bounds)
+    corpus = corpus.split_and_join(bounds, scoring_bounds)
     if aligning and not all(segment.references for segment in corpus.segments):
         raise InputError(f"{corpus.source}: has clips without text to align; leave out align_model")
-    jobs = make_jobs(corpus.segments, corpus.name, bounds, aligning, corpus.metadata_schema)
-    fingerprint = cache_key.corpus_key(corpus.source, [job.file.stem for job in jobs], corpus.rejections)
+    jobs: list[Job] = []
+    for split in corpus.splits:
+        split_bounds = bounds if split == "train" else scoring_bounds
+        jobs += make_jobs(
+            corpus.only(split).segments, corpus.name, split_bounds, aligning, corpus.metadata_schema
+        )
+    fingerprint = cache_key.corpus_key(
+        corpus.source, bounds, [job.file.stem for job in jobs], corpus.rejections
+    )
     folder = Path(output_dir or cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}")
-    workspace = Workspace(folder.expanduser().resolve(), fingerprint)
-    with workspace.entered() as has_work:
+    folder = folder.expanduser().resolve()
+    if corpus.reader.path.resolve().is_relative_to(folder):
+        raise InputError(f"{folder}: holds the corpus itself; give the clips a folder of their own")
+    workspace = Workspace(folder, fingerprint, overwrite=overwrite)
+    with nullcontext() if output_dir else closing(Lease(folder)), workspace.entered() as has_work:
         if not has_work:
             prepared_folder.update_messages(workspace.folder, corpus.rejections)
             return workspace.folder
@@ -201,7 +222,7 @@ def prepare(
         run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
 
         def assemble(draft: Path) -> None:
-            _assemble(draft, corpus, jobs, fingerprint)
+            _assemble(draft, corpus, jobs, bounds, fingerprint)
             if not overwrite:
                 rejections = prepared_folder.read_rejections(draft)
                 require_no_lost_audio(workspace.folder, draft, corpus.segments, rejections)
@@ -219,13 +240,13 @@ def _require_space(folder: Path, source: str, jobs: list[Job]) -> None:
     disk_space.require(folder, seconds * _FLAC_BYTES_PER_SECOND, task, advice)
 
 
-def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) -> None:
+def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], bounds: Bounds, fingerprint: str) -> None:
     """Fill `draft` with the finished jobs' shards, the rejected rows and the manifest."""
     rejections = list(corpus.rejections)
     shards: dict[str, dict[Path, ShardStats]] = defaultdict(dict)  # by split
     for job in jobs:
         stats = job.read_stats()
-        rejections += stats.rejections
+        rejections += unheard.with_rows(stats.rejections, chain.from_iterable(job.recordings))
         if stats.clips:
             shards[job.split][job.file] = stats
     if not shards:
@@ -238,6 +259,8 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
     tracks: dict[str, str] = {}
     for split, stats_by_file in shards.items():
         prepared_folder.write_split(draft / split, list(stats_by_file), settings.schema, fingerprint)
+        sounds = [map_arrow_file(file.with_suffix(SOUNDS_SUFFIX)) for file in stats_by_file]
+        sound_prints.write(draft / split / prepared_folder.FINGERPRINTS_NAME, pa.concat_tables(sounds))
         clips[split] = sum(stats.clips for stats in stats_by_file.values())
         seconds[split] = sum(stats.seconds for stats in stats_by_file.values())
         for stats in stats_by_file.values():
@@ -259,8 +282,8 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], fingerprint: str) ->
         source=corpus.source,
         name=corpus.name,
         format=corpus.format,
-        min_seconds=settings.bounds.min_seconds,
-        max_seconds=settings.bounds.max_seconds,
+        min_seconds=bounds.min_seconds,
+        max_seconds=bounds.max_seconds,
         fingerprint=fingerprint,
         clips=clips,
         seconds=seconds,

@@ -4,10 +4,9 @@ A key hashes only the values that are named here. It changes whenever the clips 
 would, and not when a record gains a field or a message is reworded.
 """
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,11 +14,14 @@ import pyarrow as pa
 from klaam_pipeline.clips.model_pass import ModelPass
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
+from klaam_pipeline.run_layout import MODEL_FILES
 from klaam_pipeline.segment import AudioRef, Rejection, Segment
+from klaam_pipeline.storage.fingerprints import digest_value, file_state
+from klaam_pipeline.storage.outputs import existing
 
 # Raise this when the same segments and audio give other clips or rejections than before, as after a change to
 # decoding, cutting or the stored columns. Every corpus is then cut again.
-CACHE_KEY_VERSION = 1
+CACHE_KEY_VERSION = 2
 
 
 def settings_key(corpus: str, bounds: Bounds, aligning: ModelPass | None, schema: pa.Schema) -> str:
@@ -49,7 +51,7 @@ def job_key(recordings: Sequence[Sequence[Segment]], settings: str) -> str:
         {
             "settings": settings,
             "audio": [_audio_values(reference, names[reference.file]) for reference in audio],
-            "audio_files": [_file_values(file) for file in files],
+            "audio_files": [file_state(file) for file in files],
             "segments_per_recording": [len(recording) for recording in recordings],
             "id": [segment.id for segment in segments],
             "file": [segment.origin.file for segment in segments],
@@ -68,24 +70,30 @@ def job_key(recordings: Sequence[Sequence[Segment]], settings: str) -> str:
     )
 
 
-def corpus_key(source: str, job_keys: Sequence[str], rejections: Iterable[Rejection]) -> str:
+def corpus_key(source: str, bounds: Bounds, job_keys: Sequence[str], rejections: Iterable[Rejection]) -> str:
     """Return the key of a prepared folder. `rejections` are the rows that were rejected before cutting."""
     rejected = [
         {"id": row.id, "file": row.file, "line": row.line, "reason": row.reason.value} for row in rejections
     ]
-    return _hash({"source": source, "jobs": job_keys, "rejected": rejected})
+    return _hash(
+        {
+            "source": source,
+            "bounds": list(map(float, astuple(bounds))),
+            "jobs": job_keys,
+            "rejected": rejected,
+        }
+    )
 
 
 def _hash(values: Mapping[str, object]) -> str:
-    text = json.dumps({"version": CACHE_KEY_VERSION, **values}, ensure_ascii=False, sort_keys=True)
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+    return digest_value({"version": CACHE_KEY_VERSION, **values})
 
 
 def _aligner_values(aligning: ModelPass) -> dict[str, object]:
-    weights = sorted(Path(aligning.aligner.name).glob("*.safetensors"))
+    files = existing(Path(aligning.aligner.name), MODEL_FILES)
     return {
         "model": aligning.aligner.name,
-        "weights_modified_ns": [file.stat().st_mtime_ns for file in weights],
+        "files": {file.name: file_state(file) for file in files},
         "dtype": aligning.aligner.dtype,
         "min_score": float(aligning.min_score),
     }
@@ -100,14 +108,6 @@ def _audio_values(audio: AudioRef, file_name: str) -> dict[str, object]:
         values["column"] = member.column
         values["size"] = member.size
     return values
-
-
-def _file_values(file: Path) -> dict[str, int] | None:
-    if not file.exists():  # a link may dangle
-        return None
-    status = file.stat()
-    # The change time also moves when a file is replaced and its date is kept.
-    return {"size": status.st_size, "modified_ns": status.st_mtime_ns, "changed_ns": status.st_ctime_ns}
 
 
 def _prepared_values(segment: PreparedSegment) -> dict[str, object]:

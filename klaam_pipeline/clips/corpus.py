@@ -10,22 +10,22 @@ from pathlib import Path
 import pyarrow as pa
 
 from klaam_pipeline.audio.archives import TAR_SUFFIXES
-from klaam_pipeline.clips import amounts, holdout, prepared_folder, summary
+from klaam_pipeline.clips import amounts, holdout, prepared_folder, summary, unheard
 from klaam_pipeline.clips.metadata import type_metadata
 from klaam_pipeline.clips.schema import make_schema
-from klaam_pipeline.clips.slicing import DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECONDS, Bounds
+from klaam_pipeline.clips.slicing import DEFAULT_MIN_SECONDS, EVAL_BOUNDS, LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.split_and_join import join_neighbours, split_at_pauses
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.corpora.hub_download import Snapshot
 from klaam_pipeline.corpora.hub_listing import is_hub_id, is_tar, list_dataset
-from klaam_pipeline.corpora.metadata_file import read_metadata
+from klaam_pipeline.corpora.metadata_file import REPLACEABLE_COLUMNS, read_metadata
 from klaam_pipeline.corpora.registry import detect_labelled_format, read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.segment import Reason, Rejection, Segment
+from klaam_pipeline.segment import Metadata, Reason, Rejection, Segment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,12 +78,16 @@ class Corpus:
         ]
         return pa.Table.from_pylist(rows, make_schema(self.metadata_schema, aligned=False))
 
-    def split_and_join(self, bounds: Bounds) -> "Corpus":
+    def scoring_bounds(self, bounds: Bounds) -> Bounds:
+        """Return the bounds of dev and test clips, where training's are `bounds`."""
+        return self.widened(Bounds(0.0, max(bounds.max_seconds, EVAL_BOUNDS.max_seconds)))
+
+    def split_and_join(self, bounds: Bounds, scoring_bounds: Bounds) -> "Corpus":
         """Split long segments between words, and join short ones if `join_seconds` asks for that."""
         segments = []
         piece_counts = []
         for segment in self.segments:
-            pieces = split_at_pauses(segment, bounds)
+            pieces = split_at_pauses(segment, bounds if segment.split == "train" else scoring_bounds)
             segments += pieces
             if len(pieces) > 1:
                 piece_counts.append(len(pieces))
@@ -160,6 +164,8 @@ def read(
     rejections = [row for row in rows if isinstance(row, Rejection)]
     if not segments:
         raise _no_clips_error(source_name, rejections)
+    if not (snapshot and options.max_hours):  # there, most audio is only not downloaded
+        rejections = unheard.with_missing_rows(rejections, segments, source, format)
     if options.metadata_file:
         segments = _with_more_metadata(segments, find_metadata_file(source.root, options.metadata_file))
     if options.max_hours:
@@ -180,7 +186,8 @@ def read(
         notes=tuple(notes),
         reader=source,
     )
-    corpus = replace(corpus, default_bounds=corpus.widened(corpus.default_bounds))
+    training = replace(corpus, segments=[segment for segment in corpus.segments if segment.split == "train"])
+    corpus = replace(corpus, default_bounds=training.widened(corpus.default_bounds))
     return _hold_out_and_check_leaks(corpus, shares)
 
 
@@ -222,11 +229,20 @@ def find_metadata_file(corpus_folder: Path, name: str) -> Path:
 
 def _with_more_metadata(segments: list[Segment], file: Path) -> list[Segment]:
     ids = [segment.id for segment in segments]
-    added = read_metadata(file, ids, [segment.recording for segment in segments])
-    return [
-        replace(segment, metadata={**segment.metadata, **cells})
-        for segment, cells in zip(segments, added, strict=True)
-    ]
+    columns = list(dict.fromkeys(name for segment in segments for name in segment.metadata))
+    added = read_metadata(file, ids, [segment.recording for segment in segments], columns)
+    return list(map(_with_cells, segments, added))
+
+
+def _with_cells(segment: Segment, cells: Metadata) -> Segment:
+    standard = {name: str(cells[name]) for name in REPLACEABLE_COLUMNS if cells.get(name) is not None}
+    others = {name: cell for name, cell in cells.items() if name not in REPLACEABLE_COLUMNS}
+    return replace(
+        segment,
+        speaker=standard.get("speaker", segment.speaker),
+        recording=standard.get("recording", segment.recording),
+        metadata={**segment.metadata, **others},
+    )
 
 
 def _default_bounds(source: Source) -> Bounds:
@@ -241,7 +257,7 @@ def _hold_out_and_check_leaks(corpus: Corpus, shares: dict[str, float]) -> Corpu
     notes = list(corpus.notes)
     if shares:
         segments = holdout.hold_out(segments, shares, corpus.source, corpus.options.label_column)
-        notes.append(f"Set apart by recording and speaker: {', '.join(shares)}")
+        notes.append(f"Set apart {holdout.describe_division(segments)}: {', '.join(shares)}")
     if leaked := holdout.shared_recordings(segments):
         notes.append(holdout.describe_leak(leaked, "train and dev or test"))
     return replace(corpus, segments=segments, notes=tuple(notes))

@@ -29,6 +29,7 @@ class Method(StrEnum):
 
     SPEAKER = "by speaker"
     RECORDING = "by recording"
+    CLIP = "clip by clip, since no column says which share a recording or a speaker"
     TIME = "as a span of time"
 
 
@@ -61,7 +62,8 @@ def choose_dev(clips: Candidates) -> Choice | None:
         budget = _Budget(clips)
         budget.take_groups(_free_groups(clips, groups))
         if budget.is_met:
-            return Choice(rows=np.sort(budget.rows), method=method)
+            is_by_clip = method == Method.RECORDING and len(clips.table["recording"].unique()) == len(groups)
+            return Choice(rows=np.sort(budget.rows), method=Method.CLIP if is_by_clip else method)
     budget = _Budget(clips)
     budget.take_span(_in_reverse_time(clips))
     return Choice(rows=np.sort(budget.rows), method=Method.TIME) if budget.rows else None

@@ -1,26 +1,26 @@
 """Saving a `datasets.Dataset` below the cache, so that it serves wherever a corpus's path does."""
 
-import hashlib
-import json
 import logging
 import os
 import shutil
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
-from filelock import FileLock
 
-from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.clips.table_hash import hash_batches
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.formats import arrow
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write, write_json
+from klaam_pipeline.storage import locks
+from klaam_pipeline.storage.atomic import atomic_write, write_json
+from klaam_pipeline.storage.cache import Lease, cache_folder
+from klaam_pipeline.storage.fingerprints import digest_value
 
 logger = logging.getLogger(__name__)
 
@@ -54,15 +54,14 @@ def as_corpus_folder(
             arrow.require_audio_and_text(Path("the dataset"), rows.data.schema, options)
     hashes = {name: hash_batches(_batches(rows)) for name, rows in splits.items()}
     working_dir = str(Path.cwd()) if any(map(_has_relative_paths, splits.values())) else None
-    content = json.dumps({"splits": hashes, "working_dir": working_dir}, sort_keys=True)
-    name = f"dataset-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
+    name = f"dataset-{digest_value({'splits': hashes, 'working_dir': working_dir})[:16]}"
     folder = cache_folder(cache_dir).absolute() / name
-    if folder.exists():  # it appears whole, so this needs no lock
-        return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{name}.lock")):
-        if not folder.exists():
-            _write_folder(folder, splits, hashes, working_dir)
+    lease = Lease(folder)
+    if not folder.exists():  # it appears whole, so finding it needs no lock
+        with locks.holding(folder.with_name(f".{name}.lock")):
+            if not folder.exists():
+                _write_folder(folder, splits, hashes, working_dir)
+    weakref.finalize(next(iter(splits.values())), lease.close)
     return folder
 
 

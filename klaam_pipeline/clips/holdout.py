@@ -1,15 +1,13 @@
 """Setting dev and test data apart from train, and finding recordings that are in both."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Segment
+from klaam_pipeline.storage.fingerprints import digest_bytes
 
-# Two corpora may both have a recording "1" by chance, but not a name as long as a YouTube id.
-DISTINCTIVE_NAME_LENGTH = 8
 _MAX_NAMED_LEAKS = 5
 
 _Groups = dict[str, list[Segment]]
@@ -55,7 +53,7 @@ def _assign_splits(groups: _Groups, shares: Mapping[str, float]) -> dict[str, st
     sizes = _group_sizes(groups)
     total = sum(sizes.values())
     # By a hash, so that the choice is the same on every machine and in any order of rows.
-    remaining = sorted(groups, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
+    remaining = sorted(groups, key=lambda name: digest_bytes(ascii(name).encode()))
     new_splits: dict[str, str] = {}
     for number, (split, share) in enumerate(shares.items()):
         reserved = len(shares) - number  # a group for train, and one for each later split
@@ -116,6 +114,18 @@ def _links(segment: Segment) -> Iterator[Hashable]:
         yield "speaker", segment.speaker
 
 
+def describe_division(segments: Sequence[Segment]) -> str:
+    """Return what the splits are known not to share, as in "by recording and speaker"."""
+    units = []
+    if len({segment.recording for segment in segments}) < len(segments):
+        units.append("recording")
+    if any(segment.speaker for segment in segments):
+        units.append("speaker")
+    if units:
+        return f"by {' and '.join(units)}"
+    return "clip by clip, since no column says which share a recording or a speaker"
+
+
 def shared_recordings(segments: Sequence[Segment]) -> set[str]:
     """Return the recordings that are in train and also in dev or test, by name or by audio file."""
 
@@ -135,4 +145,4 @@ def describe_leak(recordings: Collection[str], between: str) -> str:
     names = ", ".join(sorted(recordings)[:_MAX_NAMED_LEAKS])
     if len(recordings) > _MAX_NAMED_LEAKS:
         names += ", ..."
-    return f"Recordings in both {between}, which flatters the scores: {len(recordings):,} ({names})"
+    return f"Recordings in both {between}: {len(recordings):,} ({names}); training skips clips that overlap"

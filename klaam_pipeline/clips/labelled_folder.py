@@ -1,18 +1,15 @@
 """The folder that `label` writes: a corpus of JSON lines, with a manifest and the rejected spans."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json
-from klaam_pipeline.format_version import require_readable_version
+from klaam_pipeline.run_layout import LABELS_NAME
+from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.records import read_record, reporting_damage
 
 FORMAT_VERSION = 1
-MANIFEST_NAME = "klaam_labels.json"
 CORPUS_NAME = "train.jsonl"
-REJECTED_NAME = "rejected.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,23 +30,16 @@ class LabelManifest:
     format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST_NAME, asdict(self))
+        write_json(folder / LABELS_NAME, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "LabelManifest":
-        file = folder / MANIFEST_NAME
-        damaged = InputError(f"{file}: is damaged; remove it, and run label again")
-        try:
-            stored = json.loads(file.read_bytes())
-            version = int(stored["format_version"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise damaged from error
-        require_readable_version(file, version, FORMAT_VERSION)
-        try:
+        file = folder / LABELS_NAME
+        advice = "remove it, and run label again"
+        stored = read_record(file, FORMAT_VERSION, advice)
+        with reporting_damage(file, advice):
             return cls(**stored)
-        except TypeError as error:
-            raise damaged from error
 
 
 def is_labelled(folder: Path) -> bool:
-    return (folder / MANIFEST_NAME).is_file()
+    return (folder / LABELS_NAME).is_file()

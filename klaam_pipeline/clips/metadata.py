@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.metadata_file import REPLACEABLE_COLUMNS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import MAX_NAME_LENGTH, Cell, Metadata, Segment
 
@@ -75,6 +76,11 @@ def type_metadata(segments: list[Segment], options: CorpusOptions, where: str) -
 def add_columns(table: pa.Table, rows: Sequence[Metadata]) -> pa.Table:
     """Return prepared clips' columns with more metadata. A row's cell replaces the one that its clip has."""
     for name in dict.fromkeys(chain.from_iterable(rows)):
+        if name in REPLACEABLE_COLUMNS:
+            pairs = zip(rows, table[name].to_pylist(), strict=True)
+            names = [old if row.get(name) is None else str(row[name]) for row, old in pairs]
+            table = table.set_column(table.column_names.index(name), name, pa.array(names, pa.string()))
+            continue
         stored_name = f"source_{name}" if name in SCHEMA.names else name
         earlier = table[stored_name].to_pylist() if stored_name in table.column_names else [None] * len(table)
         column = _to_array([row.get(name, value) for row, value in zip(rows, earlier, strict=True)])

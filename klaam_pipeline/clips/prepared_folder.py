@@ -1,36 +1,39 @@
 """A prepared folder: what `datasets.load_from_disk` opens, with a manifest and the rejected rows."""
 
 import json
-import os
-import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 from datasets import Audio, DatasetDict, DatasetInfo, Features
-from datasets.config import DATASET_INFO_FILENAME, HF_CACHE_HOME
+from datasets.config import DATASET_INFO_FILENAME
 from pydantic import TypeAdapter
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples, from_flac
 from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.corpora.formats.arrow import SPLITS_NAME, STATE_NAME
-from klaam_pipeline.corpora.source import MANIFEST_NAME
 from klaam_pipeline.corpora.splits import SPLITS
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import is_partial_write, write_json, write_json_lines
-from klaam_pipeline.format_version import require_readable_version
-from klaam_pipeline.run_layout import REPORT_NAME
+from klaam_pipeline.run_layout import LABELS_NAME, MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, is_run
 from klaam_pipeline.segment import Rejection
+from klaam_pipeline.storage import outputs
+from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.outputs import write_json_lines
+from klaam_pipeline.storage.records import (
+    DAMAGE_ERRORS,
+    read_record,
+    reporting_damage,
+)
 
 FORMAT_VERSION = 1
-REJECTED_NAME = "rejected.jsonl"
 _PREPARE_AGAIN = "run prepare again to repair it, or copy the folder again"
-# What `prepare` writes, and what `map` and `filter` cache beside it.
-_TOP_NAMES = (MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, SPLITS_NAME, *SPLITS)
-_SPLIT_FILE = re.compile(rf"{STATE_NAME}|{DATASET_INFO_FILENAME}|(data-\d+-of-\d+|cache-\w+)\.arrow")
+FINGERPRINTS_NAME = "klaam_fingerprints.ipc"  # in each split's folder
+_TOP_NAMES = (MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, SPLITS_NAME)
+# What `prepare` writes for a split, and what `map` and `filter` cache beside that.
+_SPLIT_FILES = (STATE_NAME, DATASET_INFO_FILENAME, FINGERPRINTS_NAME, "data-*-of-*.arrow", "cache-*.arrow")
 
 
 @dataclass(frozen=True)
@@ -49,35 +52,23 @@ class Manifest:
     format_version: int = FORMAT_VERSION
 
 
-def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
-    """Return the folder that holds what is cached, below `cache_dir` or Hugging Face's cache."""
-    return Path(cache_dir or HF_CACHE_HOME, "klaam_pipeline").expanduser()
-
-
 def is_prepared(folder: Path) -> bool:
     return (folder / MANIFEST_NAME).is_file()
 
 
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST_NAME
-    damaged = InputError(f"{file}: is damaged; remove {folder} and prepare it again")
-    try:
-        stored = json.loads(file.read_bytes())
-        version = int(stored["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged from error
-    require_readable_version(file, version, FORMAT_VERSION)
-    try:
+    advice = f"remove {folder} and prepare it again"
+    stored = read_record(file, FORMAT_VERSION, advice)
+    with reporting_damage(file, advice):
         return TypeAdapter(Manifest).validate_python(stored)
-    except ValueError as error:
-        raise damaged from error
 
 
 def read_rejections(folder: Path) -> list[Rejection]:
     file = folder / REJECTED_NAME
     try:
         return [Rejection.from_json(json.loads(line)) for line in file.read_bytes().splitlines() if line]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, *DAMAGE_ERRORS) as error:
         raise InputError(f"{file}: is missing or damaged; {_PREPARE_AGAIN}") from error
 
 
@@ -102,27 +93,35 @@ def find_damage(folder: Path) -> str | None:
                 return f"{folder / split}: has {rows:,} of its {clips:,} clips"
         file = folder / REJECTED_NAME
         read_rejections(folder)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, *DAMAGE_ERRORS):
         return f"{file}: is {'damaged' if file.exists() else 'missing'}"
     return None
 
 
-def require_replaceable(folder: Path) -> None:
-    """Refuse an output folder that holds anything but an earlier preparation."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise InputError(f"{folder}: is a file; give a new or empty folder")
-    was_prepared = is_prepared(folder)
-    for entry in sorted(folder.rglob("*") if was_prepared else folder.iterdir()):
-        name = entry.relative_to(folder).as_posix()
-        is_ours = was_prepared and (
-            name in _TOP_NAMES if entry.parent == folder else _SPLIT_FILE.fullmatch(entry.name)
-        )
-        if not (is_ours or is_partial_write(entry) or entry.name == ".DS_Store"):
-            raise InputError(
-                f"{folder}: holds {name}, which prepare did not write; move it, or give a new or empty folder"
-            )
+def require_replaceable(folder: Path, *, overwrite: bool) -> None:
+    """Refuse an output folder in which preparing would replace someone's files."""
+    if folder.is_file():
+        raise InputError(f"{folder}: is a file; give a folder")
+    if is_run(folder) or (folder / LABELS_NAME).exists():
+        raise InputError(f"{folder}: holds a run or labels; give the clips a folder of their own")
+    for file in filter(Path.is_file, (folder / split for split in SPLITS)):
+        raise InputError(f"{file}: is a file, where a split's folder is to be; move it, or write elsewhere")
+    in_the_way = set(_files_of(folder, SPLITS)).difference(written_files(folder))
+    if is_prepared(folder) and find_damage(folder) is None:  # damage is repaired, and is no edit
+        in_the_way.update(outputs.existing(folder, (REJECTED_NAME, REPORT_NAME)))
+    outputs.require_replaceable(sorted(in_the_way), overwrite=overwrite)
+
+
+def written_files(folder: Path) -> list[Path]:
+    """Return the files of the preparation that a folder holds, if it holds one."""
+    return _files_of(folder, read_manifest(folder).clips) if is_prepared(folder) else []
+
+
+def _files_of(folder: Path, splits: Iterable[str]) -> list[Path]:
+    known_splits = [split for split in splits if split in SPLITS]
+    return outputs.existing(
+        folder, [*_TOP_NAMES, *(f"{split}/{name}" for split in known_splits for name in _SPLIT_FILES)]
+    )
 
 
 def update_messages(folder: Path, rejections: Sequence[Rejection]) -> None:
@@ -134,13 +133,19 @@ def update_messages(folder: Path, rejections: Sequence[Rejection]) -> None:
         return
     stored = read_rejections(folder)
     unstored = set(rejections).difference(stored)
-    if not unstored:
+    ledgers = outputs.Ledgers()
+    if not unstored or ledgers.is_foreign(folder / REJECTED_NAME):
         return
-    by_row = {replace(rejection, message=""): rejection for rejection in unstored}
-    updated = [by_row.get(replace(rejection, message=""), rejection) for rejection in stored]
+    by_row = {_row_key(rejection): rejection for rejection in unstored}
+    updated = [by_row.get(_row_key(rejection), rejection) for rejection in stored]
     with suppress(OSError):  # the folder may lie on a disk that is only for reading
-        write_json_lines(folder / REJECTED_NAME, [asdict(rejection) for rejection in updated])
-        (folder / REPORT_NAME).unlink(missing_ok=True)  # it quotes the messages
+        write_json_lines(folder / REJECTED_NAME, map(Rejection.to_json, updated))
+        if not ledgers.is_foreign(folder / REPORT_NAME):
+            (folder / REPORT_NAME).unlink(missing_ok=True)  # it quotes the messages
+
+
+def _row_key(rejection: Rejection) -> Rejection:
+    return replace(rejection, message="", rows=())
 
 
 def load(folder: Path) -> DatasetDict:
@@ -190,6 +195,6 @@ def write_split(folder: Path, shards: list[Path], schema: pa.Schema, fingerprint
 
 def write_metadata(folder: Path, manifest: Manifest, rejections: list[Rejection]) -> None:
     """Write the files beside the splits. The manifest comes last, since it marks the folder as prepared."""
-    write_json_lines(folder / REJECTED_NAME, [asdict(rejection) for rejection in rejections])
+    write_json_lines(folder / REJECTED_NAME, map(Rejection.to_json, rejections))
     write_json(folder / SPLITS_NAME, {"splits": list(manifest.clips)})
     write_json(folder / MANIFEST_NAME, asdict(manifest))

@@ -61,6 +61,10 @@ class Bounds:
         return None
 
 
+# Training's bounds would drop the longest clips from a test set, and change its score.
+EVAL_BOUNDS = Bounds(0.0, 120.0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Clip:
     """A segment with its audio, at 16 kHz."""

@@ -17,7 +17,9 @@ from klaam_pipeline.clips.corpus import Corpus, find_metadata_file
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.hub_listing import list_dataset
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.files import write_json
+from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.fingerprints import digest_bytes, digest_value, file_state
+from klaam_pipeline.storage.records import DAMAGE_ERRORS
 
 _FOLDER_NAME = ".stamps"
 _READING_CODE = ("audio", "clips", "corpora", "text")
@@ -41,7 +43,7 @@ class Stamps:
             ):
                 return None
             return stamp["result"]
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, *DAMAGE_ERRORS):
             return None
 
     def remember(self, question: object, result: object, corpus: Corpus) -> None:
@@ -86,7 +88,7 @@ class Stamps:
     def _other_state(self, names: list[str], searched: bool) -> str:
         """Hash the files elsewhere, and the names among which audio was searched for."""
         nearby = sorted(map(str, self._source.files_nearby())) if searched else []
-        return _hash_files(names) + _hash(nearby)
+        return _hash_files(names) + digest_value(nearby)
 
     def _named_files(self, root: Path) -> set[Path]:
         options = self._options
@@ -103,7 +105,7 @@ class Stamps:
         # Audio is also looked for from the working directory.
         is_local = isinstance(self._location, Path)
         place = [str(self._source.path), str(Path.cwd())] if is_local else self._location
-        return self._folder / f"{_hash([place, options, question])[:32]}.json"
+        return self._folder / f"{digest_value([place, options, question])[:32]}.json"
 
 
 @cache
@@ -111,20 +113,11 @@ def _code_state() -> str:
     """Hash this package's readers, since another release may read the same files otherwise."""
     package = Path(__file__).parents[1]
     files = sorted(file for name in _READING_CODE for file in (package / name).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return digest_bytes(b"".join(file.read_bytes() for file in files))
 
 
 def _hash_files(files: Iterable[Path | str]) -> str:
     digest = hashlib.sha256()
     for file in files:
-        try:
-            status = os.stat(file)  # noqa: PTH116, a Path for each of a million names is slow
-            state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        except (OSError, ValueError):
-            state = "missing"
-        digest.update(f"{os.fspath(file)!a} {state}\n".encode())
+        digest.update(f"{os.fspath(file)!a} {file_state(file)}\n".encode())
     return digest.hexdigest()
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

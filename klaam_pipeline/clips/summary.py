@@ -9,6 +9,7 @@ import pyarrow as pa
 from klaam_pipeline import terminal
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.clips.groups import GroupSizes, describe_groups, measure_groups, require_column
+from klaam_pipeline.run_layout import REJECTED_NAME
 from klaam_pipeline.segment import Reason, Rejection
 
 _MAX_NAMED = 20  # recordings; the rest are in rejected.jsonl
@@ -34,7 +35,7 @@ def describe(folder: Path) -> str:
     lines += manifest.notes
     if rejections:
         lines += [
-            f"Rejected rows: {len(rejections):,}, listed in {folder / prepared_folder.REJECTED_NAME}",
+            f"Rejected rows: {len(rejections):,}, listed in {folder / REJECTED_NAME}",
             by_reason(rejections),
         ]
     else:

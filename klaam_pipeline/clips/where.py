@@ -39,8 +39,12 @@ def require_known_values(tables: Sequence[pa.Table], conditions: Sequence[Condit
         columns = [table[condition.column] for table in tables if condition.column in table.column_names]
         if condition.operator in _COMPARISONS or not columns or pa.types.is_nested(columns[0].type):
             continue
+        present = [set(map(group_name, column.unique().to_pylist())) for column in columns]
         for value in condition.values:
-            if value is not None and not any(pc.any(_is_in(column, [value])).as_py() for column in columns):
+            is_known = (
+                _name_in(column, value) in names for column, names in zip(columns, present, strict=True)
+            )
+            if value is not None and not any(is_known):
                 known = pa.chunked_array([chunk for col in columns for chunk in col.cast(pa.string()).chunks])
                 raise InputError(
                     f"{corpus}: no clip has {condition.column}={value}; use one of {list_values(known)}"

@@ -60,9 +60,11 @@ def compare(
         "normalization": rules_name,
         "metrics": metrics,
         "groups": {
-            name: _summarize(counts[rows], metrics, tests=name == ALL_CLIPS) for name, rows in groups.items()
+            name: _summarize(counts[rows], [clips[row][0] for row in rows], metrics, tests=name == ALL_CLIPS)
+            for name, rows in groups.items()
         },
         "not_in_every_system": unshared,
+        "notes": {system.name: system.notes for system in systems if system.notes},
         "settings": _different_settings(systems),
     }
     spread = np.ptp(counts[:, :, 0, 0], axis=1)  # of the errors, or of the hits
@@ -158,11 +160,14 @@ def _values(clip: Sequence[Utterance]) -> dict[str, str]:
     return values
 
 
-def _summarize(counts: np.ndarray, metrics: Sequence[str], *, tests: bool) -> Results:
+def _summarize(
+    counts: np.ndarray, clips: Sequence[Utterance], metrics: Sequence[str], *, tests: bool
+) -> Results:
     """Return each system's rates, and the paired interval of its difference from the first's."""
-    summary: Results = {"utterances": len(counts)}
+    units = bootstrap.Units.of(clips)
+    summary: Results = {"utterances": len(counts), "resampled": units.name}
     for index, metric in enumerate(metrics):
-        table = counts[:, :, index]
+        table = units.add_up(counts[:, :, index])
         rates = bootstrap.rates(table.sum(axis=0)).tolist()
         resampled = bootstrap.resample(table) if len(table) > 1 else None
         summary[metric] = [{"rate": rate} for rate in rates]

@@ -7,16 +7,15 @@ from typing import Any
 from klaam_pipeline import terminal
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.clips.labelled_folder import is_labelled
-from klaam_pipeline.comparison.compare import Comparison, Results
+from klaam_pipeline.comparison.compare import ALL_CLIPS, Comparison, Results
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json, write_text
 from klaam_pipeline.report.charts import line_chart
 from klaam_pipeline.report.page import render
-from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME, is_run
+from klaam_pipeline.run_layout import COMPARISON_NAME, HYPOTHESES_NAME, REPORT_NAME, is_run
 from klaam_pipeline.scoring import edits
-from klaam_pipeline.scoring.summary import percent
+from klaam_pipeline.scoring.summary import FEW_SPEAKERS, percent
+from klaam_pipeline.storage.outputs import require_replaceable, write_json, write_text
 
-RESULTS_NAME = "comparison.json"
 _METRIC_NAMES = {"wer": "WER", "cer": "CER", "accuracy": "accuracy"}
 _CURVES = {
     "loss": "Training loss",
@@ -42,11 +41,16 @@ def describe(results: Results) -> str:
     return terminal.printable("\n\n".join(parts))
 
 
-def write_page(folder: Path, comparison: Comparison) -> Path:
-    """Write the comparison's JSON and its report into a folder that has no other report."""
+def require_free(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder that has another report, or in which a comparison would replace someone's files."""
     has_report = is_run(folder) or prepared_folder.is_prepared(folder) or is_labelled(folder)
-    if folder.is_file() or has_report or (folder / METRICS_NAME).exists():
+    if folder.is_file() or has_report or (folder / HYPOTHESES_NAME).exists():
         raise InputError(f"{folder}: is a file, or has a report of its own; give a new folder")
+    require_replaceable([folder / COMPARISON_NAME, folder / REPORT_NAME], overwrite=overwrite)
+
+
+def write_page(folder: Path, comparison: Comparison) -> Path:
+    """Write the comparison's JSON and its report."""
     systems = comparison.systems
     charts = []
     for key, title in _CURVES.items():
@@ -64,7 +68,7 @@ def write_page(folder: Path, comparison: Comparison) -> Path:
         "clips": _differing_clips(comparison),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / RESULTS_NAME, comparison.results)
+    write_json(folder / COMPARISON_NAME, comparison.results)
     write_text(folder / REPORT_NAME, render("comparison.html", variables))
     return folder / REPORT_NAME
 
@@ -77,6 +81,9 @@ def _introduction(results: Results) -> str:
         lines.append(
             f"Clips that only some systems have, not scored: {len(unshared):,}, such as {unshared[0]}."
         )
+    if results["groups"][ALL_CLIPS]["resampled"] == "clips":
+        lines.append(f"{FEW_SPEAKERS}.")
+    lines += [f"{system}: {note}." for system, notes in results["notes"].items() for note in notes]
     return " ".join(lines)
 
 

@@ -1,20 +1,19 @@
 """Reading what is compared: a run, an evaluation's folder, or a file of hypotheses."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_numbered_lines
-from klaam_pipeline.report.run_page import latest_trainer_state
-from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, RECIPE_NAME, WORST_CLIPS_NAME, is_run
+from klaam_pipeline.report.run_page import latest_trainer_state, read_run_settings
+from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring.error_rates import Utterance
+from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.score_files import pair_files
+from klaam_pipeline.scoring.summary import caveats
+from klaam_pipeline.storage.records import DAMAGE_ERRORS, read_json_lines, read_record
 
 _NOT_SETTINGS = ("output_dir", "cache_dir")
 
@@ -28,6 +27,7 @@ class System:
     normalization: str | None = None  # what its text has been through; None for a plain file
     classifies: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # what may flatter its score
     history: list[dict[str, Any]] = field(default_factory=list)  # a run's logs
     audio: dict[str, str] = field(default_factory=dict)  # the FLAC of its worst clips by id, in base 64
 
@@ -56,26 +56,23 @@ def short_names(paths: Sequence[Path]) -> list[str]:
 def _read_folder(folder: Path, name: str) -> System:
     if not (folder / METRICS_NAME).is_file():
         raise InputError(f"{folder}: holds no evaluation; give a finished run, or the output_dir of evaluate")
+    metrics = read_record(folder / METRICS_NAME, FORMAT_VERSION, "evaluate again")
     try:
-        metrics = json.loads((folder / METRICS_NAME).read_bytes())
         classifies = metrics.get("task") == "classification"
         return System(
             name=name,
-            utterances=[_to_utterance(row, classifies) for row in _read_rows(folder / HYPOTHESES_NAME)],
+            utterances=[_to_utterance(row, classifies) for row in read_json_lines(folder / HYPOTHESES_NAME)],
             normalization="none" if classifies else metrics["normalization"],
             classifies=classifies,
             settings=_read_settings(folder, metrics),
+            notes=list(caveats(metrics)),
             history=latest_trainer_state(folder)["log_history"],
-            audio={row["id"]: row["flac_base64"] for row in _read_rows(folder / WORST_CLIPS_NAME)},
+            audio={row["id"]: row["flac_base64"] for row in read_json_lines(folder / WORST_CLIPS_NAME)},
         )
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
+    except DAMAGE_ERRORS as error:
         raise InputError(f"{folder}: holds a damaged file ({error!r}); evaluate again") from error
-
-
-def _read_rows(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for _, line in read_numbered_lines(file)]
 
 
 def _to_utterance(row: dict[str, Any], classifies: bool) -> Utterance:
@@ -85,17 +82,15 @@ def _to_utterance(row: dict[str, Any], classifies: bool) -> Utterance:
         references=(row["reference"],) if classifies else tuple(row["references"]),
         corpus=row["corpus"],
         speaker=row["speaker"],
+        recording=row.get("recording", ""),
         seconds=row["seconds"],
         groups=row.get("groups", {}),
     )
 
 
 def _read_settings(folder: Path, metrics: dict[str, Any]) -> dict[str, Any]:
-    """Return the recipe of a run or of an evaluated run, and how it was decoded."""
-    run = folder if is_run(folder) else Path(metrics.get("model") or folder)
-    recipe = (
-        yaml.safe_load((run / RECIPE_NAME).read_bytes()) if is_run(run) else {"model": metrics.get("model")}
-    )
+    """Return the recipe of a run, or the one that an evaluation stored, and how it was decoded."""
+    recipe = read_run_settings(folder) or metrics.get("model_settings") or {"model": metrics.get("model")}
     lm = metrics.get("lm") or {}
     decoding = {"lm": lm.get("file"), **{key: value for key, value in lm.items() if key != "file"}}
     decoding["evaluated in"] = metrics.get("dtype", "float32")

@@ -27,8 +27,8 @@ from klaam_pipeline.config.training_arguments import (
 )
 from klaam_pipeline.config.validation import SettingError, validate
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_text
 from klaam_pipeline.run_layout import RECIPE_NAME, RECORD_NAME, RESULTS_NAME
+from klaam_pipeline.storage.outputs import write_text
 
 logger = logging.getLogger(__name__)
 
@@ -95,19 +95,20 @@ def save_recipe(recipe: Recipe, file: Path) -> None:
     if arguments.get("output_dir"):
         arguments["output_dir"] = _absolute(arguments["output_dir"])
     recipe = replace(
-        _with_absolute_corpora(with_metadata_files(recipe, absolute_if_local)),
+        _with_absolute_corpora(_with_metadata_files(recipe, absolute_if_local)),
         data_root=_absolute(recipe.data_root),
         cache_dir=recipe.cache_dir and _absolute(recipe.cache_dir),
         model_name_or_path=absolute_if_local(recipe.model_name_or_path),
         vocabulary_file=recipe.vocabulary_file and _absolute(recipe.vocabulary_file),
         lm_text=recipe.lm_text and [absolute_if_local(source) for source in recipe.lm_text],
+        overwrite=False,
         overwrite_output_dir=False,
         training_arguments=arguments,
     )
     write_text(file, to_yaml(recipe))
 
 
-def with_metadata_files(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
+def _with_metadata_files(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
     """Return the recipe with `change` applied to the path of each metadata_file."""
 
     def changed(options: _Options) -> _Options:

@@ -8,6 +8,7 @@ from klaam_pipeline.config.constraints import BelowOne, NonNegative, OneOf, Posi
 from klaam_pipeline.config.validation import SettingError, validate_fields
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+MIN_SPOKEN_SCORE = 0.05  # of an alignment: a twentieth of the best guess's probability, for every letter
 DEFAULT_LABEL_COLUMN = "dialect"
 SCRIPTS = ("auto", "buckwalter", "native")
 # Only for --help: the registry of readers checks the name, and is slow to import.
@@ -96,6 +97,9 @@ class CorpusOptions:
     end_column: str | None = setting(None, "the column of end times", _COLUMNS)
     duration_column: str | None = setting(None, "the column of durations", _COLUMNS)
     speaker_column: str | None = setting(None, "the column of speakers", _COLUMNS)
+    recording_column: str | None = setting(
+        None, "the column that names the recording or video that a clip is from", _COLUMNS
+    )
     id_column: str | None = setting(None, "the column of segment ids", _COLUMNS)
     label_column: str | None = setting(
         None, "the column of class labels; with it, clips need no text and may last an hour", _COLUMNS

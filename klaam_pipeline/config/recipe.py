@@ -43,6 +43,7 @@ DEFAULT_CROP_SECONDS = 10.0
 DEFAULT_MODEL = "facebook/w2v-bert-2.0"
 TASKS = ("recognition", "classification")
 WHERE_HELP = "use only the clips that match, as in dialect=Najdi,Hijazi or 'seconds>=2'; it can be repeated"
+OVERWRITE_HELP = "replace files that klaam-pipeline did not write, or that were edited since"
 GROUP_BY_HELP = "the columns to break every score down by, such as dialect gender"
 CORPUS_LISTS = ("train", "eval")
 NORMALIZATIONS = ("default", "diacritized", "folded", "spoken")
@@ -127,7 +128,7 @@ class Recipe:
         None, "use only the first N clips of each training corpus", DATA
     )
     max_eval_samples: PositiveCount | None = setting(
-        None, "use only the first N clips of each evaluation corpus", DATA
+        None, "use only N evenly spread clips of each evaluation corpus", DATA
     )
     max_hours: Positive | None = setting(
         None, "use only a fixed random sample of N hours of each training corpus, and fetch no more", DATA
@@ -286,6 +287,7 @@ class Recipe:
     fast_path: bool | None = setting(
         None, "use the optimised forward pass, which gives the same gradients; on where it applies", HARDWARE
     )
+    overwrite: bool = setting(False, f"{OVERWRITE_HELP}; checkpoints are kept", OUTPUT)
     overwrite_output_dir: bool = setting(
         False, "replace an earlier run in output_dir instead of resuming it", OUTPUT
     )

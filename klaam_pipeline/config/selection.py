@@ -25,6 +25,11 @@ class Condition:
     operator: str  # = or != with any number of values; >=, <=, > or < with one
     values: tuple[Any, ...]  # None stands for an empty cell
 
+    @property
+    def is_threshold(self) -> bool:
+        """Whether it compares a number, as a filter on quality does. Those select training clips only."""
+        return self.operator not in ("=", "!=")
+
     def __str__(self) -> str:
         listed = ",".join("" if value is None else str(value) for value in self.values)
         return f"{self.column}{self.operator}{listed}"
@@ -44,6 +49,21 @@ def read_where(where: Where | None) -> list[Condition]:
         return [condition for column, test in where.items() for condition in _read_test(column, test)]
     flags = [where] if isinstance(where, str) else where or []
     return list(map(_read_flag, flags))
+
+
+def read_categories(where: Where | None) -> list[Condition]:
+    """Return those of a run's conditions that select its dev clips too."""
+    return [condition for condition in read_where(where) if not condition.is_threshold]
+
+
+def without_thresholds(where: Where | None) -> Where | None:
+    """Return a `where` of which `read_where` gives what `read_categories` does of this one."""
+    if not isinstance(where, Mapping):
+        flags = [where] if isinstance(where, str) else where or []
+        return [flag for flag in flags if not _read_flag(flag).is_threshold] or None
+    tests = {column: test for column, test in where.items() if not isinstance(test, Mapping)}
+    others = {column: test for column, test in where.items() if column not in tests and "not" in test}
+    return tests | {column: {"not": test["not"]} for column, test in others.items()} or None
 
 
 def read_balance(balance_by: BalanceBy | None) -> Balance | None:

@@ -8,12 +8,12 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
 
-from klaam_pipeline import disk_space
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.hub_listing import Listing, is_tar
 from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.storage import disk_space
 
 _THREADS = 8
 _ADVICE = "set HF_HOME to a larger disk, take a part with max_hours, or train with --streaming"

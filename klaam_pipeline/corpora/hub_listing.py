@@ -1,7 +1,5 @@
 """The files of a Hub dataset at one commit. A listing is kept, so that it also serves offline."""
 
-import hashlib
-import json
 import logging
 import os
 import re
@@ -20,7 +18,8 @@ from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json
+from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.fingerprints import digest_value
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ class Listing:
     def data_key(self) -> str:
         """A hash of the splits and of every file's content, but for the dataset card's."""
         hashes = {name: value for name, value in self.hashes.items() if name != constants.REPOCARD_NAME}
-        return hashlib.sha256(json.dumps([self.files_by_split, hashes], sort_keys=True).encode()).hexdigest()
+        return digest_value([self.files_by_split, hashes])
 
 
 def is_hub_id(location: str | os.PathLike[str]) -> bool:
@@ -166,7 +165,7 @@ def _common_voice_error(repo_id: str) -> InputError | None:
 
 
 def _stored_file(repo_id: str, config: str | None, revision: str) -> Path:
-    key = hashlib.sha256(json.dumps([repo_id, config, revision]).encode()).hexdigest()
+    key = digest_value([repo_id, config, revision])
     return Path(constants.HF_ASSETS_CACHE, _STORED_FOLDER, f"{key[:32]}.json")
 
 

@@ -45,6 +45,7 @@ from klaam_pipeline.corpora.named import (
 from klaam_pipeline.corpora.parsing.not_speech import find_non_speech
 from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.splits import find_other_splits
 from klaam_pipeline.corpora.unused_options import warn_of_unused_options
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.segment import MAX_NAME_LENGTH, Reason, Rejection, Row, Segment
@@ -85,6 +86,8 @@ FORMATS = {
 }
 # These have labels and no text. They are tried only where nothing else fits.
 _LABEL_FORMATS = ("adi17", "adi5", "class_folders")
+# Their files are named for splits, where other formats' are named for recordings or classes.
+_FORMATS_WITH_SPLIT_FILES = ("parquet", "jsonl", "table", "kaldi", "lhotse", "webdataset")
 _USUAL_LABEL_COLUMNS = (DEFAULT_LABEL_COLUMN, "label")
 _ALIASES = {
     "qasr": "mgb2",
@@ -184,10 +187,22 @@ def read_corpus(source: Source, format: str) -> Iterator[Row]:
     """Yield every row of a corpus. Each Segment has a unique id, no empty transcript, and times in order."""
     warn_of_unused_options(source, format, FORMATS[format].find)
     rows = FORMATS[format].read(source)
+    if other_splits := _find_other_splits(source, format):
+        names = ", ".join(sorted(set(other_splits.values())))
+        logger.warning("%s: skipping the splits that are not train, dev or test: %s", source.path, names)
+        rows = (
+            row for row in rows if (row.origin if isinstance(row, Segment) else row).file not in other_splits
+        )
     if source.options.word_times:
         ctm_file = source.root / Path(source.options.word_times).expanduser()
         rows = ctm.with_word_times(source, [ctm_file], rows)
     yield from check_rows(source, rows)
+
+
+def _find_other_splits(source: Source, format: str) -> dict[str, str]:
+    if source.is_from_hub or format not in _FORMATS_WITH_SPLIT_FILES:  # the Hub names each file's split
+        return {}
+    return find_other_splits(map(source.relative, FORMATS[format].find(source)))
 
 
 def check_rows(source: Source, rows: Iterable[Row]) -> Iterator[Row]:

@@ -12,12 +12,12 @@ from klaam_pipeline.corpora.audio_index import AssumedAudio, AudioIndex
 from klaam_pipeline.corpora.splits import canonical_split, is_title
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import codec_name, peek_lines, read_lines, read_numbered_lines
+from klaam_pipeline.run_layout import MANIFEST_NAME
 from klaam_pipeline.segment import AudioRef, Origin
 from klaam_pipeline.text import buckwalter
 
 logger = logging.getLogger(__name__)
 
-MANIFEST_NAME = "klaam_dataset.json"  # marks a prepared folder
 _SKIPPED_FOLDERS = ("__MACOSX", "lost+found")
 
 
@@ -127,6 +127,13 @@ class Source:
         """Return the same files, to be read with other options. They are not listed again."""
         source = copy(self)
         source.options = options
+        return source
+
+    def without_audio(self) -> "Source":
+        """Return the same files, to be read for their text alone."""
+        source = copy(self)
+        source.needs_audio = False
+        source.audio = AssumedAudio()
         return source
 
     def split_of_folder(self, name: str) -> str | None:

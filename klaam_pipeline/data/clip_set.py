@@ -12,7 +12,6 @@ from datasets import Dataset
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.clips.groups import group_names
-from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers
 from klaam_pipeline.config.selection import Balance
@@ -20,6 +19,7 @@ from klaam_pipeline.data.texts import MappedTexts, iterate, take
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.windows import Counts, place_windows
 from klaam_pipeline.segment import NO_GROUP
+from klaam_pipeline.storage.cache import Lease
 
 _ANY_LENGTH = Bounds(0, LONGEST_CLIP_SECONDS)  # a prepared folder was cut to its bounds already
 
@@ -52,6 +52,13 @@ class ClipSet:
     share: float | None = None  # of the run, once balance_by has been applied
     rejected: Sequence[str] = ()  # the id, or else the file and line, of rows that became no clip
     too_long: Sequence[str] = ()  # those of them that were over max_seconds
+    unheard: Sequence[dict[str, Any]] = ()  # the columns of those whose audio is missing or damaged
+    selection: Sequence[str] = ()  # how clips to score were chosen, in words, if some were left out
+    is_reselected: bool = False  # whether the releases before these rules may have taken other clips
+    overlapping: Sequence[
+        tuple[str, str]
+    ] = ()  # the id of each clip that was taken out, and of its held-out twin
+    split_folders: Sequence[Path] = ()  # the prepared splits that all_columns lays end to end
     max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
     crop_seconds: float | None = None  # the most of a clip that the model hears at once
     offsets: Counts | None = None  # the first sample of each row, where the rows are windows of clips

@@ -16,9 +16,9 @@ from klaam_pipeline.clips.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.clips.teachers import model_labelled
 from klaam_pipeline.clips.where import meets_all
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
-from klaam_pipeline.config.selection import Condition, read_balance, read_where
+from klaam_pipeline.config.selection import Condition, read_balance, read_categories
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.selection import target_of
+from klaam_pipeline.data.selection import matching, target_of
 from klaam_pipeline.data.streamed import held_out
 from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.segment import NO_GROUP
@@ -50,8 +50,8 @@ def usable_dev(dev: ClipSet, entry: CorpusEntry, recipe: Recipe) -> ClipSet | No
             if is_labelled.any():
                 message = "%s: %d clips of its dev split are model-labelled, and are not scored"
                 logger.warning(message, entry.name, is_labelled.sum())
-            kept = _meets(dev, read_where(entry.where)) & ~is_labelled
-            return dev if kept.all() else dev.select(np.flatnonzero(kept))
+                dev = dev.select(np.flatnonzero(~is_labelled))
+            return matching(dev, read_categories(entry.where))
         reason = "has no clip that meets where" if _conditions(entry, recipe) else "has nothing to score"
         reason = "is model-labelled" if is_labelled.all() else reason
     logger.warning("%s: its dev split %s, and is not scored", entry.name, reason)
@@ -204,7 +204,7 @@ def _cell(corpus: ClipSet, column: str, row: int) -> Any:
 
 
 def _conditions(entry: CorpusEntry, recipe: Recipe) -> Sequence[Condition]:
-    return read_where(entry.where) + read_where(recipe.where)
+    return read_categories(entry.where) + read_categories(recipe.where)
 
 
 def _meets(corpus: ClipSet, conditions: Sequence[Condition]) -> Mask:

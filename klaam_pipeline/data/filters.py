@@ -19,7 +19,7 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.text_filters import Fault, FrameCounter
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import LEFT_OUT_NAME
-from klaam_pipeline.segment import NO_GROUP, Rejection
+from klaam_pipeline.segment import NO_GROUP, OVERLAP_REASON, Rejection
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +42,18 @@ class LeftOut:
         """Return a row that `prepare` would have rejected, with its file and line."""
         return cls(corpus=corpus, id=rejection.id, reason=rejection.reason.value, message=str(rejection))
 
+    @classmethod
+    def overlapping(cls, corpus: str, id: str, held_out_id: str) -> "LeftOut":
+        message = f"has the sound of {held_out_id}, which is held out as dev or test"
+        return cls(corpus=corpus, id=id, reason=OVERLAP_REASON, message=message)
+
 
 def select_trainable(
     corpora: Sequence[ClipSet], recipe: Recipe, count_frames: FrameCounter
 ) -> tuple[list[ClipSet], list[LeftOut]]:
     """Return the corpora, balanced and without the clips that cannot be trained on, and those clips."""
     kept = []
-    all_left_out = []
+    corpora, all_left_out = _without_emptied(corpora)
     faults_by_corpus = [find_faults(corpus, recipe, count_frames) for corpus in corpora]
     if recipe.min_char_count and not recipe.classifies:
         text_filters.add_rare_character_faults(corpora, faults_by_corpus, recipe.min_char_count)
@@ -66,6 +71,26 @@ def select_trainable(
             corpus = corpus.select(rows)
         kept.append(with_max_speeds(corpus, recipe, count_frames))
     return apply_balance(kept, recipe), all_left_out
+
+
+def _without_emptied(corpora: Sequence[ClipSet]) -> tuple[list[ClipSet], list[LeftOut]]:
+    """Return the corpora that have clips beside those that overlap held-out audio, and those clips."""
+    all_left_out = []
+    for corpus in corpora:
+        if left_out := [LeftOut.overlapping(corpus.name, *ids) for ids in corpus.overlapping]:
+            logger.warning("%s", describe_left_out(left_out, LEFT_OUT_NAME))
+            all_left_out += left_out
+    rest = [corpus for corpus in corpora if len(corpus.seconds)]
+    if len(rest) == len(corpora):
+        return rest, all_left_out
+    if all(corpus.probability == 0 for corpus in rest):
+        raise InputError(
+            f"{all_left_out[0].corpus}: every clip is also in dev or test, so nothing is left to train on; "
+            "list other audio under eval, or none, and a part is held out for you"
+        )
+    total = sum(corpus.probability or 0 for corpus in rest)
+    rest = [replace(corpus, probability=corpus.probability and corpus.probability / total) for corpus in rest]
+    return rest, all_left_out
 
 
 def with_max_speeds(corpus: AnyClipSet, recipe: Recipe, count_frames: FrameCounter) -> AnyClipSet:

@@ -4,30 +4,31 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cache, partial
-from itertools import groupby, product
+from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from klaam_pipeline.clips import amounts, build, corpus, holdout, prepared_folder, summary
+from klaam_pipeline.clips import amounts, build, corpus, prepared_folder, summary, unheard
 from klaam_pipeline.clips.groups import require_column, scalar_columns
-from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.metadata import add_columns
-from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
+from klaam_pipeline.clips.slicing import EVAL_BOUNDS, LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.clips.stamps import Stamps
 from klaam_pipeline.clips.where import require_known_values
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
-from klaam_pipeline.config.selection import Where, read_where
+from klaam_pipeline.config.recipe import CorpusEntry, Recipe, default_name
+from klaam_pipeline.config.selection import Where, read_where, without_thresholds
 from klaam_pipeline.corpora.hub_listing import list_dataset
 from klaam_pipeline.corpora.metadata_file import read_metadata
-from klaam_pipeline.corpora.splits import canonical_split
+from klaam_pipeline.corpora.parsing.columns import column_key
+from klaam_pipeline.corpora.splits import canonical_split, find_other_splits
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.concatenate import concatenate
 from klaam_pipeline.data.dev import Division, hold_out, usable_dev, with_trained_labels
+from klaam_pipeline.data.overlap import leave_out_held_out
 from klaam_pipeline.data.revisions import locate
 from klaam_pipeline.data.selection import matching, select, select_evaluation, text_edits
 from klaam_pipeline.data.streamed.opening import open_streamed
@@ -36,14 +37,14 @@ from klaam_pipeline.run_layout import RECIPE_NAME, is_run
 from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.scoring.groups import further_columns
 from klaam_pipeline.scoring.protocols import PROTOCOLS
-from klaam_pipeline.segment import Reason, Rejection
+from klaam_pipeline.segment import CLIP_COLUMNS, Reason, Rejection
+from klaam_pipeline.storage.cache import Lease, cache_folder, is_entry
 from klaam_pipeline.streaming.shards import splits_on_disk
 from klaam_pipeline.text.normalization import PROFILES
 
 logger = logging.getLogger(__name__)
 
-# Training's bounds would drop the longest clips from a test set, and change its score.
-EVAL_BOUNDS = Bounds(0.0, 120.0)
+_MAX_LOOKED_AT = 10_000  # files, for the names of splits
 # The keys, besides the corpora, that decide which clips are held out.
 _DEV_KEYS = (
     "where", "balance_by", "max_hours", "max_train_samples", "min_seconds", "max_seconds", "min_align_score",
@@ -59,13 +60,11 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
     loader = _Loader(recipe)
     train_entries = _train_entries(recipe)
     corpora = [loader.open(entry, for_training=True) for entry in train_entries]
-    held_out: set[str] = set()
     if recipe.finds_dev:
         own_devs = _own_devs(recipe, loader)
         _require_known_values([*corpora, *filter(None, own_devs)], recipe)
         divisions = hold_out(corpora, train_entries, [dev is None for dev in own_devs], recipe)
         corpora = [division.train for division in divisions]
-        held_out = {division.dev.name for division in divisions if division.dev}
         eval_corpora, eval_entries = _found_devs(own_devs, divisions, train_entries)
     else:
         eval_entries = _eval_entries(recipe, loader)
@@ -77,12 +76,15 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
     if recipe.finds_dev and recipe.classifies:
         evaluation = with_trained_labels(evaluation, train)
     _require_group_columns([*evaluation, *train] if recipe.finds_dev else evaluation or train, recipe)
-    _warn_of_leaks(train, evaluation, held_out)
-    return train, evaluation
+    held_out = [*eval_corpora, *_unscored_splits(recipe, loader)]
+    return leave_out_held_out(train, held_out, cache_folder(recipe.cache_dir)), evaluation
 
 
-def load_evaluation(recipe: Recipe) -> list[ClipSet]:
-    """Return a recipe's evaluation corpora. Those that it trains on are read only to find its dev clips."""
+def load_evaluation(recipe: Recipe, where: Where | None = None) -> list[ClipSet]:
+    """Return a recipe's evaluation corpora. Those that it trains on are read only to find its dev clips.
+
+    `where` is the evaluation's own. Unlike a run's, its thresholds select clips too.
+    """
     loader = _Loader(recipe)
     if recipe.finds_dev:
         evaluation = _load_found_devs(recipe, loader)
@@ -95,7 +97,8 @@ def load_evaluation(recipe: Recipe) -> list[ClipSet]:
     if not evaluation:
         raise InputError("the recipe has nothing to evaluate on; list a corpus under eval, or give a corpus")
     _require_group_columns(evaluation, recipe)
-    return evaluation
+    thresholds = [condition for condition in read_where(where) if condition.is_threshold]
+    return [matching(corpus, thresholds) for corpus in evaluation]
 
 
 def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
@@ -104,10 +107,19 @@ def load_for_scoring(entry: CorpusEntry, recipe: Recipe) -> ClipSet:
     return corpus
 
 
-def training_text(run: Path, where: Where | None = None) -> list[str]:
-    """Return the transcripts of a run's training corpora, without the clips that it set aside."""
+def load_held_out(location: str, cache_dir: str | None) -> list[ClipSet]:
+    """Return a corpus's dev and test clips, or all its clips if it has only one split."""
+    loader = _Loader(Recipe(cache_dir=cache_dir))
+    entry = CorpusEntry(location, default_name(location))
+    splits = loader.splits(entry)
+    held_out = [split for split in splits if split != "train" or len(splits) == 1]
+    return [loader.open(replace(entry, split=split), for_training=False) for split in held_out]
+
+
+def run_text(run: Path, where: Where | None = None) -> tuple[list[str], list[str]]:
+    """Return the transcripts that a run trains on, and those that it is scored on."""
     recipe = load_recipe(run / RECIPE_NAME)
-    train, _ = load_data(replace(recipe, eval=(), auto_dev=recipe.finds_dev, group_by=None))
+    train, evaluation = load_data(replace(recipe, group_by=None))
     conditions = read_where(where)
     require_known_values([corpus.all_columns for corpus in train], conditions, run)
     edits = text_edits(recipe)
@@ -116,7 +128,9 @@ def training_text(run: Path, where: Where | None = None) -> list[str]:
             raise InputError(
                 f"{run}: only a sample of {clip_set.name}'s text is at hand; give that corpus itself"
             )
-    return [edits.replace(text) for corpus in train for text in matching(corpus, conditions).column("text")]
+    trained = [text for corpus in train for text in matching(corpus, conditions).column("text")]
+    scored = [text for corpus in evaluation for texts in corpus.values("references") for text in texts]
+    return list(map(edits.replace, trained)), list(map(edits.replace, scored))
 
 
 def _require_known_values(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
@@ -164,11 +178,7 @@ def _eval_entries(recipe: Recipe, loader: "_Loader") -> Sequence[CorpusEntry]:
 def _own_devs(recipe: Recipe, loader: "_Loader") -> list[ClipSet | None]:
     """Return each training corpus's own dev split, where it has one that can be scored."""
     entries = _train_entries(recipe)
-    trained = {
-        (locate(entry, recipe), canonical_split(split))
-        for entry in entries
-        for split in loader.splits_to_load(entry, for_training=True)
-    }
+    trained = _trained_splits(recipe, loader)
     devs: list[ClipSet | None] = []
     for entry in entries:
         split = _split_to_score(loader.splits(entry), recipe.train_split_name)
@@ -178,6 +188,29 @@ def _own_devs(recipe: Recipe, loader: "_Loader") -> list[ClipSet | None]:
             dev = loader.open(_for_scoring(entry, split), for_training=False)
             devs.append(usable_dev(dev, entry, recipe))
     return devs
+
+
+def _trained_splits(recipe: Recipe, loader: "_Loader") -> set[tuple[Path | str, str | None]]:
+    return {
+        (locate(entry, recipe), canonical_split(split))
+        for entry in _train_entries(recipe)
+        for split in loader.splits_to_load(entry, for_training=True)
+    }
+
+
+def _unscored_splits(recipe: Recipe, loader: "_Loader") -> Iterator[ClipSet]:
+    """Yield the dev and test splits of local training corpora that the run neither trains on nor scores."""
+    trained = _trained_splits(recipe, loader)
+    for entry in _train_entries(recipe):
+        location = locate(entry, recipe)
+        if recipe.declines_eval or isinstance(location, str) or loader.streams(entry):
+            continue
+        for split in loader.splits(entry):
+            if split != "train" and (location, split) not in trained | loader.scored_splits:
+                try:
+                    yield loader.open(_for_scoring(entry, split), for_training=False)
+                except InputError as error:  # as where a challenge's test audio was not given out
+                    logger.info("%s: its %s split is not searched for in train: %s", entry.name, split, error)
 
 
 def _found_devs(
@@ -223,7 +256,9 @@ def _as_trained(recipe: Recipe) -> Recipe:
 
 
 def _for_scoring(entry: CorpusEntry, split: str) -> CorpusEntry:
-    return replace(entry, split=split, probability=None, streaming=None)
+    return replace(
+        entry, split=split, probability=None, streaming=None, where=without_thresholds(entry.where)
+    )
 
 
 def _with_split(entries: Sequence[CorpusEntry], split: str | None) -> Sequence[CorpusEntry]:
@@ -238,38 +273,15 @@ def _split_to_score(splits: list[str], train_split_name: str | None) -> str | No
     return "dev" if "dev" in splits else None
 
 
-def _warn_of_leaks(train: Sequence[ClipSet], evaluation: Sequence[ClipSet], held_out: set[str]) -> None:
-    """Warn of recordings that are in a training corpus and in an evaluation corpus."""
-    for train_set, eval_set in product(train, evaluation):
-        is_held_out = eval_set.name in held_out
-        if is_held_out and train_set.location == eval_set.location:  # the log says how they were divided
-            continue
-        is_same_corpus = not (
-            is_held_out or set(train_set.values("corpus")).isdisjoint(eval_set.values("corpus"))
-        )
-        eval_names = set(_recording_names(eval_set, is_same_corpus))
-        if leaked := eval_names.intersection(_recording_names(train_set, is_same_corpus)):
-            between = f"train's {train_set.name} and eval's {eval_set.name}"
-            logger.warning("%s", holdout.describe_leak(leaked, between))
-
-
-def _recording_names(clip_set: ClipSet, is_same_corpus: bool) -> Iterator[str]:
-    """Return the recordings, or for a comparison with another corpus those of their last names that tell."""
-    recordings = (recording for recording, _ in groupby(clip_set.values("recording")))
-    if is_same_corpus:
-        return recordings
-    names = (recording.rpartition("/")[2] for recording in recordings)
-    return (name for name in names if len(name) >= holdout.DISTINCTIVE_NAME_LENGTH)
-
-
 class _Loader:
     """Loads a recipe's corpora, and reads the transcripts of each only once."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._read = cache(corpus.read)
-        self._stamps = cache(partial(Stamps, prepared_folder.cache_folder(recipe.cache_dir)))
+        self._stamps = cache(partial(Stamps, cache_folder(recipe.cache_dir)))
         self._leases: dict[Path, Lease] = {}
+        self.scored_splits: set[tuple[Path | str, str | None]] = set()  # those that have been opened for that
 
     def splits(self, entry: CorpusEntry) -> list[str]:
         """Return the splits that a corpus has, without cutting it."""
@@ -279,7 +291,7 @@ class _Loader:
             return list(prepared_folder.read_manifest(location).clips)
         if isinstance(location, str) and not (options.dev_share or options.test_share):
             return list_dataset(location, options).splits
-        if isinstance(location, Path) and self._streams(entry):
+        if isinstance(location, Path) and self.streams(entry):
             return splits_on_disk(location, options)
         stamps = self._stamps(location, options)
         splits = stamps.recall("splits")
@@ -293,22 +305,20 @@ class _Loader:
         """Return all the clips of an entry's split, without their targets."""
         splits = self.splits_to_load(entry, for_training=for_training)
         location = self._locate(entry)
-        if for_training and self._streams(entry):
+        if for_training and self.streams(entry):
             return open_streamed(location, entry, _corpus_options(entry, self._recipe), splits, self._recipe)
         if entry.streaming and not for_training:
             logger.warning(
                 "%s: is prepared and not streamed, since evaluation reads it many times", entry.name
             )
-        cache_root = prepared_folder.cache_folder(self._recipe.cache_dir).resolve()
-        if isinstance(location, Path) and location.resolve().parent == cache_root:
+        if not for_training:
+            self.scored_splits |= {(location, canonical_split(split)) for split in splits}
+        if isinstance(location, Path) and is_entry(location.resolve()):
             self._leases[location] = Lease(location.resolve())
-        folders = set()
-        datasets = []
-        for split in splits:
-            folder, dataset = self._load_split(entry, split, for_training)
-            folders.add(folder)
-            datasets.append(dataset)
-        clips = concatenate(datasets)
+        loaded = [self._load_split(entry, split, for_training) for split in splits]
+        split_folders = [folder for folder, _ in loaded]
+        folders = {folder.parent for folder in split_folders}
+        clips = concatenate([dataset for _, dataset in loaded])
         columns = clips.data.table.drop_columns("audio")
         if entry.metadata_file and isinstance(location, Path) and prepared_folder.is_prepared(location):
             columns = _with_metadata_file(columns, location, entry.metadata_file)
@@ -328,7 +338,13 @@ class _Loader:
             leases=[self._leases[folder] for folder in {*folders, Path(location)} if folder in self._leases],
             rejected=_row_names(rejections),
             too_long=too_long,
+            unheard=unheard.rows_of(rejections, [folder.name for folder in split_folders]),
+            split_folders=split_folders,
+            is_reselected=_is_read_otherwise(location, columns, entry, rejections),
         )
+        if for_training and any(folder.name != "train" for folder in split_folders):
+            manifest = prepared_folder.read_manifest(split_folders[0].parent)
+            clip_set = replace(clip_set, bounds=Bounds(manifest.min_seconds, manifest.max_seconds))
         max_hours = entry.max_hours or self._recipe.max_hours
         if max_hours and for_training and location in folders:
             return clip_set.select(
@@ -336,7 +352,7 @@ class _Loader:
             )
         return clip_set
 
-    def _streams(self, entry: CorpusEntry) -> bool:
+    def streams(self, entry: CorpusEntry) -> bool:
         """Tell whether a corpus is to be read from its shards. A prepared folder is read in place anyway."""
         location = self._locate(entry)
         is_prepared = isinstance(location, Path) and prepared_folder.is_prepared(location)
@@ -355,13 +371,13 @@ class _Loader:
         return ["train" if for_training else "dev"]
 
     def _load_split(self, entry: CorpusEntry, split: str, for_training: bool) -> tuple[Path, Dataset]:
-        """Return the prepared folder of one split, and its clips."""
+        """Return the folder of one split, inside its prepared folder, and its clips."""
         location = self._locate(entry)
         options = _corpus_options(entry, self._recipe)
         if not (isinstance(location, Path) and prepared_folder.is_prepared(location)):
             folder = self._prepare(location, options, split, for_training)
-            (clips,) = prepared_folder.load(folder).values()
-            return folder, clips
+            ((name, clips),) = prepared_folder.load(folder).items()
+            return folder / name, clips
         # A prepared folder holds one config, so naming it changes nothing. The others apply later.
         if (
             replace(options, config=None, label_column=None, metadata_file=None, max_hours=None)
@@ -374,7 +390,7 @@ class _Loader:
         split = canonical_split(split) or split
         if split not in splits:
             raise corpus.no_such_split(location, split, splits)
-        return location, splits[split]
+        return location / split, splits[split]
 
     def _prepare(self, location: Path | str, options: CorpusOptions, split: str, for_training: bool) -> Path:
         """Return a split's prepared folder. It is cut, and its transcripts are read, only if need be."""
@@ -382,7 +398,7 @@ class _Loader:
         stamps = self._stamps(location, options)
         question = [split, [recipe.min_seconds, recipe.max_seconds] if for_training else recipe.task]
         name = stamps.recall(question)
-        folder = prepared_folder.cache_folder(recipe.cache_dir).resolve() / (name or "")
+        folder = cache_folder(recipe.cache_dir).resolve() / (name or "")
         if name:
             self._leases[folder] = Lease(folder)
         if not (name and prepared_folder.is_prepared(folder) and prepared_folder.find_damage(folder) is None):
@@ -405,12 +421,33 @@ class _Loader:
             bounds = Bounds(0.0, LONGEST_CLIP_SECONDS) if recipe.classifies else whole.widened(EVAL_BOUNDS)
         one_split = whole.only(whole.resolve_split(split))
         folder = build.prepare(
-            one_split, bounds, cache_dir=recipe.cache_dir, num_workers=recipe.preprocessing_num_workers
+            one_split,
+            bounds,
+            cache_dir=recipe.cache_dir,
+            num_workers=recipe.preprocessing_num_workers,
+            same_bounds=True,
         )
         return folder, whole
 
     def _locate(self, entry: CorpusEntry) -> Path | str:
         return locate(entry, self._recipe)
+
+
+def _is_read_otherwise(
+    location: Path | str, columns: pa.Table, entry: CorpusEntry, rejections: Sequence[Rejection]
+) -> bool:
+    """Tell whether the releases before these rules may have taken other clips, or scored them otherwise."""
+    if entry.metadata_file or any(rejection.rows for rejection in rejections):
+        return True
+    if any(column_key(name) == "videoid" for name in columns.column_names):
+        return True
+    is_folder = isinstance(location, Path) and location.is_dir()
+    nearest = (
+        islice(chain(Path(location).glob("*"), Path(location).glob("*/*")), _MAX_LOOKED_AT)
+        if is_folder
+        else ()
+    )
+    return bool(find_other_splits(file.relative_to(location).as_posix() for file in nearest))
 
 
 def _rejections(folders: set[Path], splits: list[str]) -> list[Rejection]:
@@ -436,6 +473,8 @@ def _with_metadata_file(columns: pa.Table, folder: Path, name: str) -> pa.Table:
     """Add a file's columns to some of a prepared folder's. The file may be about its other splits."""
     everything = pa.concat_tables([clips.data.table for clips in prepared_folder.load(folder).values()])
     ids = everything["id"].to_pylist()
-    cells = read_metadata(corpus.find_metadata_file(folder, name), ids, everything["recording"].to_pylist())
+    file = corpus.find_metadata_file(folder, name)
+    known_columns = [name for name in everything.column_names if name not in CLIP_COLUMNS]
+    cells = read_metadata(file, ids, everything["recording"].to_pylist(), known_columns)
     with_cells = add_columns(everything.drop_columns("audio"), cells)
     return with_cells.take(pc.index_in(columns["id"], everything["id"]))

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from klaam_pipeline import disk_space, terminal
-from klaam_pipeline.clips.prepared_folder import cache_folder
+from klaam_pipeline import terminal
 from klaam_pipeline.config import defaults
 from klaam_pipeline.config.defaults import ModelFacts
 from klaam_pipeline.config.machine import Machine
@@ -14,6 +13,8 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.joining import join_clips
 from klaam_pipeline.data.plan import Method, longest_seconds, make_schedule
 from klaam_pipeline.data.text_filters import FrameCounter
+from klaam_pipeline.storage import disk_space
+from klaam_pipeline.storage.cache import cache_folder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,18 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from klaam_pipeline.clips.groups import require_column
 from klaam_pipeline.clips.teachers import NOT_A_TEST_SET, describe_teachers
-from klaam_pipeline.clips.where import matching_rows, require_known_values
+from klaam_pipeline.clips.where import matching_rows, meets_all, require_known_values
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
-from klaam_pipeline.config.selection import Condition, read_balance, read_where
+from klaam_pipeline.config.selection import Condition, read_balance, read_categories, read_where
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import NO_GROUP, group_name
 from klaam_pipeline.text.normalization import TextEdits
 
 logger = logging.getLogger(__name__)
+
+_MAX_DESCRIBED = 200  # characters of a condition, which may list many ids
 
 
 def text_edits(recipe: Recipe) -> TextEdits:
@@ -40,12 +43,22 @@ def select(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe, *, for_training:
     conditions = read_where(entry.where)
     if corpus.known_columns is not None:
         require_known_values([corpus.known_columns], conditions, corpus.name)
-    corpus = matching(corpus, conditions + read_where(recipe.where))
-    limit = recipe.max_train_samples if for_training else recipe.max_eval_samples
-    if limit and limit < len(corpus.seconds):
+    conditions += read_where(recipe.where) if for_training else read_categories(recipe.where)
+    corpus = matching(corpus, conditions)
+    if for_training and recipe.max_train_samples:
         # A class's clips often lie together, so the first ones would all be of one class.
-        spread = np.arange(limit) * len(corpus.seconds) // limit
-        corpus = corpus.select(spread if recipe.classifies else range(limit))
+        corpus = _limited(corpus, recipe.max_train_samples, is_spread=recipe.classifies)
+    if not for_training:
+        all_conditions = read_where(entry.where) + read_where(recipe.where)
+        if recipe.max_eval_samples or any(condition.is_threshold for condition in all_conditions):
+            corpus = replace(corpus, is_reselected=True)
+        corpus = _limited(corpus, recipe.max_eval_samples or len(corpus.seconds), is_spread=True)
+    if recipe.classifies:
+        column, convert = target_of(entry, recipe)
+        labelled = [
+            row | {"target": convert(row[column])} for row in corpus.unheard if row.get(column) is not None
+        ]
+        corpus = replace(corpus, unheard=labelled)
     balance = read_balance(entry.balance_by or recipe.balance_by) if for_training else None
     if balance:
         require_column(corpus.all_columns, balance.column, "balance_by", corpus.name)
@@ -58,7 +71,30 @@ def matching(corpus: ClipSet, conditions: Sequence[Condition]) -> ClipSet:
     table = corpus.all_columns if corpus.rows is None else corpus.all_columns.take(corpus.rows)
     rows = matching_rows(table, conditions, corpus.name)
     logger.info("%s: where keeps %s of %s clips", corpus.name, f"{len(rows):,}", f"{len(table):,}")
-    return corpus.select(rows)
+    unheard = [row for row in corpus.unheard if _row_meets(row, conditions, table.schema)]
+    described = " and ".join(str(condition)[:_MAX_DESCRIBED] for condition in conditions)
+    selection = [*corpus.selection, f"{described} keeps {len(rows):,} of {len(table):,} clips"]
+    return replace(corpus.select(rows), unheard=unheard, selection=selection)
+
+
+def _row_meets(row: dict[str, Any], conditions: Sequence[Condition], schema: pa.Schema) -> bool:
+    columns = {condition.column: schema.field(condition.column).type for condition in conditions}
+    try:
+        table = pa.table({name: pa.array([row.get(name)]).cast(type) for name, type in columns.items()})
+    except pa.ArrowException:  # a cell of another type meets nothing
+        return False
+    return bool(meets_all(table, conditions, "")[0])
+
+
+def _limited(corpus: ClipSet, limit: int, *, is_spread: bool) -> ClipSet:
+    clips = len(corpus.seconds)
+    if limit >= clips:
+        return corpus
+    return replace(
+        corpus.select(np.arange(limit) * clips // limit if is_spread else range(limit)),
+        unheard=corpus.unheard[: len(corpus.unheard) * limit // clips],
+        selection=[*corpus.selection, f"a sample has {limit:,} of {clips:,} clips"],
+    )
 
 
 def target_of(entry: CorpusEntry, recipe: Recipe) -> tuple[str, Callable[[Any], str]]:

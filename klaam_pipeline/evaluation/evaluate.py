@@ -9,6 +9,7 @@ import numpy as np
 
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.clips.labelled_folder import is_labelled
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.leaderboard import write_leaderboard_manifest
@@ -19,20 +20,23 @@ from klaam_pipeline.inference.any_decoder import AnyDecoder
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Transcript, join_words
 from klaam_pipeline.modeling.precision import dtype_name
-from klaam_pipeline.run_layout import is_run
+from klaam_pipeline.run_layout import EVALUATION_NAMES, LEADERBOARD_NAME, is_run
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.scoring.error_rates import Results, Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.storage.outputs import require_replaceable
 
 logger = logging.getLogger(__name__)
 
 
-def require_free(folder: Path) -> None:
-    """Refuse to write results into a run or a prepared dataset. An earlier evaluation may be replaced."""
-    if folder.is_file() or is_run(folder) or prepared_folder.is_prepared(folder):
+def require_free(folder: Path, *, for_leaderboard: bool, overwrite: bool) -> None:
+    """Refuse to write results into a run or a dataset, or over someone's files."""
+    if folder.is_file() or is_run(folder) or prepared_folder.is_prepared(folder) or is_labelled(folder):
         raise InputError(
             f"{folder}: is a file, a run or a dataset; give a folder of its own, such as {folder}-dev"
         )
+    names = [*EVALUATION_NAMES, LEADERBOARD_NAME] if for_leaderboard else EVALUATION_NAMES
+    require_replaceable((folder / name for name in names), overwrite=overwrite)
 
 
 def evaluate(
@@ -41,12 +45,14 @@ def evaluate(
     rules: ScoringRules,
     folder: Path | None,
     group_by: Sequence[str] = (),
+    more_details: Results | None = None,
 ) -> Results:
     """Decode and score the corpora, and return what metrics.json holds.
 
     The result files are written to `folder`. If that is None, nothing is written.
     """
     details: Results = {"model": decoder.model.name, "dtype": dtype_name(decoder.model.dtype), "lm": None}
+    details |= more_details or {}
     if isinstance(decoder, Decoder):
         decoded = [texts for corpus in corpora for texts in _decode_clips(decoder, corpus)]
         hypotheses = [text for text, _ in decoded]
@@ -116,10 +122,8 @@ def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissi
 
 
 def _describe_lm(decoder: Decoder, corpora: Sequence[ClipSet]) -> Results:
-    """Return the language model's entry in the metrics, and warn if it was tuned on one of the corpora."""
+    """Return the language model's entry in the metrics."""
     digests = [lm_weights.digest_ids(corpus.column("id")) for corpus in corpora]
     tuned_on = decoder.tuned.corpus_digests if decoder.tuned else ()
     tuned_on_these_clips = any(digest in tuned_on for digest in digests)
-    if tuned_on_these_clips:
-        logger.warning("The language model's weights were tuned on these clips, which flatters the score")
     return {"file": str(decoder.lm), **asdict(decoder.weights), "tuned_on_these_clips": tuned_on_these_clips}

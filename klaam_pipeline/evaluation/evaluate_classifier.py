@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate_classifier(
-    model: LabelModel, corpora: Sequence[ClipSet], group_by: Sequence[str], folder: Path | None
+    model: LabelModel,
+    corpora: Sequence[ClipSet],
+    group_by: Sequence[str],
+    folder: Path | None,
+    more_details: Results,
 ) -> Results:
     """Label and score every clip, write the result files to any `folder`, and return the metrics."""
     for corpus in corpora:
@@ -32,7 +36,7 @@ def evaluate_classifier(
         scored = [clip.logits for clip in score_clips(model, corpus.clips, longest_first.tolist())]
         logits.append(np.stack(scored)[longest_first.argsort()])
     predictions = predictions_of(corpora, np.concatenate(logits), model.labels, group_by)
-    details = {"model": model.name, "dtype": dtype_name(model.dtype)}
+    details = {"model": model.name, "dtype": dtype_name(model.dtype), **more_details}
     return write_label_evaluation(folder, predictions, corpora, details)
 
 

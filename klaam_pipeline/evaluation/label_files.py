@@ -13,11 +13,17 @@ from numpy.typing import NDArray
 from klaam_pipeline import audio
 from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.evaluation.result_files import WORST_CLIPS, describe_clips, unscored_rows, with_categories
-from klaam_pipeline.files import write_json, write_json_lines
+from klaam_pipeline.evaluation.result_files import (
+    WORST_CLIPS,
+    describe_clips,
+    describe_unheard,
+    unscored_rows,
+    with_categories,
+)
 from klaam_pipeline.inference.label_model import to_probabilities
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring.labels.metrics import LabelScores, Prediction, Results
+from klaam_pipeline.storage.outputs import write_json, write_json_lines
 
 _MAX_PLAYED_SAMPLES = 30 * audio.SAMPLE_RATE  # keeps the report small
 
@@ -25,19 +31,23 @@ _MAX_PLAYED_SAMPLES = 30 * audio.SAMPLE_RATE  # keeps the report small
 def predictions_of(
     corpora: Sequence[ClipSet], logits: NDArray[np.float64], labels: Sequence[str], group_by: Sequence[str]
 ) -> list[Prediction]:
-    """Pair each clip with its row of `logits`, which has those of all the corpora, end to end."""
+    """Pair each clip with its row of `logits`, which has those of all the corpora, end to end.
+
+    The rows without usable audio come last, with no label.
+    """
     references = [label for corpus in corpora for label in corpus.targets]
-    return [
+    clips = zip(describe_clips(corpora, group_by), references, logits, strict=True)
+    predictions = [
         Prediction(
             label=labels[int(clip_logits.argmax())],
             reference=reference,
             probabilities=to_probabilities(clip_logits, labels),
             **clip,
         )
-        for clip, reference, clip_logits in zip(
-            describe_clips(corpora, group_by), references, logits, strict=True
-        )
+        for clip, reference, clip_logits in clips
     ]
+    unheard = describe_unheard(corpora, group_by)
+    return predictions + [Prediction(label=None, reference=row["target"], **clip) for clip, row in unheard]
 
 
 def write_label_evaluation(
@@ -59,7 +69,7 @@ def _surest_mistakes(predictions: Sequence[Prediction], corpora: Sequence[ClipSe
     confidences = {
         number: max((prediction.probabilities or {}).values())
         for number, prediction in enumerate(predictions)
-        if prediction.label != prediction.reference
+        if prediction.label not in (None, prediction.reference)
     }
     mistakes = []
     for number in heapq.nlargest(WORST_CLIPS, confidences, key=confidences.__getitem__):

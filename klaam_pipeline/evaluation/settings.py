@@ -9,6 +9,7 @@ from typing import Any
 from klaam_pipeline.config.load import make_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.selection import Where
 from klaam_pipeline.data.in_memory import as_corpus_path
 from klaam_pipeline.data.selection import text_edits
 from klaam_pipeline.errors import InputError
@@ -25,6 +26,7 @@ class EvaluationSettings:
     recipe: Recipe
     model: str
     rules: ScoringRules | None = None
+    where: Where | None = None  # the evaluation's own, which is in the recipe too
 
     @classmethod
     def of(
@@ -53,7 +55,7 @@ class EvaluationSettings:
         recipe = Recipe(**keys)
         path, name = as_corpus_path(corpus, recipe.cache_dir)
         entry = CorpusEntry(path, name, split, **asdict(reading))
-        return cls(recipe=replace(recipe, eval=(entry,)), model=os.fspath(model))
+        return cls(recipe=replace(recipe, eval=(entry,)), model=os.fspath(model), where=recipe.where)
 
 
 def _of_recipe(file: Path, model: PathLike | None, keys: Mapping[str, Any]) -> EvaluationSettings:
@@ -66,4 +68,6 @@ def _of_recipe(file: Path, model: PathLike | None, keys: Mapping[str, Any]) -> E
     rules = (
         None if recipe.classifies else ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
     )
-    return EvaluationSettings(recipe=recipe, model=os.fspath(model), rules=rules)
+    return EvaluationSettings(
+        recipe=recipe, model=os.fspath(model), rules=rules, where=recipe.where if "where" in keys else None
+    )

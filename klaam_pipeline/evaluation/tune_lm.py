@@ -1,6 +1,5 @@
 """Tuning a language model's weights on a corpus."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,10 +15,10 @@ from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights
 from klaam_pipeline.inference.own_lm import has_own_lm
 from klaam_pipeline.inference.transcript import join_words
+from klaam_pipeline.run_layout import LM_NAME
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.protocols import ScoringRules
-
-logger = logging.getLogger(__name__)
+from klaam_pipeline.scoring.summary import caveats
 
 MAX_TUNING_SECONDS = 1200  # of audio, whose emissions are held in memory
 
@@ -34,6 +33,7 @@ class TuningResult:
         greedy_wer: Their WER without the language model, as a fraction.
         tuned_wer: Their WER with the language model and `weights`.
         saved_in: The model's folder, or None if the model is not local and nothing was saved.
+        trained_clips: How many of the corpus's clips the model was trained on, where those were asked for.
     """
 
     weights: LMWeights
@@ -41,10 +41,12 @@ class TuningResult:
     greedy_wer: float
     tuned_wer: float
     saved_in: Path | None
+    trained_clips: int = 0
 
     def __str__(self) -> str:
         rates = f"WER is {self.greedy_wer:.2%} greedy and {self.tuned_wer:.2%} with {self.weights}"
         lines = [f"On {self.clips:,} clips, {rates}"]
+        lines += caveats({"trained_clips_scored": self.trained_clips})
         if self.weights == LMWeights():
             lines.append("These are the untuned weights: no others were better beyond noise")
         if self.saved_in is None:
@@ -54,11 +56,25 @@ class TuningResult:
         return "\n".join(lines)
 
 
-def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules) -> TuningResult:
+def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, *, overwrite: bool = False) -> TuningResult:
     """Choose the weights of the decoder's language model on `corpus`, and save them if the model is local."""
     model = decoder.model.name
     if decoder.lm is None:
         raise InputError(f"{model}: has no language model of its own to tune; give one with --lm")
+    folder = Path(model).expanduser()
+    is_local = folder.is_dir()
+    stored = lm_weights.load_tuned(model) if is_local and has_own_lm(model) and not overwrite else None
+    own_lm = folder / LM_NAME
+    if (
+        stored
+        and decoder.tuned is None
+        and own_lm.is_file()
+        and stored.lm_digest == lm_weights.digest_file(own_lm)
+    ):
+        raise InputError(
+            f"{model}: holds the tuned weights of its own language model, and has room for only one set; "
+            "tune a copy of the folder, or replace them with --overwrite"
+        )
     sample = _sample_evenly(corpus)
     references = sample.column("text")
     emissions = dict(emit_corpus(decoder, sample))
@@ -76,12 +92,8 @@ def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules) -> TuningResult
     weights = choose_weights(clips, rules)
     greedy_texts = [join_words(decoder.decode_greedily(emissions[row])) for row in range(len(clips))]
 
-    folder = Path(model).expanduser()
-    is_local = folder.is_dir()
     if is_local:
         lm_digest = lm_weights.digest_file(decoder.lm)
-        if decoder.tuned is None and has_own_lm(model) and lm_weights.load_tuned(model):
-            logger.warning("%s: its weights for another language model are replaced", model)
         digests = (lm_weights.digest_ids(corpus.column("id")),)
         TunedWeights(weights=weights, lm_digest=lm_digest, corpus_digests=digests).save(folder)
     return TuningResult(

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,8 @@ from klaam_pipeline.clips.prepared_folder import Manifest
 from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.clips.teachers import count_teachers
 from klaam_pipeline.corpora.hub_listing import HUB_ID
+from klaam_pipeline.hub.earlier_card import UNKNOWN_LICENSE
+from klaam_pipeline.hub.privacy import is_category, without_paths
 from klaam_pipeline.segment import Rejection
 
 CARD_NAME = "README.md"
@@ -23,7 +26,6 @@ _CLASSIFICATION = "audio-classification"
 _RATE_NAMES = {"wer": "WER", "cer": "CER", "accuracy": "Accuracy"}
 _LANGUAGE = "ar"
 _TAG = "klaam-pipeline"
-_UNKNOWN_LICENSE = "unknown"
 _HISTOGRAM_BINS = 10
 _BAR_WIDTH = 40  # characters
 _MARKUP_CHARACTER = re.compile(r"[\\`*_\[\]<>|&#!~$]")
@@ -40,21 +42,20 @@ class CorpusResult:
 def dataset_card(
     manifest: Manifest,
     *,
-    shards: Mapping[str, Sequence[str]],
+    configs: list[dict[str, Any]],
+    other_splits: Sequence[str],
     rejections: Sequence[Rejection],
     license: str | None,
     clips: pa.Table,
 ) -> str:
-    """Return a dataset's README. `shards` has each split's file names, and `clips` the rows of all splits."""
+    """Return a dataset's README. `clips` are the rows of all the splits that are pushed."""
     has_text = pc.any(pc.not_equal(clips["text"], "")).as_py()
-    # Every shard is named, so that an unfinished push fails to load and is not taken for the whole.
-    data_files = [{"split": split, "path": list(names)} for split, names in shards.items()]
     card_data = DatasetCardData(
         language=[_LANGUAGE],
-        license=license or _UNKNOWN_LICENSE,
+        license=license or UNKNOWN_LICENSE,
         task_categories=[_RECOGNITION if has_text else _CLASSIFICATION],
         tags=[_TAG],
-        configs=[{"config_name": "default", "data_files": data_files}],
+        configs=configs,
     )
     split_rows = [
         (split, f"{clip_count:,}", f"{manifest.seconds[split] / 3600:,.2f}")
@@ -69,7 +70,7 @@ def dataset_card(
             contents = f"transcripts, some of them {contents.replace(' transcripts', '')}"
     source = manifest.source if HUB_ID.fullmatch(manifest.source) else manifest.name
     steps = [
-        f"Each segment was cut at its timestamps to 16 kHz mono FLAC, and kept if it lasts from "
+        f"Each segment was cut at its timestamps to 16 kHz mono FLAC, and kept for training if it lasts from "
         f"{manifest.min_seconds:g} to {manifest.max_seconds:g} s.",
         "`text` is the transcript in its native script, not normalised. `references` has every annotator's.",
         "`start` and `end` are seconds into the source recording; the audio is already cut.",
@@ -82,6 +83,11 @@ def dataset_card(
         f"Speech clips with {contents}, prepared with klaam-pipeline.",
         "## Splits",
         _table(["Split", "Clips", "Hours"], split_rows),
+        *(
+            [f"From earlier uploads, it also has: {_escape(', '.join(other_splits))}."]
+            if other_splits
+            else []
+        ),
         "## Clip lengths",
         _code_block(_histogram(clips["seconds"].to_pylist())),
         "## Columns",
@@ -98,7 +104,7 @@ def _columns_section(clips: pa.Table) -> str:
     others = [field for field in clips.schema if field.name not in SCHEMA.names]
     if not others:
         return f"Every clip has {standard}."
-    categories = measure_groups(clips)
+    categories = {name: sizes for name, sizes in measure_groups(clips).items() if is_category(name)}
     rows = []
     for field in others:
         sizes = list(categories.get(field.name, {}).items())[:MAX_SHOWN]
@@ -117,23 +123,24 @@ def model_card(
     normalization: str,
     recipe_yaml: str,
     license: str | None,
-    labels: Sequence[str] = (),
+    labels: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
     teachers: Sequence[str] = (),
     lm_results: Sequence[CorpusResult] | None = None,
 ) -> str:
-    """Return a fine-tuned model's README. Only a classifier has `labels`.
+    """Return a fine-tuned model's README. Only a classifier has `labels`, which may be withheld.
 
     `lm_results` is given if the language model is uploaded too, and the card then leads with them.
     """
-    task = _CLASSIFICATION if labels else _RECOGNITION
+    task = _RECOGNITION if labels is None else _CLASSIFICATION
     kind = "A CTC speech recogniser"
     method = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
-    if labels:
-        kind = f"A classifier ({_escape(', '.join(labels)[:1000])})"
+    if labels is not None:
+        kind = f"A classifier ({_escape(', '.join(labels)[:1000])})" if labels else "A classifier"
         method = "Each clip was scored whole, as the mean of its windows' logits."
     card_data = ModelCardData(
         language=[_LANGUAGE],
-        license=license or _UNKNOWN_LICENSE,
+        license=license or UNKNOWN_LICENSE,
         tags=[_TAG],
         library_name="transformers",
         pipeline_tag=task,
@@ -157,6 +164,7 @@ def model_card(
         "## Results",
         *_lm_section(repo_id, lm_results),
         _results_section(results, method),
+        *(f"{_escape(note)}." for note in notes),
         "## Recipe",
         _code_block(recipe_yaml, "yaml"),
     )
@@ -239,4 +247,4 @@ def _code_block(text: str, language: str = "text") -> str:
 
 def _escape(text: str) -> str:
     """Return a user's text on one line, escaped so that it is read as neither Markdown nor HTML."""
-    return _MARKUP_CHARACTER.sub(r"\\\g<0>", " ".join(text.split()))
+    return _MARKUP_CHARACTER.sub(r"\\\g<0>", " ".join(without_paths(text).split()))

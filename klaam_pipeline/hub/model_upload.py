@@ -1,19 +1,28 @@
 """Uploading a finished run to the Hub as a model."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from klaam_pipeline.config.load import load_recipe, to_yaml, with_metadata_files
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+import yaml
+
+from klaam_pipeline.config.load import load_recipe, to_yaml
+from klaam_pipeline.config.recipe import CORPUS_LISTS, Recipe
+from klaam_pipeline.config.selection import read_balance, read_where
 from klaam_pipeline.corpora.hub_listing import is_hub_id
 from klaam_pipeline.hub.cards import CARD_NAME, CorpusResult, model_card
+from klaam_pipeline.hub.earlier_card import EarlierCard
+from klaam_pipeline.hub.privacy import is_category, without_paths
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.run_layout import (
     LM_NAME,
     LM_WEIGHTS_NAME,
+    METRICS_NAME,
     MODEL_CONFIG_NAME,
+    MODEL_FILES,
     NESTED_PROCESSOR_NAME,
     OWN_LM_KEY,
     PLAN_NAME,
@@ -21,19 +30,13 @@ from klaam_pipeline.run_layout import (
     RESULTS_NAME,
     is_run,
 )
+from klaam_pipeline.storage.atomic import as_json
+from klaam_pipeline.storage.outputs import existing
+from klaam_pipeline.storage.records import read_json
 
 # This leaves out checkpoints, the pickled arguments, and transcripts of a corpus that may not be shared.
-_UPLOADED_PATTERNS = (
-    "model*.safetensors*",
-    "adapter.*.safetensors",
-    "*config.json",
-    "vocab.json",
-    "tokenizer.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    LM_WEIGHTS_NAME,
-    RESULTS_NAME,
-)
+_UPLOADED_PATTERNS = (*MODEL_FILES, LM_WEIGHTS_NAME)
+_TOKEN_FILES = ("vocab.json", "tokenizer.json")  # a token may look like anything
 _UNSHARED_ARGUMENTS = ("output_dir", "resume_from_checkpoint", "push_to_hub", "hub_model_id")
 # An earlier model may have left these, and they would be used with the new one.
 _OPTIONAL_NAMES = (NESTED_PROCESSOR_NAME, LM_NAME, LM_WEIGHTS_NAME)
@@ -52,31 +55,35 @@ class ModelUpload:
     def __init__(
         self, folder: Path, repo_id: str, license: str | None, *, withholds_lm: bool = False
     ) -> None:
-        recipe = _without_local_paths(with_metadata_files(load_recipe(folder / RECIPE_NAME), _shareable_path))
-        recipe_yaml = to_yaml(recipe)
-        self._files: dict[str, Path | bytes] = {}
-        for pattern in _UPLOADED_PATTERNS:
-            self._files |= {file.name: file for file in sorted(folder.glob(pattern))}
-        self._files[RECIPE_NAME] = recipe_yaml.encode()
-        run_results = _read_json(folder / RESULTS_NAME)
+        recipe = _without_local_paths(load_recipe(folder / RECIPE_NAME))
+        settings = without_paths(_without_names(yaml.safe_load(to_yaml(recipe))))
+        recipe_yaml = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
+        results = _shareable_results(_read_json(folder / RESULTS_NAME))
+        self._license = license
+        self._files: dict[str, Path | bytes] = {
+            file.name: _shareable_file(file) for file in existing(folder, _UPLOADED_PATTERNS)
+        }
+        self._files |= {RECIPE_NAME: recipe_yaml.encode(), RESULTS_NAME: as_json(results).encode()}
         sends_lm = has_own_lm(folder) and not withholds_lm
         if sends_lm:
             self._files[LM_NAME] = folder / LM_NAME
-        elif withholds_lm or run_results.get("lm_used"):
+        elif withholds_lm or results.get("lm_used"):
             self._files.pop(LM_WEIGHTS_NAME, None)
-            self._files |= _without_lm(_read_json(folder / MODEL_CONFIG_NAME), run_results)
+            self._files |= _without_lm(without_paths(_read_json(folder / MODEL_CONFIG_NAME)), results)
         rates = ("accuracy",) if recipe.classifies else ("wer", "cer")
-        self.card = model_card(
+        self._model_card = partial(
+            model_card,
             repo_id,
             base_model=recipe.model_name_or_path,
-            results=_corpus_results(run_results, "eval_", rates),
-            lm_results=_corpus_results(run_results, "lm_eval_", rates) if sends_lm else None,
-            labels=_read_labels(folder) if recipe.classifies else (),
+            results=_corpus_results(results, "eval_", rates),
+            lm_results=_corpus_results(results, "lm_eval_", rates) if sends_lm else None,
+            labels=_read_labels(folder, recipe) if recipe.classifies else None,
+            notes=list(_notes(folder, results)),
             teachers=_read_teachers(folder),
             normalization=recipe.protocol or recipe.normalization,
             recipe_yaml=recipe_yaml,
-            license=license,
         )
+        self.card = self._make_card(EarlierCard("", repo_id))
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -89,11 +96,59 @@ class ModelUpload:
     def send(self, destination: Repository) -> None:
         """Send everything in one commit, so that weights never stand beside another run's vocabulary."""
         stale = sorted(destination.files().intersection(_OPTIONAL_NAMES).difference(self._files))
-        destination.commit("Add the model", {**self._files, CARD_NAME: self.card.encode()}, delete=stale)
+        card = self._make_card(EarlierCard(destination.read_text(CARD_NAME), destination.repo_id))
+        destination.commit("Add the model", {**self._files, CARD_NAME: card.encode()}, delete=stale)
+
+    def _make_card(self, earlier: EarlierCard) -> str:
+        card = self._model_card(license=self._license or earlier.license)
+        return earlier.updated(card, forced_keys=("license",) if self._license else ())
 
 
 def _read_json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes())
+    return read_json(file, "restore it, or train again")
+
+
+def _shareable_file(file: Path) -> Path | bytes:
+    if file.suffix != ".json" or file.name in _TOKEN_FILES:
+        return file
+    content = _read_json(file)
+    shareable = without_paths(content)
+    return file if shareable == content else as_json(shareable).encode()
+
+
+def _shareable_results(results: dict[str, Any]) -> dict[str, Any]:
+    """Return the results without those of groups, named <column>/<value>, whose value may be a person."""
+    columns = {key: key.partition("/")[0].removeprefix("eval_") for key in results if "/" in key}
+    return {key: value for key, value in results.items() if key not in columns or is_category(columns[key])}
+
+
+def _without_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a recipe's settings, or a corpus's, without the values that it lists of a column of names."""
+    settings = dict(settings)
+    conditions = read_where(settings.get("where"))
+    is_shown = [condition.is_threshold or is_category(condition.column) for condition in conditions]
+    if not all(is_shown):
+        pairs = zip(conditions, is_shown, strict=True)
+        settings["where"] = [
+            str(test) if shown else f"{test.column}{test.operator}..." for test, shown in pairs
+        ]
+    balance = read_balance(settings.get("balance_by"))
+    if balance and not is_category(balance.column):
+        settings["balance_by"] = balance.column
+    return settings | {
+        name: list(map(_without_names, settings[name])) for name in CORPUS_LISTS if name in settings
+    }
+
+
+def _notes(folder: Path, results: dict[str, Any]) -> Iterator[str]:
+    """Yield what a reader of the scores must know."""
+    if overlapping := results.get("overlapping_clips"):
+        yield f"Training clips left out, since they overlap dev or test audio: {overlapping:,}"
+    metrics = _read_json(folder / METRICS_NAME) if (folder / METRICS_NAME).is_file() else {}
+    if selected := metrics.get("selection"):
+        yield f"Only the clips that the recipe selects were scored, of {', '.join(selected)}"
+    if unheard := metrics.get("missing_audio_rows"):
+        yield f"Rows whose audio is missing or damaged, which count as errors: {len(unheard):,}"
 
 
 def _without_lm(config: dict[str, Any], run_results: dict[str, Any]) -> dict[str, bytes]:
@@ -118,44 +173,27 @@ def _corpus_results(run_results: dict[str, Any], prefix: str, rates: tuple[str, 
 
 
 def _read_teachers(folder: Path) -> list[str]:
-    corpora = json.loads((folder / PLAN_NAME).read_bytes())["corpora"] if is_run(folder) else []
+    corpora = _read_json(folder / PLAN_NAME)["corpora"] if is_run(folder) else []
     return sorted({teacher for corpus in corpora for teacher in corpus.get("teachers", ())})
 
 
-def _read_labels(folder: Path) -> list[str]:
-    return list(json.loads((folder / MODEL_CONFIG_NAME).read_bytes())["label2id"])
+def _read_labels(folder: Path, recipe: Recipe) -> list[str]:
+    """Return a classifier's labels, unless they may be people."""
+    entries = recipe.train or filter(None, [recipe.dataset_entry()])
+    is_shown = all(is_category(recipe.label_column_of(entry) or "") for entry in entries)
+    return list(_read_json(folder / MODEL_CONFIG_NAME)["label2id"]) if is_shown else []
 
 
 def _without_local_paths(recipe: Recipe) -> Recipe:
-    """Return the recipe with nothing in it that shows the user's folders."""
-    training_arguments = {
-        key: _shareable_path(value) if isinstance(value, str) else value
-        for key, value in recipe.training_arguments.items()
-        if key not in _UNSHARED_ARGUMENTS
+    """Return the recipe without the settings that only say where the user keeps things."""
+    arguments = {
+        key: value for key, value in recipe.training_arguments.items() if key not in _UNSHARED_ARGUMENTS
     }
     model = recipe.model_name_or_path
     return replace(
         recipe,
-        train=tuple(map(_shareable_entry, recipe.train)),
-        eval=tuple(map(_shareable_entry, recipe.eval)),
-        training_arguments=training_arguments,
-        dataset_name=recipe.dataset_name and _shareable_path(recipe.dataset_name),
+        training_arguments=arguments,
         data_root=".",
         cache_dir=None,
-        vocabulary_file=recipe.vocabulary_file and _shareable_path(recipe.vocabulary_file),
-        lm_text=recipe.lm_text and [_shareable_path(source) for source in recipe.lm_text],
-        noise_dir=recipe.noise_dir and _shareable_path(recipe.noise_dir),
-        reverb_dir=recipe.reverb_dir and _shareable_path(recipe.reverb_dir),
         model_name_or_path=model if is_hub_id(model) else Path(model).name,
     )
-
-
-def _shareable_entry(entry: CorpusEntry) -> CorpusEntry:
-    word_times = entry.word_times and _shareable_path(entry.word_times)
-    return replace(entry, path=_shareable_path(entry.path), word_times=word_times)
-
-
-def _shareable_path(location: str) -> str:
-    """Return a Hub id or a path below data_root as it is, and of any other path only the last name."""
-    path = Path(location)
-    return path.name if path.is_absolute() or location.startswith(("~", "..")) else location

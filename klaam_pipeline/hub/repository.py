@@ -1,7 +1,9 @@
 """Checking a repository on the Hub, and committing files to it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
@@ -29,7 +31,7 @@ class Repository:
         self.repo_id = repo_id
         self.public = public
         self._may_be_public = public
-        self._kind = kind
+        self.kind = kind
         self._revision = revision
         self._has_branch = revision is None
         token = token or get_token()
@@ -41,7 +43,7 @@ class Repository:
         self._exists = self._call(self._check_access, "check the id and your token")
 
     def __str__(self) -> str:
-        prefix = "datasets/" if self._kind == "dataset" else ""
+        prefix = "datasets/" if self.kind == "dataset" else ""
         branch = f"/tree/{self._revision}" if self._revision else ""
         return f"{self._api.endpoint}/{prefix}{self.repo_id}{branch}"
 
@@ -56,13 +58,19 @@ class Repository:
             return set()
         return self._call(self._list_files, "check that your token may read the repository")
 
+    def read_text(self, name: str) -> str:
+        """Return a text file of the branch, or nothing if there is no such file."""
+        if name not in self.files():
+            return ""
+        return self._call(lambda: self._download(name), "check that your token may read the repository")
+
     def upload(self, name: str, content: Path) -> CommitOperationAdd:
         """Send a file ahead of its commit, after which it may be deleted here."""
         self._call(self._create, _RESUME)
         addition = CommitOperationAdd(name, content)
         self._call(
             lambda: self._api.preupload_lfs_files(
-                self.repo_id, [addition], repo_type=self._kind, revision=self._revision
+                self.repo_id, [addition], repo_type=self.kind, revision=self._revision
             ),
             _RESUME,
         )
@@ -86,7 +94,7 @@ class Repository:
                 self.repo_id,
                 operations,
                 commit_message=message,
-                repo_type=self._kind,
+                repo_type=self.kind,
                 revision=self._revision,
             ),
             _RESUME,
@@ -103,16 +111,27 @@ class Repository:
 
     def _list_files(self) -> set[str]:
         try:
-            return set(self._api.list_repo_files(self.repo_id, repo_type=self._kind, revision=self._revision))
+            return set(self._api.list_repo_files(self.repo_id, repo_type=self.kind, revision=self._revision))
         except RevisionNotFoundError:
-            return set(self._api.list_repo_files(self.repo_id, repo_type=self._kind))
+            return set(self._api.list_repo_files(self.repo_id, repo_type=self.kind))
+
+    def _download(self, name: str) -> str:
+        with TemporaryDirectory() as scratch:
+            download = partial(
+                self._api.hf_hub_download, self.repo_id, name, repo_type=self.kind, cache_dir=scratch
+            )
+            try:
+                file = download(revision=self._revision)
+            except RevisionNotFoundError:  # a new branch starts from main
+                file = download()
+            return Path(file).read_text("utf-8-sig")
 
     def _create(self) -> None:
         if not self._exists:
-            self._api.create_repo(self.repo_id, repo_type=self._kind, private=not self.public, exist_ok=True)
+            self._api.create_repo(self.repo_id, repo_type=self.kind, private=not self.public, exist_ok=True)
             self._exists = self._check_visibility()  # someone may have made it in the meantime
         if self._revision and not self._has_branch and not self._revision.startswith("refs/"):
-            self._api.create_branch(self.repo_id, branch=self._revision, repo_type=self._kind, exist_ok=True)
+            self._api.create_branch(self.repo_id, branch=self._revision, repo_type=self.kind, exist_ok=True)
             self._has_branch = True
 
     def _check_visibility(self) -> bool:
@@ -121,7 +140,7 @@ class Repository:
         The Hub heeds `private` only when it creates a repository, so an existing one decides `self.public`.
         """
         try:
-            is_private = self._api.repo_info(self.repo_id, repo_type=self._kind).private
+            is_private = self._api.repo_info(self.repo_id, repo_type=self.kind).private
         except RepositoryNotFoundError:
             return False
         if not is_private and not self.public:

@@ -10,9 +10,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json
 from klaam_pipeline.inference.lm_weights import digest_file
 from klaam_pipeline.lm import arpa
+from klaam_pipeline.storage.outputs import write_json
+from klaam_pipeline.storage.records import DAMAGE_ERRORS
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
 from klaam_pipeline.text.normalization import PROFILES
 
@@ -26,7 +27,7 @@ _MAX_DIACRITIZED_SHARE = 0.5
 
 
 def record_profile(lm: Path, profile: str) -> None:
-    write_json(_record_of(lm), {"normalization": profile, "lm": digest_file(lm)})
+    write_json(record_of(lm), {"normalization": profile, "lm": digest_file(lm)})
 
 
 def require_same_spelling(lm: Path, profile: str, tokens: Collection[str]) -> None:
@@ -69,14 +70,14 @@ def _count(pattern: re.Pattern[str], words: Collection[str]) -> int:
     return sum(1 for word in words if pattern.search(word))
 
 
-def _record_of(lm: Path) -> Path:
+def record_of(lm: Path) -> Path:
     return lm.with_name(f"{lm.name}.profile.json")
 
 
 def _recorded_profile(lm: Path) -> str | None:
     """Return the profile that `lm` recorded, unless the file has been replaced since."""
     try:
-        record = json.loads(_record_of(lm).read_bytes())
+        record = json.loads(record_of(lm).read_bytes())
         return str(record["normalization"]) if record["lm"] == digest_file(lm) else None
-    except (OSError, ValueError, KeyError, TypeError):  # the words then decide
+    except (OSError, *DAMAGE_ERRORS):  # the words then decide
         return None

@@ -1,6 +1,5 @@
 """The weights of a language model in beam search: searching for them, and storing them with a model."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -13,9 +12,10 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.errors import HubUnreachableError, InputError
-from klaam_pipeline.files import write_json
-from klaam_pipeline.format_version import NewerFormatError, require_readable_version
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME
+from klaam_pipeline.storage import fingerprints
+from klaam_pipeline.storage.outputs import write_json
+from klaam_pipeline.storage.records import DAMAGE_ERRORS, NewerFormatError, require_readable_version
 
 FORMAT_VERSION = 1
 _SEARCH_ROUNDS = 3
@@ -97,7 +97,7 @@ def _parse_weights(file: Path, content: bytes) -> TunedWeights:
         return TunedWeights(weights=weights, lm_digest=stored["lm"], corpus_digests=digests)
     except NewerFormatError:  # a ValueError too, but the file is not damaged
         raise
-    except (ValueError, KeyError, TypeError) as error:
+    except DAMAGE_ERRORS as error:
         raise InputError(f"{file}: cannot be read ({error}); run klaam-pipeline tune again") from error
 
 
@@ -121,10 +121,9 @@ def search_weights(count_errors: Callable[[LMWeights], tuple[int, int]]) -> LMWe
 
 
 def digest_file(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
+    return fingerprints.digest_file(file)[:16]
 
 
 def digest_ids(ids: Sequence[str]) -> str:
     """Return a digest of clip ids that does not depend on their order."""
-    return hashlib.sha256(ascii(sorted(ids)).encode()).hexdigest()[:16]
+    return fingerprints.digest_bytes(ascii(sorted(ids)).encode())[:16]

@@ -11,7 +11,7 @@ from klaam_pipeline.audio import SAMPLE_RATE, AudioError, files_in
 from klaam_pipeline.audio.tracks import track_specifier
 from klaam_pipeline.clips.model_pass import UnalignableError
 from klaam_pipeline.clips.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds
-from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
+from klaam_pipeline.config.options import MIN_SPOKEN_SCORE, CorpusOptions, DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alignment.aligner import Aligner
 from klaam_pipeline.inference.any_decoder import load_decoder
@@ -154,6 +154,7 @@ class Recognizer:
         sampling_rate: int = SAMPLE_RATE,
         *,
         max_seconds: float = DEFAULT_MAX_SECONDS,
+        min_score: float = MIN_SPOKEN_SCORE,
     ) -> Alignment:
         """Find when each word of a known transcript is spoken, by forced alignment.
 
@@ -162,6 +163,7 @@ class Recognizer:
             text: Its transcript. A line break ends an utterance that has lasted a second.
             sampling_rate: The rate of a bare array, in Hz.
             max_seconds: The greatest length of an utterance.
+            min_score: The lowest score at which an utterance `is_spoken`.
 
         Returns:
             Every word of `text` with its times, and the words grouped into utterances to train on.
@@ -184,7 +186,7 @@ class Recognizer:
         stream = next(stream_each(decoder.model, [recording.read()], decoder.window_seconds, vad=False))
         try:
             emissions = np.concatenate(list(stream))
-            return Aligner(decoder.model).align(emissions, stream.seconds, text, bounds)
+            return Aligner(decoder.model).align(emissions, stream.seconds, text, bounds, min_score)
         except AudioError as error:
             raise recording.explain(error) from None
         except UnalignableError as error:

@@ -42,6 +42,7 @@ class AlignedUtterance:
         words: Its words, with times that count from the start of the recording.
         score: From 0 to 1, how well the text fits the audio. It is 1 where greedy decoding gives this
             text. A weak model gives correct text a low score too.
+        is_spoken: False if the score is so low that the text was probably never said. Do not train on it.
         text: The words, joined by spaces.
 
     Example:
@@ -53,6 +54,7 @@ class AlignedUtterance:
     end: float
     words: tuple[Word, ...]
     score: float
+    is_spoken: bool = True
 
     @property
     def text(self) -> str:

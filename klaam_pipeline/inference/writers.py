@@ -55,7 +55,7 @@ def _recording_row(transcript: Transcript, audio: Path) -> dict[str, Any]:
 
 
 def _utterance_row(utterance: AlignedUtterance, audio: Path) -> dict[str, Any]:
-    return {
+    row = {
         "id": span_id(audio.stem, utterance.start, utterance.end),
         "audio": _absolute_path(audio),
         "start": utterance.start,
@@ -64,6 +64,7 @@ def _utterance_row(utterance: AlignedUtterance, audio: Path) -> dict[str, Any]:
         "score": utterance.score,
         "words": word_rows(utterance.words),
     }
+    return row if utterance.is_spoken else row | {"_skipme": True}  # NeMo's mark, which prepare heeds too
 
 
 def word_rows(words: Sequence[Word]) -> list[dict[str, Any]]:

@@ -1,16 +1,26 @@
 """Finding and naming the recordings to label, without those that a model is evaluated on."""
 
-import hashlib
 import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from itertools import compress
 from pathlib import Path, PurePosixPath
 
-from klaam_pipeline import audio
-from klaam_pipeline.clips import corpus, prepared_folder
-from klaam_pipeline.clips.holdout import DISTINCTIVE_NAME_LENGTH
-from klaam_pipeline.config.options import CorpusOptions
+import numpy as np
+
+from klaam_pipeline import audio, terminal
+from klaam_pipeline.clips import sound_prints
+from klaam_pipeline.clips.prepared_folder import decode_clip
+from klaam_pipeline.clips.sound_index import COPY_SHARE, MIN_PEAKS, agree
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.load import load_held_out
 from klaam_pipeline.errors import InputError
+
+# Two corpora may both have a recording "1" by chance, but not a name as long as a YouTube id.
+DISTINCTIVE_NAME_LENGTH = 8
+_PROBES = 64  # peaks of each recording
 
 
 def find_recordings(paths: Sequence[Path]) -> dict[Path, str]:
@@ -29,39 +39,64 @@ def find_recordings(paths: Sequence[Path]) -> dict[Path, str]:
     }
 
 
-def find_held_out(files: Sequence[Path], location: str) -> list[Path]:
-    """Return the files that a corpus evaluates on: by their content, or by a name too long to be chance."""
-    names, audio_files = _held_out_recordings(location)
+def find_held_out(files: Sequence[Path], location: str, cache_dir: str | None, track: str) -> list[Path]:
+    """Return the files that a corpus evaluates on: by their sound, or by a name too long to be chance."""
+    corpora = load_held_out(location, cache_dir)
+    names = {PurePosixPath(name).name for corpus in corpora for name in corpus.values("recording")}
     distinctive = {name for name in names if len(name) >= DISTINCTIVE_NAME_LENGTH}
-    by_size = defaultdict(list)
-    for file in audio_files:
-        by_size[_size(file)].append(file)
-
-    def is_copy(file: Path) -> bool:
-        alike = by_size.get(_size(file), ()) if file.is_file() else ()
-        return any(file.samefile(other) or _digest(file) == _digest(other) for other in alike)
-
-    return [file for file in files if file.stem in distinctive or is_copy(file)]
+    probes = _Probes(corpora)
+    with ThreadPoolExecutor() as pool, terminal.progress_bar() as progress:
+        results = pool.map(lambda file: file.stem in distinctive or probes.are_in(file, track), files)
+        is_held_out = list(progress.track(results, len(files), description="Looking for held-out audio"))
+    return list(compress(files, is_held_out))
 
 
-def _held_out_recordings(location: str) -> tuple[set[str], set[Path]]:
-    """Return the names and any files of a corpus's dev and test recordings, or of all if it has one split."""
-    folder = Path(location).expanduser()
-    if prepared_folder.is_prepared(folder):
-        splits = prepared_folder.load(folder)
-        held_out = [clips for split, clips in splits.items() if split != "train" or len(splits) == 1]
-        return {PurePosixPath(name).name for clips in held_out for name in clips["recording"][:]}, set()
-    whole = corpus.read(location, CorpusOptions())
-    has_one_split = len(whole.splits) == 1
-    segments = [segment for segment in whole.segments if segment.split != "train" or has_one_split]
-    names = {PurePosixPath(segment.recording).name for segment in segments}
-    return names, {segment.audio.file for segment in segments if not segment.audio.member}
+class _Probes:
+    """The loud peaks of each recording's first clip, at their frames in that recording."""
+
+    def __init__(self, corpora: Sequence[ClipSet]) -> None:
+        probes = [probe for corpus in corpora for probe in _first_peaks(corpus)]
+        self._frames, self._bands, self._peaks = (
+            np.array(probes, np.intp).reshape(-1, 3, _PROBES).swapaxes(0, 1)
+        )
+
+    def are_in(self, file: Path, track: str) -> bool:
+        """Tell whether a file sounds like any of the recordings. Only its start is decoded."""
+        peaks = _read_peaks(file, track, int(self._frames.max(initial=-1)) + 1)
+        is_within = self._frames.max(axis=1) < len(peaks)
+        found = peaks[self._frames[is_within], self._bands[is_within]]
+        return bool((agree(found, self._peaks[is_within]).mean(axis=1) >= COPY_SHARE).any())
 
 
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.is_file() else -1
+def _first_peaks(corpus: ClipSet) -> Iterator[np.ndarray]:
+    """Yield the frames, bands and bins of some peaks, from each recording's first clip that has enough."""
+    clips = corpus.clips.select_columns(["id", "audio"])
+    starts, recordings = corpus.column("start"), corpus.column("recording")
+    probed: set[str] = set()
+    for row in np.argsort(starts, kind="stable").tolist():
+        if recordings[row] in probed and starts[row]:  # clips that come ready cut all start at 0
+            continue
+        first_sample = round(starts[row] * audio.SAMPLE_RATE)
+        early = -first_sample % sound_prints.HOP  # samples before the recording's next frame
+        first_frame = (first_sample + early) // sound_prints.HOP
+        clip = clips[row]
+        peaks = sound_prints.loud_peaks(decode_clip(clip["id"], clip["audio"]["bytes"])[early:])
+        frames, bands = np.nonzero(peaks)
+        if len(frames) >= MIN_PEAKS:
+            probed.add(recordings[row])
+            chosen = np.arange(_PROBES) * len(frames) // _PROBES
+            yield np.array([frames + first_frame, bands, peaks[frames, bands]])[:, chosen]
 
 
-def _digest(file: Path) -> bytes:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").digest()
+def _read_peaks(file: Path, track: str, frames: int) -> sound_prints.Peaks:
+    """Return the peaks of at least so many frames of a file, or of as many as can be decoded."""
+    rest = np.zeros(0, np.float32)
+    parts = [sound_prints.loud_peaks(rest)]
+    with suppress(audio.AudioError), closing(audio.stream(file, track=track)) as blocks:  # labelling names it
+        while frames > 0 and (block := next(blocks, None)) is not None:
+            rest = np.concatenate([rest, block])
+            peaks, _ = sound_prints.find_peaks(rest)
+            parts.append(peaks)
+            frames -= len(peaks)
+            rest = rest[len(peaks) * sound_prints.HOP :]
+    return np.concatenate(parts)

@@ -1,24 +1,23 @@
 """Each recording's result on disk, which any process may compute and every later run reuses."""
 
-import hashlib
 import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from klaam_pipeline import terminal
 from klaam_pipeline.corpora.parsing.timestamps import span_id
-from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write
 from klaam_pipeline.inference.writers import word_rows
 from klaam_pipeline.labeling.clips import LabelledClip
 from klaam_pipeline.segment import Origin, Reason
+from klaam_pipeline.storage import locks
+from klaam_pipeline.storage.atomic import atomic_write
+from klaam_pipeline.storage.fingerprints import checksum_file, digest_value, file_state
+from klaam_pipeline.storage.records import reporting_damage
 
 logger = logging.getLogger(__name__)
 
@@ -35,25 +34,42 @@ class Recording:
 
     @classmethod
     def of(cls, file: Path, name: str, folder: Path, settings_key: str) -> "Recording":
-        try:
-            status = file.stat()
-            version = [status.st_size, status.st_mtime_ns]
-        except OSError:  # a link may dangle
-            version = []
-        key = hashlib.sha256(json.dumps([os.fspath(file), version, settings_key]).encode()).hexdigest()
+        state = file_state(file)
+        key = digest_value([os.fspath(file), state[:2] if state else [], settings_key])
         return cls(file=file, name=name, result=folder / RESULTS_FOLDER / key[:2] / f"{key[2:32]}.jsonl")
 
-    def read_result(self) -> Iterator[dict[str, Any]]:
-        """Yield its lines: `clip`s and `rejected` spans, and last its length in `seconds`."""
-        line: dict[str, Any] = {}
+    def drop_stale_result(self) -> None:
+        """Remove a result that is of other audio, or that only says that the file could not be read."""
+        if self.result.exists() and not self._is_result_current():
+            self.result.unlink(missing_ok=True)
+
+    def _is_result_current(self) -> bool:
+        state = file_state(self.file)
+        first_line = next(self.read_result())
+        if "audio" not in first_line:  # the first format has no fingerprint
+            has_failed = first_line.get("rejected", {}).get("reason") == Reason.CORRUPT_AUDIO
+            return bool(state and state.changed_ns <= self.result.stat().st_mtime_ns and not has_failed)
+        stored = first_line["audio"]
+        if not (stored and state):
+            return False
+        return stored["state"] == list(state) or stored["xxh3_64"] == self.fingerprint().get("xxh3_64")
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Return what the audio file is known by, or nothing if it cannot be read."""
         try:
+            return {"state": file_state(self.file), "xxh3_64": checksum_file(self.file)}
+        except OSError:
+            return {}
+
+    def read_result(self) -> Iterator[dict[str, Any]]:
+        """Yield its lines: the `audio`'s fingerprint, `clip`s and `rejected` spans, and its `seconds`."""
+        line: dict[str, Any] = {}
+        with reporting_damage(self.result, "remove it, and run the command again"):
             with self.result.open("rb") as opened:
                 for line in map(json.loads, opened):
                     yield line
             if "seconds" not in line:
                 raise ValueError("it is cut short")
-        except ValueError as error:
-            raise InputError(f"{self.result}: is damaged; remove it, and run the command again") from error
 
     def clip_row(self, clip: dict[str, Any]) -> dict[str, Any]:
         """Return a stored clip as a row of the corpus."""
@@ -63,13 +79,13 @@ class Recording:
     def rejected_row(self, rejected: dict[str, Any]) -> dict[str, Any]:
         id = span_id(self.name, *rejected["span"]) if rejected["span"] else self.name
         origin = Origin(os.fspath(self.file))
-        return asdict(origin.reject(id, Reason(rejected["reason"]), rejected["message"], "train"))
+        return origin.reject(id, Reason(rejected["reason"]), rejected["message"], "train").to_json()
 
 
 class ResultWriter:
     """The lock and the draft of a recording. Its result appears whole or not at all."""
 
-    def __init__(self, recording: Recording, lock: FileLock) -> None:
+    def __init__(self, recording: Recording, lock: locks.Lock) -> None:
         self.recording = recording
         self.seconds = 0.0
         self._pending = 1  # its pieces that are with the teacher, and the reading itself
@@ -77,6 +93,7 @@ class ResultWriter:
         self._cleanup.callback(lock.release)
         draft = self._cleanup.enter_context(atomic_write(recording.result))
         self._file = self._cleanup.enter_context(draft.open("w", encoding="ascii"))
+        self._write({"audio": recording.fingerprint()})
 
     @classmethod
     def claim(cls, recording: Recording, *, wait: bool) -> "ResultWriter | None":
@@ -84,10 +101,8 @@ class ResultWriter:
         if recording.result.exists():
             return None
         recording.result.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(recording.result.with_suffix(".lock"))
-        try:
-            lock.acquire(blocking=wait)
-        except Timeout:
+        lock = locks.take(recording.result.with_suffix(".lock"), wait=wait)
+        if lock is None:
             return None
         if recording.result.exists():
             lock.release()

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips.labelled_folder import CORPUS_NAME, REJECTED_NAME, LabelManifest, is_labelled
+from klaam_pipeline.clips.labelled_folder import CORPUS_NAME, LabelManifest, is_labelled
+from klaam_pipeline.clips.prepared_folder import is_prepared
 from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.clips.teachers import TEACHER_COLUMN
 from klaam_pipeline.config.load import absolute_if_local
@@ -23,17 +23,18 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe, default_name
 from klaam_pipeline.data.load import load_for_scoring
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write, is_partial_write
 from klaam_pipeline.inference.any_decoder import load_decoder
 from klaam_pipeline.inference.lm_weights import digest_file
-from klaam_pipeline.inference.own_lm import choose_lm
+from klaam_pipeline.inference.model_identity import identify_model, language_model_files
 from klaam_pipeline.labeling import pile, thresholds
 from klaam_pipeline.labeling.clips import Labeller
 from klaam_pipeline.labeling.results import RESULTS_FOLDER, Recording, ResultWriter
 from klaam_pipeline.labeling.work import Worker
-from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.report.page import write_report
-from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, REPORT_NAME
+from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, REJECTED_NAME, REPORT_NAME, is_run
+from klaam_pipeline.storage import locks, outputs
+from klaam_pipeline.storage.fingerprints import digest_value
+from klaam_pipeline.storage.records import DAMAGE_ERRORS
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ _DECIDING_OPTIONS = (
     "target_lang",
 )
 _LOCK_NAME = ".lock"
+_ADDED_COLUMNS = ("id", "audio", "recording", TEACHER_COLUMN)  # to a result's clips, in the corpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +68,7 @@ class LabelOptions:
 def label(paths: Sequence[Path], folder: Path, options: LabelOptions) -> LabelManifest | None:
     """Label what no other run has. Only the first rank writes the corpus, and returns its manifest."""
     names = pile.find_recordings(paths)
-    notes = _remove_held_out(names, [*options.exclude, *filter(None, [options.dev])])
+    notes = _remove_held_out(names, [*options.exclude, *filter(None, [options.dev])], options)
     dev = None
     if options.dev and _is_first_rank():
         dev = load_for_scoring(
@@ -74,8 +76,13 @@ def label(paths: Sequence[Path], folder: Path, options: LabelOptions) -> LabelMa
         )
     manifest = LabelManifest(settings=_settings(options), teacher=_shareable_name(options.model), notes=notes)
     _claim_folder(folder, manifest, overwrite=options.overwrite)
-    settings_key = json.dumps(manifest.settings, sort_keys=True)
+    # A change of model_files empties the folder, so the results need not be named after it.
+    named_by = {key: value for key, value in manifest.settings.items() if key != "model_files"}
+    settings_key = json.dumps(named_by, sort_keys=True)
     recordings = [Recording.of(file, name, folder, settings_key) for file, name in names.items()]
+    if _is_first_rank():
+        for recording in recordings:
+            recording.drop_stale_result()
 
     labeller = cache(partial(_load_labeller, options))  # not at all, if nothing is missing
     with terminal.progress_bar() as progress:
@@ -98,7 +105,7 @@ def label(paths: Sequence[Path], folder: Path, options: LabelOptions) -> LabelMa
         manifest = replace(
             manifest, dev_clips=dev_clips, suggested_threshold=thresholds.suggest_threshold(dev_clips)
         )
-    with FileLock(folder / _LOCK_NAME):
+    with locks.holding(folder / _LOCK_NAME):
         manifest = _write_corpus(folder, recordings, manifest)
         manifest.write(folder)
         write_report(folder)
@@ -125,11 +132,11 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _remove_held_out(names: dict[Path, str], corpora: Sequence[str]) -> list[str]:
+def _remove_held_out(names: dict[Path, str], corpora: Sequence[str], options: LabelOptions) -> list[str]:
     """Remove the recordings that the corpora evaluate on from `names`, and return a note for each corpus."""
     notes = []
     for location in dict.fromkeys(corpora):
-        if held_out := pile.find_held_out(list(names), location):
+        if held_out := pile.find_held_out(list(names), location, options.cache_dir, options.track):
             notes.append(
                 f"Recordings left out, since {default_name(location)} evaluates on them: {len(held_out):,}, "
                 f"such as {held_out[0].name}"
@@ -160,22 +167,20 @@ def _load_labeller(options: LabelOptions) -> Labeller[ResultWriter]:
 def _settings(options: LabelOptions) -> dict[str, Any]:
     """Return all that decides a recording's clips. The device and the precision may change between runs."""
     decoding = options.decoding
-    if decoding.lm and not Path(decoding.lm).is_file():
-        raise InputError(f"{decoding.lm}: file not found; give an ARPA language model")
-    lm = choose_lm(options.model, decoding)
+    lm_files = language_model_files(options.model, decoding)
     return {
-        "model": _identify_model(options.model, with_lm=lm is not None),
-        "check_model": options.check_model and _identify_model(options.check_model, with_lm=False),
-        "lm": digest_file(lm) if lm else None,
+        "model_files": [identify_model(name) for name in (options.model, options.check_model) if name],
+        "model": _locate_model(options.model, with_lm=bool(lm_files)),
+        "check_model": options.check_model and _locate_model(options.check_model, with_lm=False),
+        "lm": digest_file(lm_files[0]) if lm_files else None,
         "audio_track": options.track,
         **asdict(options.bounds),
         **{name: getattr(decoding, name) for name in _DECIDING_OPTIONS},
     }
 
 
-def _identify_model(name: str, *, with_lm: bool) -> str:
+def _locate_model(name: str, *, with_lm: bool) -> str:
     """Return a Hub id, or a folder's path with the date of its weights."""
-    pretrained.load_config(name)  # a mistyped name is refused before it is recorded
     location = absolute_if_local(name)
     files = [*Path(location).glob("*.safetensors"), *Path(location).glob("*.bin")]
     weights = [file for file in files if file.name != "training_args.bin"]
@@ -191,31 +196,44 @@ def _shareable_name(model: str) -> str:
 
 
 def _claim_folder(folder: Path, manifest: LabelManifest, *, overwrite: bool) -> None:
-    """Mark a new folder as ours, and refuse one that holds other files or other labels."""
-    if folder.is_file():
-        raise InputError(f"{folder}: is a file; give a new or empty folder")
+    """Mark a folder as ours, and refuse one in which labelling would lose someone's work."""
+    if folder.is_file() or is_run(folder) or is_prepared(folder):
+        raise InputError(f"{folder}: is a file, a run or a dataset; give the labels a folder of their own")
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / _LOCK_NAME):
+    with locks.holding(folder / _LOCK_NAME):
+        written = [folder / name for name in (CORPUS_NAME, REJECTED_NAME, REPORT_NAME)]
+        is_unrecorded = is_labelled(folder) and outputs.Ledgers().is_foreign(folder / CORPUS_NAME)
+        checked = written[1:] if is_unrecorded and _holds_only_results(folder) else written
+        outputs.require_replaceable(checked, overwrite=overwrite)
         if is_labelled(folder):
-            earlier = LabelManifest.read(folder).settings
+            earlier = {"model_files": manifest.settings["model_files"]} | LabelManifest.read(folder).settings
             changed = [key for key, value in manifest.settings.items() if earlier.get(key) != value]
             if not changed:
                 return
             if not overwrite:
+                names = dict.fromkeys(key.removesuffix("_files") for key in changed)
                 raise InputError(
-                    f"{folder}: holds labels made with another {' and '.join(changed)}; give another "
+                    f"{folder}: holds labels made with another {' and '.join(names)}; give another "
                     "output_dir, or replace them with --overwrite"
                 )
             shutil.rmtree(folder / RESULTS_FOLDER, ignore_errors=True)
-            for name in (CORPUS_NAME, REJECTED_NAME, REPORT_NAME):
-                (folder / name).unlink(missing_ok=True)
-        else:
-            ours = (_LOCK_NAME, RESULTS_FOLDER, CORPUS_NAME, REJECTED_NAME, REPORT_NAME)
-            allowed = ours if (folder / RESULTS_FOLDER).is_dir() else (_LOCK_NAME,)
-            for entry in folder.iterdir():
-                if entry.name not in (*allowed, ".DS_Store") and not is_partial_write(entry):
-                    raise InputError(f"{folder}: holds {entry.name}; give a new or empty folder")
+        for file in written:
+            file.unlink(missing_ok=True)
         manifest.write(folder)
+
+
+def _holds_only_results(folder: Path) -> bool:
+    """Tell whether a corpus that no ledger knows has just the clips that its teacher wrote."""
+    stored = set()
+    try:
+        for result in folder.glob(f"{RESULTS_FOLDER}/*/*.jsonl"):
+            lines = map(json.loads, result.read_bytes().splitlines())
+            stored |= {digest_value(line["clip"]) for line in lines if "clip" in line}
+        rows = list(map(json.loads, (folder / CORPUS_NAME).read_bytes().splitlines()))
+        clips = [{key: row[key] for key in row if key not in _ADDED_COLUMNS} for row in rows]
+    except DAMAGE_ERRORS:
+        return False
+    return len(clips) == LabelManifest.read(folder).clips and stored.issuperset(map(digest_value, clips))
 
 
 def _write_corpus(folder: Path, recordings: Sequence[Recording], manifest: LabelManifest) -> LabelManifest:
@@ -223,8 +241,8 @@ def _write_corpus(folder: Path, recordings: Sequence[Recording], manifest: Label
     totals: Counter[str] = Counter()
     reasons: Counter[str] = Counter()
     with (
-        atomic_write(folder / CORPUS_NAME) as corpus_draft,
-        atomic_write(folder / REJECTED_NAME) as rejected_draft,
+        outputs.writing(folder / CORPUS_NAME) as corpus_draft,
+        outputs.writing(folder / REJECTED_NAME) as rejected_draft,
         corpus_draft.open("w", encoding="utf-8", errors="backslashreplace") as corpus,
         rejected_draft.open("w", encoding="utf-8", errors="backslashreplace") as rejected,
     ):
@@ -238,7 +256,7 @@ def _write_corpus(folder: Path, recordings: Sequence[Recording], manifest: Label
                     print(json.dumps(recording.rejected_row(rejection), ensure_ascii=False), file=rejected)
                     reasons[rejection["reason"]] += 1
                 else:
-                    totals.update(recorded_seconds=line["seconds"])
+                    totals.update(recorded_seconds=line.get("seconds", 0))
     notes = list(manifest.notes)
     if unnamed := sum(1 for _ in folder.glob(f"{RESULTS_FOLDER}/*/*.jsonl")) - len(recordings):
         notes.append(

@@ -16,8 +16,8 @@ from typing import IO
 import numpy as np
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write, peek_lines
 from klaam_pipeline.lm.kneser_ney import END, START, UNKNOWN, NgramModel
+from klaam_pipeline.storage.outputs import writing
 
 _CHUNK_NGRAMS = 100_000  # formatted at once
 _MAX_HEADER_LINES = 1_000
@@ -32,18 +32,11 @@ _SCORE_ABOVE_ZERO = re.compile(rb"[0.]*[1-9]")
 _LAST_LINE = b"\\end\\"
 
 
-def require_replaceable(file: Path) -> None:
-    """Refuse to overwrite anything but an empty file or an ARPA file."""
-    has_content = file.exists() and file.stat().st_size > 0
-    if file.is_dir() or (has_content and "\\data\\" not in peek_lines(file)):
-        raise InputError(f"{file}: exists, and is no ARPA file; give another --output")
-
-
 def write(model: NgramModel, file: Path) -> None:
     """Write the model as an ARPA file, gzipped if the name ends in .gz."""
     file.parent.mkdir(parents=True, exist_ok=True)
     opener = gzip.open if file.suffix.lower() == ".gz" else open
-    with atomic_write(file) as temporary, opener(temporary, "wt", encoding="utf-8", newline="\n") as output:
+    with writing(file) as temporary, opener(temporary, "wt", encoding="utf-8", newline="\n") as output:
         output.write("\\data\\\n")
         for length, level in enumerate(model.levels, start=1):
             output.write(f"ngram {length}={len(level.words)}\n")

@@ -3,9 +3,11 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from klaam_pipeline.clips import corpus, prepared_folder, summary
@@ -19,11 +21,14 @@ from klaam_pipeline.corpora.registry import find_format
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split, is_title
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.files import MAX_TEXT_BYTES, read_blocks
+from klaam_pipeline.lm import kneser_ney
 from klaam_pipeline.scoring.transcript_files import read_transcripts
 from klaam_pipeline.text.buckwalter import in_native_script
 
 logger = logging.getLogger(__name__)
 
+_SAME_ROW = ["recording", "start", "text"]
 _MAX_SPLIT_NAME_WORDS = 4  # as in mgb2_test_non_overlap
 
 
@@ -40,7 +45,8 @@ def read_sentences(
         splits = prepared_folder.load(path)
         if split not in splits:
             raise corpus.no_such_split(location, split, splits)
-        return _matching_text(splits[split].data.table, where, location)
+        others = [clips.data.table for name, clips in splits.items() if name not in ("train", split)]
+        return _matching_text(splits[split].data.table, where, location, others)
     if not path.exists():  # it may be a Hub id
         return _read_corpus(location, split, options, where)
     source = text_files.open_text(path, options)
@@ -57,6 +63,46 @@ def read_sentences(
     return _read_corpus(location, split, options)
 
 
+def read_held_out(location: str, split: str, options: CorpusOptions) -> list[str]:
+    """Return the text of a local corpus's dev and test splits, but for the `split` that is to be learnt."""
+    path = Path(location).expanduser()
+    held_out = {"dev", "test"} - {canonical_split(split)}
+    if prepared_folder.is_prepared(path):
+        splits = prepared_folder.load(path)
+        return [text for name in held_out.intersection(splits) for text in splits[name]["text"][:]]
+    if not (path.is_dir() and find_format(text_files.open_text(path, options))):
+        return []
+    try:
+        whole = corpus.read(location, options, needs_audio=_holds_out(options))
+    except InputError:  # reading its sentences says why, or takes it for plain text
+        return []
+    return [segment.text for segment in whole.segments if segment.split in held_out]
+
+
+def require_within_limit(sources: Sequence[str]) -> None:
+    """Refuse text files that have too many words together, without holding them in memory."""
+    paths = [Path(source).expanduser() for source in sources]
+    files = [file for path in paths for file in (path.rglob("*.txt*") if path.is_dir() else [path])]
+    words = 0
+    for file in filter(_may_be_long_text, files):
+        for block in read_blocks(file, MAX_TEXT_BYTES):
+            is_space = np.frombuffer(block, np.uint8) <= ord(" ")
+            words += int(np.count_nonzero(is_space[1:] > is_space[:-1]))
+            if words > kneser_ney.MAX_WORDS:
+                raise InputError(
+                    f"{file}: brings the text to over {kneser_ney.MAX_WORDS:,} words; build the model with "
+                    "KenLM's lmplz"
+                )
+
+
+def _may_be_long_text(file: Path) -> bool:
+    """Tell plain text by its name. In UTF-16, every Arabic letter has a byte that would count as a space."""
+    if not (file.is_file() and file.name.lower().endswith((".txt", ".txt.gz"))):
+        return False
+    start = b"".join(read_blocks(file, 1024))
+    return b"\0" not in start and b"\x06" not in start
+
+
 def _holds_out(options: CorpusOptions) -> bool:
     return bool(options.dev_share or options.test_share)
 
@@ -67,15 +113,24 @@ def _read_corpus(location: str, split: str, options: CorpusOptions, where: Where
     chosen_split = all_splits.only(all_splits.resolve_split(split))
     if chosen_split.rejections:
         logger.warning("%s: rows left out\n%s", location, summary.by_reason(chosen_split.rejections))
-    if not where:
-        return [segment.text for segment in chosen_split.segments]
-    return _matching_text(chosen_split.as_table(), where, location)
+    held_out = [name for name in all_splits.splits if name not in ("train", *chosen_split.splits)]
+    others = [all_splits.only(name).as_table() for name in held_out]
+    return _matching_text(chosen_split.as_table(), where, location, others)
 
 
-def _matching_text(clips: pa.Table, where: Where | None, location: str) -> list[str]:
+def _matching_text(
+    clips: pa.Table, where: Where | None, location: str, held_out: list[pa.Table]
+) -> list[str]:
+    """Return the text of the clips that match, without those that a held-out split lists too."""
     conditions = read_where(where)
     require_known_values([clips], conditions, location)
-    return clips["text"].take(matching_rows(clips, conditions, location)).to_pylist()
+    clips = clips.select(_SAME_ROW).take(matching_rows(clips, conditions, location))
+    listed = {row for table in held_out for row in _rows(table)}
+    return [text for *place, text in _rows(clips) if (*place, text) not in listed]
+
+
+def _rows(clips: pa.Table) -> Iterator[tuple[Any, ...]]:
+    return zip(*(clips[name].to_pylist() for name in _SAME_ROW), strict=True)
 
 
 def _read_file_of_split(source: Source, split: str) -> list[str]:

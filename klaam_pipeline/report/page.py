@@ -9,7 +9,6 @@ from klaam_pipeline import terminal
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.clips.labelled_folder import is_labelled
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_text
 from klaam_pipeline.report import charts
 from klaam_pipeline.report.dataset_page import describe_dataset
 from klaam_pipeline.report.label_page import describe_labels
@@ -17,6 +16,8 @@ from klaam_pipeline.report.run_page import describe_evaluation, describe_trainin
 from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME, is_run
 from klaam_pipeline.scoring import summary
 from klaam_pipeline.scoring.labels.metrics import RATE_NAMES as LABEL_RATE_NAMES
+from klaam_pipeline.storage.outputs import write_text
+from klaam_pipeline.storage.records import DAMAGE_ERRORS
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 
@@ -26,7 +27,7 @@ def write_report(folder: Path) -> Path:
         html = render(*_describe(folder))
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, jinja2.UndefinedError) as error:
+    except (*DAMAGE_ERRORS, jinja2.UndefinedError) as error:
         raise InputError(
             f"{folder}: holds a damaged file ({error!r}); run the command that made it again"
         ) from error

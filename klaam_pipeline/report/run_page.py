@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
-from klaam_pipeline.files import read_lines
-from klaam_pipeline.format_version import require_readable_version
+from klaam_pipeline.config.parse import read_yaml
 from klaam_pipeline.report.charts import Chart, Points, line_chart
 from klaam_pipeline.run_layout import (
     CHECKPOINT_PREFIX,
@@ -17,24 +17,33 @@ from klaam_pipeline.run_layout import (
     LEFT_OUT_NAME,
     METRICS_NAME,
     PLAN_NAME,
+    RECIPE_NAME,
     TRAINER_STATE_NAME,
     WORST_CLIPS_NAME,
+    is_run,
 )
 from klaam_pipeline.scoring import edits, summary
 from klaam_pipeline.scoring.groups import groupings
 from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION
+from klaam_pipeline.segment import OVERLAP_REASON
+from klaam_pipeline.storage.records import (
+    read_json,
+    read_json_lines,
+    read_record,
+)
 
 _CONFUSIONS_SHOWN = 12
 _CLASSES_SHOWN = 20
 _MAX_CURVES = 5  # of corpora or groups in one chart
 _COLOURS = 8
+_MAKE_AGAIN = "run the command that made it again"
 
 Record = dict[str, Any]  # an object of a JSON file
 
 
 def describe_training(folder: Path) -> dict[str, Any]:
     """Return the variables of run.html about training. An unfinished run is shown to its last checkpoint."""
-    plan = json.loads((folder / PLAN_NAME).read_bytes())
+    plan = read_json(folder / PLAN_NAME, _MAKE_AGAIN)
     state = latest_trainer_state(folder)
     history = state["log_history"]
     training_logs = [entry for entry in history if "loss" in entry]
@@ -42,16 +51,16 @@ def describe_training(folder: Path) -> dict[str, Any]:
         "plan": plan,
         "step": state["global_step"],
         "latest": training_logs[-1] if training_logs else {},
-        "left_out": Counter(clip["reason"] for clip in _read_records(folder / LEFT_OUT_NAME)),
+        "overlap_reason": OVERLAP_REASON,
+        "left_out": Counter(clip["reason"] for clip in read_json_lines(folder / LEFT_OUT_NAME)),
         "charts": _training_charts(history, plan),
     }
 
 
 def describe_evaluation(folder: Path) -> dict[str, Any]:
     """Return the variables of run.html about an evaluation."""
-    metrics: Record = json.loads((folder / METRICS_NAME).read_bytes())
-    require_readable_version(folder / METRICS_NAME, metrics["format_version"], FORMAT_VERSION)
-    worst_clips = _read_records(folder / WORST_CLIPS_NAME)
+    metrics = read_record(folder / METRICS_NAME, FORMAT_VERSION, _MAKE_AGAIN)
+    worst_clips = read_json_lines(folder / WORST_CLIPS_NAME)
     variables = {
         "metrics": metrics,
         "groupings": groupings(metrics),
@@ -60,7 +69,7 @@ def describe_evaluation(folder: Path) -> dict[str, Any]:
     }
     if metrics.get("task") == "classification":
         return variables | {"confusion": _confusion_matrix(metrics["labels"], metrics["confusion"])}
-    word_confusions = _word_confusions(_read_records(folder / HYPOTHESES_NAME))
+    word_confusions = _word_confusions(read_json_lines(folder / HYPOTHESES_NAME))
     for clip in worst_clips:
         clip["alignment"] = _align(clip)
     confusions = {
@@ -83,10 +92,18 @@ def _confusion_matrix(labels: list[str], counts: list[list[int]]) -> Record:
     return {"labels": [labels[number] for number in shown], "rows": rows}
 
 
+def read_run_settings(folder: Path) -> Record | None:
+    """Return what a run's recipe.yaml says, as JSON values, or None if the folder is no run."""
+    if not (is_run(folder) and (folder / RECIPE_NAME).is_file()):
+        return None
+    read_yaml(folder / RECIPE_NAME)  # it refuses a file that is malformed, too deep or too large
+    return json.loads(json.dumps(yaml.safe_load((folder / RECIPE_NAME).read_bytes()), default=str))
+
+
 def latest_trainer_state(folder: Path) -> Record:
     """Return the state with the most steps, of the final model or of a checkpoint."""
     files = [*folder.glob(TRAINER_STATE_NAME), *folder.glob(f"{CHECKPOINT_PREFIX}*/{TRAINER_STATE_NAME}")]
-    states = [json.loads(file.read_bytes()) for file in files]
+    states = [read_json(file, _MAKE_AGAIN) for file in files]
     if not states:
         return {"log_history": [], "global_step": 0}
     return max(states, key=lambda state: state["global_step"])
@@ -146,7 +163,3 @@ def _align(utterance: Record) -> list[edits.Pair]:
 
 def _errors_in(alignment: list[edits.Pair]) -> list[edits.Pair]:
     return [(reference, hypothesis) for reference, hypothesis in alignment if reference != hypothesis]
-
-
-def _read_records(file: Path) -> list[Record]:
-    return [json.loads(line) for line in read_lines(file) if line]

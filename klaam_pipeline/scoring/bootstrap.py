@@ -1,18 +1,66 @@
 """Confidence intervals and significance tests for error rates."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+MIN_UNITS = 10
 RESAMPLES = 1_000
 PERMUTATIONS = 10_000
 _MAX_DRAWS_AT_ONCE = 100_000  # bounds the memory
 _SEED = 0  # the same files always give the same result
 
-# Shape (utterances, rates, 2). The last axis holds the errors, then the reference's length.
+# Shape (utterances or units, rates, 2). The last axis holds the errors, then the reference's length.
 CountTable = NDArray[np.float64]
+
+
+class Spoken(Protocol):
+    """What is known of where an utterance comes from. An unknown name is empty."""
+
+    @property
+    def corpus(self) -> str: ...
+    @property
+    def speaker(self) -> str: ...
+    @property
+    def recording(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Units:
+    """What is drawn whole when a test set is resampled, since its utterances err together."""
+
+    name: str  # "speakers", "recordings" or "clips"
+    numbers: NDArray[np.intp]  # the unit of each utterance, from 0
+
+    @classmethod
+    def of(cls, utterances: Sequence[Spoken]) -> "Units":
+        """Return the speakers or else the recordings, if there are enough, and otherwise the clips."""
+        speakers = [row.speaker and (row.corpus, "speaker", row.speaker) for row in utterances]
+        recordings = [row.recording and (row.corpus, "recording", row.recording) for row in utterances]
+        voices = [speaker or recording for speaker, recording in zip(speakers, recordings, strict=True)]
+        for name, keys in [("speakers", voices if any(speakers) else []), ("recordings", recordings)]:
+            known = list(filter(None, keys))
+            if MIN_UNITS <= len(set(known)) < len(known):
+                numbers: dict[object, int] = {}
+                return cls(
+                    name,
+                    np.array([numbers.setdefault(key or row, len(numbers)) for row, key in enumerate(keys)]),
+                )
+        has_own_speakers = all(speakers) and len(set(speakers)) >= MIN_UNITS
+        return cls("speakers" if has_own_speakers else "clips", np.arange(len(utterances)))
+
+    def __len__(self) -> int:
+        return int(self.numbers.max()) + 1
+
+    def add_up(self, counts: CountTable) -> CountTable:
+        """Return a table that has a row for each unit, from one that has a row for each utterance."""
+        totals = np.zeros((len(self), *counts.shape[1:]))
+        np.add.at(totals, self.numbers, counts)
+        return totals
 
 
 def rates(totals: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -42,6 +42,8 @@ class Utterance:
     speaker: str = ""
     seconds: float | None = None
     groups: dict[str, str] = field(default_factory=dict, hash=False)  # its value of each group_by column
+    recording: str = ""
+    is_heard: bool = True  # or else its audio is missing or damaged, and its text is empty
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,12 +126,15 @@ class Scores:
     def compare(self, other: "Scores") -> dict[str, RateComparison]:
         """Return how another system's rates differ from these. Both must have scored the same utterances."""
         paired_counts = defaultdict(list)
+        rows = defaultdict(list)
         for first, second in zip(self.rows, other.rows, strict=True):
-            paired_counts["wer"].append((first.words[0], second.words[0]))
-            paired_counts["cer"].append((first.characters, second.characters))
+            pairs = {"wer": (first.words[0], second.words[0]), "cer": (first.characters, second.characters)}
             if first.multi_reference and second.multi_reference:
-                paired_counts["mr_wer"].append((first.multi_reference, second.multi_reference))
-        return {rate: _compare(_count_table(counts)) for rate, counts in paired_counts.items()}
+                pairs["mr_wer"] = (first.multi_reference, second.multi_reference)
+            for rate, pair in pairs.items():
+                paired_counts[rate].append(pair)
+                rows[rate].append(first)
+        return {rate: _compare(_count_table(counts, rows[rate])) for rate, counts in paired_counts.items()}
 
     def _speaker_group(self, utterance: Utterance) -> str:
         if self._has_several_corpora and utterance.speaker:
@@ -214,7 +219,8 @@ def _summarize(rows: Sequence[Scored], *, annotators: bool, intervals: bool = Tr
     }
     intervals = intervals and len(rows) >= _MIN_UTTERANCES_FOR_INTERVAL
     if intervals and words.length:
-        resampled = bootstrap.resample(_count_table([(row.words[0], row.characters) for row in rows]))
+        resampled = bootstrap.resample(_count_table([(row.words[0], row.characters) for row in rows], rows))
+        summary["resampled"] = _units_of(rows).name
         summary["wer_interval"] = bootstrap.interval(resampled[:, 0])
         summary["cer_interval"] = bootstrap.interval(resampled[:, 1])
     _add_folded_rates(summary, rows, intervals)
@@ -234,7 +240,7 @@ def _add_folded_rates(summary: GroupMetrics, rows: Sequence[Scored], intervals: 
     summary["folded_words"] = _as_error_counts(words)
     summary["folded_characters"] = _as_error_counts(characters)
     if intervals and words.length:
-        resampled = bootstrap.resample(_count_table(counts))
+        resampled = bootstrap.resample(_count_table(counts, rows))
         summary["folded_wer_interval"] = bootstrap.interval(resampled[:, 0])
         summary["folded_cer_interval"] = bootstrap.interval(resampled[:, 1])
 
@@ -254,7 +260,7 @@ def _add_annotator_rates(summary: GroupMetrics, rows: Sequence[Scored], interval
         {"wer": _rate(words), "words": _as_error_counts(words)} for words in by_annotator
     ]
     if intervals:
-        resampled = bootstrap.resample(_count_table(counts))
+        resampled = bootstrap.resample(_count_table(counts, [row for row in rows if row.multi_reference]))
         summary["mr_wer_interval"] = bootstrap.interval(resampled[:, 0])
         summary["av_wer_interval"] = bootstrap.interval(resampled[:, 1:].mean(axis=1))
 
@@ -279,8 +285,14 @@ def length_group(utterance: Utterance) -> str:
     return _LENGTH_GROUPS[bisect_right(_LENGTH_EDGES, max(utterance.seconds, 0)) - 1]
 
 
-def _count_table(rows: Sequence[Sequence[EditCounts]]) -> bootstrap.CountTable:
-    return np.array([[(counts.errors, counts.length) for counts in row] for row in rows], np.float64)
+def _count_table(counts: Sequence[Sequence[EditCounts]], rows: Sequence[Scored]) -> bootstrap.CountTable:
+    """Return some `counts` of each of the rows, summed for each unit that is resampled."""
+    table = np.array([[(part.errors, part.length) for part in row] for row in counts], np.float64)
+    return _units_of(rows).add_up(table)
+
+
+def _units_of(rows: Sequence[Scored]) -> bootstrap.Units:
+    return bootstrap.Units.of([row.utterance for row in rows])
 
 
 def _total(counts: Sequence[EditCounts]) -> EditCounts:

@@ -4,7 +4,7 @@ Rates are fractions, so 0.25 is 25%. An interval is the `[low, high]` of a 95% b
 and is left out where there are fewer than two utterances.
 """
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
 
@@ -49,6 +49,7 @@ class _CommonMetrics(TypedDict):
     utterances: int
     words: ErrorCounts
     characters: ErrorCounts
+    resampled: NotRequired[str]
     wer_interval: NotRequired[list[float]]
     cer_interval: NotRequired[list[float]]
     folded_wer: NotRequired[float | None]
@@ -146,6 +147,8 @@ class Metrics(_CommonMetrics):
         wer: The word error rate, against the first annotator.
         cer: The character error rate, against the first annotator. Spaces count as characters.
         wer_interval: The confidence interval of `wer`. The other rates have keys like it.
+        resampled: What the intervals draw: "speakers" or "recordings" where there are ten or more, and
+            otherwise "clips". They then hold only for the speakers at hand.
         utterances: How many utterances were scored.
         words: The counts behind `wer`.
         characters: The counts behind `cer`.
@@ -174,9 +177,13 @@ class Metrics(_CommonMetrics):
         dtype: The precision that the model ran in.
         lm: The language model and its weights, or None for greedy decoding.
         greedy: With a language model, the rates without it.
-        rejected_rows: Ids of the corpus's rows that became no clip, and so were not scored.
-        too_long_rows: Those of them that were over max_seconds. A prepared folder lacks them, though
-            evaluating its corpus would score them up to 120 s.
+        rejected_rows: Ids of the corpus's rows that became no clip.
+        missing_audio_rows: Those whose audio is missing or damaged. Their words count as deleted.
+        too_long_rows: Those that were too long to be a clip. They are not scored.
+        selection: For each corpus of which only a part was scored, how that part was chosen.
+        trained_clips_left_out: How many clips were not scored, since the model was trained on them.
+        trained_clips_scored: With `include_trained`, how many such clips were scored.
+        model_settings: The recipe of the model's run, as it was when the model was scored.
 
     From `score`, which reads hypotheses:
         missing_in_hypothesis: Ids with no hypothesis. They were scored as empty.
@@ -202,6 +209,11 @@ class Metrics(_CommonMetrics):
     greedy: NotRequired[Rates]
     rejected_rows: NotRequired[list[str]]
     too_long_rows: NotRequired[list[str]]
+    missing_audio_rows: NotRequired[list[str]]
+    selection: NotRequired[dict[str, list[str]]]
+    trained_clips_left_out: NotRequired[int]
+    trained_clips_scored: NotRequired[int]
+    model_settings: NotRequired[dict[str, Any]]
 
     missing_in_hypothesis: NotRequired[list[str]]
     missing_in_reference: NotRequired[list[str]]

@@ -131,5 +131,6 @@ def _to_utterance(hypothesis: str, reference_lines: list[Line], rules: ScoringRu
         references=tuple(references),
         corpus=first.corpus,
         speaker=first.speaker,
+        recording=first.source,
         seconds=first.seconds,
     )

@@ -19,6 +19,7 @@ _COUNTS_OF_RATE = {
 _COUNT_HEADINGS = ("errors", "of", "ins", "del", "sub", "correct")
 MAX_GROUPS = 20  # rows of one table; the JSON has all
 _IDS_SHOWN = 2
+FEW_SPEAKERS = "Under ten speakers or recordings are known, so the intervals hold for these speakers only"
 
 # Metrics or its Comparison. A TypedDict cannot be indexed by a computed key, as these functions do.
 AnyMetrics = Mapping[str, Any]
@@ -46,16 +47,29 @@ def describe(metrics: AnyMetrics) -> str:
     return terminal.printable("\n\n".join(parts))
 
 
+def caveats(metrics: AnyMetrics) -> Iterator[str]:
+    """Yield a line for each reason that a score may be better than that of the whole, unseen test set."""
+    for corpus, steps in metrics.get("selection", {}).items():
+        yield f"Only a part of {corpus} is scored: {'; '.join(steps)}"
+    if trained := metrics.get("trained_clips_scored"):
+        yield f"Clips that the model was trained on, which flatter the score: {trained:,}"
+    if (metrics.get("lm") or {}).get("tuned_on_these_clips"):
+        yield "The language model's weights were tuned on these clips, which flatters the score"
+
+
 def notes(metrics: AnyMetrics) -> Iterator[str]:
     """Yield a line for each kind of input that was left out, filled in or converted."""
     incomplete = "not scored" if metrics.get("normalization") == "mgb3" else "left out of AV-WER and MR-WER"
     missing = "counted as wrong" if metrics.get("task") == "classification" else "taken as empty"
+    unheard = "counted as wrong" if metrics.get("task") == "classification" else "counted as deleted words"
+    yield from caveats(metrics)
     descriptions = {
         "missing_in_hypothesis": f"Ids with no hypothesis, {missing}",
         "missing_in_reference": "Ids with no reference, not scored",
         "not_in_every_reference": f"Ids that some annotator lacks, {incomplete}",
-        "rejected_rows": "Rows of the corpus that became no clip, not scored",
-        "too_long_rows": "Of those, long clips that are missing (a corpus itself keeps up to 120 s)",
+        "rejected_rows": "Rows of the corpus that became no clip",
+        "missing_audio_rows": f"Of those, rows whose audio is missing or damaged, {unheard}",
+        "too_long_rows": "Of those, long clips that are not scored (dev and test keep up to 120 s)",
         "read_as_buckwalter": "Files read as Buckwalter",
     }
     for key, description in descriptions.items():
@@ -66,6 +80,8 @@ def notes(metrics: AnyMetrics) -> Iterator[str]:
             yield f"{description}: {len(ids):,} ({examples})"
     if word_count := metrics.get("words_outside_segments"):
         yield f"Words outside every segment, given to the nearest: {word_count:,}"
+    if metrics.get("resampled") == "clips":
+        yield FEW_SPEAKERS
 
 
 def evaluated_names(keys: Iterable[str], rate: str) -> list[str]:

@@ -7,6 +7,8 @@ from klaam_pipeline.segment import Metadata
 from klaam_pipeline.text.alternatives import Choices
 from klaam_pipeline.text.buckwalter import to_arabic
 
+_SOURCE_COLUMNS = ("recording", "recording_id", "video_id", "audio", "audio_filepath")
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Line:
@@ -24,6 +26,11 @@ class Line:
     start: float = 0.0
     ignored: bool = False  # STM can mark a span as not to be scored
     metadata: Metadata = field(default_factory=dict, hash=False)
+
+    @property
+    def source(self) -> str:
+        """The recording that it is from, by its times or by a column, or else nothing."""
+        return self.recording or str(next(filter(None, map(self.metadata.get, _SOURCE_COLUMNS)), ""))
 
     @property
     def as_references(self) -> tuple[str, ...]:

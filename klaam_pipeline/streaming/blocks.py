@@ -23,6 +23,7 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats.jsonl import NEMO_REPEAT
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Rejection, Segment
+from klaam_pipeline.storage.fingerprints import checksum_bytes
 from klaam_pipeline.streaming import parquet_shards, tar_shards
 from klaam_pipeline.streaming.cache import BlockCache
 from klaam_pipeline.streaming.index import content_key, options_key
@@ -31,7 +32,20 @@ from klaam_pipeline.streaming.tables import light_table
 
 _SIZE_BYTES = 8
 _READ_ATTEMPTS = 5
-_PLACES = pa.schema({"name": pa.string(), "offset": pa.int64(), "size": pa.int64(), "seconds": pa.float64()})
+_PLACES = pa.schema(
+    {
+        "name": pa.string(),
+        "offset": pa.int64(),
+        "size": pa.int64(),
+        "checksum": pa.uint64(),
+        "seconds": pa.float64(),
+    }
+)
+_MAX_INFLATED_SHARE = 0.25  # of the cache, which a compressed tar may take if it grows more than expected
+
+
+class _DamagedBlockError(InputError):
+    """A cached block is not as it was fetched."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,10 +63,11 @@ class CachedBlock:
     """A block in the cache. It can still be read if it is dropped from there.
 
     Attributes:
-        places: The name, offset and size of each audio file, and its seconds if it was measured.
+        places: The name, offset, size and checksum of each audio file, and its seconds if it was measured.
     """
 
     def __init__(self, file: Path) -> None:
+        self._path = file
         self._file = pa.OSFile(os.fspath(file))
         tables_end = self._file.size() - _SIZE_BYTES
         table_bytes = int.from_bytes(self._file.read_at(_SIZE_BYTES, tables_end), "little")
@@ -69,8 +84,11 @@ class CachedBlock:
                 place = pc.index(self.places["name"], NEMO_REPEAT.sub("", name)).as_py()
         if not 0 <= place < len(self.places):
             return None
-        offset, size = (self.places[column][place].as_py() for column in ("offset", "size"))
-        return self._file.read_at(size, offset)
+        offset, size, checksum = (self.places[name][place].as_py() for name in ("offset", "size", "checksum"))
+        content = self._file.read_at(size, offset)
+        if checksum_bytes(content) != checksum:
+            raise _DamagedBlockError(f"{self._path}: is damaged as soon as it is written; check the disk")
+        return content
 
     def own_rows(self) -> pa.Table:
         """Return the light columns that a WebDataset shard holds."""
@@ -126,15 +144,25 @@ class BlockStore:
             self.fetch(number)
         raise InputError(f"{self.cache.folder}: other runs keep taking its room; raise stream_cache_gb")
 
+    def read_audio(self, number: int, cached: CachedBlock, address: dict[str, Any]) -> bytes | None:
+        """Return `audio_file` of a block, which is fetched again if its copy is damaged."""
+        with suppress(_DamagedBlockError):
+            return cached.audio_file(address)
+        with suppress(_DamagedBlockError):  # it may have been replaced since `cached` was opened
+            return self.open(number).audio_file(address)
+        self.cache.path(self.key(number)).unlink(missing_ok=True)
+        return self.open(number).audio_file(address)
+
     def _write(self, block: Block, file: Path) -> None:
+        max_bytes = max(block.size, round(_MAX_INFLATED_SHARE * self.cache.max_bytes))
         with file.open("r+b") as sink:
             if self.layout == Layout.PARQUET:
                 tables = [self._copy_row_group(block, sink)]
             elif self.layout == Layout.NEMO:
-                tar_shards.copy_tar(block.shard, sink)
-                tables = [self._list_nemo_tar(block, file)]
+                tar_shards.copy_tar(block.shard, sink, max_bytes)
+                tables = [self._list_nemo_tar(block, file, sink)]
             else:
-                tar_shards.copy_tar(block.shard, sink)
+                tar_shards.copy_tar(block.shard, sink, max_bytes)
                 tables = self._list_webdataset_tar(block, file, sink)
             start = sink.seek(0, os.SEEK_END)
             for table in tables:
@@ -150,16 +178,18 @@ class BlockStore:
             block.shard, block.footer, block.group, block.audio_column
         ):
             seconds = self._measure(content) if self.measures else None
-            places.append({"offset": sink.tell(), "size": len(content), "seconds": seconds})
+            places.append(_place(None, sink.tell(), content) | {"seconds": seconds})
             sink.write(content)
         return pa.Table.from_pylist(places, _PLACES)
 
-    def _list_nemo_tar(self, block: Block, file: Path) -> pa.Table:
+    def _list_nemo_tar(self, block: Block, file: Path, content: BinaryIO) -> pa.Table:
         places = []
         with suppress(ContainerError):  # the rows that it costs are named when they are read
             for member, _ in list_tar(file):
-                name = PurePosixPath(member.name).name
-                places.append({"name": name, "offset": member.position, "size": member.size})
+                content.seek(member.position)
+                places.append(
+                    _place(PurePosixPath(member.name).name, member.position, content.read(member.size))
+                )
         if len({place["name"] for place in places}) < len(places):
             raise InputError(f"{block.shard}: has several members of one name; leave out streaming")
         return pa.Table.from_pylist(places, _PLACES)
@@ -172,8 +202,9 @@ class BlockStore:
         for row in rows:
             if isinstance(row, Segment) and (member := row.audio.member):
                 content.seek(member.position)
-                seconds = self._measure(content.read(member.size))
-                places.append({"name": member.name, "offset": member.position, "size": member.size})
+                audio_file = content.read(member.size)
+                seconds = self._measure(audio_file)
+                places.append(_place(member.name, member.position, audio_file))
                 placed.append((row, 0, seconds if row.end is None else row.end - row.start))
         rejections = json.dumps([asdict(row) for row in rows if isinstance(row, Rejection)])
         table = light_table(placed, Path(block.shard.corpus).name, self.options)
@@ -184,3 +215,7 @@ class BlockStore:
 
     def _measure(self, content: bytes) -> float:
         return audio.count_seconds(io.BytesIO(content), track_specifier(self.options.audio_track))
+
+
+def _place(name: str | None, offset: int, content: bytes) -> dict[str, Any]:
+    return {"name": name, "offset": offset, "size": len(content), "checksum": checksum_bytes(content)}

@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from klaam_pipeline.clips.leases import is_held
+from klaam_pipeline.storage import locks
+from klaam_pipeline.storage.atomic import naming_full_disk
 
 _SUFFIX = ".block"
 _DRAFT_SUFFIX = ".draft"
@@ -32,16 +31,21 @@ class BlockCache:
         if self.path(key).exists():
             return
         (self.folder / _LOCKS_FOLDER).mkdir(parents=True, exist_ok=True)
-        with suppress(Timeout), FileLock(self._lock_file(key), timeout=-1 if wait else 0):
-            if self.path(key).exists():
+        with locks.holding(self._lock_file(key), wait=wait) as is_free:
+            if not is_free or self.path(key).exists():
                 return
             draft = self.folder / f"{key}.{size}.{uuid.uuid4().hex}{_DRAFT_SUFFIX}"
             try:
-                with FileLock(self.folder / ".lock"):
+                with locks.holding(self.folder / ".lock"):
                     self._make_room(size, key)
                     draft.touch()
-                write(draft)
-                draft.replace(self.path(key))
+                with naming_full_disk(self.folder):
+                    write(draft)
+                with locks.holding(self.folder / ".lock"):
+                    written = draft.stat().st_size
+                    draft.replace(self.path(key))
+                    if written > size:  # as where a compressed tar grows more than expected
+                        self._make_room(0, key)
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -82,7 +86,7 @@ class BlockCache:
     def _is_locked_by_another(self, key: str, own_key: str) -> bool:
         """Tell whether another writer holds a block's lock, while this one holds that of `own_key`."""
         lock_file = self._lock_file(key)
-        return lock_file != self._lock_file(own_key) and is_held(lock_file)
+        return lock_file != self._lock_file(own_key) and locks.is_held(lock_file)
 
     def _lock_file(self, key: str) -> Path:
         """Return a block's lock file, which is never removed, since another process may hold it.

@@ -21,6 +21,7 @@ from klaam_pipeline.clips.slicing import DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECON
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Segment
+from klaam_pipeline.storage.fingerprints import file_state
 from klaam_pipeline.streaming import parquet_shards, tar_shards
 from klaam_pipeline.streaming.blocks import Block, BlockStore, CachedBlock
 from klaam_pipeline.streaming.cache import BlockCache
@@ -84,7 +85,7 @@ class ShardedCorpus:
         """Return the audio of a row of light columns, or else why it has none that can be trained on."""
         address = row["audio"]
         origin = Origin(self.store.blocks[block].shard.name, address["line"])
-        content = cached.audio_file(address)
+        content = self.store.read_audio(block, cached, address)
         if content is None:
             message = "its audio is not in the shard, or lies behind damage to it; download the shard again"
             return origin.reject(row["id"], Reason.MISSING_AUDIO, message)
@@ -169,14 +170,8 @@ def _load_indexes(shards: ShardSet, options: CorpusOptions, folder: Path) -> Ite
     if shards.layout == Layout.NEMO:
         tars = [(shard.name, shard.version) for shard in shards.shards]
         for manifest in shards.manifests:
-            status = manifest.stat()
             key = content_key(
-                options_key(options),
-                str(manifest.resolve()),
-                status.st_size,
-                status.st_mtime_ns,
-                tars,
-                splits,
+                options_key(options), str(manifest.resolve()), file_state(manifest), tars, splits
             )
             builders[key] = partial(tar_shards.index_manifest, manifest, shards, options)
     elif shards.layout == Layout.PARQUET:

@@ -1,6 +1,5 @@
 """Reading the light columns of shards without their audio, once, into files that every rank maps."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +9,17 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-from filelock import FileLock
 from pydantic import TypeAdapter
 
 from klaam_pipeline import terminal
-from klaam_pipeline.audio.archives import ContainerError, map_arrow_file
+from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.files import atomic_write
 from klaam_pipeline.segment import Rejection
+from klaam_pipeline.storage.cache import compute_once
+from klaam_pipeline.storage.fingerprints import digest_value
 
 # Raise this when the same shard gives other rows than before. Indexes and blocks are then made again.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 _THREADS = 32  # they mostly wait for the server
 _FACTS_KEY = b"klaam_pipeline"
 _LATER_OPTIONS = ("revision", "max_hours", "config", "format")  # they choose shards, and change none
@@ -66,23 +65,23 @@ def options_key(options: CorpusOptions) -> str:
 
 def content_key(*parts: object) -> str:
     """Return the name of what is cached for these values."""
-    return hashlib.sha256(json.dumps([INDEX_VERSION, parts], sort_keys=True).encode()).hexdigest()[:32]
+    return digest_value([INDEX_VERSION, parts])[:32]
 
 
 def load_index(folder: Path, key: str, build: Builder) -> Index:
     """Return an index, which is built unless an earlier or concurrent process has done that."""
     file = folder / f"{key}.arrow"
-    if index := _read(file):
-        return index
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / f"{key}.lock"):
-        if index := _read(file):
-            return index
+
+    def write(draft: Path) -> None:
         table, facts = build(file)
         table = table.combine_chunks().replace_schema_metadata({_FACTS_KEY: json.dumps(asdict(facts))})
-        with atomic_write(file) as draft, pa.ipc.new_stream(os.fspath(draft), table.schema) as writer:
+        with pa.ipc.new_stream(os.fspath(draft), table.schema) as writer:
             writer.write_table(table)
-    return Index(table=map_arrow_file(file), facts=facts, file=file)
+
+    compute_once(file, write)
+    table = map_arrow_file(file)
+    facts = TypeAdapter(Facts).validate_json(table.schema.metadata[_FACTS_KEY])
+    return Index(table=table.replace_schema_metadata(), facts=facts, file=file)
 
 
 def load_indexes(folder: Path, builders: dict[str, Builder]) -> list[Index]:
@@ -108,13 +107,3 @@ def _build_all(jobs: Sequence[Callable[[], Index]], threads: int) -> None:
     finally:
         pool.shutdown(cancel_futures=True)
         pa.default_memory_pool().release_unused()  # the indexes are mapped from their files
-
-
-def _read(file: Path) -> Index | None:
-    try:
-        table = map_arrow_file(file)
-        facts = TypeAdapter(Facts).validate_json(table.schema.metadata[_FACTS_KEY])
-    except (ContainerError, ValueError, KeyError, TypeError):
-        return None
-    is_whole = len(table) == sum(block.rows for block in facts.blocks)
-    return Index(table=table.replace_schema_metadata(), facts=facts, file=file) if is_whole else None

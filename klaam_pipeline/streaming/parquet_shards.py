@@ -20,8 +20,8 @@ from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.registry import check_rows
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write
 from klaam_pipeline.segment import CLIP_COLUMNS, Origin, Reason, Rejection, RowError, Segment
+from klaam_pipeline.storage.atomic import atomic_write
 from klaam_pipeline.streaming.index import BlockFacts, Facts
 from klaam_pipeline.streaming.shards import REQUEST_BYTES, Shard, ShardFile, ShardSet
 from klaam_pipeline.streaming.tables import ADDRESS_TYPE, LIGHT_SCHEMA, Placed, light_table

@@ -1,8 +1,8 @@
 """Finding the shards of a corpus, and reading parts of one from a folder or the Hub."""
 
 import io
-import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -20,10 +20,13 @@ from klaam_pipeline.corpora.formats import jsonl, parquet
 from klaam_pipeline.corpora.hub_download import Snapshot, is_shard
 from klaam_pipeline.corpora.hub_listing import is_tar, list_dataset
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.splits import canonical_split
+from klaam_pipeline.corpora.splits import canonical_split, find_other_splits
 from klaam_pipeline.errors import HubUnreachableError, InputError
+from klaam_pipeline.storage.cache import remembered_digest
+from klaam_pipeline.storage.fingerprints import FileState, file_state
 
 REQUEST_BYTES = 2**24
+_DIGEST_THREADS = 8
 _MAX_GAP_BYTES = 2**15  # two ranges that lie closer are fetched as one
 
 
@@ -42,11 +45,17 @@ class Shard:
     corpus: str  # a folder or a Hub id
     name: str  # relative to it
     size: int
-    version: str  # changes with its content
+    version: str | FileState | None  # changes with its content; on the Hub, it is its hash
     location: Path | str  # a URL is a string
 
     def __str__(self) -> str:
         return f"{self.corpus}/{self.name}"
+
+    def digest(self, folder: Path) -> str:
+        """Return a hash of its content. A local shard is read for that once, and remembered in `folder`."""
+        if isinstance(self.location, Path):
+            return remembered_digest(self.location, folder)
+        return str(self.version)
 
     def read(self, start: int, end: int) -> bytes:
         """Return a range of bytes. The Hub's client retries a dropped connection, a 429 and a 5xx."""
@@ -72,7 +81,9 @@ class Shard:
     def _read_from_disk(self, file: Path, start: int, end: int) -> bytes:
         try:
             with file.open("rb") as opened:
-                if _version_of(os.fstat(opened.fileno())) != self.version:
+                # Not by its change time, or a new permission or a backup's link would end the run.
+                state = file_state(opened.fileno())
+                if state and self.version and state[:2] != self.version[:2]:
                     raise InputError(f"{self}: has changed since the run started; put it back as it was")
                 opened.seek(start)
                 return opened.read(end - start)
@@ -150,6 +161,13 @@ class ShardSet:
     splits: frozenset[str]
 
 
+def digest_shards(shards: Iterable[Shard], folder: Path) -> list[str]:
+    """Return the `digest` of each distinct shard, in the order of their names."""
+    distinct = sorted(set(shards), key=lambda shard: shard.name)
+    with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
+        return list(pool.map(lambda shard: shard.digest(folder), distinct))
+
+
 def find_shards(location: Path | str, options: CorpusOptions, splits: Sequence[str]) -> ShardSet:
     """Return the shards of these splits of a folder, a file or a Hub dataset."""
     if isinstance(location, Path):
@@ -201,7 +219,7 @@ def _find_on_disk(location: Path, options: CorpusOptions, splits: Sequence[str])
             corpus=str(source.root),
             name=source.relative(file),
             size=file.stat().st_size,
-            version=_version_of(file.stat()),
+            version=file_state(file),
             location=file,
         )
         for file in files
@@ -214,10 +232,18 @@ def _list_on_disk(source: Source) -> tuple[list[Path], list[Path]]:
     """Return the shards, and the manifests if they are NeMo's."""
     format = source.options.format
     if format in (None, "parquet") and (files := parquet.find(source)):
-        return files, []
+        return _without_other_splits(files, source), []
     manifests = jsonl.find(source) if format != "webdataset" else []
     nearby = sorted(source.files_nearby()) if manifests else source.files
-    return [file for file in nearby if file.name.lower().endswith(TAR_SUFFIXES)], manifests
+    tars = [file for file in nearby if file.name.lower().endswith(TAR_SUFFIXES)]
+    if manifests:
+        return tars, _without_other_splits(manifests, source)
+    return _without_other_splits(tars, source), []
+
+
+def _without_other_splits(files: list[Path], source: Source) -> list[Path]:
+    other_splits = find_other_splits(map(source.relative, files))
+    return [file for file in files if source.relative(file) not in other_splits]
 
 
 def _layout(location: object, names: Sequence[str], *, has_manifest: bool) -> Layout:
@@ -229,7 +255,3 @@ def _layout(location: object, names: Sequence[str], *, has_manifest: bool) -> La
     if not is_tar(names[0]):
         return Layout.PARQUET
     return Layout.NEMO if has_manifest else Layout.WEBDATASET
-
-
-def _version_of(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}"

@@ -3,7 +3,6 @@
 import gzip
 import io
 import re
-import shutil
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from klaam_pipeline import terminal
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import as_path
 from klaam_pipeline.corpora.formats import webdataset
@@ -30,6 +30,7 @@ from klaam_pipeline.streaming.shards import REQUEST_BYTES, Shard, ShardFile, Sha
 from klaam_pipeline.streaming.tables import LIGHT_SCHEMA, Placed, join_tables, light_table
 
 _ROWS_AT_ONCE = 20_000
+_PIECE_BYTES = 2**20
 _TAR_NUMBER = re.compile(r"(\d+)\.(tar|tar\.gz|tgz)$")
 _GZIP_GROWTH = 1.25  # audio hardly compresses
 
@@ -39,13 +40,20 @@ def cached_size(shard: Shard) -> int:
     return shard.size if shard.name.lower().endswith(".tar") else round(shard.size * _GZIP_GROWTH)
 
 
-def copy_tar(shard: Shard, sink: BinaryIO) -> None:
+def copy_tar(shard: Shard, sink: BinaryIO, max_bytes: int) -> None:
     """Write a tar uncompressed, so that any member can be read alone. Damage ends it early."""
     remote = ShardFile(shard)
     buffered = io.BufferedReader(remote, REQUEST_BYTES)
     with remote.raising_failures(), suppress(EOFError, zlib.error, gzip.BadGzipFile):
         is_gzip = buffered.peek(2).startswith(b"\x1f\x8b")
-        shutil.copyfileobj(gzip.GzipFile(fileobj=buffered) if is_gzip else buffered, sink)
+        inflated = gzip.GzipFile(fileobj=buffered) if is_gzip else buffered
+        while piece := inflated.read1(_PIECE_BYTES):
+            if sink.tell() + len(piece) > max_bytes:
+                raise InputError(
+                    f"{shard}: expands to over {terminal.size(max_bytes)}, which the cache has no room for; "
+                    "raise stream_cache_gb, or store it uncompressed"
+                )
+            sink.write(piece)
     sink.flush()
 
 

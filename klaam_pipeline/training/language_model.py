@@ -17,12 +17,12 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.evaluation.weight_search import TuningClip, choose_weights
-from klaam_pipeline.files import write_json
 from klaam_pipeline.inference import beam_search
 from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Alphabet, Emissions
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, digest_file, digest_ids
 from klaam_pipeline.lm import arpa, kneser_ney
 from klaam_pipeline.run_layout import LM_NAME, LM_WEIGHTS_NAME, MODEL_CONFIG_NAME, OWN_LM_KEY
+from klaam_pipeline.storage.outputs import write_json
 from klaam_pipeline.training.lm_text import LMText, find_in_training
 from klaam_pipeline.training.validation_results import ValidationResult
 
@@ -166,15 +166,19 @@ class LanguageModelStage:
             TunedWeights(weights=weights, lm_digest=lm_digest, corpus_digests=digests).save(folder)
 
         decoded = [replace(utterance, text=decode(row, weights)) for row, utterance in utterances.items()]
-        rates = ValidationResult.score(greedy.step, decoded, greedy.rules, {}).metrics
-        greedy_rates = ValidationResult.score(
-            greedy.step, list(utterances.values()), greedy.rules, {}
-        ).metrics
+        unheard = [utterance for utterance in greedy.utterances if not utterance.is_heard]
+        unheard = unheard[
+            :: (len(greedy.utterances) - len(unheard)) // len(decoded)
+        ]  # as the clips are sampled
+        rates, greedy_rates = (
+            ValidationResult.score(greedy.step, [*scored, *unheard], greedy.rules, {}).metrics
+            for scored in (decoded, utterances.values())
+        )
         helps = rates["wer"] < greedy_rates["wer"]
         logger.info(
-            "Language model: WER is %s with it (%s weights) and %s without, on %s dev clips; %s",
+            "Language model: WER is %s with it (weights %s) and %s without, on %s dev clips; %s",
             f"{rates['wer']:.1%}",
-            "tuned" if is_tuned else "untuned",
+            "tuned on these" if is_tuned else "untuned",
             f"{greedy_rates['wer']:.1%}",
             f"{len(decoded):,}",
             "transcribe and evaluate now use it" if helps else "it does not help, and is not kept",

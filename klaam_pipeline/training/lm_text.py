@@ -1,7 +1,6 @@
 """The text of a run's language model: its training transcripts and `lm_text`, without its dev transcripts."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,11 +8,12 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.corpora.hub_listing import is_hub_id
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.load import training_text
+from klaam_pipeline.data.load import run_text
 from klaam_pipeline.data.selection import text_edits
 from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.lm import kneser_ney
+from klaam_pipeline.lm.held_out_text import HeldOutText
 from klaam_pipeline.lm.sentences import read_sentences
 from klaam_pipeline.run_layout import is_run
 from klaam_pipeline.scoring.protocols import ScoringRules
@@ -23,11 +23,6 @@ logger = logging.getLogger(__name__)
 # About 3 GB and a few minutes, while the model is still in memory and the other ranks wait.
 MAX_WORDS = min(20_000_000, kneser_ney.MAX_WORDS // 2)
 _FILE_SUFFIXES = (".txt", ".gz", ".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt")
-# Inside a longer line, a dev transcript is known by a run of this many words. Fewer recur by chance.
-_SHORTEST_PASSAGE = 5
-_LONGEST_PASSAGE = 8
-
-Words = tuple[str, ...]
 
 
 class LMText:
@@ -57,7 +52,7 @@ class LMText:
             for text in references
         }
         # A line that the training text has too, such as a greeting, tells nothing new about dev.
-        dev = _DevText(dev_texts - find_in_training(dev_texts, train))
+        dev = HeldOutText(dev_texts - find_in_training(dev_texts, train))
         training_words = sum(_count_words(_transcripts(corpus)) for corpus in train)
         training_limit = min(training_words, max(MAX_WORDS - self._given_words, MAX_WORDS // 2))
         given_limit = min(self._given_words, MAX_WORDS - training_limit)
@@ -90,52 +85,10 @@ def find_in_training(texts: set[str], train: Sequence[ClipSet]) -> set[str]:
     return texts.intersection(text for corpus in train for text in _transcripts(corpus))
 
 
-class _DevText:
-    """The dev transcripts. A language model that had read them would flatter the dev score."""
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._sentences = set(filter(None, texts))
-        self._passages: defaultdict[Words, set[Words]] = defaultdict(set)  # by their first words
-        for sentence in self._sentences:
-            words = tuple(sentence.split())
-            length = min(len(words), _LONGEST_PASSAGE)
-            if length >= _SHORTEST_PASSAGE:
-                for start in range(len(words) - length + 1):
-                    passage = words[start : start + length]
-                    self._passages[passage[:_SHORTEST_PASSAGE]].add(passage)
-
-    def remove_from(self, texts: Iterable[str], source: str) -> Iterator[str]:
-        """Yield the texts without dev's sentences and passages, and say how much was removed."""
-        removed_words = 0
-        for text in texts:
-            words = tuple(text.split())
-            pieces = [] if text in self._sentences else self._between_passages(words)
-            removed_words += len(words) - sum(map(len, pieces))
-            yield from map(" ".join, pieces)
-        if removed_words:
-            logger.warning(
-                "%s: %s words repeat dev transcripts, and are left out of the language model, since they "
-                "would flatter its score",
-                source,
-                f"{removed_words:,}",
-            )
-
-    def _between_passages(self, words: Words) -> list[Words]:
-        pieces = []
-        piece_start = 0
-        for start in range(len(words) - _SHORTEST_PASSAGE + 1):
-            for passage in self._passages.get(words[start : start + _SHORTEST_PASSAGE], ()):
-                if words[start : start + len(passage)] == passage:
-                    pieces.append(words[piece_start:start])
-                    piece_start = max(piece_start, start + len(passage))
-        pieces.append(words[piece_start:])
-        return [piece for piece in pieces if piece]
-
-
 def _read(source: str) -> Sequence[str]:
     path = Path(source).expanduser()
     if is_run(path):
-        return training_text(path)
+        return run_text(path)[0]
     if not path.exists() and (source.lower().endswith(_FILE_SUFFIXES) or not is_hub_id(source)):
         raise InputError(f"{source}: file not found; check the path in lm_text")
     return read_sentences(source, "train", CorpusOptions())

@@ -9,10 +9,11 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from klaam_pipeline.errors import DivergenceError, InputError
-from klaam_pipeline.files import write_text
+from klaam_pipeline.errors import DivergenceError
 from klaam_pipeline.run_layout import SKIPPED_STEPS_NAME
 from klaam_pipeline.sampling.bucketing import Rows
+from klaam_pipeline.storage.atomic import write_text
+from klaam_pipeline.storage.records import reporting_damage
 from klaam_pipeline.training.metrics import BatchOutcome
 
 logger = logging.getLogger(__name__)
@@ -38,10 +39,8 @@ class NanGuard(TrainerCallback):
         self._scales_loss = args.fp16 or getattr(parts.get("optimizer"), "scaler", None) is not None
         if args.should_save and self._file.exists():
             lines = self._file.read_text("ascii", "replace").split("\n")[:-1]  # a kill may have cut the last
-            try:
+            with reporting_damage(self._file, "remove it, and run the command again"):
                 kept = [line for line in lines if json.loads(line)["step"] <= state.global_step]
-            except (ValueError, KeyError, TypeError) as error:
-                raise InputError(f"{self._file}: is damaged; remove it, and run the command again") from error
             write_text(self._file, "".join(f"{line}\n" for line in kept))
 
     def on_step_end(

@@ -13,9 +13,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import LeftOut, describe_left_out
 from klaam_pipeline.data.streamed.clips import StreamedClips
-from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json_lines
-from klaam_pipeline.run_layout import REJECTED_CLIPS_NAME
+from klaam_pipeline.run_layout import REJECTED_NAME
+from klaam_pipeline.storage.outputs import write_json_lines
+from klaam_pipeline.storage.records import reporting_damage
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class RejectedClips(TrainerCallback):
     """Lists each such row once in rejected.jsonl, whichever rank or pass meets it."""
 
     def __init__(self, args: TrainingArguments, pending: list[LeftOut], *, is_resumed: bool) -> None:
-        self._file = Path(args.output_dir, REJECTED_CLIPS_NAME)
+        self._file = Path(args.output_dir, REJECTED_NAME)
         self._writes = args.should_save
         self._is_written = False
         self._pending = pending  # the schedule adds to it too
@@ -66,9 +66,7 @@ class RejectedClips(TrainerCallback):
             )
 
     def _read(self) -> list[LeftOut]:
-        try:
-            return [LeftOut(**json.loads(line)) for line in self._file.read_bytes().splitlines()]
-        except FileNotFoundError:
+        if not self._file.exists():
             return []
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{self._file}: is damaged; remove it, and run the command again") from error
+        with reporting_damage(self._file, "remove it, and run the command again"):
+            return [LeftOut(**json.loads(line)) for line in self._file.read_bytes().splitlines()]

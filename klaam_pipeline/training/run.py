@@ -11,7 +11,6 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import IntervalStrategy, TrainerCallback, TrainingArguments, set_seed
 
-from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.stages import Stages
 from klaam_pipeline.data import revisions
@@ -19,6 +18,7 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.joining import join_clips
 from klaam_pipeline.data.load import load_data
+from klaam_pipeline.data.overlap import record_trained
 from klaam_pipeline.data.plan import longest_seconds, make_schedule, summarize
 from klaam_pipeline.data.run_size import RunSize
 from klaam_pipeline.data.streamed.windows import Screening, require_cache_space
@@ -28,6 +28,7 @@ from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.model_facts import describe_model
+from klaam_pipeline.storage.cache import cache_folder
 from klaam_pipeline.training import run_folder
 from klaam_pipeline.training.arguments import apply_schedule, make_arguments
 from klaam_pipeline.training.checkpoints.resume import (
@@ -163,6 +164,9 @@ def build_trainer(
     if args.should_save:
         run_folder.remove_stale_files(folder, start)
         run_folder.write_start_files(folder, recipe, record, plan, left_out)
+        trained = train if args.do_train else []
+        record_trained(folder, trained, recipe.model_name_or_path, cache_folder(recipe.cache_dir))
+        run_folder.keep_cached_corpora(folder, [*train, *evaluation])
     validator = None
     if evaluation:
         max_clips = recipe.training_arguments.get("per_device_eval_batch_size")

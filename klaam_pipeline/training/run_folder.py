@@ -2,33 +2,37 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from filelock import FileLock, Timeout
 from transformers import TrainingArguments
 
 from klaam_pipeline.config.load import save_recipe
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import LeftOut
 from klaam_pipeline.data.plan import Plan
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json, write_json_lines
 from klaam_pipeline.modeling import mms_adapters
 from klaam_pipeline.report.page import write_report
 from klaam_pipeline.run_layout import (
     FINAL_RESULT_NAMES,
     LEFT_OUT_NAME,
-    NESTED_PROCESSOR_NAME,
+    MODEL_FILES,
     PLAN_NAME,
     RECIPE_NAME,
+    REJECTED_NAME,
     RESULTS_NAME,
     TRAINER_STATE_NAME,
 )
+from klaam_pipeline.segment import OVERLAP_REASON
+from klaam_pipeline.storage import locks, outputs
+from klaam_pipeline.storage.outputs import write_json, write_json_lines
+from klaam_pipeline.storage.records import read_json_lines, reporting_damage
 from klaam_pipeline.training.checkpoints import folders
 from klaam_pipeline.training.checkpoints.resume import ResumePoint
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
@@ -38,36 +42,19 @@ from klaam_pipeline.training.trainer import SpeechTrainer
 LOCK_WAIT_SECONDS = 12
 _LOCK_NAME = ".lock"
 _PARTIAL_MODEL_NAME = ".model.partial"
-# An earlier model may have had these, and transformers would load them with the new one.
-_OPTIONAL_MODEL_FILES = (
-    "adapter.*.safetensors",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-    "tokenizer.json",
-    "vocab.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    NESTED_PROCESSOR_NAME,
-)
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Create the folder, and keep other processes from training in it."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK_NAME)
-    try:
-        lock.acquire(LOCK_WAIT_SECONDS)
-    except Timeout:
-        raise InputError(
-            f"{folder}: another process is training here, and the two do not know of each other; wait for "
-            "it or give another output_dir, and start ranks that belong together with --multi_gpu"
-        ) from None
-    try:
+    with locks.holding(folder / _LOCK_NAME, timeout=LOCK_WAIT_SECONDS) as is_free:
+        if not is_free:
+            raise InputError(
+                f"{folder}: another process is training here, and the two do not know of each other; wait "
+                "for it or give another output_dir, and start ranks that belong together with --multi_gpu"
+            )
         yield
-    finally:
-        lock.release()
 
 
 def remove_stale_files(folder: Path, start: ResumePoint) -> None:
@@ -88,10 +75,18 @@ def write_start_files(
     folder: Path, recipe: Recipe, record: RunRecord, plan: Plan, left_out: list[LeftOut]
 ) -> None:
     """Write the run's settings, its plan, and the clips that it leaves out."""
+    write_json(folder / PLAN_NAME, asdict(plan))  # first, or the record alone would vouch for other files
     RunRecord(settings=record.settings, batch_seconds=record.batch_seconds).write(folder)
-    write_json(folder / PLAN_NAME, asdict(plan))
     save_recipe(replace(recipe, batch_seconds=record.batch_seconds), folder / RECIPE_NAME)
     write_json_lines(folder / LEFT_OUT_NAME, [asdict(clip) for clip in left_out])
+
+
+def keep_cached_corpora(folder: Path, corpora: Iterable[ClipSet]) -> None:
+    """Keep the corpora that exist only in the cache, as the copy of a Dataset does, until the run ends."""
+    for corpus in corpora:
+        for lease in corpus.leases:
+            if isinstance(corpus.location, Path) and lease.folder == corpus.location.resolve():
+                lease.keep_for(folder)
 
 
 def save_model(folder: Path, trainer: SpeechTrainer, recipe: Recipe) -> None:
@@ -107,12 +102,11 @@ def save_model(folder: Path, trainer: SpeechTrainer, recipe: Recipe) -> None:
         if mms_adapters.has_adapters(trainer.model.config) and not recipe.classifies:
             mms_adapters.write_adapter(partial, recipe.target_lang or mms_adapters.ARABIC)
     folders.follow_umask(partial)
-    for pattern in _OPTIONAL_MODEL_FILES:
-        for file in folder.glob(pattern):
-            if not (partial / file.name).exists():
-                file.unlink()
+    for file in outputs.existing(folder, MODEL_FILES):  # transformers would load these with the new model
+        if not (partial / file.name).exists():
+            file.unlink()
     for file in partial.iterdir():
-        file.replace(folder / file.name)
+        outputs.publish(file, folder / file.name)
     partial.rmdir()
 
 
@@ -121,8 +115,20 @@ def write_results(folder: Path, trainer: SpeechTrainer, results: dict[str, Any])
     validation = trainer.latest_validation
     if trainer.validator and validation and trainer.args.do_eval:
         trainer.task.write_evaluation(folder, validation, trainer.validator.corpora)
+    overlapping_clips = _list_overlapping_clips(folder, is_streamed=trainer.recipe.streams_any)
     write_report(folder)
-    write_json(folder / RESULTS_NAME, results)
+    write_json(folder / RESULTS_NAME, results | {"overlapping_clips": overlapping_clips})
+
+
+def _list_overlapping_clips(folder: Path, *, is_streamed: bool) -> int:
+    """Add the overlaps that streaming has met to left_out.jsonl, and return how many that lists."""
+    left_out = read_json_lines(folder / LEFT_OUT_NAME)
+    if is_streamed and (folder / REJECTED_NAME).exists():
+        left_out += [
+            clip for clip in read_json_lines(folder / REJECTED_NAME) if clip["reason"] == OVERLAP_REASON
+        ]
+        write_json_lines(folder / LEFT_OUT_NAME, left_out)
+    return sum(clip["reason"] == OVERLAP_REASON for clip in left_out)
 
 
 def read_results(folder: Path, args: TrainingArguments) -> dict[str, Any]:
@@ -130,7 +136,5 @@ def read_results(folder: Path, args: TrainingArguments) -> dict[str, Any]:
     file = folder / RESULTS_NAME
     content = file.read_bytes() if args.process_index == 0 else b""
     first_ranks_content = gather_object([content])[0]
-    try:
+    with reporting_damage(file, "remove it, and the same command finishes the run"):
         return json.loads(first_ranks_content)
-    except ValueError as error:
-        raise InputError(f"{file}: is damaged; remove it, and the same command finishes the run") from error

@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from klaam_pipeline.files import atomic_write
+from klaam_pipeline.storage.atomic import atomic_write
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

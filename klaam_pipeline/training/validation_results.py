@@ -28,6 +28,7 @@ class ValidationResult:
             with `folded_wer` and `folded_cer` unless a protocol is set. Each corpus has its rates as
             `<corpus>_wer` and so on, and each group as `<column>/<value>_wer`.
         groups: The name of each group of `group_by`, such as `dialect/Najdi`, and its number of clips.
+        notes: Which clips were selected, and which had no audio.
     """
 
     step: int
@@ -35,6 +36,7 @@ class ValidationResult:
     rules: ScoringRules
     metrics: dict[str, float]
     groups: dict[str, int] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
     @classmethod
     def score(
@@ -62,6 +64,7 @@ class ValidationResult:
     def __str__(self) -> str:
         corpora = _group_by_corpus(self.utterances)
         lines = [f"Evaluation at step {self.step} (normalisation: {self.rules.name})", self._table(corpora)]
+        lines += self.notes
         for corpus, utterances in corpora.items():
             lines += ["", f"Samples from {corpus}:"]
             for utterance in samples(utterances):
@@ -110,4 +113,5 @@ def _compute_rates(utterances: list[Utterance], rules: ScoringRules) -> dict[str
         corpora=[utterance.corpus for utterance in utterances],
         folded=True,
     )
-    return {**rates, "empty": hypotheses.count("") / len(hypotheses)}
+    heard = [utterance.text for utterance in utterances if utterance.is_heard]
+    return {**rates, "empty": heard.count("") / len(heard)}

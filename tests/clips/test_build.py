@@ -74,7 +74,7 @@ def test_bad_recordings_are_named_and_cost_only_their_clips(corpus, tmp_path, cl
     ]
     rejected = read_rows(tmp_path / "out/rejected.jsonl")
     assert [row["line"] for row in rejected] == [1, 2, 4, 5, 6]
-    assert list(rejected[0]) == ["id", "file", "line", "reason", "message", "split"]
+    assert list(rejected[0]) == ["id", "file", "line", "reason", "message", "split", "rows"]
     assert cli("prepare", corpus, "--output_dir", tmp_path / "out", "--strict")[0] == 2
 
 
@@ -107,9 +107,11 @@ def test_other_peoples_files_are_never_replaced(corpus, tmp_path, prepared_befor
     if prepared_before:
         build_dataset(corpus, tmp_path / "out")
     notes = write(tmp_path / "out/notes.txt", "mine")
-    with pytest.raises(InputError, match=r"holds notes\.txt"):
-        build_dataset(corpus, tmp_path / "out", max_seconds=5)
-    assert notes.read_text() == "mine"
+    build_dataset(corpus, tmp_path / "out", max_seconds=5)
+    report = write(tmp_path / "out/report.html", "mine")
+    with pytest.raises(InputError, match=r"report\.html: .* --overwrite"):
+        build_dataset(corpus, tmp_path / "out", max_seconds=6)
+    assert notes.read_text() == report.read_text() == "mine"
 
 
 def test_bounds_out_of_order_are_refused(corpus, tmp_path):

@@ -60,13 +60,14 @@ NO_CHANGES = {"words": (Word("نعم", 1, 2),), "seconds": 2.0}
 
 def key(segment=SEGMENT, rejections=(REJECTION,), bounds=(0.3, 20), aligning=None, corpus="talks"):
     settings = cache_key.settings_key(corpus, Bounds(*bounds), aligning, SCHEMA)
-    return cache_key.corpus_key("/absent", [cache_key.job_key([[segment]], settings)], rejections)
+    jobs = [cache_key.job_key([[segment]], settings)]
+    return cache_key.corpus_key("/absent", Bounds(*bounds), jobs, rejections)
 
 
 def test_cache_key_of_a_known_input():
     # If this fails, every user's corpora will be cut again. That is right only with a new CACHE_KEY_VERSION.
-    assert cache_key.CACHE_KEY_VERSION == 1
-    assert key() == "71e4093e2bc138a325fd5cb7f2209299c45c8b20455b7f9d5b64ae891b900bc8"
+    assert cache_key.CACHE_KEY_VERSION == 2
+    assert key() == "c77ca6f38dc30b696d0467166ac57c7448345125ddb179733408bdd1e178ccda"
 
 
 def test_cache_key_changes_with_its_version(monkeypatch):

@@ -40,10 +40,8 @@ def test_clips_whose_audio_is_gone_are_kept_without_overwrite(prepare, tmp_path,
 
 def test_a_users_file_inside_a_split_is_kept(prepare, tmp_path):
     notes = write(tmp_path / "out/train/notes.txt", "mine")
-    code, logged = prepare("--max_seconds=5")
-    assert code == 2
-    assert "train/notes.txt" in logged
-    assert notes.exists()
+    assert prepare("--max_seconds=5")[0] == 0
+    assert notes.read_text() == "mine"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from klaam_pipeline import InputError, audio, build_dataset, interleave
 from klaam_pipeline.clips import from_dataset, prepared_folder
 from klaam_pipeline.clips.from_dataset import as_corpus_folder
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.data.load import load_data
+from klaam_pipeline.data.load import load_data, load_for_scoring
 from tests.making import read_rows, recording, run_process, tone, write, write_rows
 
 
@@ -58,9 +58,11 @@ def saved(dataset, folder):
 
 def load(folder, tmp_path, *flags):
     """Return a folder's clips for training, and for evaluation."""
-    recipe = write(tmp_path / "r.yaml", f"train: [{{path: {folder}}}]\neval: [{{path: {folder}}}]")
     flags = [f"--cache_dir={tmp_path}", "--preprocessing_num_workers=1", *flags]
-    (train,), (dev,) = load_data(load_recipe(recipe, flags))
+    recipe = write(tmp_path / "r.yaml", f"train: [{{path: {folder}}}]\neval: []")
+    loaded = load_recipe(recipe, flags)
+    (train,), () = load_data(loaded)
+    dev = load_for_scoring(loaded.train[0], loaded)
     return train, dev
 
 
@@ -294,7 +296,7 @@ def test_a_failed_write_leaves_no_folder(clips, tmp_path, monkeypatch):
     monkeypatch.setattr(from_dataset, "write_json", fail)
     with pytest.raises(OSError, match="No space"):
         as_corpus_folder(clips, tmp_path)
-    assert [entry for entry in (tmp_path / "klaam_pipeline").iterdir() if entry.is_dir()] == []
+    assert list((tmp_path / "klaam_pipeline").glob("[!.]*/")) == []
 
 
 def test_the_audio_is_not_held_in_memory(clips, tmp_path, monkeypatch):
@@ -330,6 +332,7 @@ def test_commands_detect_a_saved_dataset(clips, cli, tiny_model, tmp_path):
         f"--model={tiny_model}",
         cache,
         "--preprocessing_num_workers=1",
+        "--normalization=default",  # spelt out, the times in these texts are too long for their clips
         "--json",
     )
     assert json.loads(printed)["corpora"][0]["clips"] == 4
@@ -345,6 +348,7 @@ def test_commands_detect_a_saved_dataset(clips, cli, tiny_model, tmp_path):
         f"--output_dir={tmp_path}/run",
         "--max_steps=1",
         "--use_cpu",
+        "--normalization=default",
     ]
     assert cli("train", f"--dataset_name={folder}", cache, *flags)[0] == 0
 

@@ -10,7 +10,7 @@ from klaam_pipeline.clips.holdout import hold_out
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.segment import AudioRef, Origin, Segment
-from tests.making import recording, write, write_rows
+from tests.making import noise, recording, write, write_rows
 
 SHARES = {"dev": 0.1, "test": 0.2}
 
@@ -59,7 +59,7 @@ def test_one_speaker_cannot_be_split():
 
 def test_a_recipe_sets_the_same_clips_apart_for_training_and_evaluation(tmp_path, caplog):
     for number in range(5):
-        recording(tmp_path / f"c/{number}.wav")
+        recording(tmp_path / f"c/{number}.wav", noise(2, number))
         write(tmp_path / f"c/{number}.txt", "نعم")
     text = "train: [{path: c, dev_share: 0.2}]\neval: [{path: c, dev_share: 0.2}]"
     recipe = load_recipe(
@@ -79,6 +79,4 @@ def test_a_recording_in_train_and_dev_is_reported(tmp_path, caplog):
             [{"audio": "episode.wav", "start": start, "end": start + 1, "text": "لا"}],
         )
     build_dataset(tmp_path / "c", tmp_path / "out")
-    assert "in both train and dev or test, which flatters the scores: 1 (episode)" in caplog.text
-    load_data(load_recipe(None, [f"--dataset_name={tmp_path}/out"]))
-    assert "in both train's out and eval's out, which flatters the scores: 1 (episode)" in caplog.text
+    assert "in both train and dev or test: 1 (episode); training skips clips that overlap" in caplog.text

@@ -65,7 +65,8 @@ def test_real_word_times_leave_no_word_out(real_data, tmp_path):
     pieces = build_dataset(source, tmp_path / "b", max_seconds=3, word_times="../words.ctm")
     for split in whole:
         assert " ".join(pieces[split]["text"][:]) == " ".join(whole[split]["text"][:])
-        assert max(pieces[split]["seconds"][:]) <= 3
+    assert max(pieces["train"]["seconds"][:]) <= 3
+    assert pieces["dev"]["seconds"][:] == whole["dev"]["seconds"][:]
 
 
 def test_only_close_neighbours_of_one_speaker_are_joined():

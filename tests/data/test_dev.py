@@ -11,19 +11,19 @@ from klaam_pipeline import build_dataset
 from klaam_pipeline.config.load import load_recipe, make_recipe, save_recipe
 from klaam_pipeline.data import dev as dev_module
 from klaam_pipeline.data.in_memory import make_recipe_with_datasets
-from klaam_pipeline.data.load import load_data, load_evaluation, training_text
+from klaam_pipeline.data.load import load_data, load_evaluation, run_text
 from klaam_pipeline.data.plan import make_schedule
 from klaam_pipeline.data.streamed import held_out
 from klaam_pipeline.data.streamed.windows import Screening
 from klaam_pipeline.errors import InputError
-from tests.making import LETTERS, read_rows, recording, sentence, tone, write, write_rows
+from tests.making import LETTERS, noise, read_rows, recording, sentence, write, write_rows
 from tests.streaming.shards import LAYOUTS, make_clips, write_shards
 
 
 def write_split(folder, split="train", count=60, seconds=0.5, **columns):
     """Write clips of one recording. A column is a function of the clip's number."""
     rng = np.random.default_rng(count)
-    recording(folder / f"{split}.wav", tone(count * seconds))
+    recording(folder / f"{split}.wav", noise(count * seconds, list(f"{folder.name}{split}".encode())))
     columns = {"speaker": lambda n: f"{split}{n // 3}", "text": lambda n: sentence(rng, 2), **columns}
     rows = [
         {"id": f"{split}-{n}", "audio": f"{split}.wav", "start": n * seconds, "end": (n + 1) * seconds}
@@ -184,11 +184,11 @@ def test_evaluating_a_run_with_another_where_scores_no_training_clip(recipe_of, 
 def test_training_text_leaves_dev_out_unless_the_run_had_none(recipe_of, talks, tmp_path):
     recipe = recipe_of(talks)
     file = save_run(recipe, tmp_path / "run")
-    assert training_text(file.parent) == load_data(recipe)[0][0].column("text")
-    assert len(training_text(file.parent)) == 54
+    assert run_text(file.parent)[0] == load_data(recipe)[0][0].column("text")
+    assert len(run_text(file.parent)[0]) == 54
     write(file, file.read_text().replace("auto_dev: true\n", ""))
     write(file.with_name("klaam_run.json"), '{"format_version": 2}')
-    assert len(training_text(file.parent)) == 60
+    assert len(run_text(file.parent)[0]) == 60
     with pytest.raises(InputError, match="nothing to evaluate on"):
         load_evaluation(load_recipe(file))
 

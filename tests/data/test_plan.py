@@ -8,15 +8,15 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.frames import wav2vec2_frames
-from tests.making import recording, run_process, tone, write, write_rows
+from tests.making import noise, recording, run_process, write, write_rows
 
 
 def corpus(folder, rows, split="train"):
-    recording(folder / "a.wav", tone(40))
+    recording(folder / f"{split}.wav", noise(40, len(split)))
     write_rows(
         folder / f"{split}.jsonl",
         [
-            {"id": f"{split}{number}", "audio": "a.wav", "start": 0, "end": end, "text": text}
+            {"id": f"{split}{number}", "audio": f"{split}.wav", "start": 0, "end": end, "text": text}
             for number, (end, text) in enumerate(rows)
         ],
     )

@@ -8,9 +8,10 @@ import shutil
 import pytest
 
 from klaam_pipeline import build_dataset
-from klaam_pipeline.clips import corpus, leases
+from klaam_pipeline.clips import corpus
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
+from klaam_pipeline.storage.cache import users_of
 from tests.making import recording, spelling_corpus, tone, write, write_rows
 
 
@@ -96,7 +97,7 @@ def test_cache_lists_folders_and_removes_none_that_is_in_use(cli, start, tmp_pat
     assert folders["old"]["bytes"] == sum(file.stat().st_size for file in old.rglob("*") if file.is_file())
     assert folders["old"]["source"] == str(tmp_path / "old")
     assert "in use" in cli("cache", "--cache_dir", tmp_path)[1]
-    for part in (old, leases.users_of(old)):
+    for part in (old, users_of(old)):
         os.utime(part, (0, 0))
     assert listed("--unused_days=30").keys() == {"busy", "recent"}
     for name, message in [(folders["busy"]["name"], "is in use"), ("../old", "has no folder")]:

@@ -45,7 +45,7 @@ def test_evaluate_without_a_folder_writes_nothing_and_returns_the_same_metrics(
     assert read_metrics(tmp_path / "out") == metrics
 
 
-@pytest.mark.parametrize(("flags", "utterances", "wer"), [([], 2, 1 / 3), (["--protocol=mgb3"], 1, 1 / 2)])
+@pytest.mark.parametrize(("flags", "utterances", "wer"), [([], 3, 2 / 4), (["--protocol=mgb3"], 1, 1 / 2)])
 def test_several_annotators_give_mr_wer_and_av_wer(speller, tmp_path, cli, flags, utterances, wer):
     rng = np.random.default_rng(0)
     first = spoken("سلم باب", rng)
@@ -66,7 +66,7 @@ def test_several_annotators_give_mr_wer_and_av_wer(speller, tmp_path, cli, flags
     assert metrics["wer"] == wer
     assert metrics["av_wer"] == 0.5
     assert metrics["mr_wer"] == 0
-    assert metrics["not_in_every_reference"] == [second_id]
+    assert metrics["not_in_every_reference"] == [second_id, "lost_0.000_1.000"]
     assert metrics["rejected_rows"] == ["lost_0.000_1.000"]
     assert "MR-WER" in printed
-    assert len(read_rows(tmp_path / "out/hypotheses.jsonl")) == 2
+    assert len(read_rows(tmp_path / "out/hypotheses.jsonl")) == 3

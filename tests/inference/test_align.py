@@ -17,7 +17,7 @@ from klaam_pipeline.inference.alignment.viterbi import WORD_BOUNDARY
 from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.text import to_buckwalter
 from tests.inference.speech import TrueSpan, emissions_of, programme, share_inside, text_of
-from tests.making import read_rows, recording, spelling_corpus, write, write_rows
+from tests.making import read_rows, recording, spelling_corpus, spoken, write, write_rows
 
 TWO_LETTERS = Alphabet({"<pad>": 0, "|": 1, "a": 2, "b": 3}, 4, 0.02)
 
@@ -218,3 +218,22 @@ def test_real_aligned_words_have_their_middle_inside_the_true_span(real_data):
     print(f"{share_inside(alignment.words, spans):.1%} of {len(spans)} words")
     assert len(spans) > 50
     assert share_inside(alignment.words, spans) >= 0.95
+
+
+def test_a_line_that_was_never_spoken_becomes_no_clip(tmp_path, cli, speller):
+    rng = np.random.default_rng(0)
+    first, unspoken, last = "اب سل ما بل لم", "مس بس", "لم اب سل مب"
+    recording(
+        tmp_path / "talk.wav", np.concatenate([spoken(first, rng), np.zeros(48_000), spoken(last, rng)])
+    )
+    text = write(tmp_path / "talk.txt", f"{first}\n{unspoken}\n{last}\n")
+    code, _, logged = cli(
+        "align", tmp_path / "talk.wav", text, "--model", speller, "--output_dir", tmp_path / "out"
+    )
+    assert code == 0
+    assert "never to be spoken" in logged
+    assert [row["text"] for row in read_rows(tmp_path / "out/talk.jsonl")] == [first, unspoken, last]
+    assert build_dataset(tmp_path / "out", cache_dir=tmp_path, num_workers=1)["train"]["text"] == [
+        first,
+        last,
+    ]

@@ -1,8 +1,8 @@
 import pytest
 
 from klaam_pipeline import InputError
-from klaam_pipeline.format_version import NewerFormatError
 from klaam_pipeline.inference.lm_weights import LMWeights, load_tuned, search_weights
+from klaam_pipeline.storage.records import NewerFormatError
 from tests.making import write
 
 

@@ -85,7 +85,7 @@ def test_every_timed_output_format_is_a_corpus(speller, recognizer, tmp_path, cl
     assert " ".join(clips["text"][:]) == recognizer.transcribe(file).text
     assert len(clips) > 1
     _, _, logged = cli(*command)
-    assert "own transcript" in logged
+    assert "transcripts are up to date: 1" in logged
 
 
 def tiny_checkpoint(folder, kind):

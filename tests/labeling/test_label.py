@@ -96,10 +96,12 @@ def test_a_second_run_does_only_what_is_missing(label, pile, talk, tmp_path, mon
     assert results().keys().isdisjoint(first)
 
 
-def test_a_folder_with_other_files_is_refused(label, tmp_path):
-    write(tmp_path / "labels/train.jsonl", "mine")
-    assert "holds train.jsonl; give a new or empty folder" in label("--overwrite")[2]
-    assert (tmp_path / "labels/train.jsonl").read_text() == "mine"
+def test_someones_file_is_replaced_only_with_overwrite(label, tmp_path):
+    file = write(tmp_path / "labels/train.jsonl", "mine")
+    assert "replace it with --overwrite" in label()[2]
+    assert file.read_text() == "mine"
+    assert label("--overwrite")[0] == 0
+    assert read_rows(file)
 
 
 def test_a_dev_set_suggests_a_threshold_and_stays_out_of_the_pile(label, pile, tmp_path):

@@ -160,7 +160,7 @@ def test_lm_reads_only_the_training_text_of_every_kind_of_source(tmp_path, cli):
 
 def test_lm_refuses_mistakes_and_overwrites_nothing(tmp_path, cli):
     text = write(tmp_path / "text.txt", "نعم لا")
-    assert "is no ARPA file" in cli("lm", text, "--output", text)[2]
+    assert "did not write" in cli("lm", text, "--output", text)[2]
     assert text.read_text("utf-8") == "نعم لا"
     assert "give 2 to 6" in cli("lm", text, "--output", tmp_path / "a", "--order", 1)[2]
     assert "no words" in cli("lm", write(tmp_path / "signs.txt", "?!"), "--output", tmp_path / "a")[2]

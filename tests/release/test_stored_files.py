@@ -95,7 +95,8 @@ def test_tuned_weights_give_the_stored_metrics(stored, cli):
     metrics, earlier = read_json("again/metrics.json"), read_json("evaluation/metrics.json")
     assert with_keys_of(earlier, metrics) == earlier
     assert metrics["lm"]["tuned_on_these_clips"]
-    assert read_rows(Path("again/hypotheses.jsonl")) == read_rows(Path("evaluation/hypotheses.jsonl"))
+    rows, earlier_rows = (read_rows(Path(folder, "hypotheses.jsonl")) for folder in ("again", "evaluation"))
+    assert [with_keys_of(*pair) for pair in zip(earlier_rows, rows, strict=True)] == earlier_rows
 
 
 @pytest.mark.parametrize("folder", ["finished", "evaluation"])

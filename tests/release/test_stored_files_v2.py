@@ -16,6 +16,7 @@ from klaam_pipeline.training.checkpoints.integrity import find_damage
 from klaam_pipeline.training.checkpoints.run_record import FORMAT_VERSION, RunRecord
 from klaam_pipeline.training.run import run
 from tests.making import read_rows, write
+from tests.release.test_stored_files import with_keys_of
 from tests.training.running import SendSigterm
 
 FIXTURES = Path(__file__).with_name("v2")
@@ -23,7 +24,7 @@ MADE_IN = "/tmp/v2"
 COMMANDS = json.loads((FIXTURES / "commands.json").read_bytes())
 FINISHED = ["averaged", "classifier", "cached"]
 CORRECTED = ["spoken", "spoken_streamed"]
-NOTICE = "text rules that have since been corrected"
+NOTICE = "rules that have since been corrected"
 
 
 @pytest.fixture(autouse=True)
@@ -262,7 +263,7 @@ def test_tuned_weights_are_still_used(cli):
 def test_stored_runs_compare_as_they_did(cli):
     assert cli("compare", "finished/averaged", "finished/cached", "--output_dir=again")[0] == 0
     earlier = Path("comparison/comparison.json").read_text(encoding="utf-8").replace(MADE_IN, str(Path.cwd()))
-    assert json.loads(earlier).items() <= read_json("again/comparison.json").items()
+    assert with_keys_of(json.loads(earlier), read_json("again/comparison.json")) == json.loads(earlier)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_run_report_has_its_curves_its_mix_and_its_results(finished, tmp_path, c
     results = json.loads((finished / "all_results.json").read_text())
     assert f"{results['eval_cer']:.2%}" in find(".tiles")[0].text
     curve_counts = [len(figure.find_elements("css selector", "polyline")) for figure in find("figure")]
-    assert curve_counts == [4, 4, 1, 1]
+    assert curve_counts == [4, 5, 1, 1]
     assert f"30.00% {results['train_share_small']:.2%}" in find("#mix")[0].text
     assert f"small 5 {results['eval_small_wer']:.2%}" in find("#by-corpus")[0].text
     browser.set_window_size(500, 800)
@@ -108,7 +108,7 @@ def test_run_report_has_its_curves_its_mix_and_its_results(finished, tmp_path, c
     assert cli("report", unfinished)[0] == 0
     assert len(show(unfinished)("figure")) == 4
     (unfinished / "plan.json").write_text("{")
-    assert "holds a damaged file" in cli("report", unfinished)[2]
+    assert "plan.json: is damaged" in cli("report", unfinished)[2]
 
 
 def test_report_refuses_metrics_of_a_newer_format_version(tmp_path, cli):

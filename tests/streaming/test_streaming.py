@@ -110,9 +110,8 @@ def test_pushed_shards_are_planned_without_their_audio(loopback_hub, flags, cli,
     size = sum(map(len, loopback_hub.repos["dataset", "me/clips"].files.values()))
     assert loopback_hub.bytes_sent < 0.1 * size
 
-    batches = load(
-        trainer_for(None, tmp_path / "run", *flags("me/clips", "--num_train_epochs=1", "--join_share=0"))
-    )
+    one_pass = flags("me/clips", "--num_train_epochs=1", "--join_share=0", "--no_eval")
+    batches = load(trainer_for(None, tmp_path / "run", *one_pass))
     expected = [
         (clip["id"], clip["text"], len(audio.from_flac(clip["audio"]["bytes"])) / 16_000) for clip in clips
     ]
@@ -127,7 +126,8 @@ def test_where_and_mixing_with_a_prepared_corpus(layout, tiny_recipe, tmp_path):
     recipe = write(
         tmp_path / "recipe.yaml", tiny_recipe.read_text().replace("path: small, p", f"{streamed}, p")
     )
-    trainer = trainer_for(recipe, tmp_path / "run", "--max_steps=120", f"--cache_dir={tmp_path}")
+    unscored = ["--max_steps=120", "--no_eval"]  # some of these clips are the recipe's dev clips
+    trainer = trainer_for(recipe, tmp_path / "run", *unscored, f"--cache_dir={tmp_path}")
     ids = [clip[0] for clip in first_pass(load(trainer), None)]
     gulf = [id for id in ids if id.startswith("clip")]
     assert len(gulf) / len(ids) == pytest.approx(0.3, abs=0.02)

@@ -20,9 +20,11 @@ from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.inference import beam_search
 from klaam_pipeline.lm import arpa
+from klaam_pipeline.lm.held_out_text import HeldOutText
 from klaam_pipeline.run_layout import LM_NAME
+from klaam_pipeline.storage import outputs
 from klaam_pipeline.training import lm_text
-from tests.making import read_rows, recording, spoken, tone, write, write_rows
+from tests.making import noise, read_rows, recording, spoken, tone, write, write_rows
 from tests.training.running import Job, SendSigterm, launcher, stored
 
 RIGHT = "سلم باب"
@@ -38,8 +40,8 @@ def mumbled(text, clearness=0.44):
 def make_corpus(folder, *, is_dev_clear=False):
     rng = np.random.default_rng(0)
     texts = ["باب سلم", "سلم سلم باب", "باب باب", "سلم"] * 3
-    clips = {
-        "train": [(text, spoken(text, rng)) for text in texts],
+    clips = {  # as tones, some training clips would be copies of dev clips
+        "train": [(text, noise(2, number)) for number, text in enumerate(texts)],
         "dev": [(RIGHT, spoken(RIGHT, rng) if is_dev_clear else mumbled(RIGHT)), ("لبس", spoken("لبس", rng))],
     }
     for split, pairs in clips.items():
@@ -134,7 +136,7 @@ def test_arpa_files_beside_a_model_are_not_its_own(run, speller, corpus, tmp_pat
 
 def test_new_run_drops_the_old_language_model_and_keeps_none_that_does_not_help(run, train, tmp_path):
     folder = shutil.copytree(run.output_dir, tmp_path / "run")
-    write(folder / "lm_weights.json", "{}")
+    outputs.write_text(folder / "lm_weights.json", "{}")
     clear = make_corpus(tmp_path / "clear", is_dev_clear=True)
     metrics = train(folder, eval=[clear], overwrite_output_dir=True).metrics
     assert metrics["lm_used"] is False
@@ -248,7 +250,7 @@ words = st.lists(st.sampled_from("abc"), max_size=12)
 
 @given(before=words, dev=st.lists(st.sampled_from("xyz"), min_size=5, max_size=14), after=words)
 def test_dev_transcript_is_cut_out_of_a_longer_line(before, dev, after):
-    kept = lm_text._DevText([" ".join(dev)]).remove_from([" ".join(before + dev + after)], "text")
+    kept = HeldOutText([" ".join(dev)]).remove_from([" ".join(before + dev + after)], "text")
     assert list(kept) == [" ".join(part) for part in (before, after) if part]
 
 

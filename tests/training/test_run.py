@@ -7,6 +7,7 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.storage.outputs import LEDGER_NAME
 from klaam_pipeline.training import metrics
 from tests.making import read_rows, tiny_model, write
 from tests.training.running import LEARNING, dev_clips, logs, stored, train
@@ -43,6 +44,7 @@ def test_a_model_with_the_first_releases_nested_processor_opens_and_is_replaced(
     (old / "preprocessor_config.json").unlink()
     nested = {"feature_extractor": extractor, "processor_class": "Wav2Vec2Processor"}
     write(old / "processor_config.json", json.dumps(nested))
+    (old / LEDGER_NAME).unlink()
     train(tiny_recipe, old, f"--model_name_or_path={old}", "--overwrite_output_dir")
     assert stored(old / "preprocessor_config.json") == extractor
     assert not (old / "processor_config.json").exists()

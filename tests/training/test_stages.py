@@ -1,6 +1,5 @@
 """The default run of a w2v-BERT: a new adapter alone, and then the pretrained layers with it."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -41,13 +40,11 @@ def recipe(tiny_recipe, encoder, tiny_model):
 
 @pytest.fixture(scope="module")
 def learnt(encoder, tmp_path_factory):
-    """A run on sentences that end with a pause."""
     root = tmp_path_factory.mktemp("learnt")
-    corpus = spelling_corpus(root / "corpus", {"train": 120, "dev": 12}, seed=0, closing_samples=4000)
-    flags = [f"--dataset_name={corpus}", f"--model={encoder}", f"--cache_dir={root}", "--max_steps=600"]
+    corpus = spelling_corpus(root / "corpus", {"train": 120, "dev": 12}, seed=0)
+    flags = [f"--dataset_name={corpus}", f"--model={encoder}", f"--cache_dir={root}", "--max_steps=800"]
     flags += ["--learning_rate=1e-2", "--encoder_learning_rate=1e-3", "--batch_seconds=8", "--no_build_lm"]
     flags += [
-        "--join_share=0.7",
         "--adapter_mask_prob=0",
         "--mask_time_prob=0",
         "--preprocessing_num_workers=1",
@@ -138,7 +135,8 @@ def test_a_default_run_is_scored_as_it_goes_and_ends_with_its_best_weights(learn
     results = stored(learnt / "all_results.json")
     scores = [entry["eval_cer"] for entry in logs(learnt, "eval_cer")]
     assert len(scores) > 3
-    assert results["eval_cer"] <= min(scores) + 0.01
+    assert results["unaveraged_cer"] == min(scores)
+    assert results["average_used"] == (results["average_cer"] <= min(scores))
     assert results["eval_cer"] < 0.1
 
 
@@ -154,17 +152,6 @@ def test_plain_transformers_computes_our_loss(learnt):
     assert loss / sum(map(len, texts)) == pytest.approx(
         stored(learnt / "all_results.json")["eval_loss"], rel=1e-3
     )
-
-
-def test_a_plain_pipeline_puts_a_space_between_joined_clips(learnt):
-    recognise = transformers.pipeline("automatic-speech-recognition", model=str(learnt), device="cpu")
-    clips = dev_clips(learnt / "recipe.yaml")
-    alone = sum(len(recognise(clip)["text"].split()) for clip in clips)
-    joined = sum(
-        len(recognise(np.concatenate(pair))["text"].split())
-        for pair in zip(clips[::2], clips[1::2], strict=True)
-    )
-    assert joined >= alone - 1  # gluing each pair would lose six words
 
 
 def test_a_default_batch_that_does_not_fit_is_divided(recipe, tmp_path, monkeypatch):

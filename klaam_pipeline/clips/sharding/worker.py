@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-from filelock import FileLock, Timeout
 
 from klaam_pipeline import audio
 from klaam_pipeline.audio.archives import ContainerError, open_members
+from klaam_pipeline.clips import sound_prints
 from klaam_pipeline.clips.model_pass import ModelPass
 from klaam_pipeline.clips.schema import SCORE_COLUMN
 from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds, Clip, cut
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
-from klaam_pipeline.files import atomic_write, write_json
 from klaam_pipeline.segment import Reason, Rejection, Segment
+from klaam_pipeline.storage import locks
+from klaam_pipeline.storage.atomic import atomic_write, write_json
 
+SOUNDS_SUFFIX = ".sounds"  # of the file with a shard's fingerprints
 _BATCH_BYTES = 2**23
 
 
@@ -71,12 +73,12 @@ def run_job(job: Job, wait: bool) -> bool:
     # since waiting for one would create it again.
     shards_folder = job.file.parent
     try:
-        with FileLock(shards_folder.with_name("locks") / job.file.stem, timeout=-1 if wait else 0):
+        with locks.holding(shards_folder.with_name("locks") / job.file.stem, wait=wait) as is_free:
+            if not is_free:
+                return False
             if not job.stats_file.exists() and shards_folder.exists():
                 stats = _write_shard(job)
                 write_json(job.stats_file, asdict(stats))
-    except Timeout:
-        return False
     except FileNotFoundError:
         if shards_folder.exists():
             raise
@@ -86,6 +88,7 @@ def run_job(job: Job, wait: bool) -> bool:
 def _write_shard(job: Job) -> ShardStats:
     stats = ShardStats()
     rows = []
+    prints = []
     pending_bytes = 0
     with (
         atomic_write(job.file) as draft,
@@ -96,7 +99,9 @@ def _write_shard(job: Job) -> ShardStats:
             if isinstance(result, Rejection):
                 stats.rejections.append(result)
                 continue
-            row = _to_row(result, job.corpus)
+            pcm = audio.to_pcm(result.samples)
+            prints.append(sound_prints.describe(result.samples, pcm, result.segment.text))
+            row = _to_row(result, result.flac or audio.encode_flac(pcm), job.corpus)
             rows.append(row)
             stats.clips += 1
             stats.seconds += row["seconds"]
@@ -111,6 +116,8 @@ def _write_shard(job: Job) -> ShardStats:
                 pending_bytes = 0
         if rows:
             writer.write_batch(pa.RecordBatch.from_pylist(rows, job.schema))
+    with atomic_write(job.file.with_suffix(SOUNDS_SUFFIX)) as draft:
+        sound_prints.write(draft, pa.Table.from_pylist(prints, sound_prints.SCHEMA))
     return stats
 
 
@@ -160,7 +167,7 @@ def _cut_member(segments: list[Segment], content: BinaryIO, bounds: Bounds) -> I
         yield result
 
 
-def _to_row(clip: Clip, corpus: str) -> dict[str, Any]:
+def _to_row(clip: Clip, flac: bytes, corpus: str) -> dict[str, Any]:
     segment = clip.segment
     end = round(segment.source_start + clip.end, 7)
     if isinstance(segment, PreparedSegment):
@@ -176,7 +183,7 @@ def _to_row(clip: Clip, corpus: str) -> dict[str, Any]:
         "start": segment.source_start + segment.start,
         "end": end,
         "seconds": clip.seconds,
-        "audio": {"bytes": clip.flac or audio.to_flac(clip.samples), "path": None},
+        "audio": {"bytes": flac, "path": None},
         "text": segment.text,
         "references": list(segment.references),
     }

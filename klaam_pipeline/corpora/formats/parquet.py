@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,11 +14,12 @@ from klaam_pipeline.corpora.language_folders import in_one_config
 from klaam_pipeline.corpora.parsing import arrow_columns
 from klaam_pipeline.corpora.parsing.columns import Record, read_records, require_columns
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Row, Segment
+from klaam_pipeline.storage.records import require_readable_version
 
 PUSHED_KEY = b"klaam_pipeline"  # in the metadata of the shards that `push` writes
 PUSHED_VERSION = 1
+UNHEARD_KEY = "unheard"  # under PUSHED_KEY: the rows of dev or test that had no usable audio
 
 
 def find(source: Source) -> list[Path]:
@@ -73,6 +75,10 @@ def _read_pushed(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterato
             speaker=record["speaker"],
         )
         yield prepared_rows.restore(segment, record, record["text"])
+    for row in pushed_settings(file, parquet).get(UNHEARD_KEY, ()):
+        message = "had no usable audio when the corpus was prepared"
+        rejection = Origin(source.relative(file)).reject(row["id"], Reason.MISSING_AUDIO, message, split)
+        yield replace(rejection, rows=(row | {"split": split},))
 
 
 def read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:

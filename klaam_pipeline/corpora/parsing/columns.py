@@ -22,7 +22,7 @@ from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic
 
 logger = logging.getLogger(__name__)
 
-# The column names that are recognised for each field, best first, as `_column_key` writes them.
+# The column names that are recognised for each field, best first, as `column_key` writes them.
 _COLUMN_NAMES = {
     "audio": "audio audiofilepath audiopath audiofile path filepath file filename wav wavfilename "
     "wavpath الملف ملف الصوت",
@@ -33,7 +33,7 @@ _COLUMN_NAMES = {
     "duration": "duration segmentlength durations durationsec durationseconds durationms المدة",
     "id": "id uttid utteranceid segmentid segid",
     "speaker": "speaker speakerid clientid spk spkid المتحدث",
-    "recording": "recording recordingid",
+    "recording": "recording recordingid videoid",
     "split": "split",
     "words": "words",
     "channel": "channel",
@@ -49,7 +49,7 @@ Locator = Callable[[Any], AudioRef]  # finds the audio that a cell names
 
 
 @lru_cache(maxsize=4096)
-def _column_key(name: str) -> str:
+def column_key(name: str) -> str:
     """Return a column's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
 
@@ -57,11 +57,11 @@ def _column_key(name: str) -> str:
 @cache
 def match_columns(names: tuple[str, ...], options: CorpusOptions) -> dict[str, str]:
     """Return the column, among `names`, for each field that has one. An option overrides the known names."""
-    name_by_key = {_column_key(name): name for name in reversed(names)}  # the first of two equals wins
+    name_by_key = {column_key(name): name for name in reversed(names)}  # the first of two equals wins
     columns = {}
     for field, known_names in _COLUMN_NAMES.items():
         chosen = getattr(options, f"{field}_column", None)
-        keys = [_column_key(chosen)] if chosen else known_names.split()
+        keys = [column_key(chosen)] if chosen else known_names.split()
         found = [name_by_key[key] for key in keys if key in name_by_key]
         if found:
             columns[field] = found[0]
@@ -77,7 +77,7 @@ def has_audio_and_text(names: Iterable[str], options: CorpusOptions) -> bool:
 
 def holds_transcripts(name: str) -> bool:
     """Return whether a column is named as one of transcripts."""
-    return _column_key(name) in (*_COLUMN_NAMES["text"].split(), *_OTHER_TRANSCRIPTS)
+    return column_key(name) in (*_COLUMN_NAMES["text"].split(), *_OTHER_TRANSCRIPTS)
 
 
 def other_cells(record: Record, used: Collection[str]) -> Metadata:
@@ -93,7 +93,10 @@ def _other_names(names: tuple[str, ...], used: Collection[str]) -> tuple[str, ..
 def _metadata_names(names: tuple[str, ...], options: CorpusOptions, timed: bool) -> tuple[str, ...]:
     """Return the columns that no field takes. A channel may be a broadcaster, and so is kept."""
     unused = ("channel",) if timed else ("channel", "start", "end", "duration", "words")
-    used = {column for field, column in match_columns(names, options).items() if field not in unused}
+    columns = match_columns(names, options)
+    used = {column for field, column in columns.items() if field not in unused}
+    if not column_key(columns.get("recording", "")).startswith("recording"):  # where may select by its name
+        used.discard(columns.get("recording", ""))
     return _other_names(names, used)
 
 
@@ -235,8 +238,10 @@ def to_row(
         metadata[columns["words"]] = record[columns["words"]]
     audio_name = source.name_of(audio)
     recording = str(fields.get("recording", audio_name))
+    # A video's clips may each be a file, whose times start at 0.
+    names_span = end is not None and column_key(columns.get("recording", "")).startswith("recording")
     return Segment(
-        id=id or span_id(audio_name if end is None else recording, start, end),
+        id=id or span_id(recording if names_span else audio_name, start, end),
         origin=origin,
         split=split,
         recording=recording,
@@ -286,7 +291,7 @@ def _parse_split(value: object) -> str:
 
 def units_per_second(column: str) -> int:
     """Return 1000 for a column of milliseconds, and otherwise 1."""
-    return 1000 if _column_key(column).endswith(_MILLISECONDS) else 1
+    return 1000 if column_key(column).endswith(_MILLISECONDS) else 1
 
 
 def _times(fields: Record, columns: Mapping[str, str]) -> tuple[float, float | None]:
@@ -297,7 +302,7 @@ def _times(fields: Record, columns: Mapping[str, str]) -> tuple[float, float | N
             times[field] = parse_seconds(fields[field]) / units_per_second(columns[field])
     # A lost time must not stand for the start or the end of a long recording. But in NeMo's manifests, an
     # offset of null is 0, and a duration of null is the rest of the file.
-    allows_null = _column_key(columns.get("start", "offset")) == "offset"
+    allows_null = column_key(columns.get("start", "offset")) == "offset"
     needs_start = "end" in times or ("duration" in times and not allows_null)
     if needs_start and "start" not in times:
         raise RowError("has no start; give one, or no times at all for a whole file")

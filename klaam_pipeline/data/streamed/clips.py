@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from klaam_pipeline.clips.sound_index import SoundIndex
 from klaam_pipeline.config.recipe import CorpusEntry
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.texts import MappedTexts
@@ -40,6 +41,7 @@ class StreamedClips(ClipSet):
     blocks: Rows  # those that all_columns holds, in order
     first_rows: Rows  # of each of them, and last the length of all_columns
     unmeasured: Unmeasured | None = None
+    held_out_sound: SoundIndex | None = None  # what its clips are checked against as they load
     clips: Dataset = field(default_factory=lambda: Dataset.from_dict({}))
 
     @property

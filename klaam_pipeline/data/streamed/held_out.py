@@ -11,18 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
-from filelock import FileLock
 
 from klaam_pipeline import audio, terminal
-from klaam_pipeline.audio.archives import ContainerError, map_arrow_file
+from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.clips.dev_choice import DEV_SHARE, MAX_DEV_SECONDS, Mask
 from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.data.streamed.opening import in_sample_order
-from klaam_pipeline.files import atomic_write
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.segment import Rejection
+from klaam_pipeline.storage.cache import compute_once
 from klaam_pipeline.streaming.index import content_key
 
 logger = logging.getLogger(__name__)
@@ -80,14 +79,14 @@ def prepare(corpus: StreamedClips) -> ClipSet | None:
     table = corpus.all_columns.append_column("audio", corpus.addresses).take(corpus.rows)
     block_keys = list(map(corpus.shards.store.key, np.unique(blocks).tolist()))
     file = corpus.scratch / f"dev-{content_key(block_keys, corpus.column('id'))}.arrow"
-    corpus.scratch.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_suffix(".lock")):
-        if not _is_whole(file):
-            _write_clips(file, corpus, table, blocks)
+    compute_once(file, lambda draft: _write_clips(draft, corpus, table, blocks))
     if not len(map_arrow_file(file)):
         return None
     clips = Dataset.from_file(str(file))
     columns = clips.data.table.drop_columns("audio")
+    undecodable = (
+        table.filter(pc.invert(pc.is_in(table["id"], columns["id"]))).drop_columns("audio").to_pylist()
+    )
     return ClipSet(
         name=corpus.name,
         location=corpus.location,
@@ -97,24 +96,16 @@ def prepare(corpus: StreamedClips) -> ClipSet | None:
         all_columns=columns,
         rows=np.arange(len(columns)),  # they are a selection from the corpus
         leases=corpus.leases,
-        rejected=table["id"].filter(pc.invert(pc.is_in(table["id"], columns["id"]))).to_pylist(),
+        rejected=[row["id"] for row in undecodable],
+        unheard=[row | {"references": [row["text"]] if row["text"] else []} for row in undecodable],
         crop_seconds=corpus.crop_seconds,
     )
-
-
-def _is_whole(file: Path) -> bool:
-    try:
-        map_arrow_file(file)
-    except ContainerError:
-        return False
-    return True
 
 
 def _write_clips(file: Path, corpus: StreamedClips, table: pa.Table, blocks: Rows) -> None:
     schema = pa.schema([*SCHEMA, *(field for field in table.schema if field.name not in SCHEMA.names)])
     with (
-        atomic_write(file) as draft,
-        pa.OSFile(os.fspath(draft), "wb") as sink,
+        pa.OSFile(os.fspath(file), "wb") as sink,
         pa.ipc.new_stream(sink, schema) as writer,
         terminal.progress_bar() as progress,
     ):
@@ -128,7 +119,7 @@ def _decode(corpus: StreamedClips, block: int, rows: pa.Table) -> Iterator[dict[
     for row in rows.to_pylist():
         samples = corpus.shards.decode(block, cached, row)
         if isinstance(samples, Rejection):
-            logger.warning("%s: a dev clip is not scored: %s", corpus.name, samples)
+            logger.warning("%s: a dev clip counts as an error: %s", corpus.name, samples)
             continue
         yield row | {
             "audio": {"bytes": audio.to_flac(samples), "path": None},

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from klaam_pipeline.clips import prepared_folder, summary
+from klaam_pipeline.clips import summary
 from klaam_pipeline.clips.amounts import sample_order
-from klaam_pipeline.clips.leases import Lease
 from klaam_pipeline.clips.where import matching_rows, meets_all, require_known_values
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
@@ -21,6 +20,7 @@ from klaam_pipeline.data.streamed.clips import StreamedClips, Unmeasured
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.segment import Rejection
+from klaam_pipeline.storage.cache import BLOCKS_FOLDER, Lease, cache_folder
 from klaam_pipeline.streaming.cache import BlockCache
 from klaam_pipeline.streaming.corpus import open_corpus
 from klaam_pipeline.streaming.index import content_key
@@ -28,7 +28,6 @@ from klaam_pipeline.streaming.shards import find_shards
 
 logger = logging.getLogger(__name__)
 
-BLOCKS_FOLDER = "streamed-blocks"
 _BLOCKS_SHARE = 0.9  # of stream_cache_gb; the rest is for the indexes, and for sizes that were underestimated
 _SAMPLE_CLIPS = 1_000
 _MAX_SAMPLE_BLOCKS = 32
@@ -39,7 +38,7 @@ def open_streamed(
     location: Path | str, entry: CorpusEntry, options: CorpusOptions, splits: Sequence[str], recipe: Recipe
 ) -> StreamedClips:
     """Return a corpus's clips without their targets, or a sample of them if their lengths are not known."""
-    root = prepared_folder.cache_folder(recipe.cache_dir)
+    root = cache_folder(recipe.cache_dir)
     folder = root / f"{Path(location).name}-index-{content_key(str(location))[:16]}"
     leases = (Lease(folder), Lease(root / BLOCKS_FOLDER))
     cache = BlockCache(root / BLOCKS_FOLDER, int(recipe.stream_cache_gb * 1e9 * _BLOCKS_SHARE))

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from klaam_pipeline import disk_space, terminal
+from klaam_pipeline import terminal
 from klaam_pipeline.clips.where import meets_all
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.selection import read_where
@@ -22,6 +22,7 @@ from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.label_mixing import Labels
 from klaam_pipeline.sampling.streamed import BlockedCorpus, Clips
+from klaam_pipeline.storage import disk_space
 
 logger = logging.getLogger(__name__)
 

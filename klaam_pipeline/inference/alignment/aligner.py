@@ -1,7 +1,7 @@
 """Finding the times of a known transcript's words, and grouping them into utterances to train on."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from klaam_pipeline.audio import Samples
 from klaam_pipeline.clips.model_pass import Piece, UnalignableError
 from klaam_pipeline.clips.slicing import Bounds
+from klaam_pipeline.config.options import MIN_SPOKEN_SCORE
 from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alignment.forced_alignment import alignment_score, forced_align, frames_needed
 from klaam_pipeline.inference.alignment.viterbi import ANY_WORD
@@ -53,7 +54,9 @@ class Aligner:
         self._model = model
         self._alphabet = model.alphabet
 
-    def align(self, emissions: Emissions, seconds: float, text: str, bounds: Bounds) -> Alignment:
+    def align(
+        self, emissions: Emissions, seconds: float, text: str, bounds: Bounds, min_score: float = 0.0
+    ) -> Alignment:
         """Align `text` to the emissions of a recording that lasts `seconds`."""
         written_words = self._parse_text(text)
         tokenized = [word.token_ids for word in written_words]
@@ -71,7 +74,8 @@ class Aligner:
             mean = float(span.log_probabilities.mean())
             words.append(self._alphabet.timed_word(written.text, span.first_frame, span.end_frame, mean))
         utterances = self._group_utterances(emissions, seconds, written_words, words, bounds)
-        return Alignment(words=tuple(words), seconds=seconds, utterances=tuple(utterances))
+        judged = (replace(utterance, is_spoken=utterance.score >= min_score) for utterance in utterances)
+        return Alignment(words=tuple(words), seconds=seconds, utterances=tuple(judged))
 
     def split(self, samples: Samples, text: str, bounds: Bounds) -> list[Piece]:
         """Cut a long clip and its text into pieces within `bounds`."""
@@ -174,11 +178,18 @@ def _split_into_passages(
     words: Words, written_words: Sequence[_WrittenWord], pauses: Sequence[_Pause]
 ) -> list[slice]:
     """Cut where an utterance must end: at a long pause, at speech without text, and at a line break."""
+    heard_lines = {
+        written.line
+        for written, word in zip(written_words, words, strict=True)
+        if word.confidence >= MIN_SPOKEN_SCORE
+    }
 
     def should_cut(first: int, index: int) -> bool:
-        begins_line = written_words[index].line != written_words[index - 1].line
-        seconds_so_far = words[index - 1].end - words[first].start
-        return pauses[index].ends_utterance or (begins_line and seconds_so_far >= _MIN_LINE_SECONDS)
+        before, line = written_words[index - 1].line, written_words[index].line
+        is_long_enough = words[index - 1].end - words[first].start >= _MIN_LINE_SECONDS
+        # A line that was never spoken must not take its neighbour with it.
+        borders_unheard = (before in heard_lines) != (line in heard_lines)
+        return pauses[index].ends_utterance or (line != before and (is_long_enough or borders_unheard))
 
     return split_where(words, should_cut)
 

@@ -33,6 +33,7 @@ class Labelled:
     probabilities: dict[str, float] | None = None
     corpus: str = ""
     speaker: str = ""
+    recording: str = ""
     seconds: float | None = None
     metadata: Metadata = field(default_factory=dict)
 
@@ -142,6 +143,7 @@ def _from_record(
         probabilities=probabilities,
         corpus=line.corpus,
         speaker=line.speaker,
+        recording=line.source,
         seconds=line.seconds or _seconds_in_name(line.id),
         metadata=line.metadata,
     )
@@ -161,6 +163,7 @@ def _read_corpus(folder: Path, column: str, encoding: str | None, split: str | N
             id=segment.id,
             label=label,
             speaker=segment.speaker,
+            recording=segment.recording,
             seconds=segment.end - segment.start if segment.end else _seconds_in_name(segment.id),
             metadata=segment.metadata,
         )

@@ -39,6 +39,7 @@ class Prediction:
     probabilities: dict[str, float] | None = None
     corpus: str = ""
     speaker: str = ""
+    recording: str = ""
     seconds: float | None = None
     groups: dict[str, str] = field(default_factory=dict)  # its value of each column of group_by
 
@@ -76,7 +77,10 @@ class LabelScores:
         clips = len(self.predictions)
         results: Results = {"format_version": FORMAT_VERSION, "task": "classification", **self.rates()}
         if clips > 1:
-            resampled = [self.rates(weights) for weights in bootstrap.resampled_weights(clips)]
+            units = bootstrap.Units.of(self.predictions)
+            results["resampled"] = units.name
+            draws = bootstrap.resampled_weights(len(units))
+            resampled = [self.rates(weights[units.numbers]) for weights in draws]
             for name in resampled[0]:
                 results[f"{name}_interval"] = bootstrap.interval(
                     np.array([rates[name] for rates in resampled])
@@ -135,12 +139,15 @@ def wilson_interval(hits: int, trials: int) -> list[float]:
 
 
 def _accuracy(predictions: Sequence[Prediction]) -> Results:
-    hits = sum(row.label == row.reference for row in predictions)
-    return {
-        "utterances": len(predictions),
-        "accuracy": hits / len(predictions),
-        "accuracy_interval": wilson_interval(hits, len(predictions)),
-    }
+    is_hit = [row.label == row.reference for row in predictions]
+    low, high = wilson_interval(sum(is_hit), len(predictions))
+    units = bootstrap.Units.of(predictions)
+    if len(units) < len(predictions):  # Wilson takes the clips for independent
+        counts = units.add_up(np.array([[(hit, 1)] for hit in is_hit], np.float64))
+        unit_low, unit_high = bootstrap.interval(bootstrap.resample(counts))
+        low, high = min(low, unit_low), max(high, unit_high)
+    accuracy = sum(is_hit) / len(predictions)
+    return {"utterances": len(predictions), "accuracy": accuracy, "accuracy_interval": [low, high]}
 
 
 def _class_rates(hits: Weights, references: Weights, predicted: Weights) -> dict[str, Weights]:

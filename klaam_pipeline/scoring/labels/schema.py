@@ -1,10 +1,10 @@
 """The keys of a classifier's metrics.json. Rates are fractions, and intervals are `[low, high]` at 95%."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class GroupAccuracy(TypedDict):
-    """The accuracy of some clips, with its Wilson interval."""
+    """The accuracy of some clips, with its Wilson interval, widened where speakers vary more."""
 
     utterances: int
     accuracy: float
@@ -33,7 +33,7 @@ class ClassificationMetrics(GroupAccuracy):
         per_label: The rates of each class.
         by_corpus, by_speaker, by_length: The accuracy of each group.
         group_by: Further columns, each of which has a key such as `by_gender`.
-        model, dtype, rejected_rows, missing_in_hypothesis, missing_in_reference: As in `Metrics`.
+        The other keys: As in `Metrics`.
     """
 
     format_version: int
@@ -56,6 +56,12 @@ class ClassificationMetrics(GroupAccuracy):
     group_by: NotRequired[list[str]]
     model: NotRequired[str]
     dtype: NotRequired[str]
+    resampled: NotRequired[str]
     rejected_rows: NotRequired[list[str]]
+    missing_audio_rows: NotRequired[list[str]]
+    selection: NotRequired[dict[str, list[str]]]
+    trained_clips_left_out: NotRequired[int]
+    trained_clips_scored: NotRequired[int]
+    model_settings: NotRequired[dict[str, Any]]
     missing_in_hypothesis: NotRequired[list[str]]
     missing_in_reference: NotRequired[list[str]]

@@ -108,6 +108,7 @@ def _pair(
         and {names.get(label, label): value for label, value in probabilities.items()},
         corpus=reference.corpus,
         speaker=reference.speaker,
+        recording=reference.recording,
         seconds=reference.seconds or (hypothesis.seconds if hypothesis else None),
         groups=groups,
     )

@@ -1,10 +1,8 @@
 """Keep the weights of a run's best evaluations, and end the run with their mean."""
 
-import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json
-from klaam_pipeline.format_version import require_readable_version
+from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.records import read_record, reporting_damage
 from klaam_pipeline.training.tasks.task import Evaluation
 from klaam_pipeline.training.tensor_files import write_tensors
 
@@ -164,26 +162,17 @@ def _weights_file(folder: Path, step: int) -> Path:
 
 def _read_index(folder: Path) -> Costs:
     """Return the steps that a checkpoint holds, after checking that each one's file opens."""
-    with _reporting_damage(folder):
-        index = json.loads((folder / _INDEX_NAME).read_bytes())
-        version = int(index["format_version"])
-    require_readable_version(folder, version, FORMAT_VERSION)
-    with _reporting_damage(folder):
-        costs = {int(step): cost for step, cost in index["costs"].items()}
+    advice = f"copy it again, or remove {folder} to average later steps only"
+    try:
+        index = read_record(folder / _INDEX_NAME, FORMAT_VERSION, advice)
+        with reporting_damage(folder / _INDEX_NAME, advice):
+            costs = {int(step): cost for step, cost in index["costs"].items()}
         for step in costs:
             with safe_open(_weights_file(folder, step), "pt"):
                 pass
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder}: is damaged ({error}); {advice}") from error
     return costs
-
-
-@contextmanager
-def _reporting_damage(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
-        raise InputError(
-            f"{folder}: is damaged ({error}); copy it again, or remove it to average later steps only"
-        ) from error
 
 
 def _copy_trained_weights(model: nn.Module) -> Weights:

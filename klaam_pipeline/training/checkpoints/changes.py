@@ -19,7 +19,7 @@ IGNORED_ON_RESUME = frozenset({
     "batch_seconds", "gradient_accumulation_steps", "max_hours", "streaming", "vocabulary_file", "auto_dev",
     "probabilities",
     # Folders.
-    "output_dir", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
+    "output_dir", "overwrite", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
     # The machine, and how its memory and cores are used.
     "use_cpu", "local_rank", "mixed_precision", "preprocessing_num_workers", "torch_empty_cache_steps",
     "activation_checkpointing", "activation_checkpointing_kwargs",
@@ -147,9 +147,14 @@ def _with_corrected_training_text(
 
 
 def _with_corrected_scored_text(earlier: RunSettings, current: RunSettings) -> list[CorpusRecord]:
-    """Return the earlier evaluation corpora under corrected rules, which leave none of their clips out."""
+    """Return the earlier evaluation corpora, with those of their changes that corrected rules explain."""
     affected = _corrected_since(earlier, current.eval_corpora)
-    return [replace(old, transcripts=affected.get(old.name, old).transcripts) for old in earlier.eval_corpora]
+    expected = []
+    for before in earlier.eval_corpora:
+        now = affected.get(before.name, before)
+        has_other_clips = now.is_reselected and now.clips != before.clips
+        expected.append(now if has_other_clips else replace(before, transcripts=now.transcripts))
+    return expected
 
 
 def _wanted_vocabulary(current: RunSettings, recipe: Recipe) -> list[str]:
@@ -202,6 +207,8 @@ def _corpus_changes(role: str, earlier: list[CorpusRecord], current: list[Corpus
         changed_parts = [part for part in parts if getattr(before, part) != getattr(corpus, part)]
         if changed_parts:
             yield f"{subject} has other {' and '.join(changed_parts)}"
+        elif before.shards and before.shards != corpus.shards:
+            yield f"{subject} has other audio or text in its shards"
 
 
 def _sound_changes(key: str, earlier_hash: str | None, current_hash: str | None) -> Iterator[str]:

@@ -1,16 +1,15 @@
 """Notice a checkpoint that was damaged, or copied in part. Trainer would resume from it without a word."""
 
-import hashlib
 import json
 import zipfile
 from pathlib import Path
 
-import xxhash
 from safetensors import SafetensorError, safe_open
 
-from klaam_pipeline.files import write_json
-from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.run_layout import RECORD_NAME, TRAINER_STATE_NAME
+from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.fingerprints import checksum_file
+from klaam_pipeline.storage.records import require_readable_version
 
 CHECKSUMS_NAME = "checksums.json"
 FORMAT_VERSION = 1
@@ -19,7 +18,7 @@ _REQUIRED_FILES = (RECORD_NAME, TRAINER_STATE_NAME, "scheduler.pt", "optimizer*"
 
 def write_checksums(checkpoint: Path) -> None:
     files = sorted(file for file in checkpoint.rglob("*") if file.is_file())
-    checksums = {file.relative_to(checkpoint).as_posix(): _checksum(file) for file in files}
+    checksums = {file.relative_to(checkpoint).as_posix(): checksum_file(file) for file in files}
     checksums.pop(CHECKSUMS_NAME, None)
     write_json(checkpoint / CHECKSUMS_NAME, {"format_version": FORMAT_VERSION, "xxh3_64": checksums})
 
@@ -47,14 +46,9 @@ def _find_changed_file(checkpoint: Path) -> str | None:
     for name, checksum in stored["xxh3_64"].items():
         if not (checkpoint / name).is_file():
             return f"lacks {name}"
-        if _checksum(checkpoint / name) != checksum:
+        if checksum_file(checkpoint / name) != checksum:
             return f"has a damaged {name}, whose checksum has changed"
     return None
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, xxhash.xxh3_64).hexdigest()
 
 
 def _opens(file: Path) -> bool:

@@ -8,7 +8,18 @@ from accelerate.utils import gather_object
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.run_layout import MODEL_CONFIG_NAME, RECIPE_NAME, RECORD_NAME, RESULTS_NAME
+from klaam_pipeline.run_layout import (
+    LABELS_NAME,
+    MANIFEST_NAME,
+    MODEL_CONFIG_NAME,
+    RECORD_NAME,
+    REJECTED_NAME,
+    RESULTS_NAME,
+    RUN_FILES,
+    SKIPPED_STEPS_NAME,
+    is_run,
+)
+from klaam_pipeline.storage import outputs
 from klaam_pipeline.text.corrections import RULES_VERSION
 from klaam_pipeline.training.checkpoints.changes import find_changes
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
@@ -31,17 +42,29 @@ class ResumePoint:
 
 
 def require_run_folder(folder: Path, recipe: Recipe) -> None:
-    """Refuse, before any data is read, an output_dir whose files no run of ours wrote."""
+    """Refuse, before any data is read, an output_dir in which a run would lose something."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file; give a folder as output_dir")
-    if any((source / RECORD_NAME).exists() for source in _recorded_folders(folder)):
-        return
-    if (folder / RECIPE_NAME).exists():
-        raise InputError(
-            f"{folder}: holds a {RECIPE_NAME} that no run wrote, and a run would replace it; rename it"
-        )
-    if _holds_weights(folder) and not recipe.overwrite_output_dir:
-        raise InputError(f"{folder}: holds a model, but no {RECORD_NAME} to resume it by; {_OR_REPLACE}")
+    if not _has_record(folder):
+        if (folder / MANIFEST_NAME).exists() or (folder / LABELS_NAME).exists():
+            raise InputError(f"{folder}: holds a corpus; give the run a folder of its own as output_dir")
+        has_run = find_checkpoints(folder) or (is_run(folder) and (folder / MODEL_CONFIG_NAME).exists())
+        if has_run and not recipe.overwrite_output_dir:
+            raise InputError(f"{folder}: holds a model, but no {RECORD_NAME} to resume it by; {_OR_REPLACE}")
+    may_be_finished = _has_record(folder) and (folder / RESULTS_NAME).exists()
+    if recipe.overwrite_output_dir or not may_be_finished:  # a finished run writes nothing
+        _require_replaceable(folder, recipe)
+
+
+def _require_replaceable(folder: Path, recipe: Recipe) -> None:
+    names = list(RUN_FILES)
+    if not _has_record(folder):  # a run's own logs grow without a trace in the ledger
+        names += [SKIPPED_STEPS_NAME, REJECTED_NAME] if recipe.streams_any else [SKIPPED_STEPS_NAME]
+    outputs.require_replaceable(outputs.existing(folder, names), overwrite=recipe.overwrite)
+
+
+def _has_record(folder: Path) -> bool:
+    return any((source / RECORD_NAME).exists() for source in _recorded_folders(folder))
 
 
 def earlier_settings(folder: Path, recipe: Recipe) -> RunSettings | None:
@@ -92,6 +115,8 @@ def kept_vocabulary(earlier: RunSettings | None) -> list[str] | None:
 def find_resume_point(folder: Path, recipe: Recipe, settings: RunSettings) -> ResumePoint:
     """Return where training starts. Every rank calls this, and none returns before all have looked."""
     start = _choose_resume_point(folder, recipe, settings)
+    if not start.finished:
+        _require_replaceable(folder, recipe)
     step = start.record.step if start.record else None
     findings = gather_object([(start.finished, step)])
     if len(set(findings)) > 1:
@@ -162,7 +187,7 @@ def _open_checkpoint(checkpoint: Path | None, recipe: Recipe, settings: RunSetti
         )
     if changes.corrected:
         logger.warning(
-            "%s: was trained under text rules that have since been corrected, so %s. The run keeps its "
+            "%s: was trained under rules that have since been corrected, so %s. The run keeps its "
             "weights, step and vocabulary, and goes on under the corrected rules; a character that its "
             "vocabulary lacks is trained as <unk>",
             checkpoint,
@@ -195,9 +220,7 @@ def _names_newest(requested: object) -> bool:
     return str(requested).lower() in ("last", "true")
 
 
-def _holds_final_model(folder: Path) -> bool:
-    return (folder / MODEL_CONFIG_NAME).exists() or (folder / RESULTS_NAME).exists()
-
-
 def _holds_weights(folder: Path) -> bool:
-    return _holds_final_model(folder) or bool(find_checkpoints(folder))
+    """Tell whether a run has left anything to resume. A stranger's model is only a file to replace."""
+    has_final_model = (folder / MODEL_CONFIG_NAME).exists() or (folder / RESULTS_NAME).exists()
+    return (has_final_model and _has_record(folder)) or bool(find_checkpoints(folder))

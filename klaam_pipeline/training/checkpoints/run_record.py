@@ -1,18 +1,14 @@
 """klaam_run.json: a run's settings, and what a checkpoint needs beside Trainer's files to resume."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import write_json
-from klaam_pipeline.format_version import require_readable_version
 from klaam_pipeline.run_layout import RECORD_NAME
 from klaam_pipeline.sampling.streamed import Bookmark
+from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.records import read_record, reporting_damage
 from klaam_pipeline.training.checkpoints.migration import migrate_version_1, migrate_version_2
 from klaam_pipeline.training.checkpoints.run_settings import RunSettings
 from klaam_pipeline.training.metrics import RunningSums
@@ -39,21 +35,12 @@ class RunRecord:
     def read(cls, folder: Path) -> "RunRecord":
         """Read the record in a run's folder or a checkpoint, whichever release wrote it."""
         file = folder / RECORD_NAME
-        with _reporting_damage(file):
-            stored = json.loads(file.read_bytes())
+        advice = f"remove {folder}, or give another output_dir"
+        stored = read_record(file, FORMAT_VERSION, advice)
+        with reporting_damage(file, advice):
             version = int(stored.pop("format_version"))
-        require_readable_version(file, version, FORMAT_VERSION)
-        with _reporting_damage(file):
             if version == 1:
                 stored = migrate_version_1(stored)
             if version <= 2:
                 stored = migrate_version_2(stored)
             return TypeAdapter(cls).validate_python(stored)
-
-
-@contextmanager
-def _reporting_damage(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{file}: is damaged; remove {file.parent}, or give another output_dir") from error

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from itertools import chain
 from typing import Any
 
@@ -18,6 +18,8 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.selection import text_edits
 from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.data.texts import iterate
+from klaam_pipeline.storage.fingerprints import digest_bytes
+from klaam_pipeline.streaming.shards import digest_shards
 from klaam_pipeline.text.corrections import RULES_VERSION, is_affected
 from klaam_pipeline.training.loader.augmentation import Augmentation
 from klaam_pipeline.training.runtime import fsdp
@@ -38,6 +40,7 @@ _STORED_AS_WRITTEN: dict[str, Any] = {
     "fsdp": None,
     "fsdp_config": None,
 }
+_RESELECTED_IN = 2  # the version of the rules that came with `ClipSet.is_reselected`
 # Fields of Recipe that are stored in another form, or not at all.
 _NOT_SETTINGS = ("train", "eval", "training_arguments", "given", "defaults")
 
@@ -52,6 +55,8 @@ class CorpusRecord:
     transcripts: str
     audio: str
     corrected_in: int = 0  # the newest version of the text rules that may have changed its text, if any
+    is_reselected: bool = False  # whether that version may have changed which of its clips are scored too
+    shards: str | None = None  # a hash of a streamed corpus's files; the earlier releases stored none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +154,8 @@ def _record_corpora(
             # The whole table, since a correction may be the reason that a clip is now left out.
             table = corpus.all_columns if corpus.known_columns is None else corpus.known_columns
             corrections[key] = _find_newest_correction(table, text_columns, recipe)
-        records.append(_record_corpus(corpus, corrections[key]))
+        corrected_in = max(corrections[key], _RESELECTED_IN if corpus.is_reselected else 0)
+        records.append(replace(_record_corpus(corpus, corrected_in), is_reselected=corpus.is_reselected))
     return records
 
 
@@ -180,6 +186,7 @@ def _record_corpus(corpus: ClipSet, corrected_in: int) -> CorpusRecord:
             audio=_hash_each(
                 [_hash(corpus.seconds.tobytes()), *(f"{block.shard.name} {block.size}" for block in blocks)]
             ),
+            shards=_hash_each(digest_shards((block.shard for block in blocks), corpus.scratch)),
             corrected_in=corrected_in,
         )
     # The size of a FLAC file follows its sound, and is known without reading it.
@@ -203,4 +210,4 @@ def _hash_each(texts: Iterable[str]) -> str:
 
 
 def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+    return digest_bytes(content)[:16]

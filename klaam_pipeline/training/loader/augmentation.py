@@ -11,10 +11,10 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
-from klaam_pipeline.clips.prepared_folder import cache_folder
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.features import Featurizer
+from klaam_pipeline.storage.cache import cache_folder
 from klaam_pipeline.training.loader.noise_bank import NoiseBank
 
 logger = logging.getLogger(__name__)

@@ -13,13 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from klaam_pipeline import audio, disk_space, terminal
-from klaam_pipeline.clips.leases import Lease
+from klaam_pipeline import audio, terminal
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.inference.read_ahead import read_ahead
@@ -34,6 +32,8 @@ from klaam_pipeline.modeling.encoder_parts import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, rounded_matrices
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Rows
+from klaam_pipeline.storage import disk_space, locks
+from klaam_pipeline.storage.cache import Lease, is_intact, is_sealed, seal
 from klaam_pipeline.training.loader.readers import StoredAudio
 from klaam_pipeline.training.tensor_files import write_tensors
 
@@ -207,25 +207,23 @@ class LayerCache:
             for shard in self._compute_unlocked(shards):
                 progress.advance(task, len(shard.rows))
             for shard in shards:
-                with FileLock(shard.lock_file):
+                with locks.holding(shard.lock_file):
                     if not shard.is_whole():
                         self._write(shard, self._compute(shard, self._load(shard)))
             progress.update(task, completed=sum(len(shard.rows) for shard in shards))
 
     def _compute_unlocked(self, shards: list[_Shard]) -> Iterator[_Shard]:
         """Yield each shard as it is computed. Threads load the next shards, and write the one before."""
-        locks: deque[tuple[_Shard, BaseFileLock]] = deque()  # of the shards that are being loaded
+        claimed: deque[tuple[_Shard, locks.Lock]] = deque()  # the shards that are being loaded
 
         def claim_and_load() -> Iterator[Iterator[_Input]]:
             for shard in shards:
-                with suppress(Timeout):
-                    lock = FileLock(shard.lock_file, thread_local=False)
-                    lock.acquire(blocking=False)
+                if lock := locks.take(shard.lock_file):
                     cleanup.callback(lock.release)
                     if shard.is_whole():
                         lock.release()
                         continue
-                    locks.append((shard, lock))
+                    claimed.append((shard, lock))
                     yield self._load(shard)
 
         # A CPU has no core to spare, and its ranks share the work better if each claims one shard at a time.
@@ -236,7 +234,7 @@ class LayerCache:
             for inputs in cleanup.enter_context(
                 closing(read_ahead(claim_and_load(), threads, _BATCHES_AHEAD))
             ):
-                shard, lock = locks.popleft()
+                shard, lock = claimed.popleft()
                 outputs = self._compute(shard, inputs)
                 if writing:
                     writing.result()
@@ -294,6 +292,15 @@ class LayerCache:
                         "or give --no_cache_frozen_layers"
                     )
             write_tensors(shard.files[depth], on_host)
+            seal(shard.files[depth])
+
+
+def _is_whole(file: Path) -> bool:
+    """Tell whether a shard can be read. One that was stored without a checksum gets it, if it opens."""
+    if not is_sealed(file):
+        with suppress(OSError, SafetensorError), safe_open(file, "pt"):
+            seal(file)
+    return is_intact(file)
 
 
 def _digest_clips(corpus: ClipSet) -> Iterator[bytes]:
@@ -312,12 +319,3 @@ def _digest_clips(corpus: ClipSet) -> Iterator[bytes]:
             yield digest
         else:
             yield hashlib.sha256(digest + f"{first_sample}+{corpus.crop_samples}".encode()).digest()
-
-
-def _is_whole(file: Path) -> bool:
-    """Return whether a shard exists and is not truncated."""
-    try:
-        with safe_open(file, "pt"):
-            return True
-    except (OSError, SafetensorError):
-        return False

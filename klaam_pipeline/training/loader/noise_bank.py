@@ -1,19 +1,19 @@
 """A folder of noises or impulse responses, decoded once so that any stretch is quick to read."""
 
-import hashlib
-import json
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from filelock import FileLock
 
 from klaam_pipeline import audio
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import atomic_write, write_json
+from klaam_pipeline.storage.cache import Lease, compute_once
+from klaam_pipeline.storage.fingerprints import digest_bytes, file_state
 
 _STORED_DTYPE = np.dtype("<f2")  # it keeps the faint tail of an impulse response, in half the space
+_LENGTH_DTYPE = np.dtype("<i8")
 
 
 class NoiseBank:
@@ -25,17 +25,12 @@ class NoiseBank:
         files = audio.files_in(folder)
         listing = [(file.relative_to(folder).as_posix(), file.stat().st_size) for file in files]
         self.fingerprint = _digest(listing)  # the same for a copy of the folder
-        modified_times = [file.stat().st_mtime_ns for file in files]
-        cache_key = _digest([listing, channel, modified_times])
-        self._file = cache / f"sounds-{cache_key}.f16"
-        lengths_file = self._file.with_suffix(".json")
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._file.with_suffix(".lock")):
-            if not (lengths_file.exists() and self._file.exists()):
-                with atomic_write(self._file) as temporary, temporary.open("wb") as output:
-                    lengths = [_append_recording(file, channel, output) for file in files]
-                write_json(lengths_file, lengths)
-        self.lengths = np.array(json.loads(lengths_file.read_bytes()))  # samples
+        entry = cache / f"sounds-{_digest([listing, channel, list(map(file_state, files))])}"
+        self._lease = Lease(entry)
+        self._file = entry / "samples.f16"
+        compute_once(self._file, partial(_write_bank, files, channel))
+        lengths_start = self._file.stat().st_size - len(files) * _LENGTH_DTYPE.itemsize
+        self.lengths = np.fromfile(self._file, _LENGTH_DTYPE, offset=lengths_start)  # samples
         self._starts = self.lengths.cumsum() - self.lengths
 
     def read(self, index: int, start: int = 0, max_samples: int | None = None) -> audio.Samples:
@@ -44,6 +39,13 @@ class NoiseBank:
         count = min(max_samples or remaining, remaining)
         offset = (int(self._starts[index]) + start) * _STORED_DTYPE.itemsize
         return np.fromfile(self._file, _STORED_DTYPE, count, offset=offset).astype(np.float32)
+
+
+def _write_bank(files: list[Path], channel: int | None, bank: Path) -> None:
+    """Write the samples of all the files, and then the length of each."""
+    with bank.open("wb") as output:
+        lengths = [_append_recording(file, channel, output) for file in files]
+        output.write(np.array(lengths, _LENGTH_DTYPE).tobytes())
 
 
 def _append_recording(file: Path, channel: int | None, output: BinaryIO) -> int:
@@ -67,4 +69,4 @@ def _append_recording(file: Path, channel: int | None, output: BinaryIO) -> int:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+    return digest_bytes(ascii(value).encode())[:16]

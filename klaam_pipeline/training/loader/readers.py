@@ -17,7 +17,7 @@ from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.segment import Rejection
 from klaam_pipeline.streaming.blocks import CachedBlock
 
-_DECODED_COLUMNS = ("id", "recording", "start", "end", "seconds")
+_DECODED_COLUMNS = ("id", "corpus", "recording", "start", "end", "seconds", "text")
 
 
 class Example(NamedTuple):
@@ -95,6 +95,10 @@ class StreamReader:
             samples = self._corpus.shards.decode(block, cached, cells)
             if isinstance(samples, Rejection):
                 yield LeftOut.of(self._corpus.name, samples)
+                continue
+            held_out = self._corpus.held_out_sound
+            if held_out and (twins := held_out.find_clip(cells, samples)):
+                yield LeftOut.overlapping(self._corpus.name, cells["id"], held_out.id_of(twins[0]))
                 continue
             if crop and len(samples) > crop:
                 start = rng.integers(len(samples) - crop + 1)

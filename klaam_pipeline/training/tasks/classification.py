@@ -16,6 +16,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.label_files import predictions_of, write_label_evaluation
+from klaam_pipeline.evaluation.result_files import describe_unscored
 from klaam_pipeline.modeling.classification.setup import fit_to_labels, load_checkpoint
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.windows import place_windows
@@ -56,12 +57,14 @@ class ClassificationResult:
         metrics: `loss`, `accuracy`, `precision`, `recall`, `f1` and `cavg` of all corpora together, and the
             accuracy of each corpus and group, as `<corpus>_accuracy` and `<column>/<value>_accuracy`.
         clips: The number of clips of each corpus and group.
+        notes: Which clips were selected, and which had no audio.
     """
 
     step: int
     predictions: list[Prediction]
     metrics: dict[str, float]
     clips: dict[str, int]
+    notes: Sequence[str] = ()
 
     def __str__(self) -> str:
         rates = [f"{name} {self.metrics[key]:.1%}" for key, name in RATE_NAMES.items() if key in self.metrics]
@@ -70,7 +73,8 @@ class ClassificationResult:
             for name, count in self.clips.items()
         ]
         table = terminal.table(["corpus", "accuracy", "clips"], rows[: 2 * MAX_GROUPS])
-        return terminal.printable(f"Evaluation at step {self.step}: {', '.join(rates)}\n{table}")
+        heading = f"Evaluation at step {self.step}: {', '.join(rates)}"
+        return terminal.printable("\n".join([heading, table, *self.notes]))
 
 
 class Classification(Task):
@@ -123,12 +127,13 @@ class Classification(Task):
     ) -> ClassificationResult:
         logits = _mean_over_windows(corpora, np.stack(predictions))
         clips = predictions_of(corpora, logits, self._labels, self._group_by)
-        label_ids = self.collate.encode([], [clip.reference for clip in clips])["labels"]
+        label_ids = self.collate.encode([], [clip.reference for clip in clips[: len(logits)]])["labels"]
         loss = nn.functional.cross_entropy(torch.from_numpy(logits), label_ids)
         metrics = {"loss": float(loss), "samples": len(clips), **LabelScores(clips).rates()}
         counts, hits = self._count_groups(clips)
         metrics |= {f"{name}_accuracy": hits[name] / count for name, count in counts.items()}
-        return ClassificationResult(step=step, predictions=clips, metrics=metrics, clips=counts)
+        notes = list(describe_unscored(corpora))
+        return ClassificationResult(step=step, predictions=clips, metrics=metrics, clips=counts, notes=notes)
 
     def write_evaluation(
         self, folder: Path, evaluation: ClassificationResult, corpora: Sequence[ClipSet]

@@ -1,7 +1,7 @@
 """Speech recognition with a CTC head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.selection import text_edits
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluation
+from klaam_pipeline.evaluation.result_files import describe_unscored, utterances_of, write_evaluation
 from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.modeling.ctc.collator import pad_labels
@@ -136,7 +136,8 @@ class Recognition(Task):
             "samples": len(predictions),
         }
         utterances = utterances_of(corpora, [clip.hypothesis for clip in predictions], self._group_by)
-        return ValidationResult.score(step, utterances, self._rules, metrics, self._group_by)
+        result = ValidationResult.score(step, utterances, self._rules, metrics, self._group_by)
+        return replace(result, notes=list(describe_unscored(corpora)))
 
     def complete_model(
         self, folder: Path, train: Sequence[ClipSet], evaluation: Evaluation | None

@@ -90,7 +90,7 @@ def test_a_stopped_and_moved_run_averages_the_same_bits(tiny_recipe, tmp_path, f
     index = checkpoint / "averaging/steps.json"
     readable = index.read_text()
     index.write_text(readable.replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(InputError, match="averaging: has format version 2; upgrade"):
+    with pytest.raises(InputError, match=r"steps\.json: has format version 2; upgrade"):
         train(tiny_recipe, tmp_path / "run", *flags)
 
     index.write_text(readable)

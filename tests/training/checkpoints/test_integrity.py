@@ -6,7 +6,8 @@ import torch
 import yaml
 
 from klaam_pipeline import InputError
-from tests.making import run_process, write
+from klaam_pipeline.storage import outputs
+from tests.making import run_process
 from tests.training.running import SendSigterm, run_recipe, weights
 
 FLAGS = ["--use_cpu", "--save_steps=1", "--save_total_limit=3"]
@@ -60,7 +61,8 @@ def test_weights_are_as_readable_as_the_other_files(runs):
 
 def test_overwriting_leaves_no_adapter_and_no_relative_path(runs, tiny_recipe, tmp_path, monkeypatch):
     shutil.copytree(runs / "whole", tmp_path / "run")
-    adapter = write(tmp_path / "run/adapter.ara.safetensors", "old")
+    adapter = tmp_path / "run/adapter.ara.safetensors"
+    outputs.write_text(adapter, "old")
     monkeypatch.chdir(tmp_path)
     run_recipe(tiny_recipe, "run", *FLAGS, "--overwrite_output_dir")
     assert not adapter.exists()

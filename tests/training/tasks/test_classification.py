@@ -213,10 +213,8 @@ def test_classify_picks_clips_out_of_a_pile(learnt, cli, tmp_path):
             json.loads(cli("plan", "--dataset_name", tmp_path / source, *flags)[1])["corpora"][0]["clips"]
             == 2
         )
-    assert (
-        "holds no labels"
-        in cli("classify", tmp_path / "pile", "--model", learnt, "--output", tmp_path / "pile/a.txt")[2]
-    )
+    _, _, logged = cli("classify", tmp_path / "pile", "--model", learnt, "--output", tmp_path / "pile/a.txt")
+    assert "did not write" in logged
 
 
 def test_a_clip_of_minutes_is_scored_whole(learnt, tmp_path):

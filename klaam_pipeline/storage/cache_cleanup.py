@@ -1,6 +1,7 @@
-"""Listing what is kept below cache_dir, and removing it."""
+"""Listing the cache's entries, and removing them. Anything else in its folder is left alone."""
 
 import os
+import re
 import shutil
 import time
 import uuid
@@ -11,32 +12,30 @@ from datetime import datetime
 from pathlib import Path
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips import leases, prepared_folder
-from klaam_pipeline.clips.sharding.workspace import hidden_folder, is_being_prepared
 from klaam_pipeline.errors import InputError, suggestion
+from klaam_pipeline.run_layout import MANIFEST_NAME
+from klaam_pipeline.storage import cache
+from klaam_pipeline.storage.records import read_json
 
-_UNFINISHED_SUFFIX = ".klaam"
-_REMOVED_SUFFIX = ".removed"
+_REMOVED_NAME = re.compile(r"\.[0-9a-f]{32}\.removed")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CachedFolder:
-    """One folder of the cache."""
+    """One entry of the cache."""
 
     name: str
     source: str  # the corpus of a prepared folder
     bytes: int
     last_used: float  # in seconds since 1970
-    in_use: bool
+    in_use: bool  # by a process, or by a run that needs it to resume
 
 
 def list_folders(root: Path) -> list[CachedFolder]:
-    """Return the cache's folders, with preparations that were never finished. The latest used comes last."""
-    names = {entry.name for entry in root.glob("*") if entry.is_dir() and not entry.name.startswith(".")}
-    names |= {
-        entry.name[1:].removesuffix(_UNFINISHED_SUFFIX) for entry in root.glob(f".*{_UNFINISHED_SUFFIX}")
-    }
-    return sorted((_describe(root / name) for name in names), key=lambda folder: folder.last_used)
+    """Return the cache's entries, with preparations that were never finished. The latest used comes last."""
+    marked = [root / users.name for users in cache.users_of(root / "any").parent.glob("*")]
+    entries = [folder for folder in marked if cache.is_entry(folder) and _parts(folder)]
+    return sorted(map(_describe, entries), key=lambda folder: folder.last_used)
 
 
 def choose(root: Path, names: Sequence[str], unused_days: float | None) -> list[CachedFolder]:
@@ -53,18 +52,17 @@ def choose(root: Path, names: Sequence[str], unused_days: float | None) -> list[
 
 
 def remove(root: Path, name: str) -> bool:
-    """Remove a folder unless it is in use, and return whether it is gone."""
+    """Remove an entry unless it is in use, and return whether it is gone."""
     folder = root / name
-    with leases.checking_use(folder) as in_use:
-        if in_use or is_being_prepared(folder):
+    with cache.checking_use(folder) as in_use:
+        if in_use or cache.unfinished_runs(folder):
             return False
-        for part in (folder, hidden_folder(folder), leases.users_of(folder)):
-            if part.is_symlink():
-                part.unlink()
-            elif part.exists():  # renamed first, so that a kill leaves no half of it in place
-                part.rename(root / f".{uuid.uuid4().hex}{_REMOVED_SUFFIX}")
-    for removed in root.glob(f".*{_REMOVED_SUFFIX}"):
-        shutil.rmtree(removed, ignore_errors=True)
+        for part in (*_parts(folder), cache.runs_of(folder), cache.users_of(folder)):
+            if part.exists():  # renamed first, so that a kill leaves no half of it in place
+                part.rename(root / f".{uuid.uuid4().hex}.removed")
+    for removed in root.iterdir():
+        if _REMOVED_NAME.fullmatch(removed.name):
+            shutil.rmtree(removed, ignore_errors=True)
     return True
 
 
@@ -85,18 +83,23 @@ def describe(root: Path, folders: Sequence[CachedFolder]) -> str:
     return f"{terminal.table(['folder', 'size', 'last used', 'corpus'], rows)}\n{root}: holds {total}"
 
 
+def _parts(folder: Path) -> list[Path]:
+    return [
+        part for part in (folder, cache.unfinished_part(folder)) if part.is_dir() and not part.is_symlink()
+    ]
+
+
 def _describe(folder: Path) -> CachedFolder:
     source = ""
     with suppress(InputError, OSError):
-        source = prepared_folder.read_manifest(folder).source
-    parts = [part for part in (folder, hidden_folder(folder)) if part.exists()]
-    users = leases.users_of(folder)
+        source = str(read_json(folder / MANIFEST_NAME, "").get("source", ""))
+    parts = _parts(folder)
     return CachedFolder(
         name=folder.name,
         source=source,
         bytes=sum(map(_count_bytes, parts)),
-        last_used=max((part.stat().st_mtime for part in [*parts, users] if part.exists()), default=0.0),
-        in_use=any(map(leases.is_held, users.glob("*"))) or is_being_prepared(folder),
+        last_used=max(part.stat().st_mtime for part in [*parts, cache.users_of(folder)]),
+        in_use=cache.is_leased(folder) or bool(cache.unfinished_runs(folder)),
     )
 
 

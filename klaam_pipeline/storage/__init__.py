@@ -1,0 +1,1 @@
+"""The owner of the disk: atomic writes, versioned records, fingerprints, output files and the cache."""
