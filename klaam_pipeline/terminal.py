@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 from rich.table import Table
 
+_LOG_SECONDS = 120  # between two lines of progress in a log file
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _BREAK = re.compile("[\t\n\u2028\u2029]")
 
@@ -51,7 +52,20 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return captured.get().rstrip()
 
 
+class _Progress(Progress):
+    """A bar that also shows in a log file, where rich would print it only at the end."""
+
+    _printed_at = 0.0  # seconds into the task
+
+    def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        super().advance(task_id, advance)
+        elapsed = self.tasks[task_id].elapsed or 0.0
+        if not self.console.is_terminal and elapsed >= self._printed_at + _LOG_SECONDS:
+            self._printed_at = elapsed
+            self.console.print(self.get_renderable())
+
+
 def progress_bar() -> Progress:
     """Return a progress bar on standard error, to be used in a `with` block."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    return _Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
