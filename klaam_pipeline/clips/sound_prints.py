@@ -68,7 +68,8 @@ def find_peaks(samples: Samples, hop: int = HOP) -> tuple[Peaks, NDArray[np.bool
     highest = 0.0
     for first in range(0, len(frames), _FRAMES_AT_ONCE):
         rows = slice(first, first + _FRAMES_AT_ONCE)
-        spectrum = np.abs(np.fft.rfft(frames[rows] * _WINDOW))
+        # The scale does not matter, but with a norm numpy stays in float32, which is three times as fast.
+        spectrum = np.abs(np.fft.rfft(frames[rows] * _WINDOW, norm="forward"))
         highest = max(highest, float(spectrum[:, _BANDS[0].start :].max()))
         for band, bins in enumerate(_BANDS):
             peaks[rows, band] = spectrum[:, bins].argmax(axis=1) + 1

@@ -223,3 +223,15 @@ def test_a_split_of_single_clips_is_not_said_to_be_by_recording(tmp_path, cli):
         "prepare", corpus, "--output_dir", tmp_path / "out", "--dev_share=0.25", "--num_workers=1"
     )
     assert "Set apart clip by clip" in printed
+
+
+def test_other_takes_of_a_word_are_no_overlap(real_data, tmp_path):
+    """One speaker says each word three times, and some takes have nearly the same peaks."""
+    words = (real_data / "commands/words.ctm").read_text(encoding="utf-8").splitlines()[:120]
+    rows = []
+    for name, _, start, seconds, text, *_ in map(str.split, words):
+        (file,) = real_data.glob(f"commands/mgb3/**/{name}.flac")
+        rows.append({"audio": str(file), "start": float(start), "duration": float(seconds), "text": text})
+    write_rows(tmp_path / "words/train.jsonl", rows[:40])
+    write_rows(tmp_path / "words/dev.jsonl", rows[40:])
+    assert len(trained_ids(tmp_path, tmp_path / "words")) == 40
