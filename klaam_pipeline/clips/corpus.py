@@ -167,7 +167,8 @@ def read(
     if not (snapshot and options.max_hours):  # there, most audio is only not downloaded
         rejections = unheard.with_missing_rows(rejections, segments, source, format)
     if options.metadata_file:
-        segments = _with_more_metadata(segments, find_metadata_file(source.root, options.metadata_file))
+        file = find_metadata_file(source.root, options.metadata_file)
+        segments, rejections = _with_more_metadata(segments, rejections, file)
     if options.max_hours:
         segments, rejections = _sample(segments, rejections, source, snapshot)
     if snapshot and needs_audio:
@@ -227,11 +228,16 @@ def find_metadata_file(corpus_folder: Path, name: str) -> Path:
     return file if file.exists() or not (corpus_folder / file).exists() else corpus_folder / file
 
 
-def _with_more_metadata(segments: list[Segment], file: Path) -> list[Segment]:
-    ids = [segment.id for segment in segments]
+def _with_more_metadata(
+    segments: list[Segment], rejections: list[Rejection], file: Path
+) -> tuple[list[Segment], list[Rejection]]:
+    lost = [row for rejection in rejections for row in rejection.rows]
+    ids = [segment.id for segment in segments] + [row["id"] for row in lost]
+    recordings = [segment.recording for segment in segments] + [row["recording"] for row in lost]
     columns = list(dict.fromkeys(name for segment in segments for name in segment.metadata))
-    added = read_metadata(file, ids, [segment.recording for segment in segments], columns)
-    return list(map(_with_cells, segments, added))
+    cells = iter(read_metadata(file, ids, recordings, columns))
+    segments = [_with_cells(segment, next(cells)) for segment in segments]
+    return segments, [replace(each, rows=tuple(unheard.with_cells(each.rows, cells))) for each in rejections]
 
 
 def _with_cells(segment: Segment, cells: Metadata) -> Segment:

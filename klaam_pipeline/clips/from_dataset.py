@@ -6,11 +6,13 @@ import shutil
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
+from klaam_pipeline.clips import prepared_folder, unheard
 from klaam_pipeline.clips.table_hash import hash_batches
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import is_audio
@@ -54,13 +56,15 @@ def as_corpus_folder(
             arrow.require_audio_and_text(Path("the dataset"), rows.data.schema, options)
     hashes = {name: hash_batches(_batches(rows)) for name, rows in splits.items()}
     working_dir = str(Path.cwd()) if any(map(_has_relative_paths, splits.values())) else None
-    name = f"dataset-{digest_value({'splits': hashes, 'working_dir': working_dir})[:16]}"
+    lost = {name: rows for name, clips in splits.items() if (rows := _unheard_rows(clips))}
+    contents = {"splits": hashes, "working_dir": working_dir, **({"unheard": lost} if lost else {})}
+    name = f"dataset-{digest_value(contents)[:16]}"
     folder = cache_folder(cache_dir).absolute() / name
     lease = Lease(folder)
     if not folder.exists():  # it appears whole, so finding it needs no lock
         with locks.holding(folder.with_name(f".{name}.lock")):
             if not folder.exists():
-                _write_folder(folder, splits, hashes, working_dir)
+                _write_folder(folder, splits, hashes, working_dir, lost)
     weakref.finalize(next(iter(splits.values())), lease.close)
     return folder
 
@@ -95,6 +99,19 @@ def _by_folder_name(dataset: DatasetDict) -> dict[str, Dataset]:
             name = f"{name}-{len(splits)}"
         splits[name] = by_key[key]
     return splits
+
+
+def _unheard_rows(dataset: Dataset) -> list[dict[str, Any]]:
+    """Return the rows without usable audio, if a dataset is a whole prepared dev or test split."""
+    folders = {Path(file["filename"]).parent for file in dataset.cache_files}
+    if len(folders) != 1:
+        return []
+    (split_folder,) = folders
+    folder, split = split_folder.parent, split_folder.name
+    if split == "train" or not prepared_folder.is_prepared(folder):
+        return []
+    is_whole = prepared_folder.read_manifest(folder).clips.get(split) == len(dataset)
+    return unheard.rows_of(prepared_folder.read_rejections(folder), [split]) if is_whole else []
 
 
 def _tables(dataset: Dataset) -> Iterator[pa.Table]:
@@ -148,7 +165,11 @@ def _possible_paths(column: pa.ChunkedArray) -> list[str]:
 
 
 def _write_folder(
-    folder: Path, splits: dict[str, Dataset], hashes: dict[str, str], working_dir: str | None
+    folder: Path,
+    splits: dict[str, Dataset],
+    hashes: dict[str, str],
+    working_dir: str | None,
+    lost: dict[str, list[dict[str, Any]]],
 ) -> None:
     """Write the files of `save_to_disk` that the arrow format reads, and rename them into place.
 
@@ -164,6 +185,7 @@ def _write_folder(
                 "_data_files": [{"filename": _DATA_NAME}],
                 "_fingerprint": hashes[name],
                 arrow.WORKING_DIR_KEY: working_dir,
+                arrow.UNHEARD_KEY: lost.get(name, []),
             }
             write_json(draft / name / arrow.STATE_NAME, state)
         if _TOP_FOLDER not in splits:

@@ -35,8 +35,8 @@ def require_no_lost_audio(
     if lost:
         raise InputError(
             f"{folder}: has {len(lost):,} clips whose audio is no longer in the corpus, or is damaged there "
-            f"({_some_of(lost)}); put that audio back, give another output_dir, or replace the folder with "
-            "--overwrite"
+            f"or not asked for ({_some_of(lost)}); put that audio back, give another output_dir, or replace "
+            "the folder with --overwrite"
         )
 
 

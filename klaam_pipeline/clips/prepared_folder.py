@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,6 +21,7 @@ from klaam_pipeline.run_layout import LABELS_NAME, MANIFEST_NAME, REJECTED_NAME,
 from klaam_pipeline.segment import Rejection
 from klaam_pipeline.storage import outputs
 from klaam_pipeline.storage.atomic import write_json
+from klaam_pipeline.storage.fingerprints import checksum_file
 from klaam_pipeline.storage.outputs import write_json_lines
 from klaam_pipeline.storage.records import (
     DAMAGE_ERRORS,
@@ -49,6 +50,7 @@ class Manifest:
     clips: dict[str, int]  # by split
     seconds: dict[str, float]  # by split
     notes: list[str]  # what was changed or noticed on the way
+    checksums: dict[str, str] = field(default_factory=dict)  # of the splits' files, by their paths
     format_version: int = FORMAT_VERSION
 
 
@@ -109,7 +111,34 @@ def require_replaceable(folder: Path, *, overwrite: bool) -> None:
     in_the_way = set(_files_of(folder, SPLITS)).difference(written_files(folder))
     if is_prepared(folder) and find_damage(folder) is None:  # damage is repaired, and is no edit
         in_the_way.update(outputs.existing(folder, (REJECTED_NAME, REPORT_NAME)))
+    if is_prepared(folder) and not overwrite:
+        in_the_way.update(edited_files(folder))
     outputs.require_replaceable(sorted(in_the_way), overwrite=overwrite)
+
+
+def edited_files(folder: Path) -> list[Path]:
+    """Return the files of a prepared folder's splits that someone has changed. This reads all the clips."""
+    manifest = read_manifest(folder)
+    resaved = [split for split in manifest.clips if is_resaved(folder / split)]
+    if resaved:
+        return [file for file in _files_of(folder, resaved) if file.parent != folder]
+    if find_damage(folder):
+        return []
+    files = {folder / name: checksum for name, checksum in manifest.checksums.items()}
+    return [file for file in written_files(folder) if file in files and checksum_file(file) != files[file]]
+
+
+def is_resaved(split_folder: Path) -> bool:
+    """Tell whether `save_to_disk` has put other rows in the place of a split's own."""
+    own = _split_fingerprint(split_folder, read_manifest(split_folder.parent).fingerprint)
+    try:
+        return json.loads((split_folder / STATE_NAME).read_bytes())["_fingerprint"] != own
+    except (OSError, *DAMAGE_ERRORS):
+        return False
+
+
+def _split_fingerprint(split_folder: Path, fingerprint: str) -> str:
+    return f"{fingerprint[:16]}-{split_folder.name}"
 
 
 def written_files(folder: Path) -> list[Path]:
@@ -183,7 +212,7 @@ def write_split(folder: Path, shards: list[Path], schema: pa.Schema, fingerprint
     DatasetInfo(features=features).write_to_directory(str(folder))
     state: dict[str, object] = {
         "_data_files": [{"filename": name} for name in names],
-        "_fingerprint": f"{fingerprint[:16]}-{folder.name}",
+        "_fingerprint": _split_fingerprint(folder, fingerprint),
         "_format_columns": None,
         "_format_kwargs": {},
         "_format_type": None,
@@ -197,4 +226,6 @@ def write_metadata(folder: Path, manifest: Manifest, rejections: list[Rejection]
     """Write the files beside the splits. The manifest comes last, since it marks the folder as prepared."""
     write_json_lines(folder / REJECTED_NAME, map(Rejection.to_json, rejections))
     write_json(folder / SPLITS_NAME, {"splits": list(manifest.clips)})
-    write_json(folder / MANIFEST_NAME, asdict(manifest))
+    files = [file for file in _files_of(folder, manifest.clips) if file.parent != folder]
+    checksums = {file.relative_to(folder).as_posix(): checksum_file(file) for file in sorted(files)}
+    write_json(folder / MANIFEST_NAME, asdict(replace(manifest, checksums=checksums)))

@@ -16,26 +16,42 @@ from klaam_pipeline.clips.sound_prints import Peaks
 # With the columns of `sound_prints.SCHEMA`, these make a clip's fingerprint.
 PLACE_COLUMNS = ("id", "corpus", "recording", "start", "seconds")
 MIN_PEAKS = 10  # fewer agree by chance
-COPY_SHARE = 0.7  # of the peaks, which agree in a copy
 
+_COPY_SHARE = 0.7  # of the peaks, which agree in a copy
 # In a copy, half of the peaks are in the very same bin, and this many more. Two takes of a word come close.
 _MORE_EQUAL_PEAKS = 3
 _PHASES = 8  # an indexed clip is compared at this many shifts within a frame
 _FINE_HOP = sound_prints.HOP // _PHASES
 _MIN_SHARED_SECONDS = 0.05
-_SPAN_SHARE = 0.5  # of the peaks, which confirm that two recordings of one name are one
+_SPAN_SHARE = 0.5  # of the peaks, which confirm that one corpus's two recordings of one name are one
+_PASSAGE_PEAKS = 40  # about two seconds, which are an overlap in clips of any length
 _MAX_DELAY = 8  # in fine frames; a codec may shift a recording by some 50 ms
 _MAX_NAMESAKES = 8  # if more clips have one name and time, that name is not a recording's
 
 Fingerprint = dict[str, Any]
 
 
-class _Match(NamedTuple):
-    """Counts of loud peaks."""
+class Match(NamedTuple):
+    """Counts of loud peaks, for each shift that was tried."""
 
-    compared: int  # which lie within the other clip
-    agreeing: int
-    equal: int
+    compared: np.ndarray  # those that lie within the other audio
+    agreeing: np.ndarray
+    equal: np.ndarray
+
+    @classmethod
+    def of(cls, found: Peaks, peaks: Peaks, is_compared: np.ndarray) -> "Match":
+        """Compare each row of `found`, which is (shifts, peaks), with `peaks`."""
+        masks = (is_compared, is_compared & agree(found, peaks), is_compared & (found == peaks))
+        return cls(*(mask.sum(axis=1) for mask in masks))
+
+    def is_copy(self, min_peaks: float = MIN_PEAKS) -> bool:
+        return bool(
+            np.any(
+                (self.compared >= min_peaks)
+                & (self.agreeing >= _COPY_SHARE * self.compared)
+                & (self.equal >= self.compared / 2 + _MORE_EQUAL_PEAKS)
+            )
+        )
 
 
 class SoundIndex:
@@ -60,7 +76,7 @@ class SoundIndex:
             for key in sound_prints.search_keys(text or ""):
                 self._by_text[key].append(row)
         self._fine_peaks: dict[int, Peaks] = {}
-        self._near_bins: dict[int, int] = {}
+        self._bins: dict[int, int] = {}
 
     def id_of(self, row: int) -> str:
         return self._clips[row]["id"]
@@ -114,43 +130,46 @@ class SoundIndex:
         """Tell whether two recordings of one name are one. The sound decides, where there is enough of it."""
         clip = self._clips[row]
         shift = round((other["start"] - clip["start"]) * SAMPLE_RATE / _FINE_HOP)
-        match = self._compare(row, peaks, range(shift - _MAX_DELAY, shift + _MAX_DELAY + 1))
-        if match.compared >= MIN_PEAKS:
-            return match.agreeing >= _SPAN_SHARE * match.compared
+        match = self._compare(row, peaks, shift + np.arange(-_MAX_DELAY, _MAX_DELAY + 1))
         has_times = bool(clip["start"] or other["start"])  # clips that come ready cut all start at 0
-        return has_times and (clip["corpus"], clip["recording"]) == (other["corpus"], other["recording"])
+        if not (has_times and (clip["corpus"], clip["recording"]) == (other["corpus"], other["recording"])):
+            return match.is_copy()
+        compared = match.compared[match.agreeing.argmax()]
+        return bool(compared < MIN_PEAKS or match.agreeing.max() >= _SPAN_SHARE * compared)
 
     def _has_bins(self, row: int, bins: int) -> bool:
-        """Tell quickly whether half of these peaks occur anywhere in a clip."""
-        if row not in self._near_bins:
-            own = _as_bits(sound_prints.unpack(self._clips[row]["peaks"]))
-            self._near_bins[row] = own | own << 1 | own >> 1
-        return 2 * (bins & self._near_bins[row]).bit_count() >= bins.bit_count()
+        """Tell quickly whether a clip has enough peaks in or beside these bins, wherever they occur."""
+        if row not in self._bins:
+            self._bins[row] = _as_bits(sound_prints.unpack(self._clips[row]["peaks"]))
+        own = self._bins[row]
+        return 2 * (bins & (own | own << 1 | own >> 1)).bit_count() >= min(bins.bit_count(), own.bit_count())
 
     def _is_copy(self, row: int, peaks: Peaks) -> bool:
-        half = len(peaks) * _PHASES // 2
-        frames = round(self._clips[row]["seconds"] * SAMPLE_RATE / _FINE_HOP)
-        match = self._compare(row, peaks, range(-half, frames - half + 1))
-        return (
-            match.compared >= max(MIN_PEAKS, np.count_nonzero(peaks) / 2)
-            and match.agreeing >= COPY_SHARE * match.compared
-            and match.equal >= match.compared / 2 + _MORE_EQUAL_PEAKS
-        )
-
-    def _compare(self, row: int, peaks: Peaks, shifts: range) -> _Match:
-        """Compare loud peaks with a clip's, at the best of these shifts."""
-        if row not in self._fine_peaks:
-            self._fine_peaks[row], _ = sound_prints.find_peaks(self._read(row), _FINE_HOP)
-        own = self._fine_peaks[row]
-        if not len(own):
-            return _Match(0, 0, 0)
+        """Tell whether a clip and these peaks share half of the shorter one, or a long passage."""
+        own_peaks = np.count_nonzero(sound_prints.unpack(self._clips[row]["peaks"]))
         frames, bands = np.nonzero(peaks)
-        places = np.array(shifts)[:, None] + _PHASES * frames  # (shifts, loud peaks)
-        is_within = (places >= 0) & (places < len(own))
+        needed = max(min(len(frames) / 2, int(own_peaks) / 2, _PASSAGE_PEAKS), MIN_PEAKS)
+        # Each pair of equal peaks votes for a shift, and only shifts with enough votes are compared.
+        voters, places = np.nonzero(self._peaks_of(row)[1:].T[bands] == peaks[frames, bands][:, None])
+        lowest_shift = -_PHASES * len(peaks)
+        votes = np.bincount(places - _PHASES * frames[voters] - lowest_shift)
+        shifts = np.flatnonzero(votes > needed / 2) + lowest_shift
+        return self._compare(row, peaks, shifts).is_copy(needed)
+
+    def _peaks_of(self, row: int) -> Peaks:
+        """Return a clip's peaks in fine frames, between two frames of zeros that stand for its outside."""
+        if row not in self._fine_peaks:
+            own, _ = sound_prints.find_peaks(self._read(row), _FINE_HOP)
+            self._fine_peaks[row] = np.pad(own, ((1, 1), (0, 0)))
+        return self._fine_peaks[row]
+
+    def _compare(self, row: int, peaks: Peaks, shifts: np.ndarray) -> Match:
+        """Compare loud peaks with a clip's, at each of these shifts."""
+        own = self._peaks_of(row)
+        frames, bands = np.nonzero(peaks)
+        places = shifts[:, None] + _PHASES * frames + 1  # (shifts, loud peaks)
         found = own[places.clip(0, len(own) - 1), bands]
-        agreeing = (is_within & agree(found, peaks[frames, bands])).sum(axis=1)
-        equal = (is_within & (found == peaks[frames, bands])).sum(axis=1)
-        return _Match(int(is_within[agreeing.argmax()].sum()), int(agreeing.max()), int(equal.max()))
+        return Match.of(found, peaks[frames, bands], found > 0)
 
 
 def agree(peaks: Peaks, others: Peaks) -> np.ndarray:

@@ -32,7 +32,7 @@ _QUIET = 0.03  # of the clip's highest magnitude; noise decides a quieter peak
 _FRAMES_AT_ONCE = 256
 _SHORT_TEXT = 8  # words
 _PHRASE = 4  # words
-_STORED_PHRASES = 4
+_STORED_PHRASES = 6
 _VERSION_KEY = b"format_version"
 
 Peaks = NDArray[np.uint8]  # (frames, bands). A bin counts from 1, and 0 stands for a quiet band.
@@ -78,17 +78,15 @@ def find_peaks(samples: Samples, hop: int = HOP) -> tuple[Peaks, NDArray[np.bool
 
 
 def stored_keys(text: str) -> list[int]:
-    """Return a few keys, of which a nearly equal text has at least one among its `search_keys`."""
+    """Return a few keys, one of which is among the `search_keys` of a text that shares much of this one."""
     words = fold(normalize(text)).split()
-    if len(words) <= _SHORT_TEXT:
-        return _keys(_without_one_word(words))
-    return _keys(_phrases(words))[:_STORED_PHRASES]
+    ends = [part for count in range(2, min(_PHRASE, len(words))) for part in (words[:count], words[-count:])]
+    return sorted({*_keys(_variants(words) + ends), *_keys(_phrases(words))[:_STORED_PHRASES]})
 
 
 def search_keys(text: str) -> list[int]:
     words = fold(normalize(text)).split()
-    variants = _without_one_word(words) if len(words) <= _SHORT_TEXT + 1 else []
-    return _keys(variants + _phrases(words) if len(words) >= _SHORT_TEXT - 1 else variants)
+    return _keys(_variants(words) + _phrases(words))
 
 
 def write(file: Path, table: pa.Table) -> None:
@@ -108,8 +106,10 @@ def read(file: Path) -> pa.Table | None:
     return table.replace_schema_metadata()
 
 
-def _without_one_word(words: list[str]) -> list[list[str]]:
-    """Return the text itself, and each that lacks one word. Under three words, that would tell too little."""
+def _variants(words: list[str]) -> list[list[str]]:
+    """Return a short text itself, and each that lacks one word, if that leaves two."""
+    if len(words) > _SHORT_TEXT:
+        return []
     shorter = [words[:index] + words[index + 1 :] for index in range(len(words))] if len(words) > 2 else []
     return [words, *shorter] if words else []
 

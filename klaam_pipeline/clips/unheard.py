@@ -8,9 +8,10 @@ from typing import Any
 from klaam_pipeline.clips.metadata import type_metadata
 from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.segment import Reason, Rejection, Segment
+from klaam_pipeline.segment import Metadata, Reason, Rejection, Segment
 
 _AUDIO_FAULTS = (Reason.MISSING_AUDIO, Reason.CORRUPT_AUDIO, Reason.PAST_END, Reason.SILENT)
+_OWN_COLUMNS = ("id", "split", "seconds", "references")
 
 
 def with_rows(rejections: Iterable[Rejection], segments: Iterable[Segment]) -> list[Rejection]:
@@ -49,6 +50,14 @@ def rows_of(rejections: Iterable[Rejection], splits: Sequence[str]) -> list[dict
     """Return the rows of these splits that could not be heard, each once."""
     rows = {(row["split"], row["id"]): row for rejection in rejections for row in rejection.rows}
     return [row for (split, _), row in rows.items() if split in splits]
+
+
+def with_cells(rows: Iterable[dict[str, Any]], cells: Iterable[Metadata]) -> list[dict[str, Any]]:
+    """Return rows with the cells that a metadata_file has for them."""
+    return [
+        row | {name: cell for name, cell in added.items() if cell is not None and name not in _OWN_COLUMNS}
+        for row, added in zip(rows, cells, strict=False)
+    ]
 
 
 def _lacks_rows(rejection: Rejection) -> bool:

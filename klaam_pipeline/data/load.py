@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -31,6 +32,7 @@ from klaam_pipeline.data.dev import Division, hold_out, usable_dev, with_trained
 from klaam_pipeline.data.overlap import leave_out_held_out
 from klaam_pipeline.data.revisions import locate
 from klaam_pipeline.data.selection import matching, select, select_evaluation, text_edits
+from klaam_pipeline.data.streamed.clips import StreamedClips
 from klaam_pipeline.data.streamed.opening import open_streamed
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.run_layout import RECIPE_NAME, is_run
@@ -128,8 +130,13 @@ def run_text(run: Path, where: Where | None = None) -> tuple[list[str], list[str
             raise InputError(
                 f"{run}: only a sample of {clip_set.name}'s text is at hand; give that corpus itself"
             )
-    trained = [text for corpus in train for text in matching(corpus, conditions).column("text")]
     scored = [text for corpus in evaluation for texts in corpus.values("references") for text in texts]
+    trained: list[str] = []
+    for clip_set in train:
+        texts = matching(clip_set, conditions).column("text")
+        # Only loading a stream would tell which of its clips with a dev text are copies.
+        doubtful = set(scored) if isinstance(clip_set, StreamedClips) else set()
+        trained += [text for text in texts if text not in doubtful]
     return list(map(edits.replace, trained)), list(map(edits.replace, scored))
 
 
@@ -320,9 +327,10 @@ class _Loader:
         folders = {folder.parent for folder in split_folders}
         clips = concatenate([dataset for _, dataset in loaded])
         columns = clips.data.table.drop_columns("audio")
-        if entry.metadata_file and isinstance(location, Path) and prepared_folder.is_prepared(location):
-            columns = _with_metadata_file(columns, location, entry.metadata_file)
         rejections = [] if for_training else _rejections(folders, splits)
+        lost = unheard.rows_of(rejections, [folder.name for folder in split_folders])
+        if entry.metadata_file and isinstance(location, Path) and prepared_folder.is_prepared(location):
+            columns, lost = _with_metadata_file(columns, lost, location, entry.metadata_file)
         too_long = _row_names(row for row in rejections if row.reason == Reason.TOO_LONG)
         if too_long:
             logger.warning("%s: %d long clips are missing from its score", entry.name, len(too_long))
@@ -338,7 +346,7 @@ class _Loader:
             leases=[self._leases[folder] for folder in {*folders, Path(location)} if folder in self._leases],
             rejected=_row_names(rejections),
             too_long=too_long,
-            unheard=unheard.rows_of(rejections, [folder.name for folder in split_folders]),
+            unheard=lost,
             split_folders=split_folders,
             is_reselected=_is_read_otherwise(location, columns, entry, rejections),
         )
@@ -469,12 +477,18 @@ def _corpus_options(entry: CorpusEntry, recipe: Recipe) -> CorpusOptions:
     return CorpusOptions(**options)
 
 
-def _with_metadata_file(columns: pa.Table, folder: Path, name: str) -> pa.Table:
-    """Add a file's columns to some of a prepared folder's. The file may be about its other splits."""
+def _with_metadata_file(
+    columns: pa.Table, lost: list[dict[str, Any]], folder: Path, name: str
+) -> tuple[pa.Table, list[dict[str, Any]]]:
+    """Add a file's columns to some of a prepared folder's clips, and to their rows without audio.
+
+    The file may be about the folder's other splits.
+    """
     everything = pa.concat_tables([clips.data.table for clips in prepared_folder.load(folder).values()])
-    ids = everything["id"].to_pylist()
-    file = corpus.find_metadata_file(folder, name)
+    ids = everything["id"].to_pylist() + [row["id"] for row in lost]
+    recordings = everything["recording"].to_pylist() + [row["recording"] for row in lost]
     known_columns = [name for name in everything.column_names if name not in CLIP_COLUMNS]
-    cells = read_metadata(file, ids, everything["recording"].to_pylist(), known_columns)
-    with_cells = add_columns(everything.drop_columns("audio"), cells)
-    return with_cells.take(pc.index_in(columns["id"], everything["id"]))
+    cells = read_metadata(corpus.find_metadata_file(folder, name), ids, recordings, known_columns)
+    with_cells = add_columns(everything.drop_columns("audio"), cells[: len(everything)])
+    rows = pc.index_in(columns["id"], everything["id"])
+    return with_cells.take(rows), unheard.with_cells(lost, cells[len(everything) :])

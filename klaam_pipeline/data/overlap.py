@@ -14,7 +14,7 @@ from datasets import Dataset
 
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.clips import sound_prints
-from klaam_pipeline.clips.prepared_folder import FINGERPRINTS_NAME, decode_clip, read_manifest
+from klaam_pipeline.clips.prepared_folder import FINGERPRINTS_NAME, decode_clip, is_resaved, read_manifest
 from klaam_pipeline.clips.sound_index import PLACE_COLUMNS, SoundIndex
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.streamed.clips import StreamedClips
@@ -139,9 +139,10 @@ def _prints_of(corpus: ClipSet, cache: Path) -> pa.Table:
 
 
 def _prints_of_split(folder: Path, cache: Path) -> pa.Table:
-    """Return the fingerprints that `prepare` stored. Those of an older folder are computed into the cache."""
+    """Return the fingerprints that `prepare` stored. An older or edited folder's go into the cache."""
     stored = sound_prints.read(folder / FINGERPRINTS_NAME)
-    if stored is not None and len(stored) == read_manifest(folder.parent).clips[folder.name]:
+    clips = read_manifest(folder.parent).clips[folder.name]
+    if stored is not None and len(stored) == clips and not is_resaved(folder):
         return stored
     shards = {file.name: file_state(file) for file in folder.glob("data-*.arrow")}
     entry = cache / f"fingerprints-{digest_value([sound_prints.FORMAT_VERSION, str(folder), shards])[:16]}"

@@ -25,7 +25,7 @@ from klaam_pipeline.hub import privacy
 from klaam_pipeline.hub.cards import CARD_NAME, dataset_card
 from klaam_pipeline.hub.earlier_card import EarlierCard
 from klaam_pipeline.hub.repository import Repository
-from klaam_pipeline.storage.fingerprints import digest_value
+from klaam_pipeline.storage.fingerprints import checksum_file, digest_value
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class DatasetUpload:
     def __init__(self, folder: Path, license: str | None) -> None:
         self._manifest = prepared_folder.read_manifest(folder)
         self._license = license
+        self._edits = sorted(map(checksum_file, prepared_folder.edited_files(folder)))
         self._rejections = prepared_folder.read_rejections(folder)
         splits = prepared_folder.load(folder)
         clips = pa.concat_tables([clips.data.table for clips in splits.values()])
@@ -132,8 +133,9 @@ class DatasetUpload:
         count = min(math.ceil(clips.data.nbytes / SHARD_BYTES), len(clips))
         # The fingerprint tells a shard of this preparation from one of another.
         fingerprint = self._manifest.fingerprint[:16]
-        if self._path_columns:  # an earlier release may have sent these shards with their paths
-            fingerprint = digest_value([fingerprint, self._path_columns])[:16]
+        # An earlier push may have sent these shards before they were edited, or with their paths.
+        if self._edits or self._path_columns:
+            fingerprint = digest_value([fingerprint, self._edits, self._path_columns])[:16]
         return [
             Shard(
                 name=f"data/{split}-{index:05d}-of-{count:05d}-{fingerprint}.parquet",

@@ -30,6 +30,7 @@ from klaam_pipeline.run_layout import (
     RESULTS_NAME,
     is_run,
 )
+from klaam_pipeline.scoring.summary import evaluated_names
 from klaam_pipeline.storage.atomic import as_json
 from klaam_pipeline.storage.outputs import existing
 from klaam_pipeline.storage.records import read_json
@@ -163,12 +164,9 @@ def _without_lm(config: dict[str, Any], run_results: dict[str, Any]) -> dict[str
 
 def _corpus_results(run_results: dict[str, Any], prefix: str, rates: tuple[str, ...]) -> list[CorpusResult]:
     """Return the rates of each corpus and group, from the keys <prefix><name>_<rate>."""
-    ending = f"_{rates[-1]}"
-    keys = [key.removeprefix(prefix) for key in run_results if key.startswith(prefix)]
-    names = [key.removesuffix(ending) for key in keys if key.endswith(ending)]
     return [
         CorpusResult(name=name, rates={rate: run_results[f"{prefix}{name}_{rate}"] for rate in rates})
-        for name in names
+        for name in evaluated_names(run_results, rates[-1], prefix)
     ]
 
 

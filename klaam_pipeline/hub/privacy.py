@@ -46,11 +46,13 @@ _TRANSCRIPTS = ("text", "references")
 _NAMES = ("id", "recording", "speaker", "corpus")  # two of these must stay different
 
 # Where a path starts: a folder under the root, a home, a drive, a share, or the way up from a folder.
-_ROOT = r"(?:file://)?/+[^\s/]+/|~[\w.-]*[/\\]|(?:file:///)?[A-Za-z]:[/\\]|\\\\[\w.$-]+\\|\.\.[/\\]"
+_ROOT = r"(?:file://)?/+[^\s/]+/|~[\w.-]*[/\\]|(?:file:///)?[A-Za-z]:(?:/|\\+)|\\\\[\w.$-]+\\|\.\.[/\\]"
 _WHOLE_PATH = re.compile(rf"(?:/+\w[^/]*/|{_ROOT})(?:.*[/\\](?=[^/\\]))?", re.DOTALL)
+# A folder's name may hold spaces, but does not end in one. "https:" is no folder.
+_FOLDER = r"[^/\\\n]*[^\s/\\:][/\\]+(?=[^\s/\\])"
 # Inside other text, the slashes of a URL, a date or "and/or" start no path.
 _INNER_PATH = re.compile(
-    rf"(?<![\w/\\:.~])(?=[/.~\\A-Za-z][!-~])(?:{_ROOT})(?=[^\s/\\])(?:\S*[/\\](?=[^\s/\\]))?"
+    rf"(?<![\w/\\.~])(?!(?<=:)//)(?=[/.~\\A-Za-z][!-~])(?:{_ROOT})(?=[^\s/\\])(?:{_FOLDER})*"
 )
 
 

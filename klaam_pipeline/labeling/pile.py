@@ -13,7 +13,7 @@ import numpy as np
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.clips import sound_prints
 from klaam_pipeline.clips.prepared_folder import decode_clip
-from klaam_pipeline.clips.sound_index import COPY_SHARE, MIN_PEAKS, agree
+from klaam_pipeline.clips.sound_index import MIN_PEAKS, Match, agree
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.load import load_held_out
 from klaam_pipeline.errors import InputError
@@ -21,6 +21,8 @@ from klaam_pipeline.errors import InputError
 # Two corpora may both have a recording "1" by chance, but not a name as long as a YouTube id.
 DISTINCTIVE_NAME_LENGTH = 8
 _PROBES = 64  # peaks of each recording
+_PHASES = 4  # a recording is probed at this many shifts within a frame
+_MAX_DELAY = 16  # frames, or a second, by which a copy may begin earlier or later
 
 
 def find_recordings(paths: Sequence[Path]) -> dict[Path, str]:
@@ -56,36 +58,45 @@ class _Probes:
 
     def __init__(self, corpora: Sequence[ClipSet]) -> None:
         probes = [probe for corpus in corpora for probe in _first_peaks(corpus)]
-        self._frames, self._bands, self._peaks = (
-            np.array(probes, np.intp).reshape(-1, 3, _PROBES).swapaxes(0, 1)
-        )
+        self._frames, self._bands, bins = np.array(probes, np.intp).reshape(-1, 3, _PROBES).swapaxes(0, 1)
+        self._peaks = bins.astype(np.uint8)
 
     def are_in(self, file: Path, track: str) -> bool:
         """Tell whether a file sounds like any of the recordings. Only its start is decoded."""
-        peaks = _read_peaks(file, track, int(self._frames.max(initial=-1)) + 1)
-        is_within = self._frames.max(axis=1) < len(peaks)
-        found = peaks[self._frames[is_within], self._bands[is_within]]
-        return bool((agree(found, self._peaks[is_within]).mean(axis=1) >= COPY_SHARE).any())
+        length = int(self._frames.max(initial=0)) + 1 + _MAX_DELAY
+        peaks = _read_peaks(file, track, length)
+        peaks = np.pad(peaks, ((_MAX_DELAY, max(length - len(peaks), 0)), (0, 0)))
+        first = np.s_[:, None, :MIN_PEAKS]  # these few rule out nearly every shift
+        found = peaks[self._frames[first] + np.arange(2 * _MAX_DELAY + 1)[:, None], self._bands[first]]
+        rows, shifts = np.nonzero(agree(found, self._peaks[first]).mean(axis=2) >= 0.5)
+        found = peaks[self._frames[rows] + shifts[:, None], self._bands[rows]]
+        return Match.of(found, self._peaks[rows], self._peaks[rows] > 0).is_copy()
 
 
 def _first_peaks(corpus: ClipSet) -> Iterator[np.ndarray]:
-    """Yield the frames, bands and bins of some peaks, from each recording's first clip that has enough."""
+    """Yield the probes of each recording's first clip that has enough peaks."""
     clips = corpus.clips.select_columns(["id", "audio"])
     starts, recordings = corpus.column("start"), corpus.column("recording")
     probed: set[str] = set()
     for row in np.argsort(starts, kind="stable").tolist():
         if recordings[row] in probed and starts[row]:  # clips that come ready cut all start at 0
             continue
-        first_sample = round(starts[row] * audio.SAMPLE_RATE)
-        early = -first_sample % sound_prints.HOP  # samples before the recording's next frame
-        first_frame = (first_sample + early) // sound_prints.HOP
         clip = clips[row]
-        peaks = sound_prints.loud_peaks(decode_clip(clip["id"], clip["audio"]["bytes"])[early:])
-        frames, bands = np.nonzero(peaks)
-        if len(frames) >= MIN_PEAKS:
-            probed.add(recordings[row])
-            chosen = np.arange(_PROBES) * len(frames) // _PROBES
-            yield np.array([frames + first_frame, bands, peaks[frames, bands]])[:, chosen]
+        samples = decode_clip(clip["id"], clip["audio"]["bytes"])
+        first_frame = round(starts[row] * audio.SAMPLE_RATE / sound_prints.HOP)
+        for skipped in range(0, sound_prints.HOP, sound_prints.HOP // _PHASES):
+            peaks = sound_prints.loud_peaks(samples[skipped:])
+            if np.count_nonzero(peaks) >= MIN_PEAKS:
+                probed.add(recordings[row])
+                yield _probe(peaks, first_frame)
+
+
+def _probe(peaks: sound_prints.Peaks, first_frame: int) -> np.ndarray:
+    """Return the frames, bands and bins of evenly spread peaks. Zeros fill the places that are left."""
+    frames, bands = np.nonzero(peaks)
+    count = min(len(frames), _PROBES)
+    probe = np.array([frames + first_frame, bands, peaks[frames, bands]])
+    return np.pad(probe[:, np.arange(count) * len(frames) // count], ((0, 0), (0, _PROBES - count)))
 
 
 def _read_peaks(file: Path, track: str, frames: int) -> sound_prints.Peaks:

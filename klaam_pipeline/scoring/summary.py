@@ -84,10 +84,10 @@ def notes(metrics: AnyMetrics) -> Iterator[str]:
         yield FEW_SPEAKERS
 
 
-def evaluated_names(keys: Iterable[str], rate: str) -> list[str]:
-    """Return the corpora and groups in a run's keys eval_<name>_<rate>. A folded rate names neither."""
+def evaluated_names(keys: Iterable[str], rate: str, prefix: str = "eval_") -> list[str]:
+    """Return the corpora and groups in a run's keys <prefix><name>_<rate>. A folded rate names neither."""
     ending = f"_{rate}"
-    metrics = [key.removeprefix("eval_") for key in dict.fromkeys(keys) if key.startswith("eval_")]
+    metrics = [key.removeprefix(prefix) for key in dict.fromkeys(keys) if key.startswith(prefix)]
     names = [metric.removesuffix(ending) for metric in metrics if metric.endswith(ending)]
     folded = {"folded", *(f"{name}_folded" for name in names)}
     return [name for name in names if name not in folded]

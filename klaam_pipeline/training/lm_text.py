@@ -67,7 +67,9 @@ class LMText:
                 logger.warning(
                     "%s: is streamed, so the language model has only a sample of its text", corpus.name
                 )
-            yield from _sample(_transcripts(corpus), training_limit, training_words)
+            texts = _sample(_transcripts(corpus), training_limit, training_words)
+            # Only loading a stream would tell which of its clips with a dev text are copies.
+            yield from dev.remove_from(texts, corpus.name) if isinstance(corpus, StreamedClips) else texts
         for source in self._sources:
             texts = _sample(_read(source), given_limit, self._given_words)
             yield from dev.remove_from(map(self._normalize, texts), source)
@@ -81,8 +83,9 @@ class LMText:
 
 
 def find_in_training(texts: set[str], train: Sequence[ClipSet]) -> set[str]:
-    """Return those of the normalised texts that are also a training clip's transcript."""
-    return texts.intersection(text for corpus in train for text in _transcripts(corpus))
+    """Return those of the normalised texts that are also the transcript of a training clip on disk."""
+    prepared = (corpus for corpus in train if not isinstance(corpus, StreamedClips))
+    return texts.intersection(text for corpus in prepared for text in corpus.targets)
 
 
 def _read(source: str) -> Sequence[str]:

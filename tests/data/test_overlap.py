@@ -4,6 +4,7 @@ import csv
 import io
 import shutil
 
+import numpy as np
 import pytest
 import soundfile
 import soxr
@@ -13,7 +14,8 @@ import klaam_pipeline as kp
 from klaam_pipeline import audio
 from klaam_pipeline.clips.prepared_folder import FINGERPRINTS_NAME
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.data.load import load_data
+from klaam_pipeline.data.load import load_data, run_text
+from klaam_pipeline.training.lm_text import LMText
 from tests.making import (
     TALK,
     demo_speech,
@@ -25,6 +27,7 @@ from tests.making import (
     write,
     write_rows,
 )
+from tests.streaming.shards import make_clips, write_shards
 from tests.training.running import stored
 
 with (TALK.parents[3] / "talks.csv").open(encoding="utf-8") as table:
@@ -138,6 +141,16 @@ def test_a_stream_is_checked_as_it_loads(tmp_path, cli, one_step):
     assert "trained on all 3" in cli("evaluate", shards, "--split=train", *scoring)[2]
 
 
+def test_a_language_model_learns_no_dev_text_from_a_stream(tmp_path, one_step):
+    clips = make_clips(6)
+    write_shards(write_shards(tmp_path / "shards", "parquet", clips), "parquet", clips[:2], split="dev")
+    assert one_step(tmp_path / "shards", "--streaming")[0] == 0
+    recipe = load_recipe(tmp_path / "run/recipe.yaml")
+    expected = [clip["text"] for clip in clips[2:]]
+    assert run_text(tmp_path / "run")[0] == expected
+    assert list(LMText(recipe).sentences(*load_data(recipe))) == expected
+
+
 def test_evaluate_leaves_out_what_the_model_trained_on(tmp_path, one_step, tiny_model):
     corpus = small_corpus(tmp_path / "corpus", train=["باب", "سلم", "بل", "لا", "مال", "سال", "لم", "سم"])
     assert one_step(corpus, "--dev_share=0.25")[0] == 0
@@ -180,6 +193,8 @@ def test_label_leaves_out_a_copy_of_a_dev_recording(tmp_path, cli, tiny_model, i
     write_rows(corpus / "dev.jsonl", [{"audio": "ep.wav", "start": 4.03, "end": 7.1, "text": "نعم"}])
     recording(tmp_path / "pile/new.wav", demo_speech(12, 9))
     recording(tmp_path / "pile/rerun.ogg", demo_speech(0, 9))
+    encode(tmp_path / "pile/delayed.aac", demo_speech(0, 9), 16_000, "aac")
+    recording(tmp_path / "pile/early.wav", demo_speech(0.54, 9))
     if is_prepared:
         kp.build_dataset(corpus, corpus := tmp_path / "prepared", num_workers=1)
     flags = [
@@ -235,3 +250,26 @@ def test_other_takes_of_a_word_are_no_overlap(real_data, tmp_path):
     write_rows(tmp_path / "words/train.jsonl", rows[:40])
     write_rows(tmp_path / "words/dev.jsonl", rows[40:])
     assert len(trained_ids(tmp_path, tmp_path / "words")) == 40
+
+
+@pytest.mark.parametrize("text", ["نعم جدا", "سافر الولد إلى المدرسة"])
+def test_a_clip_that_holds_a_dev_clip_is_left_out(tmp_path, text):
+    corpus = small_corpus(tmp_path / "corpus", train=["باب"], dev=["مال"])
+    recording(corpus / "short.wav", sentence(0))
+    recording(corpus / "long.wav", np.concatenate([sentence(2), sentence(1), sentence(0)]))
+    add_rows(corpus / "dev.jsonl", {"audio": "short.wav", "text": text})
+    add_rows(corpus / "train.jsonl", {"audio": "long.wav", "text": f"ثم عاد أخوه مساء و {text}"})
+    assert trained_ids(tmp_path, corpus) == ["train0"]
+
+
+def test_numbered_clips_of_two_splits_are_not_one_recording(real_data, tmp_path):
+    lines = (real_data / "commands/words.ctm").read_text(encoding="utf-8").splitlines()
+    words = [line.split() for line in lines[:110]]
+    (file,) = real_data.glob(f"commands/mgb3/**/{words[0][0]}.flac")
+    samples, _ = soundfile.read(file)
+    for split, own in {"train": words[:55], "dev": words[55:]}.items():
+        for number, (_, _, start, seconds, text, *_) in enumerate(own):
+            clip = samples[round(16_000 * float(start)) :][: round(16_000 * float(seconds))]
+            recording(tmp_path / f"words/{split}/{number}.wav", clip)
+            write(tmp_path / f"words/{split}/{number}.txt", text)
+    assert len(trained_ids(tmp_path, tmp_path / "words")) == 55

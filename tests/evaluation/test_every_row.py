@@ -22,9 +22,9 @@ def test_a_corpus_its_prepared_folder_and_its_shards_give_the_same_counts(
     recording(corpus / "dev2.wav", noise(0.2, 2))
     (corpus / "dev3.wav").unlink()
     write(corpus / "dev4.wav", b"not audio")
-    kp.build_dataset(corpus, tmp_path / "prepared", num_workers=1)
+    clips = kp.build_dataset(corpus, tmp_path / "prepared", num_workers=1)
     assert cli("push", tmp_path / "prepared", "me/clips")[0] == 0
-    for source in (corpus, tmp_path / "prepared", "me/clips"):
+    for source in (corpus, tmp_path / "prepared", "me/clips", clips, clips["dev"]):
         metrics = kp.evaluate(source, model=tiny_model, cache_dir=tmp_path, output_dir=tmp_path / "scores")
         assert metrics["utterances"] == 5
         assert metrics["words"]["reference"] == 11
@@ -35,6 +35,23 @@ def test_a_corpus_its_prepared_folder_and_its_shards_give_the_same_counts(
             == 7
         )
     assert "counted as deleted words: 2" in (tmp_path / "scores/report.html").read_text()
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_row_without_audio_gets_the_cells_of_a_metadata_file(tmp_path, cli, tiny_model, is_prepared):
+    corpus = small_corpus(tmp_path / "corpus", train=["باب"], dev=["مال", "سال", "لا لم"])
+    (corpus / "dev2.wav").unlink()
+    write_rows(
+        corpus / "dev.jsonl", [*read_rows(corpus / "dev.jsonl"), {"id": "a", "audio": "", "text": "بل"}]
+    )
+    if is_prepared:
+        kp.build_dataset(corpus, corpus := tmp_path / "prepared", num_workers=1)
+    table = write(tmp_path / "more.csv", "id,dialect\ndev0,Najdi\ndev1,Gulf\ndev2,Najdi\na,Najdi\n")
+    flags = [f"--metadata_file={table}", "--where=dialect=Najdi", f"--cache_dir={tmp_path}"]
+    assert cli("evaluate", corpus, "--model", tiny_model, *flags, "--output_dir", tmp_path / "out")[0] == 0
+    metrics = stored(tmp_path / "out/metrics.json")
+    assert metrics["missing_audio_rows"] == ["dev2", "a"]
+    assert metrics["words"]["reference"] == 4
 
 
 def test_a_runs_score_counts_missing_audio_and_does_not_call_it_blank(tmp_path, one_step):

@@ -5,7 +5,7 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import RepoCard
+from huggingface_hub import ModelCard, RepoCard
 
 import klaam_pipeline as kp
 from klaam_pipeline.hub.earlier_card import EarlierCard
@@ -68,6 +68,10 @@ def test_the_card_of_an_earlier_release_is_kept_below_and_loses_its_scores():
         ("../../sara/one.mp4", "one.mp4"),
         ("file:///home/sara/one.mp4", "one.mp4"),
         ("ffmpeg -i '/home/sara/one.mp4' -", "ffmpeg -i 'one.mp4' -"),
+        ("from C:\\Users\\Sara Haddad\\Desktop\\one.mp4", "from one.mp4"),
+        ("cut from /home/sara/my talks/one.mp4 to /tmp/a/two.wav", "cut from one.mp4 to two.wav"),
+        ("ملف:/home/sara/one.wav", "ملف:one.wav"),
+        ("see /home/sara/one.wav or https://example.org/a/b", "see one.wav or https://example.org/a/b"),
         *(
             (text, text)
             for text in ["https://example.org/a/b", "12/3/2020", "and/or", "me/clips", "نعم / لا / ربما"]
@@ -115,6 +119,9 @@ def test_no_path_name_or_stray_file_leaves_with_a_model(tmp_path, cli, one_step,
     assert cli("push", tmp_path / "run", "me/model")[0] == 0
     files = loopback_hub.repos["model", "me/model"].files
     assert "secret_config.json" not in files
+    assert [result.dataset_name for result in ModelCard(files["README.md"].decode()).data.eval_results] == [
+        "corpus"
+    ] * 2
     assert not [
         name for name, content in files.items() if str(tmp_path).encode() in content or b"Sara" in content
     ]

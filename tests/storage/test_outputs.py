@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 
+import datasets
 import pytest
 
 from klaam_pipeline.storage import outputs
@@ -226,3 +227,26 @@ def test_a_full_disk_is_named_with_its_path(tmp_path):
     with pytest.raises(OSError, match=r"disk is full.*scores\.json"), atomic_write(tmp_path / "scores.json"):
         raise OSError(errno.ENOSPC, "write failed")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("edit", ["corrected", "filtered", "described"])
+def test_edited_clips_are_not_prepared_over_and_are_pushed_anew(tmp_path, cli, loopback_hub, edit):
+    out = tmp_path / "out"
+    prepare = ["prepare", small_corpus(tmp_path / "corpus"), "--output_dir", out, "--num_workers=1"]
+    assert cli(*prepare)[0] == cli("push", out, "me/clips")[0] == 0
+    pushed = set(loopback_hub.repos["dataset", "me/clips"].files)
+    clips = datasets.load_from_disk(str(out / "train"), keep_in_memory=True)
+    if edit == "described":
+        info = json.loads((out / "train/dataset_info.json").read_bytes())
+        write(out / "train/dataset_info.json", json.dumps(info | {"description": "mine"}))
+    else:
+        edited = clips.select([0, 2]) if edit == "filtered" else clips.map(lambda _: {"text": "صحيح"})
+        edited.save_to_disk(str(tmp_path / "edited"))
+        shutil.copytree(tmp_path / "edited", out / "train", dirs_exist_ok=True)
+    before = {file: file.read_bytes() for file in (out / "train").iterdir()}
+    assert "--overwrite" in cli(*prepare, "--max_seconds=5")[2]
+    assert {file: file.read_bytes() for file in before} == before
+    if edit == "corrected":
+        assert cli("push", out, "me/clips")[0] == 0
+        assert pushed != set(loopback_hub.repos["dataset", "me/clips"].files)
+    assert cli(*prepare, "--max_seconds=5", "--overwrite")[0] == 0

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 STATE_NAME = "state.json"
 SPLITS_NAME = "dataset_dict.json"
 WORKING_DIR_KEY = "klaam_working_dir"  # in a state.json of ours: where relative audio paths start
+UNHEARD_KEY = "klaam_unheard"  # there too: the rows of a prepared split that had no usable audio
 
 _STRING_TYPES = (pa.string(), pa.large_string())
 _BINARY_TYPES = (pa.binary(), pa.large_binary())
@@ -163,6 +164,9 @@ def _open_shards(source: Source, folder: Path) -> Iterator[_Shard | Rejection]:
             name_prefix=f"{fingerprint[:8]}_{number}",
             working_dir=state.get(WORKING_DIR_KEY),
         )
+        if number == 0:
+            origin = Origin(source.relative(file))
+            yield from prepared_rows.reject_unheard(origin, state.get(UNHEARD_KEY, ()), source.split_of(file))
 
 
 def _repeats_a_recording(shards: Sequence[_Shard]) -> bool:

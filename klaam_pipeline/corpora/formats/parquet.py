@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -75,10 +74,8 @@ def _read_pushed(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterato
             speaker=record["speaker"],
         )
         yield prepared_rows.restore(segment, record, record["text"])
-    for row in pushed_settings(file, parquet).get(UNHEARD_KEY, ()):
-        message = "had no usable audio when the corpus was prepared"
-        rejection = Origin(source.relative(file)).reject(row["id"], Reason.MISSING_AUDIO, message, split)
-        yield replace(rejection, rows=(row | {"split": split},))
+    unheard = pushed_settings(file, parquet).get(UNHEARD_KEY, ())
+    yield from prepared_rows.reject_unheard(Origin(source.relative(file)), unheard, split)
 
 
 def read_other(source: Source, file: Path, parquet: pq.ParquetFile) -> Iterator[Row]:

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from klaam_pipeline.corpora.parsing.columns import Record
-from klaam_pipeline.segment import CLIP_COLUMNS, Row, Segment
+from klaam_pipeline.segment import CLIP_COLUMNS, Origin, Reason, Rejection, Row, Segment
 
 _SEGMENT_FIELDS = tuple(field.name for field in fields(Segment))
 
@@ -65,3 +66,11 @@ def _references(text: str, stored: object) -> tuple[str, ...]:
 
 def _number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def reject_unheard(origin: Origin, rows: Iterable[dict[str, Any]], split: str) -> Iterator[Rejection]:
+    """Yield a rejection for each row that went along with the clips, so that a score can count it."""
+    message = "had no usable audio when the corpus was prepared"
+    for row in rows:
+        rejection = origin.reject(row["id"], Reason.MISSING_AUDIO, message, split)
+        yield replace(rejection, rows=(row | {"split": split},))
