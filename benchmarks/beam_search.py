@@ -112,7 +112,9 @@ def main() -> None:
         sentences += map(model.rules, read_sentences(source, "train", CorpusOptions()))
     with TemporaryDirectory() as scratch:
         clips = []
-        for clip in build_dataset(arguments.corpus, cache_dir=scratch)[arguments.split]:
+        for clip in build_dataset(arguments.corpus, split=arguments.split, cache_dir=scratch)[
+            arguments.split
+        ]:
             (emissions,) = model.emit([audio.from_flac(clip["audio"]["bytes"])])
             clips.append((clip["text"], emissions))
         print(terminal.table(HEADER, compare(sentences, model.alphabet, clips, Path(scratch))))
