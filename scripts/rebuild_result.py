@@ -1,4 +1,4 @@
-"""Rebuild the README's result from public sources: lay the corpora out, train, and score both test sets.
+"""Run the open_vocabulary recipe from public sources: lay the corpora out, train, and score the test sets.
 
 The corpora go into WORK_DIR/corpora, the model into WORK_DIR/run and its scores into WORK_DIR/run/scores.
 Other flags go to `klaam-pipeline train`. The same command resumes after an interruption.

@@ -1,4 +1,4 @@
-# The corpora of the README's result: five hours of read Arabic. The model and its settings are the defaults.
+# Five hours of read Arabic. The model and its settings are the defaults.
 # data_root holds commonlanguage/ and read/, which scripts/rebuild_result.py lays out from their sources.
 train:
   - {name: commonlanguage, path: commonlanguage/train.tsv}  # dev.tsv is a test set
