@@ -128,9 +128,9 @@ def to_flac(samples: Samples) -> bytes:
 
 def to_pcm(samples: Samples) -> Pcm:
     """Return samples in 16 bits, as clips store them. Audio beyond full scale is turned down, not clipped."""
-    peak = max(1.0, float(np.abs(samples).max()))
+    peak = max(1.0, float(samples.max()), -float(samples.min()))
     scaled = samples * (_FULL_SCALE / peak)
-    return np.minimum(np.rint(scaled), _FULL_SCALE - 1).astype(np.int16)
+    return np.rint(scaled, out=scaled).clip(-_FULL_SCALE, _FULL_SCALE - 1, out=scaled).astype(np.int16)
 
 
 def encode_flac(pcm: Pcm) -> bytes:
@@ -168,7 +168,9 @@ def is_clip_flac(data: bytes) -> bool:
 
 
 def _mono(channels: Samples, channel: int | None) -> Samples:
-    if channel is None or len(channels) == 1:
+    if len(channels) == 1:
+        return np.array(channels[0], np.float32)
+    if channel is None:
         # A matrix multiplication is several times faster than mean() on interleaved channels.
         return np.full(len(channels), 1 / len(channels), np.float32) @ channels
     if channel > len(channels):

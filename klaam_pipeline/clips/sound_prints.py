@@ -72,8 +72,9 @@ def find_peaks(samples: Samples, hop: int = HOP) -> tuple[Peaks, NDArray[np.bool
         spectrum = np.abs(np.fft.rfft(frames[rows] * _WINDOW, norm="forward"))
         highest = max(highest, float(spectrum[:, _BANDS[0].start :].max()))
         for band, bins in enumerate(_BANDS):
-            peaks[rows, band] = spectrum[:, bins].argmax(axis=1) + 1
-            heights[rows, band] = spectrum[:, bins].max(axis=1)
+            loudest = spectrum[:, bins].argmax(axis=1)
+            peaks[rows, band] = loudest + 1
+            heights[rows, band] = spectrum[np.arange(len(spectrum)), bins.start + loudest]
     return peaks, heights > _QUIET * highest
 
 
