@@ -130,15 +130,11 @@ def edited_files(folder: Path) -> list[Path]:
 
 def is_resaved(split_folder: Path) -> bool:
     """Tell whether `save_to_disk` has put other rows in the place of a split's own."""
-    own = _split_fingerprint(split_folder, read_manifest(split_folder.parent).fingerprint)
     try:
-        return json.loads((split_folder / STATE_NAME).read_bytes())["_fingerprint"] != own
+        fingerprint = json.loads((split_folder / STATE_NAME).read_bytes())["_fingerprint"]
     except (OSError, *DAMAGE_ERRORS):
         return False
-
-
-def _split_fingerprint(split_folder: Path, fingerprint: str) -> str:
-    return f"{fingerprint[:16]}-{split_folder.name}"
+    return not str(fingerprint).endswith(f"-{split_folder.name}")  # as `write_split` makes it
 
 
 def written_files(folder: Path) -> list[Path]:
@@ -212,7 +208,7 @@ def write_split(folder: Path, shards: list[Path], schema: pa.Schema, fingerprint
     DatasetInfo(features=features).write_to_directory(str(folder))
     state: dict[str, object] = {
         "_data_files": [{"filename": name} for name in names],
-        "_fingerprint": _split_fingerprint(folder, fingerprint),
+        "_fingerprint": f"{fingerprint[:16]}-{folder.name}",
         "_format_columns": None,
         "_format_kwargs": {},
         "_format_type": None,

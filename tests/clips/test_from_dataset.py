@@ -145,7 +145,7 @@ def test_an_audio_feature_with_bytes_or_paths(build, tmp_path, decode):
     assert rows["أ"]["id"] == "inside"
     assert_tone(rows["أ"], 1)
     assert_tone(rows["ب"], 2)
-    assert rejections(tmp_path) == {3: "missing_audio", 4: "malformed_row"}
+    assert rejections(tmp_path) == {3: "missing_audio", 4: "missing_audio"}
 
 
 @pytest.mark.parametrize("form", ["strings", "feature", "saved feature"])

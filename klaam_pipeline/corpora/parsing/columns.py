@@ -223,9 +223,10 @@ def to_row(
         id = str(fields.get("id", ""))
         if "skip" in columns and _label(record[columns["skip"]]).lower() not in ("", "0", "false"):
             raise RowError(f"is marked {columns['skip']}; remove that mark to keep it", Reason.FILTERED)
+        if "audio" not in columns:
+            raise RowError("names no audio; fill it in, or name its column with --audio_column")
         if "audio" not in fields and source.needs_audio:
-            message = "names no audio; fill it in, or name its column with --audio_column"
-            raise RowError(message, Reason.MISSING_AUDIO)
+            raise RowError("names no audio; fill it in", Reason.MISSING_AUDIO)
         named = fields.get("audio", f"line{origin.line}.wav")
         start, end = _times(fields, columns) if timed else (0.0, None)
         if "split" in fields:
