@@ -1,10 +1,12 @@
 """Files for tests: audio, corpora and tiny models."""
 
+import io
 import json
 import os
 import string
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import av
@@ -254,3 +256,13 @@ def small_corpus(folder, seed=0, **texts_by_split):
         rows = [{"audio": f"{split}{number}.wav", "text": text} for number, text in enumerate(texts)]
         write_rows(folder / f"{split}.jsonl", rows)
     return folder
+
+
+def write_tar(file, members):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(file, "w:gz" if file.suffix == ".gz" else "w") as tar:
+        for name, content in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            tar.addfile(header, io.BytesIO(content))
+    return file

@@ -1,11 +1,9 @@
 """No cache gives a result for files that have changed, and none trusts a damaged file."""
 
 import gzip
-import io
 import json
 import os
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ from klaam_pipeline import audio, files
 from klaam_pipeline.audio import archives
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.lm import kneser_ney
-from tests.making import demo_speech, noise, read_rows, recording, small_corpus, write
+from tests.making import demo_speech, noise, read_rows, recording, small_corpus, write, write_tar
 
 
 def replace_keeping_date(file, rewrite):
@@ -22,16 +20,6 @@ def replace_keeping_date(file, rewrite):
     rewrite()
     assert file.stat().st_size == before.st_size
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def write_tar(file, members):
-    file.parent.mkdir(exist_ok=True)
-    with tarfile.open(file, "w:gz" if file.suffix == ".gz" else "w") as tar:
-        for name, content in members.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(content)
-            tar.addfile(header, io.BytesIO(content))
-    return file
 
 
 def write_shard(file, seed, text="باب"):

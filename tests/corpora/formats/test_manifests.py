@@ -1,9 +1,7 @@
 """lhotse, NeMo, WebDataset and Parquet."""
 
 import gzip
-import io
 import json
-import tarfile
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +12,7 @@ from klaam_pipeline import audio, build_dataset
 from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.segment import Word
 from tests.corpora.reading import read
-from tests.making import recording, tone, write, write_rows
+from tests.making import recording, tone, write, write_rows, write_tar
 
 RECORDING = {"id": "r", "sources": [{"type": "file", "channels": [0, 1], "source": "/old/wav/r.wav"}]}
 SUPERVISION = {
@@ -74,16 +72,6 @@ def encoded(tmp_path):
     ).read_bytes()
 
 
-def tar(path, members):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
-        for name, content in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return path
-
-
 def build(tmp_path, **options):
     """Prepare the corpus, and return each clip's split, seconds and text, and the reasons for rejections."""
     splits = build_dataset(tmp_path / "corpus", tmp_path / "out", num_workers=1, **options)
@@ -105,8 +93,8 @@ def test_webdataset_shards_are_read_in_place(tmp_path, encoded, suffix):
         "3.txt": b"d",
         "._0.flac": b"",
     }
-    tar(tmp_path / f"corpus/train-000.{suffix}", first)
-    tar(tmp_path / f"corpus/validation/000.{suffix}", {"0.wav": encoded(3, "wav"), "0.txt": b"e"})
+    write_tar(tmp_path / f"corpus/train-000.{suffix}", first)
+    write_tar(tmp_path / f"corpus/validation/000.{suffix}", {"0.wav": encoded(3, "wav"), "0.txt": b"e"})
     clips, reasons = build(tmp_path)
     assert clips == [("train", 1, "أ"), ("train", 2, "b"), ("dev", 3, "e")]
     assert reasons == ["corrupt_audio", "missing_audio"]
@@ -120,7 +108,7 @@ def test_a_truncated_shard_keeps_its_whole_samples_and_is_named(tmp_path, encode
         for number in range(3)
         for suffix, content in (("txt", b"a"), ("wav", encoded(1, "wav")))
     }
-    shard = tar(tmp_path / "corpus/0.tar", members)
+    shard = write_tar(tmp_path / "corpus/0.tar", members)
     write(shard, shard.read_bytes()[:kept_bytes])
     clips, reasons = build(tmp_path)
     assert clips == [("train", 1, "a")]
@@ -128,7 +116,7 @@ def test_a_truncated_shard_keeps_its_whole_samples_and_is_named(tmp_path, encode
 
 
 def test_nemo_tar_shards(tmp_path, encoded):
-    tar(tmp_path / "corpus/audio_0.tar", {"_d_a.flac": encoded(5), "_d_b.flac": encoded(1)})
+    write_tar(tmp_path / "corpus/audio_0.tar", {"_d_a.flac": encoded(5), "_d_b.flac": encoded(1)})
     rows = [
         {"audio_filepath": "_d_b.flac", "duration": 1, "text": "أ", "shard_id": 0},
         {"audio_filepath": "_d_a.flac", "offset": 0, "duration": 2, "text": "ب", "shard_id": 0},
