@@ -16,8 +16,8 @@ from benchmarks.common import corpora, models
 from benchmarks.common.ours import make_trainer
 from benchmarks.common.turns import ratios, spread, take_turns
 from klaam_pipeline import audio, terminal
-from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.modeling.devices import disable_cudnn_attention
+from klaam_pipeline.prepare import prepared_folder
 
 # Percentiles, in seconds, of the 8,955 clips of ADI-17's dev set.
 PERCENTILES: dict[float, float] = {

@@ -10,9 +10,9 @@ import numpy as np
 
 import klaam_pipeline as kp
 from klaam_pipeline import audio
-from klaam_pipeline.clips import corpus
-from klaam_pipeline.clips.labelled_folder import CORPUS_NAME
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.prepare import corpus
+from klaam_pipeline.prepare.pseudo_label_folder import CORPUS_NAME
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.segment import Segment
 from klaam_pipeline.text import normalize

@@ -12,11 +12,11 @@ import transformers
 
 from benchmarks.common.turns import isolated, mebibytes, ratios, spread, take_turns
 from klaam_pipeline import Recognizer, audio, terminal
-from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.config.options import DecodingOptions
-from klaam_pipeline.labeling.run import LabelOptions, label
 from klaam_pipeline.modeling import devices, precision, pretrained
-from klaam_pipeline.modeling.encoder_parts import WHISPER
+from klaam_pipeline.modeling.families import WHISPER
+from klaam_pipeline.prepare.slicing import Bounds
+from klaam_pipeline.pseudo_labels.run import LabelOptions, label
 
 _PIPELINE_BATCH = 8
 

@@ -19,7 +19,7 @@ from benchmarks.common.models import find_model
 from benchmarks.common.ours import make_trainer
 from benchmarks.common.turns import isolated, mebibytes, ratios, spread, take_turns
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.prepare import prepared_folder
 
 SHARD_CLIPS = 2000
 WARM_BATCHES = 3

@@ -21,7 +21,7 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.devices import describe_device, disable_cudnn_attention
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.fast import conformer, cpu_dropout, encoder, onednn_linear, packed_attention
 from klaam_pipeline.modeling.fast.positional_conv import convolve_positions
 from klaam_pipeline.modeling.filterbank import Filterbank

@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from klaam_pipeline.api import evaluate as evaluate
     from klaam_pipeline.api import score as score
     from klaam_pipeline.api import train as train
-    from klaam_pipeline.clips.build import build_dataset as build_dataset
     from klaam_pipeline.data.interleave import interleave as interleave
     from klaam_pipeline.errors import DivergenceError as DivergenceError
     from klaam_pipeline.errors import HubUnreachableError as HubUnreachableError
     from klaam_pipeline.errors import InputError as InputError
     from klaam_pipeline.errors import OutOfMemoryError as OutOfMemoryError
-    from klaam_pipeline.inference.alignment.aligner import AlignedUtterance as AlignedUtterance
-    from klaam_pipeline.inference.alignment.aligner import Alignment as Alignment
     from klaam_pipeline.inference.classifier import Classification as Classification
     from klaam_pipeline.inference.classifier import Classifier as Classifier
     from klaam_pipeline.inference.recognizer import Recognizer as Recognizer
+    from klaam_pipeline.inference.transcript import AlignedUtterance as AlignedUtterance
+    from klaam_pipeline.inference.transcript import Alignment as Alignment
     from klaam_pipeline.inference.transcript import Transcript as Transcript
     from klaam_pipeline.modeling.ctc.collator import CTCCollator as CTCCollator
+    from klaam_pipeline.prepare.build import build_dataset as build_dataset
     from klaam_pipeline.sampling.bucketing import BucketBatchSampler as BucketBatchSampler
     from klaam_pipeline.scoring.labels.schema import ClassificationMetrics as ClassificationMetrics
     from klaam_pipeline.scoring.metric import ErrorRates as ErrorRates
@@ -52,7 +52,7 @@ _MODULES = {
     "TrainingRun": "training.result",
     "Transcript": "inference.transcript",
     "Word": "segment",
-    "build_dataset": "clips.build",
+    "build_dataset": "prepare.build",
     "evaluate": "api",
     "interleave": "data.interleave",
     "score": "api",

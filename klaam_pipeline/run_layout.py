@@ -4,7 +4,7 @@ from pathlib import Path
 
 # These mark the folders of other commands.
 MANIFEST_NAME = "klaam_dataset.json"  # of prepare
-LABELS_NAME = "klaam_labels.json"  # of label
+PSEUDO_LABELS_NAME = "klaam_labels.json"  # of label
 COMPARISON_NAME = "comparison.json"  # of compare
 
 # Written when a run starts.

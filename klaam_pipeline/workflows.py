@@ -17,13 +17,13 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, RECIPE_NAME, REPORT_NAME, is_run
 
 if TYPE_CHECKING:
-    from klaam_pipeline.clips.model_pass import ModelPass
     from klaam_pipeline.config.selection import Where
     from klaam_pipeline.data.clip_set import ClipSet
     from klaam_pipeline.data.plan import Plan
     from klaam_pipeline.evaluation.settings import EvaluationSettings
     from klaam_pipeline.evaluation.tune_lm import TuningResult
     from klaam_pipeline.lm.kneser_ney import NgramModel
+    from klaam_pipeline.prepare.model_pass import ModelPass
     from klaam_pipeline.scoring.error_rates import Results
     from klaam_pipeline.scoring.protocols import ScoringRules
 
@@ -45,7 +45,7 @@ def prepare_corpus(
     min_align_score: float,
 ) -> Path:
     """Cut a corpus into clips, write its report, and return the prepared folder."""
-    from klaam_pipeline.clips import build
+    from klaam_pipeline.prepare import build
     from klaam_pipeline.report.page import write_report
 
     corpus = build.read_split(source, options, split)
@@ -194,13 +194,13 @@ def _evaluate_classifier(
     settings: EvaluationSettings, decoding: DecodingOptions, folder: Path | None, include_trained: bool
 ) -> Results:
     from klaam_pipeline.evaluation.evaluate_classifier import evaluate_classifier
-    from klaam_pipeline.inference.label_model import LabelModel
+    from klaam_pipeline.inference.classifier_model import ClassifierModel
 
     if settings.rules or decoding.lm or decoding.target_lang:
         raise InputError(
             f"{settings.model}: is a classifier; leave out lm, target_lang, normalization and protocol"
         )
-    model = LabelModel(settings.model, decoding)
+    model = ClassifierModel(settings.model, decoding)
     label_column = settings.recipe.label_column or model.label_column
     recipe = replace(settings.recipe, task="classification", label_column=label_column)
     corpora, details = _clips_to_score(replace(settings, recipe=recipe), include_trained)
@@ -208,9 +208,9 @@ def _evaluate_classifier(
 
 
 def _load_model_pass(model: str, dtype: str, min_score: float) -> ModelPass:
-    from klaam_pipeline.clips.model_pass import ModelPass
     from klaam_pipeline.inference.acoustic_model import AcousticModel
     from klaam_pipeline.inference.alignment.aligner import Aligner
+    from klaam_pipeline.prepare.model_pass import ModelPass
 
     return ModelPass(Aligner(AcousticModel(model, DecodingOptions(dtype=dtype))), min_score)
 

@@ -11,8 +11,8 @@ from threading import Thread
 import pytest
 import yaml
 
-from klaam_pipeline.clips import corpus
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.prepare import corpus
 from scripts import rebuild_result
 from scripts.rebuild_result import MASC_TEST_VIDEOS
 from tests.making import ROOT, run_process, tiny_model, write

@@ -58,7 +58,7 @@ def write_prepared(
 ) -> Path:
     """Write a prepared folder. Its copies are hard links, so a corpus of any size fits on the disk."""
     from klaam_pipeline import build_dataset
-    from klaam_pipeline.clips import prepared_folder
+    from klaam_pipeline.prepare import prepared_folder
 
     write_recording(folder / "source/noise.wav", lengths, 16_000, 1, columns)
     once = build_dataset(folder / "source", folder / "once", max_seconds=max(math.ceil(lengths.max()), 20))

@@ -19,7 +19,7 @@ from transformers import (
 
 from benchmarks.common.corpora import LETTERS
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, make_tokenizer
-from klaam_pipeline.modeling.encoder_parts import W2V_BERT
+from klaam_pipeline.modeling.families import W2V_BERT
 from klaam_pipeline.modeling.fast.onednn_linear import linear
 
 _XLS_R: dict[str, Any] = {

@@ -15,8 +15,8 @@ from benchmarks.common.ours import make_trainer
 from benchmarks.common.stock import Collator, Plan, Stock
 from benchmarks.common.turns import mebibytes
 from klaam_pipeline import audio, terminal
-from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary
+from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.sampling.bucketing import Lengths
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.loader.workers import make_loader

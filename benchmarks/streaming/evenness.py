@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.bucketing import BATCH_SECONDS, WORLD_SIZE, describe_batches, read_lengths
 from klaam_pipeline import terminal
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.data.streamed.windows import window_costs, window_size
+from klaam_pipeline.data.streaming.windows import window_costs, window_size
 from klaam_pipeline.hub.dataset_upload import ROW_GROUP_CLIPS, SHARD_BYTES
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.schedule import Batching

@@ -60,12 +60,12 @@ class Server:
 
 def write_shard(folder: Path, lengths: Lengths, copies: int = 1) -> Path:
     """Write noise as a shard of `push`. The folder `once` has the same clips, and `prepared` their copies."""
-    from klaam_pipeline.clips import prepared_folder
-    from klaam_pipeline.hub.dataset_upload import DatasetUpload, Shard
+        from klaam_pipeline.hub.dataset_upload import DatasetUpload
+    from klaam_pipeline.prepare import prepared_folder
 
     corpora.write_prepared(folder, lengths, copies)
     clips = prepared_folder.load(folder / "once")["train"]
-    whole = Shard(name="", split="train", clips=clips, estimated_bytes=0)
+    whole = UploadShard(name="", split="train", clips=clips, estimated_bytes=0)
     DatasetUpload(folder / "once", None).write_shard(whole, folder / "shard.parquet")
     return folder / "shard.parquet"
 

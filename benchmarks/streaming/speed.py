@@ -51,7 +51,7 @@ def write_shar(prepared: Path, folder: Path) -> dict[str, Path]:
     from lhotse import Recording, SupervisionSegment
     from lhotse.shar import SharWriter
 
-    from klaam_pipeline.clips import prepared_folder
+    from klaam_pipeline.prepare import prepared_folder
 
     folder.mkdir()
     with SharWriter(folder, {"recording": "flac"}, shard_size=None) as writer:

@@ -31,7 +31,7 @@ def demo(arguments: Namespace) -> None:
 
 
 def prepare(arguments: Namespace) -> None:
-    from klaam_pipeline.clips import prepared_folder, summary
+    from klaam_pipeline.prepare import prepared_folder, summary
 
     if arguments.min_align_score and not arguments.align_model:
         raise InputError("--min_align_score needs scores; give --align_model too")
@@ -139,21 +139,21 @@ def transcribe(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> None:
-    from klaam_pipeline.comparison import output
-    from klaam_pipeline.comparison.compare import compare
+    from klaam_pipeline.evaluation import comparison_page
+    from klaam_pipeline.evaluation.compare import compare
 
     rules = workflows.chosen_rules(arguments.protocol, arguments.normalization)
     if arguments.output_dir:
-        output.require_free(arguments.output_dir, overwrite=arguments.overwrite)
+        comparison_page.require_free(arguments.output_dir, overwrite=arguments.overwrite)
     comparison = compare(arguments.systems, arguments.reference, rules, arguments.group_by or ())
-    print(_as_json(comparison.results) if arguments.json else output.describe(comparison.results))
+    print(_as_json(comparison.results) if arguments.json else comparison_page.describe(comparison.results))
     if arguments.output_dir:
-        logger.info("The report is %s", output.write_page(arguments.output_dir, comparison))
+        logger.info("The report is %s", comparison_page.write_page(arguments.output_dir, comparison))
 
 
 def label(arguments: Namespace) -> None:
-    from klaam_pipeline.clips.slicing import Bounds
-    from klaam_pipeline.labeling import run
+    from klaam_pipeline.prepare.slicing import Bounds
+    from klaam_pipeline.pseudo_labels import run
 
     options = run.LabelOptions(
         model=arguments.model,
@@ -176,13 +176,13 @@ def label(arguments: Namespace) -> None:
 def classify(arguments: Namespace) -> None:
     from klaam_pipeline.cli.label_output import write_labels
     from klaam_pipeline.evaluation.classify_files import classify_files, classify_prepared, find_inputs
-    from klaam_pipeline.inference.label_model import LabelModel
+    from klaam_pipeline.inference.classifier_model import ClassifierModel
     from klaam_pipeline.storage.outputs import require_replaceable
 
     track = _track(arguments)
     files, prepared_folders = find_inputs(arguments.audio)
     require_replaceable(filter(None, [arguments.output]), overwrite=arguments.overwrite)
-    model = LabelModel(arguments.model, _options(DecodingOptions, arguments))
+    model = ClassifierModel(arguments.model, _options(DecodingOptions, arguments))
     of_clips = (row for folder in prepared_folders for row in classify_prepared(model, folder))
     write_labels(
         chain(classify_files(model, files, track), of_clips), arguments.output, as_json=arguments.json

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from klaam_pipeline.clips.groups import group_names, list_values
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.selection import Balance
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare.groups import group_names, list_values
 from klaam_pipeline.sampling import mixing
 
 MAX_VALUES = 1_000

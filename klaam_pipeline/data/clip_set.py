@@ -11,15 +11,15 @@ import pyarrow as pa
 from datasets import Dataset
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.clips.groups import group_names
-from klaam_pipeline.clips.slicing import LONGEST_CLIP_SECONDS, Bounds
-from klaam_pipeline.clips.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers
 from klaam_pipeline.config.selection import Balance
 from klaam_pipeline.data.texts import MappedTexts, iterate, take
+from klaam_pipeline.prepare.groups import group_names
+from klaam_pipeline.prepare.slicing import LONGEST_CLIP_SECONDS, Bounds
+from klaam_pipeline.prepare.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.windows import Counts, place_windows
 from klaam_pipeline.segment import NO_GROUP
-from klaam_pipeline.storage.cache import Lease
+from klaam_pipeline.storage.cache import InUse
 
 _ANY_LENGTH = Bounds(0, LONGEST_CLIP_SECONDS)  # a prepared folder was cut to its bounds already
 
@@ -46,7 +46,7 @@ class ClipSet:
     all_columns: pa.Table
     rows: Rows | None = None  # of all_columns; None is all
     bounds: Bounds = _ANY_LENGTH  # those that apply unless the recipe sets others
-    leases: Sequence[Lease] = ()  # of its folders in the cache
+    in_use: Sequence[InUse] = ()  # of its folders in the cache
     probability: float | None = None  # as the recipe gives it
     balance: Balance | None = None
     share: float | None = None  # of the run, once balance_by has been applied

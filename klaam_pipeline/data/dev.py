@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips.dev_choice import Candidates, Choice, Mask, choose_dev
-from klaam_pipeline.clips.groups import scalar_columns
-from klaam_pipeline.clips.schema import SCORE_COLUMN, has_scores
-from klaam_pipeline.clips.teachers import model_labelled
-from klaam_pipeline.clips.where import meets_all
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.config.selection import Condition, read_balance, read_categories
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.selection import matching, target_of
-from klaam_pipeline.data.streamed import held_out
-from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streaming import held_out
+from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.prepare.dev_choice import Candidates, Choice, Mask, choose_dev
+from klaam_pipeline.prepare.groups import scalar_columns
+from klaam_pipeline.prepare.schema import SCORE_COLUMN, has_scores
+from klaam_pipeline.prepare.teachers import model_labelled
+from klaam_pipeline.prepare.where import meets_all
 from klaam_pipeline.segment import NO_GROUP
 from klaam_pipeline.text.marks import has_unclear_speech
 

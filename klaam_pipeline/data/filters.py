@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from klaam_pipeline.clips.model_pass import describe_low_score
-from klaam_pipeline.clips.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data import text_filters
 from klaam_pipeline.data.balance import apply_balance
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.text_filters import Fault, FrameCounter
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare.model_pass import describe_low_score
+from klaam_pipeline.prepare.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.run_layout import LEFT_OUT_NAME
 from klaam_pipeline.segment import NO_GROUP, OVERLAP_REASON, Rejection
 

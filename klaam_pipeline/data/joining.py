@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet, Joins
-from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streaming.clips import StreamedClips
 from klaam_pipeline.data.text_filters import FrameCounter
 from klaam_pipeline.frames import ctc_frames_needed
 

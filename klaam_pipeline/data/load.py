@@ -12,12 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from klaam_pipeline.clips import amounts, build, corpus, prepared_folder, summary, unheard
-from klaam_pipeline.clips.groups import require_column, scalar_columns
-from klaam_pipeline.clips.metadata import add_columns
-from klaam_pipeline.clips.slicing import EVAL_BOUNDS, LONGEST_CLIP_SECONDS, Bounds
-from klaam_pipeline.clips.stamps import Stamps
-from klaam_pipeline.clips.where import require_known_values
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe, default_name
@@ -32,16 +26,23 @@ from klaam_pipeline.data.dev import Division, hold_out, usable_dev, with_trained
 from klaam_pipeline.data.overlap import leave_out_held_out
 from klaam_pipeline.data.revisions import locate
 from klaam_pipeline.data.selection import matching, select, select_evaluation, text_edits
-from klaam_pipeline.data.streamed.clips import StreamedClips
-from klaam_pipeline.data.streamed.opening import open_streamed
+from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.streaming.opening import open_streamed
+from klaam_pipeline.data.streaming.shards import splits_on_disk
 from klaam_pipeline.errors import InputError, require_choice
+from klaam_pipeline.prepare import build, corpus, prepared_folder, summary, unheard
+from klaam_pipeline.prepare.groups import require_column, scalar_columns
+from klaam_pipeline.prepare.max_hours import sample_clips
+from klaam_pipeline.prepare.metadata import add_columns
+from klaam_pipeline.prepare.slicing import EVAL_BOUNDS, LONGEST_CLIP_SECONDS, Bounds
+from klaam_pipeline.prepare.source_fingerprints import SourceFingerprints
+from klaam_pipeline.prepare.where import require_known_values
 from klaam_pipeline.run_layout import RECIPE_NAME, is_run
 from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.scoring.groups import further_columns
 from klaam_pipeline.scoring.protocols import PROTOCOLS
 from klaam_pipeline.segment import CLIP_COLUMNS, Reason, Rejection
-from klaam_pipeline.storage.cache import Lease, cache_folder, is_entry
-from klaam_pipeline.streaming.shards import splits_on_disk
+from klaam_pipeline.storage.cache import InUse, cache_folder, is_entry
 from klaam_pipeline.text.normalization import PROFILES
 
 logger = logging.getLogger(__name__)
@@ -286,8 +287,8 @@ class _Loader:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._read = cache(corpus.read)
-        self._stamps = cache(partial(Stamps, cache_folder(recipe.cache_dir)))
-        self._leases: dict[Path, Lease] = {}
+        self._fingerprints = cache(partial(SourceFingerprints, cache_folder(recipe.cache_dir)))
+        self._in_use: dict[Path, InUse] = {}
         self.scored_splits: set[tuple[Path | str, str | None]] = set()  # those that have been opened for that
 
     def splits(self, entry: CorpusEntry) -> list[str]:
@@ -300,12 +301,12 @@ class _Loader:
             return list_dataset(location, options).splits
         if isinstance(location, Path) and self.streams(entry):
             return splits_on_disk(location, options)
-        stamps = self._stamps(location, options)
-        splits = stamps.recall("splits")
+        fingerprints = self._fingerprints(location, options)
+        splits = fingerprints.recall("splits")
         if splits is None:
             whole = self._read(location, options)
             splits = whole.splits
-            stamps.remember("splits", splits, whole)
+            fingerprints.remember("splits", splits, whole)
         return splits
 
     def open(self, entry: CorpusEntry, *, for_training: bool) -> ClipSet:
@@ -321,7 +322,7 @@ class _Loader:
         if not for_training:
             self.scored_splits |= {(location, canonical_split(split)) for split in splits}
         if isinstance(location, Path) and is_entry(location.resolve()):
-            self._leases[location] = Lease(location.resolve())
+            self._in_use[location] = InUse(location.resolve())
         loaded = [self._load_split(entry, split, for_training) for split in splits]
         split_folders = [folder for folder, _ in loaded]
         folders = {folder.parent for folder in split_folders}
@@ -343,7 +344,7 @@ class _Loader:
             all_columns=columns,
             crop_seconds=self._recipe.window_seconds,
             probability=entry.probability,
-            leases=[self._leases[folder] for folder in {*folders, Path(location)} if folder in self._leases],
+            in_use=[self._in_use[folder] for folder in {*folders, Path(location)} if folder in self._in_use],
             rejected=_row_names(rejections),
             too_long=too_long,
             unheard=lost,
@@ -355,9 +356,7 @@ class _Loader:
             clip_set = replace(clip_set, bounds=Bounds(manifest.min_seconds, manifest.max_seconds))
         max_hours = entry.max_hours or self._recipe.max_hours
         if max_hours and for_training and location in folders:
-            return clip_set.select(
-                amounts.sample_clips(clip_set.column("recording"), clip_set.seconds, max_hours)
-            )
+            return clip_set.select(sample_clips(clip_set.column("recording"), clip_set.seconds, max_hours))
         return clip_set
 
     def streams(self, entry: CorpusEntry) -> bool:
@@ -403,16 +402,16 @@ class _Loader:
     def _prepare(self, location: Path | str, options: CorpusOptions, split: str, for_training: bool) -> Path:
         """Return a split's prepared folder. It is cut, and its transcripts are read, only if need be."""
         recipe = self._recipe
-        stamps = self._stamps(location, options)
+        fingerprints = self._fingerprints(location, options)
         question = [split, [recipe.min_seconds, recipe.max_seconds] if for_training else recipe.task]
-        name = stamps.recall(question)
+        name = fingerprints.recall(question)
         folder = cache_folder(recipe.cache_dir).resolve() / (name or "")
         if name:
-            self._leases[folder] = Lease(folder)
+            self._in_use[folder] = InUse(folder)
         if not (name and prepared_folder.is_prepared(folder) and prepared_folder.find_damage(folder) is None):
             folder, whole = self._cut(location, options, split, for_training)
-            self._leases[folder] = Lease(folder)
-            stamps.remember(question, folder.name, whole)
+            self._in_use[folder] = InUse(folder)
+            fingerprints.remember(question, folder.name, whole)
         logger.info("%s\n", summary.describe(folder))
         return folder
 

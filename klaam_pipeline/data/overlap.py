@@ -13,15 +13,15 @@ import pyarrow as pa
 from datasets import Dataset
 
 from klaam_pipeline import audio, terminal
-from klaam_pipeline.clips import sound_prints
-from klaam_pipeline.clips.prepared_folder import FINGERPRINTS_NAME, decode_clip, is_resaved, read_manifest
-from klaam_pipeline.clips.sound_index import PLACE_COLUMNS, SoundIndex
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streaming.clips import StreamedClips
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare import sound_prints
+from klaam_pipeline.prepare.prepared_folder import FINGERPRINTS_NAME, decode_clip, is_resaved, read_manifest
+from klaam_pipeline.prepare.sound_index import PLACE_COLUMNS, SoundIndex
 from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, TRAINED_CLIPS_NAME
 from klaam_pipeline.storage import outputs
-from klaam_pipeline.storage.cache import Lease, compute_once
+from klaam_pipeline.storage.cache import InUse, compute_once
 from klaam_pipeline.storage.fingerprints import digest_value, file_state
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class _Audio:
     def __init__(self, corpora: Sequence[ClipSet]) -> None:
         self._clips = [corpus.clips.select_columns(["id", "audio"]) for corpus in corpora]
         self._first_rows = np.cumsum([0, *map(len, self._clips)])
-        self._leases = [lease for corpus in corpora for lease in corpus.leases]
+        self._in_use = [mark for corpus in corpora for mark in corpus.in_use]
 
     def __call__(self, row: int) -> audio.Samples:
         number = int(self._first_rows.searchsorted(row, "right")) - 1
@@ -146,7 +146,7 @@ def _prints_of_split(folder: Path, cache: Path) -> pa.Table:
         return stored
     shards = {file.name: file_state(file) for file in folder.glob("data-*.arrow")}
     entry = cache / f"fingerprints-{digest_value([sound_prints.FORMAT_VERSION, str(folder), shards])[:16]}"
-    with closing(Lease(entry)):
+    with closing(InUse(entry)):
         compute_once(entry / FINGERPRINTS_NAME, partial(_write_prints, folder))
         return _read_record(entry / FINGERPRINTS_NAME)
 

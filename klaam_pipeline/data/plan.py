@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips.groups import GroupSizes, describe_groups, measure_groups, sum_groups
-from klaam_pipeline.clips.schema import SCHEMA
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.balance import corpus_shares
 from klaam_pipeline.data.characters import UnusualCharacter, describe_unusual, find_unusual
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.streamed.clips import StreamedClips
-from klaam_pipeline.data.streamed.windows import Screening, block_corpora
+from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.streaming.windows import Screening, block_corpora
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare.groups import GroupSizes, describe_groups, measure_groups, sum_groups
+from klaam_pipeline.prepare.schema import SCHEMA
 from klaam_pipeline.sampling.bucketing import Lengths, require_room
 from klaam_pipeline.sampling.label_mixing import Labels
 from klaam_pipeline.sampling.schedule import Batching, Schedule

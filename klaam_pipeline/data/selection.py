@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from klaam_pipeline.clips.groups import require_column
-from klaam_pipeline.clips.teachers import NOT_A_TEST_SET, describe_teachers
-from klaam_pipeline.clips.where import matching_rows, meets_all, require_known_values
 from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.config.selection import Condition, read_balance, read_categories, read_where
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare.groups import require_column
+from klaam_pipeline.prepare.teachers import NOT_A_TEST_SET, describe_teachers
+from klaam_pipeline.prepare.where import matching_rows, meets_all, require_known_values
 from klaam_pipeline.segment import NO_GROUP, group_name
 from klaam_pipeline.text.normalization import TextEdits
 

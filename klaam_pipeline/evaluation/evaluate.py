@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from klaam_pipeline import audio, terminal
-from klaam_pipeline.clips import prepared_folder
-from klaam_pipeline.clips.labelled_folder import is_labelled
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.leaderboard import write_leaderboard_manifest
@@ -20,6 +18,8 @@ from klaam_pipeline.inference.any_decoder import AnyDecoder
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Transcript, join_words
 from klaam_pipeline.modeling.precision import dtype_name
+from klaam_pipeline.prepare import prepared_folder
+from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
 from klaam_pipeline.run_layout import EVALUATION_NAMES, LEADERBOARD_NAME, is_run
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.scoring.error_rates import Results, Scores
@@ -31,7 +31,12 @@ logger = logging.getLogger(__name__)
 
 def require_free(folder: Path, *, for_leaderboard: bool, overwrite: bool) -> None:
     """Refuse to write results into a run or a dataset, or over someone's files."""
-    if folder.is_file() or is_run(folder) or prepared_folder.is_prepared(folder) or is_labelled(folder):
+    if (
+        folder.is_file()
+        or is_run(folder)
+        or prepared_folder.is_prepared(folder)
+        or is_pseudo_labelled(folder)
+    ):
         raise InputError(
             f"{folder}: is a file, a run or a dataset; give a folder of its own, such as {folder}-dev"
         )

@@ -9,19 +9,19 @@ from datasets import Dataset
 
 from klaam_pipeline import terminal
 from klaam_pipeline.audio import Samples
-from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.label_files import predictions_of, write_label_evaluation
-from klaam_pipeline.inference.label_model import LabelModel, ScoredRecording
+from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRecording
 from klaam_pipeline.modeling.precision import dtype_name
+from klaam_pipeline.prepare.prepared_folder import decode_clip
 from klaam_pipeline.scoring.labels.metrics import Results
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate_classifier(
-    model: LabelModel,
+    model: ClassifierModel,
     corpora: Sequence[ClipSet],
     group_by: Sequence[str],
     folder: Path | None,
@@ -40,7 +40,7 @@ def evaluate_classifier(
     return write_label_evaluation(folder, predictions, corpora, details)
 
 
-def score_clips(model: LabelModel, clips: Dataset, rows: Sequence[int]) -> Iterator[ScoredRecording]:
+def score_clips(model: ClassifierModel, clips: Dataset, rows: Sequence[int]) -> Iterator[ScoredRecording]:
     """Yield the logits of these rows of a prepared split."""
     stored = clips.select_columns(["id", "audio"])
 
@@ -53,7 +53,7 @@ def score_clips(model: LabelModel, clips: Dataset, rows: Sequence[int]) -> Itera
         yield from progress.track(scored, total=len(rows), description="Classifying clips")
 
 
-def _check_labels(corpus: ClipSet, model: LabelModel) -> None:
+def _check_labels(corpus: ClipSet, model: ClassifierModel) -> None:
     references = set(corpus.targets)
     unknown = sorted(references.difference(model.labels))
     if len(unknown) == len(references):

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline import audio
-from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.evaluation.result_files import (
     WORST_CLIPS,
@@ -20,7 +19,8 @@ from klaam_pipeline.evaluation.result_files import (
     unscored_rows,
     with_categories,
 )
-from klaam_pipeline.inference.label_model import to_probabilities
+from klaam_pipeline.inference.classifier_model import to_probabilities
+from klaam_pipeline.prepare.prepared_folder import decode_clip
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring.labels.metrics import LabelScores, Prediction, Results
 from klaam_pipeline.storage.outputs import write_json, write_json_lines

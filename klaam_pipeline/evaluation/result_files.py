@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from klaam_pipeline.clips.groups import find_categories
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.prepare.groups import find_categories
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring import summary
 from klaam_pipeline.scoring.error_rates import Results, Scored, Scores, Utterance

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from huggingface_hub import CardData, DatasetCardData, EvalResult, ModelCardData
 
-from klaam_pipeline.clips.groups import MAX_SHOWN, measure_groups
-from klaam_pipeline.clips.prepared_folder import Manifest
-from klaam_pipeline.clips.schema import SCHEMA
-from klaam_pipeline.clips.teachers import count_teachers
 from klaam_pipeline.corpora.hub_listing import HUB_ID
 from klaam_pipeline.hub.earlier_card import UNKNOWN_LICENSE
 from klaam_pipeline.hub.privacy import is_category, without_paths
+from klaam_pipeline.prepare.groups import MAX_SHOWN, measure_groups
+from klaam_pipeline.prepare.prepared_folder import Manifest
+from klaam_pipeline.prepare.schema import SCHEMA
+from klaam_pipeline.prepare.teachers import count_teachers
 from klaam_pipeline.segment import Rejection
 
 CARD_NAME = "README.md"

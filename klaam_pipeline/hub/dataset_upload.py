@@ -17,7 +17,6 @@ from datasets import Audio, Dataset, Features
 from huggingface_hub import CommitOperationAdd
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.clips import prepared_folder, unheard
 from klaam_pipeline.corpora.formats.parquet import PUSHED_KEY, PUSHED_VERSION, UNHEARD_KEY
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
@@ -25,6 +24,7 @@ from klaam_pipeline.hub import privacy
 from klaam_pipeline.hub.cards import CARD_NAME, dataset_card
 from klaam_pipeline.hub.earlier_card import EarlierCard
 from klaam_pipeline.hub.repository import Repository
+from klaam_pipeline.prepare import prepared_folder, unheard
 from klaam_pipeline.storage.fingerprints import checksum_file, digest_value
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _CONFIG_NAME = "default"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shard:
+class UploadShard:
     """The clips of one Parquet file in the repository."""
 
     name: str
@@ -123,13 +123,13 @@ class DatasetUpload:
         )
         return earlier.updated(card, forced_keys=("configs", "license") if self._license else ("configs",))
 
-    def _upload(self, shard: Shard, destination: Repository) -> CommitOperationAdd:
+    def _upload(self, shard: UploadShard, destination: Repository) -> CommitOperationAdd:
         with TemporaryDirectory() as scratch:
             file = Path(scratch, "shard.parquet")
             self.write_shard(shard, file)
             return destination.upload(shard.name, file)
 
-    def _plan_shards(self, split: str, clips: Dataset) -> list[Shard]:
+    def _plan_shards(self, split: str, clips: Dataset) -> list[UploadShard]:
         count = min(math.ceil(clips.data.nbytes / SHARD_BYTES), len(clips))
         # The fingerprint tells a shard of this preparation from one of another.
         fingerprint = self._manifest.fingerprint[:16]
@@ -137,7 +137,7 @@ class DatasetUpload:
         if self._edits or self._path_columns:
             fingerprint = digest_value([fingerprint, self._edits, self._path_columns])[:16]
         return [
-            Shard(
+            UploadShard(
                 name=f"data/{split}-{index:05d}-of-{count:05d}-{fingerprint}.parquet",
                 split=split,
                 clips=clips.shard(count, index),
@@ -146,7 +146,7 @@ class DatasetUpload:
             for index in range(count)
         ]
 
-    def write_shard(self, shard: Shard, file: Path) -> None:
+    def write_shard(self, shard: UploadShard, file: Path) -> None:
         # The shards record whether their audio is decoded, and the Hub's viewer plays only audio that is.
         schema = Features({**shard.clips.features, "audio": Audio(SAMPLE_RATE)}).arrow_schema
         settings: dict[str, Any] = {

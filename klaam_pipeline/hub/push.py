@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub.cards import CARD_NAME
 from klaam_pipeline.hub.dataset_upload import DatasetUpload
 from klaam_pipeline.hub.model_upload import ModelUpload, has_own_lm
 from klaam_pipeline.hub.repository import Repository
+from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.run_layout import is_finished_run, is_run
 
 _LM_WITHHELD = (

@@ -17,7 +17,7 @@ from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 from klaam_pipeline.modeling import devices, fast_path, mms_adapters, precision, pretrained
 from klaam_pipeline.modeling.ctc.vocabulary import read_token_to_id
 from klaam_pipeline.modeling.encoder import install_forward
-from klaam_pipeline.modeling.encoder_parts import TRAINABLE, WHISPER, blank_id
+from klaam_pipeline.modeling.families import TRAINABLE, WHISPER, blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.scoring.protocols import ScoringRules

@@ -4,7 +4,7 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.whisper_decoder import WhisperDecoder
 from klaam_pipeline.modeling import pretrained
-from klaam_pipeline.modeling.encoder_parts import WHISPER
+from klaam_pipeline.modeling.families import WHISPER
 
 AnyDecoder = Decoder | WhisperDecoder
 

@@ -10,7 +10,7 @@ from klaam_pipeline.audio.tracks import track_specifier
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording, as_recording
-from klaam_pipeline.inference.label_model import LabelModel, ScoredRecording, to_probabilities
+from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRecording, to_probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class Classifier:
             window_seconds=window_seconds,
             fast_path=fast_path,
         )
-        self._model = LabelModel(os.fspath(model), options)
+        self._model = ClassifierModel(os.fspath(model), options)
         self.labels = list(self._model.labels)
 
     def classify(self, audio: AudioInput, sampling_rate: int = SAMPLE_RATE) -> Classification:
@@ -131,7 +131,7 @@ class Classifier:
 
 
 def classify_each(
-    model: LabelModel, recordings: Sequence[Recording]
+    model: ClassifierModel, recordings: Sequence[Recording]
 ) -> Iterator[Classification | InputError]:
     scored_recordings = model.score_each(recording.read() for recording in recordings)
     for recording, scored in zip(recordings, scored_recordings, strict=True):

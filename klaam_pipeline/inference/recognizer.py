@@ -9,8 +9,6 @@ import numpy as np
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, files_in
 from klaam_pipeline.audio.tracks import track_specifier
-from klaam_pipeline.clips.model_pass import UnalignableError
-from klaam_pipeline.clips.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds
 from klaam_pipeline.config.options import MIN_SPOKEN_SCORE, CorpusOptions, DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alignment.aligner import Aligner
@@ -19,6 +17,8 @@ from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording
 from klaam_pipeline.inference.chunking import stream_each
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Alignment, Transcript
+from klaam_pipeline.prepare.model_pass import UnalignableError
+from klaam_pipeline.prepare.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds
 
 
 class Recognizer:

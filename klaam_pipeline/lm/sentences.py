@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from klaam_pipeline.clips import corpus, prepared_folder, summary
-from klaam_pipeline.clips.where import matching_rows, require_known_values
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.selection import Where, read_where
 from klaam_pipeline.corpora import text_files
@@ -23,6 +21,8 @@ from klaam_pipeline.corpora.splits import canonical_split, is_title
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import MAX_TEXT_BYTES, read_blocks
 from klaam_pipeline.lm import kneser_ney
+from klaam_pipeline.prepare import corpus, prepared_folder, summary
+from klaam_pipeline.prepare.where import matching_rows, require_known_values
 from klaam_pipeline.scoring.transcript_files import read_transcripts
 from klaam_pipeline.text.buckwalter import in_native_script
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import W2V_BERT
+from klaam_pipeline.modeling.families import W2V_BERT
 from klaam_pipeline.modeling.masking import mask_channels, valid_frames
 
 _MASK_CHANNELS = 10  # in one mask

@@ -13,7 +13,7 @@ from klaam_pipeline.frames import convolved_frames
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.adapter import run_adapter, without_adapter
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import (
+from klaam_pipeline.modeling.families import (
     OMNIASR,
     WHISPER,
     EncoderParts,

@@ -12,7 +12,7 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.devices import describe_device
 from klaam_pipeline.modeling.encoder import ForwardPath, set_path
-from klaam_pipeline.modeling.encoder_parts import TRAINABLE, W2V_BERT, is_classifier, parts_of
+from klaam_pipeline.modeling.families import TRAINABLE, W2V_BERT, is_classifier, parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, without_tf32, zero_key_biases

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, SequenceFeatureExtractor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.frames import convolved_frames
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, WHISPER, encoder_config
+from klaam_pipeline.modeling.families import OMNIASR, W2V_BERT, WHISPER, encoder_config
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 
 

@@ -4,7 +4,7 @@ from transformers import PreTrainedModel
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.encoder_parts import WHISPER, parts_of
+from klaam_pipeline.modeling.families import WHISPER, parts_of
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.mms_adapters import has_adapters, is_per_language
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_bidirectional_mask
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import W2V_BERT, WHISPER, EncoderParts, first_output
+from klaam_pipeline.modeling.families import W2V_BERT, WHISPER, EncoderParts, first_output
 from klaam_pipeline.modeling.masking import valid_frames
 
 

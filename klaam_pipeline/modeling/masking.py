@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.wav2vec2.modeling_wav2vec2 import _compute_mask_indices
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import encoder_config
+from klaam_pipeline.modeling.families import encoder_config
 
 
 def valid_frames(lengths: Sequence[int], width: int) -> NDArray[np.bool_]:

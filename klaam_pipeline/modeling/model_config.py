@@ -11,7 +11,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.modeling import mms_adapters, pretrained
-from klaam_pipeline.modeling.encoder_parts import (
+from klaam_pipeline.modeling.families import (
     CLASSIFIERS,
     OMNIASR,
     TRAINABLE,

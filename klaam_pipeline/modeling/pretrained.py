@@ -22,7 +22,7 @@ from transformers import (
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, WHISPER
+from klaam_pipeline.modeling.families import OMNIASR, W2V_BERT, WHISPER
 from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, has_any_file, require_model
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
 from klaam_pipeline.storage.records import require_readable_version

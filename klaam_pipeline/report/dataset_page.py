@@ -11,9 +11,9 @@ import numpy as np
 from datasets import Dataset, concatenate_datasets
 from numpy.typing import NDArray
 
-from klaam_pipeline.clips import prepared_folder
-from klaam_pipeline.clips.groups import measure_groups
-from klaam_pipeline.clips.schema import SCORE_COLUMN, has_scores
+from klaam_pipeline.prepare import prepared_folder
+from klaam_pipeline.prepare.groups import measure_groups
+from klaam_pipeline.prepare.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.report.charts import histogram
 from klaam_pipeline.segment import Rejection
 from klaam_pipeline.text.normalization import normalize

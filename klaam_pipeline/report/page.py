@@ -6,12 +6,12 @@ from typing import Any
 import jinja2
 
 from klaam_pipeline import terminal
-from klaam_pipeline.clips import prepared_folder
-from klaam_pipeline.clips.labelled_folder import is_labelled
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare import prepared_folder
+from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
 from klaam_pipeline.report import charts
 from klaam_pipeline.report.dataset_page import describe_dataset
-from klaam_pipeline.report.label_page import describe_labels
+from klaam_pipeline.report.pseudo_label_page import describe_pseudo_labels
 from klaam_pipeline.report.run_page import describe_evaluation, describe_training
 from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME, is_run
 from klaam_pipeline.scoring import summary
@@ -43,8 +43,8 @@ def _describe(folder: Path) -> tuple[str, dict[str, Any]]:
     """Return the name of the folder's template, and its variables."""
     if prepared_folder.is_prepared(folder):
         return "data.html", describe_dataset(folder)
-    if is_labelled(folder):
-        return "labelled.html", describe_labels(folder)
+    if is_pseudo_labelled(folder):
+        return "labelled.html", describe_pseudo_labels(folder)
     variables: dict[str, Any] = {}
     if is_run(folder):
         variables |= describe_training(folder)

@@ -26,7 +26,7 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
     return Path(cache_dir or HF_CACHE_HOME, "klaam_pipeline").expanduser()
 
 
-class Lease:
+class InUse:
     """Marks a folder as an entry of the cache, and as in use for as long as this object lives."""
 
     def __init__(self, folder: Path) -> None:
@@ -59,12 +59,12 @@ class Lease:
 
 
 def is_entry(folder: Path) -> bool:
-    """Tell whether a lease has marked a folder as the cache's own. A link never is."""
+    """Tell whether InUse has marked a folder as the cache's own. A link never is."""
     return bool(_ENTRY_NAME.fullmatch(folder.name)) and users_of(folder).is_dir() and not folder.is_symlink()
 
 
 def users_of(folder: Path) -> Path:
-    """Return the folder of an entry's leases. Its date is that of the last use."""
+    """Return the folder of an entry's marks of use. Its date is that of the last use."""
     return folder.parent / _USERS_FOLDER / folder.name
 
 

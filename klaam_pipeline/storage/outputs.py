@@ -27,7 +27,7 @@ _FILES_BY_RECORD = {
     run_layout.METRICS_NAME: (*run_layout.EVALUATION_NAMES, run_layout.LEADERBOARD_NAME),
     run_layout.COMPARISON_NAME: (run_layout.COMPARISON_NAME, run_layout.REPORT_NAME),
     run_layout.MANIFEST_NAME: (run_layout.REJECTED_NAME, run_layout.REPORT_NAME),
-    run_layout.LABELS_NAME: (run_layout.REJECTED_NAME, run_layout.REPORT_NAME),
+    run_layout.PSEUDO_LABELS_NAME: (run_layout.REJECTED_NAME, run_layout.REPORT_NAME),
     run_layout.LM_WEIGHTS_NAME: (run_layout.LM_WEIGHTS_NAME,),
 }
 

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedModel, TrainingArguments, get_scheduler
 
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 
 _IS_PRETRAINED = "is_pretrained"  # a key of the optimiser's groups
 

@@ -10,7 +10,7 @@ from klaam_pipeline.corpora.hub_listing import is_hub_id
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.load import run_text
 from klaam_pipeline.data.selection import text_edits
-from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streaming.clips import StreamedClips
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.lm import kneser_ney
 from klaam_pipeline.lm.held_out_text import HeldOutText

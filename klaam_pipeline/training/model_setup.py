@@ -10,7 +10,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling import fast_path
 from klaam_pipeline.modeling.devices import disable_cudnn_attention, is_out_of_memory, limit_mps_memory
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.runtime import fsdp

@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import LeftOut, describe_left_out
-from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streaming.clips import StreamedClips
 from klaam_pipeline.run_layout import REJECTED_NAME
 from klaam_pipeline.storage.outputs import write_json_lines
 from klaam_pipeline.storage.records import reporting_damage

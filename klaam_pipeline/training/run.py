@@ -21,11 +21,11 @@ from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.overlap import record_trained
 from klaam_pipeline.data.plan import longest_seconds, make_schedule, summarize
 from klaam_pipeline.data.run_size import RunSize
-from klaam_pipeline.data.streamed.windows import Screening, require_cache_space
+from klaam_pipeline.data.streaming.windows import Screening, require_cache_space
 from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.model_facts import describe_model
 from klaam_pipeline.storage.cache import cache_folder

@@ -84,9 +84,9 @@ def write_start_files(
 def keep_cached_corpora(folder: Path, corpora: Iterable[ClipSet]) -> None:
     """Keep the corpora that exist only in the cache, as the copy of a Dataset does, until the run ends."""
     for corpus in corpora:
-        for lease in corpus.leases:
-            if isinstance(corpus.location, Path) and lease.folder == corpus.location.resolve():
-                lease.keep_for(folder)
+        for mark in corpus.in_use:
+            if isinstance(corpus.location, Path) and mark.folder == corpus.location.resolve():
+                mark.keep_for(folder)
 
 
 def save_model(folder: Path, trainer: SpeechTrainer, recipe: Recipe) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from klaam_pipeline import audio, build_dataset
 from klaam_pipeline.audio import AudioError
-from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.prepare import prepared_folder
 from tests.making import encode, pitch, recording, tone, write, write_rows
 
 RATE = 16_000

@@ -13,8 +13,8 @@ from klaam_pipeline.data import dev as dev_module
 from klaam_pipeline.data.in_memory import make_recipe_with_datasets
 from klaam_pipeline.data.load import load_data, load_evaluation, run_text
 from klaam_pipeline.data.plan import make_schedule
-from klaam_pipeline.data.streamed import held_out
-from klaam_pipeline.data.streamed.windows import Screening
+from klaam_pipeline.data.streaming import held_out
+from klaam_pipeline.data.streaming.windows import Screening
 from klaam_pipeline.errors import InputError
 from tests.making import LETTERS, noise, read_rows, recording, sentence, write, write_rows
 from tests.streaming.shards import LAYOUTS, make_clips, write_shards

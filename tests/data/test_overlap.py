@@ -12,9 +12,9 @@ from datasets import Dataset
 
 import klaam_pipeline as kp
 from klaam_pipeline import audio
-from klaam_pipeline.clips.prepared_folder import FINGERPRINTS_NAME
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data, run_text
+from klaam_pipeline.prepare.prepared_folder import FINGERPRINTS_NAME
 from klaam_pipeline.training.lm_text import LMText
 from tests.making import (
     TALK,

@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 from klaam_pipeline import build_dataset
-from klaam_pipeline.clips import corpus
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
+from klaam_pipeline.prepare import corpus
 from klaam_pipeline.storage.cache import users_of
 from tests.making import recording, spelling_corpus, tone, write, write_rows
 

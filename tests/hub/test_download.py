@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import constants
 
 from klaam_pipeline import InputError, build_dataset
-from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.hub import dataset_upload
+from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.storage import disk_space
 from tests.hub.server import Repo
 from tests.making import spelling_corpus

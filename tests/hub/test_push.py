@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from klaam_pipeline import build_dataset
-from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.prepare import prepared_folder
 from tests.hub.server import TOKEN, Hub, Repo
 from tests.making import recording, run_process, spelling_corpus, tone, write
 

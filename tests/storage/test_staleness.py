@@ -43,7 +43,7 @@ def test_a_replaced_shard_is_fetched_again(tmp_path, one_step):
 
 @pytest.mark.parametrize("change", [{"seed": 99}, {"seed": 2, "text": "بابا"}, None])
 def test_a_streamed_run_resumes_only_on_the_same_shards(tmp_path, one_step, monkeypatch, change):
-    monkeypatch.setattr("klaam_pipeline.data.streamed.opening._MAX_SAMPLE_BLOCKS", 1)
+    monkeypatch.setattr("klaam_pipeline.data.streaming.opening._MAX_SAMPLE_BLOCKS", 1)
     shards = [write_shard(tmp_path / f"shards/train-{number}.tar", number) for number in range(4)]
     code, _, logged = one_step(shards[0].parent, "--streaming", "--max_seconds=2")
     assert code == 0, logged
@@ -116,7 +116,7 @@ def test_a_recording_that_could_not_be_read_is_tried_again(tmp_path, labelled, m
         yield
 
     with monkeypatch.context() as patch:  # root may read any file
-        patch.setattr("klaam_pipeline.labeling.results.checksum_file", refuse)
+        patch.setattr("klaam_pipeline.pseudo_labels.results.checksum_file", refuse)
         patch.setattr(audio, "stream", fail)
         assert labelled() == []
     assert labelled()

@@ -1,6 +1,6 @@
 import os
 
-from klaam_pipeline.streaming.cache import BlockCache
+from klaam_pipeline.data.streaming.cache import BlockCache
 from tests.making import write
 
 

@@ -200,7 +200,7 @@ def test_compressed_tars(flags, tmp_path):
 
 
 def test_the_vocabulary_of_shards_without_lengths(flags, monkeypatch, tmp_path):
-    monkeypatch.setattr("klaam_pipeline.data.streamed.opening._SAMPLE_CLIPS", 1)
+    monkeypatch.setattr("klaam_pipeline.data.streaming.opening._SAMPLE_CLIPS", 1)
     clips = [*CLIPS[:23], CLIPS[23] | {"text": "ظ"}]
     for name, layout, more in [
         ("column", "parquet_without_lengths", []),

@@ -57,7 +57,7 @@ def _describe_wait(func, args, kwargs, from_gpu, target):
     return None
 
 
-def _ctc_loss(log_probabilities, labels, frames, label_counts, *_):
+def _ctc_loss(log_probabilities, labels, frames, token_counts, *_):
     assert labels.device == log_probabilities.device
     assert isinstance(frames, list), "lengths on the device would be copied back"
     return log_probabilities.new_empty(len(frames)), log_probabilities.new_empty(len(frames), 1, 1)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from klaam_pipeline.clips import prepared_folder
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.errors import DivergenceError, OutOfMemoryError
+from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from klaam_pipeline.training.runtime import host_memory
 from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
@@ -116,7 +116,7 @@ def test_the_worst_batch_shapes_follow_the_clips_and_the_limits(
     batch_seconds, max_clips, is_training, shapes
 ):
     lengths = np.array([1.0] * 12 + [15.0] * 3 + [20.0])
-    workload = Workload(lengths=lengths, max_labels=9, max_clips=max_clips, is_training=is_training)
+    workload = Workload(lengths=lengths, max_tokens=9, max_clips=max_clips, is_training=is_training)
     assert workload.worst_shapes(batch_seconds) == shapes
 
 

@@ -7,8 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import Samples
-from klaam_pipeline.clips.model_pass import Piece, UnalignableError
-from klaam_pipeline.clips.slicing import Bounds
 from klaam_pipeline.config.options import MIN_SPOKEN_SCORE
 from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alignment.forced_alignment import alignment_score, forced_align, frames_needed
@@ -18,6 +16,8 @@ from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
 from klaam_pipeline.inference.transcript import AlignedUtterance, Alignment
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.pauses import Words, pause_spans, split_to_length, split_where
+from klaam_pipeline.prepare.model_pass import Piece, UnalignableError
+from klaam_pipeline.prepare.slicing import Bounds
 from klaam_pipeline.text.normalization import normalize
 from klaam_pipeline.text.tags import TAG
 

@@ -3,7 +3,7 @@
 from transformers import PreTrainedConfig, PreTrainedModel, Wav2Vec2Config, Wav2Vec2ForSequenceClassification
 
 from klaam_pipeline.modeling import pretrained
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 
 _SHARED_KEYS = (
     "activation_dropout", "attention_dropout", "conv_bias", "conv_dim", "conv_kernel", "conv_stride",

@@ -18,7 +18,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.modeling.classification import omniasr, whisper
 from klaam_pipeline.modeling.encoder import install_forward
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, WHISPER
+from klaam_pipeline.modeling.families import OMNIASR, WHISPER
 from klaam_pipeline.modeling.freezing import freeze
 from klaam_pipeline.modeling.missing_weights import initialize_missing_weights
 from klaam_pipeline.modeling.model_config import configure

@@ -121,7 +121,7 @@ class CTCCollator:
         self._warn_of_unknown_characters(normalized)
         token_ids = [encode(text, self._character_to_id) for text in normalized]
         longest = max(map(len, token_ids))
-        return pad_labels(token_ids, width=max(longest, 1))  # the model raises on labels with no column
+        return pad_token_ids(token_ids, width=max(longest, 1))  # the model raises on labels with no column
 
     def _warn_of_unknown_characters(self, texts: list[str]) -> None:
         characters = set("".join(texts)) - {" "}
@@ -136,7 +136,7 @@ class CTCCollator:
         )
 
 
-def pad_labels(token_ids: Sequence[Sequence[int]], width: int) -> Tensor:
+def pad_token_ids(token_ids: Sequence[Sequence[int]], width: int) -> Tensor:
     """Return the labels as (clips, width), padded with the value that the CTC loss ignores."""
     labels = np.full((len(token_ids), width), IGNORED_LABEL, np.int64)
     for padded, clip_ids in zip(labels, token_ids, strict=True):

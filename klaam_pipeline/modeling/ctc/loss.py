@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from klaam_pipeline.modeling.encoder_parts import blank_id
+from klaam_pipeline.modeling.families import blank_id
 
 _DEVICES_WITHOUT_CTC = ("mps",)  # torch 2.11 has no kernel for a Mac's GPU
 
 
 def clip_losses(
-    logits: Tensor, frames: list[int], labels: Tensor, label_counts: list[int], config: PreTrainedConfig
+    logits: Tensor, frames: list[int], labels: Tensor, token_counts: list[int], config: PreTrainedConfig
 ) -> Tensor:
     """Return each clip's CTC loss. transformers gives only their sum, which hides the clip at fault.
 
@@ -21,7 +21,7 @@ def clip_losses(
         logits.log_softmax(-1, dtype=torch.float32).transpose(0, 1).to(device),
         labels.clamp(min=0).to(device),
         frames,  # type: ignore[arg-type]
-        label_counts,  # type: ignore[arg-type]
+        token_counts,  # type: ignore[arg-type]
         blank=blank_id(config),
         reduction="none",
         zero_infinity=config.ctc_zero_infinity,

@@ -22,7 +22,7 @@ from klaam_pipeline.modeling import mms_adapters, pretrained
 from klaam_pipeline.modeling.ctc.head_init import copy_nearest_weights
 from klaam_pipeline.modeling.ctc.vocabulary import BLANK, SCRIPTS, make_tokenizer, read_token_to_id
 from klaam_pipeline.modeling.encoder import install_forward
-from klaam_pipeline.modeling.encoder_parts import OMNIASR, W2V_BERT, blank_id, parts_of
+from klaam_pipeline.modeling.families import OMNIASR, W2V_BERT, blank_id, parts_of
 from klaam_pipeline.modeling.freezing import freeze
 from klaam_pipeline.modeling.missing_weights import initialize_missing_weights
 from klaam_pipeline.modeling.model_config import configure

@@ -16,7 +16,7 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
 )
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import W2V_BERT, EncoderParts, first_output, parts_of
+from klaam_pipeline.modeling.families import W2V_BERT, EncoderParts, first_output, parts_of
 from klaam_pipeline.modeling.fast.conformer import ChannelsLastConvolution, RelativeKeyAttention
 from klaam_pipeline.modeling.fast.cpu_dropout import Dropout
 from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder, Stage

@@ -9,9 +9,9 @@ from accelerate.utils import gather_object
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import (
-    LABELS_NAME,
     MANIFEST_NAME,
     MODEL_CONFIG_NAME,
+    PSEUDO_LABELS_NAME,
     RECORD_NAME,
     REJECTED_NAME,
     RESULTS_NAME,
@@ -46,7 +46,7 @@ def require_run_folder(folder: Path, recipe: Recipe) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file; give a folder as output_dir")
     if not _has_record(folder):
-        if (folder / MANIFEST_NAME).exists() or (folder / LABELS_NAME).exists():
+        if (folder / MANIFEST_NAME).exists() or (folder / PSEUDO_LABELS_NAME).exists():
             raise InputError(f"{folder}: holds a corpus; give the run a folder of its own as output_dir")
         has_run = find_checkpoints(folder) or (is_run(folder) and (folder / MODEL_CONFIG_NAME).exists())
         if has_run and not recipe.overwrite_output_dir:

@@ -16,10 +16,10 @@ from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.selection import text_edits
-from klaam_pipeline.data.streamed.clips import StreamedClips
+from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.streaming.shards import digest_shards
 from klaam_pipeline.data.texts import iterate
 from klaam_pipeline.storage.fingerprints import digest_bytes
-from klaam_pipeline.streaming.shards import digest_shards
 from klaam_pipeline.text.corrections import RULES_VERSION, is_affected
 from klaam_pipeline.training.loader.augmentation import Augmentation
 from klaam_pipeline.training.runtime import fsdp

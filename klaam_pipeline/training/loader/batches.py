@@ -16,8 +16,8 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import LeftOut
 from klaam_pipeline.data.joining import max_joined_seconds
 from klaam_pipeline.data.plan import AnySchedule
-from klaam_pipeline.data.streamed.clips import StreamedClips
-from klaam_pipeline.data.streamed.windows import measured_place
+from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.streaming.windows import measured_place
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.schedule import PlannedBatch
@@ -138,7 +138,7 @@ class Batches(Dataset[Batch]):
             clips=clips,
             corpora=self._corpus_numbers(planned.rows),
             seconds=samples / audio.SAMPLE_RATE,
-            labels=np.array(batch["label_counts"][: len(rngs)], np.int64),
+            labels=np.array(batch["token_counts"][: len(rngs)], np.int64),
             unalignable=np.array(batch["unalignable"][: len(rngs)], bool),
             rejected=rejected,
             bookmark=planned.bookmark if isinstance(planned, StreamedBatch) else None,

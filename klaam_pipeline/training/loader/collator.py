@@ -12,7 +12,7 @@ from klaam_pipeline.audio import Samples
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.training.loader.layer_cache import STORED_DTYPE
 
-# The tensors are features, labels and any time_mask. lengths, label_counts, unalignable and CTC's frames are
+# The tensors are features, labels and any time_mask. lengths, token_counts, unalignable and CTC's frames are
 # lists, which stay on the host. With first_layer above 0, the features are cached frames.
 Batch = dict[str, Any]
 

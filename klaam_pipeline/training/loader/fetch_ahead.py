@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from klaam_pipeline.data.streaming.blocks import BlockStore
+from klaam_pipeline.data.streaming.corpus import FETCH_THREADS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.sampling.streamed import StreamedBatch
-from klaam_pipeline.streaming.blocks import BlockStore
-from klaam_pipeline.streaming.corpus import FETCH_THREADS
 from klaam_pipeline.training.loader.workers import START_METHOD, hiding_main_script
 
 _POLL_SECONDS = 0.2

@@ -28,12 +28,12 @@ from klaam_pipeline.modeling.devices import (
     upload,
 )
 from klaam_pipeline.modeling.encoder import lower_layers_output
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, rounded_matrices
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Rows
 from klaam_pipeline.storage import disk_space, locks
-from klaam_pipeline.storage.cache import Lease, is_intact, is_sealed, seal
+from klaam_pipeline.storage.cache import InUse, is_intact, is_sealed, seal
 from klaam_pipeline.training.loader.readers import StoredAudio
 from klaam_pipeline.training.tensor_files import write_tensors
 
@@ -59,7 +59,7 @@ class CachedFrames:
 
     files: dict[int, list[Path]]  # by depth, which is the number of layers
     first_rows: Rows  # of each file
-    leases: list[Lease]  # of their folders
+    in_use: list[InUse]  # of their folders
 
     def read(self, row: int, depth: int) -> Tensor:
         """Return one clip's (frames, hidden size)."""
@@ -76,7 +76,7 @@ class CachedFrames:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Shard:
+class _LayerShard:
     """Consecutive clips of one corpus, which have a file at each depth."""
 
     files: dict[int, Path]
@@ -126,7 +126,7 @@ class LayerCache:
         self._depths = sorted(depths)
         self._dtype = dtype
         self._folders = {depth: root / f"layers-{self._digest_model(depth)}" for depth in self._depths}
-        self._leases = [Lease(folder) for folder in self._folders.values()]
+        self._in_use = [InUse(folder) for folder in self._folders.values()]
         self._layers = " and ".join(map(str, self._depths))  # for messages
 
     def fill(self, groups: Sequence[Sequence[ClipSet]]) -> list[CachedFrames]:
@@ -143,14 +143,14 @@ class LayerCache:
             logger.info("The output of the lowest %s layers is cached in %s", self._layers, folders)
         return [self._reader(shards) for shards in shard_groups]
 
-    def _plan_shards(self, corpora: Sequence[ClipSet]) -> list[_Shard]:
+    def _plan_shards(self, corpora: Sequence[ClipSet]) -> list[_LayerShard]:
         return [shard for corpus in corpora for shard in self._split_corpus(corpus.in_windows())]
 
-    def _reader(self, shards: list[_Shard]) -> CachedFrames:
+    def _reader(self, shards: list[_LayerShard]) -> CachedFrames:
         sizes = [len(shard.rows) for shard in shards]
         first_rows = np.cumsum([0, *sizes])[:-1]
         files = {depth: [shard.files[depth] for shard in shards] for depth in self._depths}
-        return CachedFrames(leases=self._leases, files=files, first_rows=first_rows)
+        return CachedFrames(in_use=self._in_use, files=files, first_rows=first_rows)
 
     def _digest_model(self, depth: int) -> str:
         """Return a hash of everything that decides the frozen layers' output, except the audio."""
@@ -165,7 +165,7 @@ class LayerCache:
                 digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
-    def _split_corpus(self, corpus: ClipSet) -> Iterator[_Shard]:
+    def _split_corpus(self, corpus: ClipSet) -> Iterator[_LayerShard]:
         """Yield the corpus's shards.
 
         A clip's hash decides whether it ends a shard, so adding or dropping a clip changes few shards.
@@ -179,11 +179,11 @@ class LayerCache:
             if is_boundary or end - start == _MAX_SHARD_CLIPS or end == len(corpus.seconds):
                 name = f"{shard_hash.hexdigest()[:32]}.safetensors"
                 files = {depth: folder / name for depth, folder in self._folders.items()}
-                yield _Shard(files=files, corpus=corpus, audio=stored, rows=range(start, end))
+                yield _LayerShard(files=files, corpus=corpus, audio=stored, rows=range(start, end))
                 start = end
                 shard_hash = hashlib.sha256()
 
-    def _require_space(self, shards: list[_Shard]) -> None:
+    def _require_space(self, shards: list[_LayerShard]) -> None:
         """Refuse to start unless the disk has room for `shards`."""
         seconds = np.concatenate([shard.seconds for shard in shards])
         frames = self._featurizer.count_encoder_frames(np.rint(seconds * audio.SAMPLE_RATE))
@@ -200,7 +200,7 @@ class LayerCache:
         advice = "give another cache_dir, or --no_cache_frozen_layers"
         disk_space.require(self._folders[self._depths[-1]], needed, task, advice, is_slow=True)
 
-    def _compute_all(self, shards: list[_Shard]) -> None:
+    def _compute_all(self, shards: list[_LayerShard]) -> None:
         """Compute the shards that no other process has locked, and then wait for the locked ones."""
         with terminal.progress_bar() as progress:
             task = progress.add_task("Caching frozen layers", total=sum(len(shard.rows) for shard in shards))
@@ -212,9 +212,9 @@ class LayerCache:
                         self._write(shard, self._compute(shard, self._load(shard)))
             progress.update(task, completed=sum(len(shard.rows) for shard in shards))
 
-    def _compute_unlocked(self, shards: list[_Shard]) -> Iterator[_Shard]:
+    def _compute_unlocked(self, shards: list[_LayerShard]) -> Iterator[_LayerShard]:
         """Yield each shard as it is computed. Threads load the next shards, and write the one before."""
-        claimed: deque[tuple[_Shard, locks.Lock]] = deque()  # the shards that are being loaded
+        claimed: deque[tuple[_LayerShard, locks.Lock]] = deque()  # the shards that are being loaded
 
         def claim_and_load() -> Iterator[Iterator[_Input]]:
             for shard in shards:
@@ -244,7 +244,7 @@ class LayerCache:
             if writing:
                 writing.result()
 
-    def _load(self, shard: _Shard) -> Iterator[_Input]:
+    def _load(self, shard: _LayerShard) -> Iterator[_Input]:
         """Decode a shard's clips, and yield their features in batches."""
         featurizer = self._featurizer
         corpus = shard.corpus
@@ -259,7 +259,7 @@ class LayerCache:
             yield _Input(indices=indices, features=features, lengths=lengths, frames=frames)
 
     @torch.no_grad()
-    def _compute(self, shard: _Shard, inputs: Iterable[_Input]) -> dict[int, dict[str, Tensor]]:
+    def _compute(self, shard: _LayerShard, inputs: Iterable[_Input]) -> dict[int, dict[str, Tensor]]:
         """Return each clip's output by depth and by its name in the file. They stay on the device."""
         model = self._model.eval()
         outputs: dict[int, dict[str, Tensor]] = {depth: {} for depth in self._depths}
@@ -280,7 +280,7 @@ class LayerCache:
                 ) from error
         return outputs
 
-    def _write(self, shard: _Shard, outputs: dict[int, dict[str, Tensor]]) -> None:
+    def _write(self, shard: _LayerShard, outputs: dict[int, dict[str, Tensor]]) -> None:
         """Copy a shard's outputs to the host, and write its files."""
         for depth, on_device in outputs.items():
             on_host = {name: clip.cpu() for name, clip in on_device.items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from klaam_pipeline import audio
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.storage.cache import Lease, compute_once
+from klaam_pipeline.storage.cache import InUse, compute_once
 from klaam_pipeline.storage.fingerprints import digest_bytes, file_state
 
 _STORED_DTYPE = np.dtype("<f2")  # it keeps the faint tail of an impulse response, in half the space
@@ -26,7 +26,7 @@ class NoiseBank:
         listing = [(file.relative_to(folder).as_posix(), file.stat().st_size) for file in files]
         self.fingerprint = _digest(listing)  # the same for a copy of the folder
         entry = cache / f"sounds-{_digest([listing, channel, list(map(file_state, files))])}"
-        self._lease = Lease(entry)
+        self._in_use = InUse(entry)
         self._file = entry / "samples.f16"
         compute_once(self._file, partial(_write_bank, files, channel))
         lengths_start = self._file.stat().st_size - len(files) * _LENGTH_DTYPE.itemsize

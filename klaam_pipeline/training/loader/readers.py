@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from klaam_pipeline.audio import Samples
-from klaam_pipeline.clips.prepared_folder import decode_clip
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import LeftOut
 from klaam_pipeline.data.selection import target_of
-from klaam_pipeline.data.streamed.clips import StreamedClips
-from klaam_pipeline.data.streamed.windows import measured_place
+from klaam_pipeline.data.streaming.blocks import CachedBlock
+from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.streaming.windows import measured_place
+from klaam_pipeline.prepare.prepared_folder import decode_clip
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.segment import Rejection
-from klaam_pipeline.streaming.blocks import CachedBlock
 
 _DECODED_COLUMNS = ("id", "corpus", "recording", "start", "end", "seconds", "text")
 

@@ -14,7 +14,7 @@ from klaam_pipeline.config.stages import Stages
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.plan import longest_seconds
 from klaam_pipeline.errors import OutOfMemoryError
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.sampling.bucketing import require_room
 from klaam_pipeline.training.runtime.memory_probe import MemoryProbe, Workload
 from klaam_pipeline.training.tasks.task import Task

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.training_args import ParallelMode
 
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from transformers import TrainingArguments
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.masking import masks_time
 from klaam_pipeline.modeling.precision import computing_in
 from klaam_pipeline.sampling.bucketing import Lengths
@@ -33,7 +33,7 @@ class Workload:
     """The clips that will be batched, for training or for evaluation."""
 
     lengths: Lengths  # in seconds, sorted
-    max_labels: int
+    max_tokens: int
     max_clips: int | None
     is_training: bool
     cached_layers: int = 0
@@ -56,7 +56,7 @@ class Workload:
         seconds.sort()
         return cls(
             lengths=seconds / min(slowest_speed, 1),
-            max_labels=max(len(text) for corpus in corpora for text in corpus.targets),
+            max_tokens=max(len(text) for corpus in corpora for text in corpus.targets),
             max_clips=max_clips,
             is_training=is_training,
             cached_layers=cached_layers,
@@ -167,7 +167,7 @@ class MemoryProbe:
         longest = round(seconds * SAMPLE_RATE)
         frames = int(self._collate.featurizer.count_frames(longest))
         sample_counts = [longest] * clips
-        texts = ["a" * min(workload.max_labels, frames)] * clips
+        texts = ["a" * min(workload.max_tokens, frames)] * clips
         if clips > 1:  # padding may call for a costlier attention kernel
             sample_counts[1] = longest * 9 // 10
             texts[1] = "a"

@@ -42,7 +42,7 @@ class LabelCollator(Collator):
     def encode(self, samples: Sequence[int], targets: Sequence[str]) -> Batch:
         return {
             "labels": torch.tensor([self._label_ids.get(label, 0) for label in targets]),
-            "label_counts": [1] * len(targets),
+            "token_counts": [1] * len(targets),
             "unalignable": [False] * len(targets),
         }
 

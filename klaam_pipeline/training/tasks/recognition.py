@@ -17,12 +17,12 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.result_files import describe_unscored, utterances_of, write_evaluation
 from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.inference.alphabet import Alphabet
-from klaam_pipeline.modeling.ctc.collator import pad_labels
+from klaam_pipeline.modeling.ctc.collator import pad_token_ids
 from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint, save_processor
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, encode, read_token_to_id
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.encoder_parts import blank_id
+from klaam_pipeline.modeling.families import blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.scoring.error_rates import Scores
@@ -47,8 +47,8 @@ class TextCollator(Collator):
         frames = np.maximum(self.featurizer.count_frames(samples), 1).tolist()
         return {
             "frames": frames,
-            "labels": pad_labels(token_ids, width),
-            "label_counts": [len(text) for text in targets],
+            "labels": pad_token_ids(token_ids, width),
+            "token_counts": [len(text) for text in targets],
             "unalignable": [
                 count < ctc_frames_needed(text) for text, count in zip(targets, frames, strict=True)
             ],
@@ -100,7 +100,7 @@ class Recognition(Task):
         return list(vocabulary)
 
     def losses(self, logits: Tensor, batch: Batch) -> Tensor:
-        return clip_losses(logits, batch["frames"], batch["labels"], batch["label_counts"], self.model.config)
+        return clip_losses(logits, batch["frames"], batch["labels"], batch["token_counts"], self.model.config)
 
     def failures(self, logits: Tensor, batch: Batch) -> Tensor:
         """Mark the clips for which the model emits only blanks."""

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from klaam_pipeline import audio, build_dataset
-from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.segment import Word
 from tests.corpora.reading import read
 from tests.making import recording, tone, write, write_rows, write_tar

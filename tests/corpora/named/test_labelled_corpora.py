@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from klaam_pipeline import InputError
-from klaam_pipeline.clips import corpus
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.prepare import corpus
 from tests import miniatures
 from tests.making import recording, tone, write
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from klaam_pipeline import build_dataset
-from klaam_pipeline.clips import prepared_folder
+from klaam_pipeline.prepare import prepared_folder
 from tests import miniatures
 from tests.corpora.reading import read
 from tests.making import write

@@ -9,7 +9,7 @@ from klaam_pipeline import audio
 from klaam_pipeline.config.training_arguments import other_names
 from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.encoder import ForwardPath, install_forward, set_path
-from klaam_pipeline.modeling.encoder_parts import parts_of
+from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.fast import encoder, onednn_linear, packed_attention
 from klaam_pipeline.modeling.fast.cpu_dropout import dropout
 from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder

@@ -1,1 +1,0 @@
-"""Runs, evaluations and hypothesis files, side by side."""

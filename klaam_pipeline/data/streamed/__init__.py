@@ -1,1 +1,0 @@
-"""Streamed corpora, as a recipe selects from them and a schedule draws on them."""

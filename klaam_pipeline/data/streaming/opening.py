@@ -1,0 +1,162 @@
+"""Opening a recipe's corpus for streaming."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.selection import Condition, read_where
+from klaam_pipeline.data.selection import read_targets
+from klaam_pipeline.data.streaming.cache import BlockCache
+from klaam_pipeline.data.streaming.clips import StreamedClips, Unmeasured
+from klaam_pipeline.data.streaming.corpus import open_corpus
+from klaam_pipeline.data.streaming.index import content_key
+from klaam_pipeline.data.streaming.shards import find_shards
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare import summary
+from klaam_pipeline.prepare.max_hours import sample_order
+from klaam_pipeline.prepare.where import matching_rows, meets_all, require_known_values
+from klaam_pipeline.sampling.bucketing import Rows
+from klaam_pipeline.segment import Rejection
+from klaam_pipeline.storage.cache import BLOCKS_FOLDER, InUse, cache_folder
+
+logger = logging.getLogger(__name__)
+
+_BLOCKS_SHARE = 0.9  # of stream_cache_gb; the rest is for the indexes, and for sizes that were underestimated
+_SAMPLE_CLIPS = 1_000
+_MAX_SAMPLE_BLOCKS = 32
+_SPARE_FOR_DEV = 0.5  # of max_train_samples, which must still be met once dev is held out
+
+
+def open_streamed(
+    location: Path | str, entry: CorpusEntry, options: CorpusOptions, splits: Sequence[str], recipe: Recipe
+) -> StreamedClips:
+    """Return a corpus's clips without their targets, or a sample of them if their lengths are not known."""
+    root = cache_folder(recipe.cache_dir)
+    folder = root / f"{Path(location).name}-index-{content_key(str(location))[:16]}"
+    in_use = (InUse(folder), InUse(root / BLOCKS_FOLDER))
+    cache = BlockCache(root / BLOCKS_FOLDER, int(recipe.stream_cache_gb * 1e9 * _BLOCKS_SHARE))
+    shards = open_corpus(find_shards(location, options, splits), options, folder, cache)
+    if not shards.store.blocks:
+        raise _no_clips_error(location, shards.rejections)
+    corpus = StreamedClips(
+        name=entry.name,
+        location=location,
+        seconds=shards.table["seconds"].to_numpy(),
+        targets=[],
+        all_columns=shards.table.drop_columns("audio"),
+        bounds=shards.bounds,
+        crop_seconds=recipe.window_seconds,
+        probability=entry.probability,
+        in_use=in_use,
+        shards=shards,
+        entry=entry,
+        scratch=folder,
+        addresses=shards.table["audio"],
+        blocks=np.arange(len(shards.store.blocks)),
+        first_rows=shards.first_rows,
+    )
+    if shards.rejections:
+        count = len(shards.rejections)
+        logger.warning("%s: rejected rows: %d\n%s", entry.name, count, summary.by_reason(shards.rejections))
+    if shards.store.measures:
+        _require_measurable(entry, recipe)
+        return _sample(corpus, options.max_hours, recipe)
+    if options.max_hours and corpus.seconds.sum() > options.max_hours * 3600:
+        return _first_hours(corpus, options.max_hours)
+    return corpus
+
+
+def _first_hours(corpus: StreamedClips, hours: float) -> StreamedClips:
+    """Return the clips that first add up to `hours`, with the shards in the order of a sample."""
+    block_ranks = np.argsort(in_sample_order(corpus, corpus.blocks))
+    order = np.repeat(block_ranks, np.diff(corpus.first_rows)).argsort(kind="stable")
+    enough = np.searchsorted(corpus.seconds[order].cumsum(), hours * 3600) + 1
+    return corpus.select(np.sort(order[:enough]))
+
+
+def in_sample_order(corpus: StreamedClips, blocks: Rows) -> list[int]:
+    """Return blocks with their shards shuffled alike on every machine."""
+    all_blocks = corpus.shards.store.blocks
+    return sorted(blocks.tolist(), key=lambda block: (sample_order(all_blocks[block].shard.name), block))
+
+
+def _require_measurable(entry: CorpusEntry, recipe: Recipe) -> None:
+    cause = f"{entry.name}: its shards give no clip lengths apart from their audio"
+    if recipe.training_arguments["max_steps"] <= 0:
+        raise InputError(f"{cause}, so an epoch's length is not known; set max_steps")
+    if entry.balance_by or recipe.balance_by:
+        raise InputError(
+            f"{cause}, which balance_by needs; list it once for each value, with where and probability"
+        )
+    if recipe.min_char_count and not recipe.classifies:
+        raise InputError(f"{cause}, which min_char_count needs; remove that, or prepare and push the corpus")
+
+
+def _sample(corpus: StreamedClips, max_hours: float | None, recipe: Recipe) -> StreamedClips:
+    """Measure a few blocks. They stand for the corpus in the plan and in the out-of-memory check."""
+    conditions = read_where(corpus.entry.where) + read_where(recipe.where)
+    listed = _listed_matches(corpus, conditions)
+    blocks = corpus.blocks if listed is None else corpus.blocks[np.diff(listed.block_edges()) > 0]
+    limit = recipe.max_train_samples
+    if limit and recipe.finds_dev:
+        limit += math.ceil(limit * _SPARE_FOR_DEV)
+    shuffled = sorted(blocks.tolist(), key=lambda block: sample_order(str(block)))
+    order = in_sample_order(corpus, blocks) if max_hours else shuffled
+
+    tables: list[pa.Table] = []
+    rejections: list[Rejection] = []
+    matches = 0
+    seconds = 0.0
+    for block in order if limit else order[:_MAX_SAMPLE_BLOCKS]:
+        (table,), block_rejections = corpus.shards.measure([block])
+        tables.append(table)
+        rejections += block_rejections
+        if {condition.column for condition in conditions} <= set(table.column_names):
+            matches += int(meets_all(table, conditions, corpus.name).sum())
+        seconds += table["seconds"].to_numpy().sum()
+        if matches >= (limit or _SAMPLE_CLIPS) or seconds >= 3600 * (max_hours or math.inf):
+            break
+    sample = corpus.with_blocks(order[: len(tables)], tables)
+    if not sample.seconds.any():
+        raise _no_clips_error(corpus.location, rejections)
+    if limit:  # the sample is then all that is trained on
+        return replace(
+            sample, shards=replace(sample.shards, rejections=[*sample.shards.rejections, *rejections])
+        )
+
+    sizes = np.cumsum([corpus.shards.store.blocks[block].size for block in order])
+    sample_size = sizes[len(tables) - 1]
+    if max_hours:
+        hours = sizes / sample_size * seconds / 3600
+        order = order[: int(np.searchsorted(hours, max_hours)) + 1]
+    unmeasured = Unmeasured(
+        blocks=np.sort(order),
+        scale=float(sizes[len(order) - 1] / sample_size),
+        targets=None if listed is None else read_targets(listed, corpus.entry, recipe),
+        target_ids=None if listed is None else listed.array("id"),
+    )
+    return replace(sample, unmeasured=unmeasured)
+
+
+def _listed_matches(corpus: StreamedClips, conditions: Sequence[Condition]) -> StreamedClips | None:
+    """Return the rows that may match, going by the light columns, or None if those lie among the audio."""
+    if not len(corpus.all_columns):
+        return None
+    known = [condition for condition in conditions if condition.column not in ("seconds", "end")]
+    if not meets_all(corpus.all_columns, known, corpus.name).any():
+        require_known_values([corpus.all_columns], known, corpus.name)
+    return corpus.select(matching_rows(corpus.all_columns, known, corpus.name))
+
+
+def _no_clips_error(location: object, rejections: Sequence[Rejection]) -> InputError:
+    reasons = (
+        f"\n{summary.by_reason(rejections)}" if rejections else "; check that its shards hold audio and text"
+    )
+    return InputError(f"{location}: no row could be made into a clip{reasons}")

@@ -1,0 +1,200 @@
+"""Dividing a run's corpora into blocks for its schedule, and measuring a window of them as it comes up."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from klaam_pipeline import terminal
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.selection import read_where
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.filters import LeftOut, find_faults, list_left_out, with_max_speeds
+from klaam_pipeline.data.selection import target_of
+from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.text_filters import FrameCounter
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.frames import wav2vec2_frames
+from klaam_pipeline.prepare.where import meets_all
+from klaam_pipeline.sampling.bucketing import Lengths, Rows
+from klaam_pipeline.sampling.label_mixing import Labels
+from klaam_pipeline.sampling.streamed import BlockedCorpus, Clips
+from klaam_pipeline.storage import disk_space
+
+logger = logging.getLogger(__name__)
+
+# The cache holds the last window, the present one and the next, and has some room to spare.
+_WINDOWS_IN_CACHE = 4
+# More would lower the padding only a little, and delay the first step.
+_WINDOW_CLIPS = 12_800
+_MIN_WINDOW_BLOCKS = 128  # where they fit, however many clips they hold: a block may be a single speaker
+_MEASURED_WINDOW_BYTES = 2**29
+
+# A clip that is measured during the run has no row yet. Its number holds its corpus, block and place.
+_CORPUS_SHIFT = 48
+_BLOCK_SHIFT = 24
+
+
+def measured_place(row: int) -> tuple[int, int, int] | None:
+    """Return the corpus, the block and the place in it of a measured clip, and None for any other row."""
+    corpus, rest = divmod(row, 1 << _CORPUS_SHIFT)
+    return (corpus - 1, *divmod(rest, 1 << _BLOCK_SHIFT)) if corpus else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Screening:
+    """What a clip that is measured during the run is checked against, and the clips that failed."""
+
+    count_frames: FrameCounter = wav2vec2_frames
+    outputs: Sequence[str] = ()  # the model's tokens or labels
+    left_out: list[LeftOut] = field(default_factory=list)
+
+
+def block_corpora(
+    corpora: Sequence[ClipSet], labels: Labels | None, recipe: Recipe, screening: Screening
+) -> tuple[list[BlockedCorpus], list[BlockedCorpus]]:
+    """Return the corpora for a schedule, and their stand-ins. Rows count through them, laid end to end."""
+    streamed = [corpus for corpus in corpora if isinstance(corpus, StreamedClips) and corpus.share != 0]
+    window_bytes = window_size(recipe, len(streamed))
+    blocked = []
+    stand_ins = []
+    first_row = 0
+    for number, corpus in enumerate(corpora):
+        known = _known_clips(corpus, first_row, labels, window_bytes, recipe)
+        stand_ins.append(known)
+        if isinstance(corpus, StreamedClips) and corpus.unmeasured:
+            blocks = corpus.unmeasured.blocks
+            sizes = _block_sizes(corpus, blocks, window_bytes, recipe)
+            known = replace(
+                known,
+                blocks=blocks,
+                costs=np.maximum(sizes / window_bytes, np.minimum(sizes / _MEASURED_WINDOW_BYTES, 1 / 2)),
+                mean_lengths=np.zeros(len(blocks)),
+                load=partial(_measure_window, corpus, number, recipe, screening),
+            )
+        blocked.append(known)
+        first_row += len(corpus.seconds)
+    return blocked, stand_ins
+
+
+def window_size(recipe: Recipe, streamed_corpora: int) -> float:
+    """Return the most bytes that one corpus's window may hold."""
+    return recipe.stream_cache_gb * 1e9 / _WINDOWS_IN_CACHE / max(streamed_corpora, 1)
+
+
+def window_costs(block_bytes: Lengths, block_clips: Rows, window_bytes: float) -> Lengths:
+    """Return the part of a window that each block takes."""
+    by_clips = np.minimum(block_clips / _WINDOW_CLIPS, 1 / _MIN_WINDOW_BLOCKS)
+    return np.maximum(block_bytes / window_bytes, by_clips)
+
+
+def require_cache_space(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
+    """Say how much disk the cache of blocks may take, and refuse if there is less."""
+    streamed = {
+        id(corpus.shards): corpus.shards.store for corpus in corpora if isinstance(corpus, StreamedClips)
+    }
+    if streamed:
+        cache = next(iter(streamed.values())).cache
+        total = sum(block.size for store in streamed.values() for block in store.blocks)
+        needed = min(total, cache.max_bytes) - cache.used_bytes()
+        disk_space.require(
+            cache.folder, needed, "streaming", "lower stream_cache_gb, or give another cache_dir"
+        )
+
+
+def _known_clips(
+    corpus: ClipSet, first_row: int, labels: Labels | None, window_bytes: float, recipe: Recipe
+) -> BlockedCorpus:
+    lengths = corpus.played_seconds
+    max_speeds = np.broadcast_to(corpus.max_speeds, lengths.shape)
+    blocks, edges, costs = np.zeros(1, np.intp), np.array([0, len(lengths)]), np.ones(1)
+    if isinstance(corpus, StreamedClips):
+        all_edges = corpus.block_edges()
+        blocks = corpus.blocks[np.diff(all_edges) > 0]
+        edges = np.unique(all_edges)
+        costs = window_costs(_block_sizes(corpus, blocks, window_bytes, recipe), np.diff(edges), window_bytes)
+    spans = dict(zip(blocks.tolist(), zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True), strict=True))
+
+    def load(window: Rows) -> Clips:
+        rows = np.concatenate([np.arange(*spans[block]) for block in window.tolist()])
+        return Clips(
+            rows=first_row + rows,
+            lengths=lengths[rows],
+            max_speeds=max_speeds[rows],
+            labels=None if labels is None else labels[first_row + rows],
+        )
+
+    return BlockedCorpus(
+        blocks=blocks,
+        costs=costs,
+        mean_lengths=np.add.reduceat(lengths, edges[:-1]) / np.diff(edges),
+        load=load,
+        clips=len(lengths) * corpus.scale,
+        seconds=float(lengths.sum()) * corpus.scale,
+    )
+
+
+def _block_sizes(corpus: StreamedClips, numbers: Rows, window_bytes: float, recipe: Recipe) -> Lengths:
+    blocks = [corpus.shards.store.blocks[number] for number in numbers.tolist()]
+    largest = max(blocks, key=lambda block: block.size)
+    if largest.size > window_bytes and corpus.share != 0:
+        needed = math.ceil(1000 * recipe.stream_cache_gb * largest.size / window_bytes) / 1000
+        raise InputError(
+            f"{largest.shard}: must be fetched {terminal.size(largest.size)} at a time; raise "
+            f"stream_cache_gb to {needed:g} or more"
+        )
+    return np.array([block.size for block in blocks], np.float64)
+
+
+def _measure_window(
+    corpus: StreamedClips, number: int, recipe: Recipe, screening: Screening, blocks: Rows
+) -> Clips:
+    """Fetch a window's blocks, and return those of their clips that the recipe trains on."""
+    tables, rejections = corpus.shards.measure(blocks.tolist())
+    window = corpus.with_blocks(blocks, tables)
+    conditions = read_where(corpus.entry.where) + read_where(recipe.where)
+    is_wanted = meets_all(window.all_columns, conditions, corpus.name)
+    for block, first_row in zip(blocks.tolist(), window.first_rows[:-1], strict=True):
+        if corpus.unmeasured and block in corpus.unmeasured.held_out:
+            is_wanted[first_row + corpus.unmeasured.held_out[block]] = False
+    window = window.select(np.flatnonzero(is_wanted))
+    column, convert = target_of(corpus.entry, recipe)
+    window = replace(window, targets=list(map(convert, window.values(column))))
+
+    faults = find_faults(window, recipe, screening.count_frames)
+    find_unknown = _unknown_finder(set(screening.outputs), recipe.classifies)
+    faults = [fault or find_unknown(target) for fault, target in zip(faults, window.targets, strict=True)]
+    screening.left_out.extend(LeftOut.of(corpus.name, rejection) for rejection in rejections)
+    screening.left_out.extend(list_left_out(window, faults))
+    window = window.select([row for row, fault in enumerate(faults) if not fault])
+    window = with_max_speeds(window, recipe, screening.count_frames)
+
+    assert window.rows is not None, "it has been selected from"
+    in_window = np.searchsorted(window.first_rows, window.rows, "right") - 1
+    places = window.rows - window.first_rows[in_window]
+    label_numbers = {label: index for index, label in enumerate(screening.outputs)}
+    return Clips(
+        rows=((number + 1) << _CORPUS_SHIFT) + (blocks[in_window] << _BLOCK_SHIFT) + places,
+        lengths=window.played_seconds,
+        max_speeds=np.broadcast_to(window.max_speeds, window.seconds.shape),
+        labels=np.array([label_numbers[label] for label in window.targets], np.intp)
+        if recipe.classifies
+        else None,
+    )
+
+
+def _unknown_finder(outputs: Collection[str], classifies: bool) -> Callable[[str], tuple[str, str] | None]:
+    def find(target: str) -> tuple[str, str] | None:
+        parts = [target] if classifies else target.replace(" ", "")
+        unknown = next((part for part in parts if part not in outputs), None)
+        if unknown is None:
+            return None
+        return (
+            "not_in_vocabulary",
+            f"has {unknown!r}, which the model has no output for; add it to vocabulary_file",
+        )
+
+    return find

@@ -1,0 +1,199 @@
+"""The scores of several systems on the same clips, each beside the first."""
+
+import heapq
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.evaluation.compared_systems import System, read_system, short_names
+from klaam_pipeline.scoring import bootstrap
+from klaam_pipeline.scoring.error_rates import Scores, Utterance, length_group
+from klaam_pipeline.scoring.groups import further_columns
+from klaam_pipeline.scoring.protocols import NO_NORMALIZATION, ScoringRules
+from klaam_pipeline.segment import NO_GROUP
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+ALL_CLIPS = "all"
+_CLIPS_SHOWN = 12
+
+Results = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What `compare` prints as JSON, and what only its page shows."""
+
+    results: Results
+    systems: list[System]
+    differing_clips: list[list[Utterance]]  # each as every system has it
+
+
+def compare(
+    paths: Sequence[Path], reference: Path | None, rules: ScoringRules | None, group_by: Sequence[str]
+) -> Comparison:
+    """Score the systems on the clips that all of them have. `rules` default to those of their evaluations."""
+    if len(paths) < 2:
+        raise InputError("there is only one system; give two or more runs, evaluation folders or files")
+    file_rules = rules or ScoringRules()
+    systems = [
+        read_system(path, name, reference, file_rules, further_columns(group_by))
+        for path, name in zip(paths, short_names(paths), strict=True)
+    ]
+    if reference and all(system.normalization for system in systems):
+        raise InputError(f"{reference}: is not needed, since folders have their references; leave it out")
+    rules, rules_name = _choose_rules(systems, rules)
+    shared, unshared = _shared_clips(systems)
+    clips, counts = _count(systems, shared, rules)
+    metrics = ["accuracy"] if systems[0].classifies else ["wer", "cer"]
+    groups = _group_rows(clips, group_by)
+    results = {
+        "format_version": FORMAT_VERSION,
+        "systems": [system.name for system in systems],
+        "normalization": rules_name,
+        "metrics": metrics,
+        "groups": {
+            name: _summarize(counts[rows], [clips[row][0] for row in rows], metrics, tests=name == ALL_CLIPS)
+            for name, rows in groups.items()
+        },
+        "not_in_every_system": unshared,
+        "notes": {system.name: system.notes for system in systems if system.notes},
+        "settings": _different_settings(systems),
+    }
+    spread = np.ptp(counts[:, :, 0, 0], axis=1)  # of the errors, or of the hits
+    rows = heapq.nlargest(_CLIPS_SHOWN, np.flatnonzero(spread).tolist(), key=lambda row: spread[row])
+    return Comparison(results=results, systems=systems, differing_clips=[clips[row] for row in rows])
+
+
+def _choose_rules(systems: Sequence[System], rules: ScoringRules | None) -> tuple[ScoringRules, str]:
+    """Return the rules to apply, and their name. A folder's text is normalised already."""
+    if len({system.classifies for system in systems}) > 1:
+        raise InputError("only some of these are classifiers' folders; give systems of one task")
+    if rules:
+        return rules, rules.name
+    stored = {system.normalization for system in systems} - {None}
+    if len(stored) > 1:
+        raise InputError(
+            f"the systems were scored under different rules ({', '.join(sorted(map(str, stored)))}); give "
+            "the strictest with --normalization, or evaluate them alike"
+        )
+    name = stored.pop() if stored else None
+    if name is None or name in ScoringRules.names():
+        rules = ScoringRules.named(name or "default")
+        return rules, rules.name
+    return ScoringRules(None, NO_NORMALIZATION), name
+
+
+def _shared_clips(systems: Sequence[System]) -> tuple[list[list[Utterance]], list[str]]:
+    """Return each system's clips in the first's order, and the ids that only some have."""
+    ids_recur = any(len({row.id for row in system.utterances}) < len(system.utterances) for system in systems)
+    by_id = [
+        {f"{row.corpus}/{row.id}" if ids_recur else row.id: row for row in system.utterances}
+        for system in systems
+    ]
+    shared = [id for id in by_id[0] if all(id in rows for rows in by_id)]
+    smallest = min(range(len(systems)), key=lambda number: len(by_id[number]))
+    if 2 * len(shared) < len(by_id[smallest]) or not shared:
+        raise InputError(
+            f"{systems[smallest].name}: shares only {len(shared):,} of its {len(by_id[smallest]):,} clips "
+            "with the others; evaluate all on the same corpus"
+        )
+    unshared = sorted(set().union(*by_id).difference(shared))
+    return [[rows[id] for id in shared] for rows in by_id], unshared
+
+
+def _count(
+    systems: Sequence[System], shared: list[list[Utterance]], rules: ScoringRules
+) -> tuple[list[list[Utterance]], np.ndarray]:
+    """Return each clip as every system has it, and its counts as (clips, systems, metrics, 2)."""
+    if systems[0].classifies:
+        counts = [[[(row.text == row.references[0], 1)] for row in rows] for rows in shared]
+    else:
+        scored = [Scores(rows, rules).rows for rows in shared]
+        shared = [[row.utterance for row in rows] for rows in scored]
+        counts = [
+            [[(part.errors, part.length) for part in (row.words[0], row.characters)] for row in rows]  # type: ignore[misc]
+            for rows in scored
+        ]
+    for system, rows in zip(systems[1:], shared[1:], strict=True):
+        for first, other in zip(shared[0], rows, strict=False):
+            if first.id != other.id or first.references[0] != other.references[0]:
+                raise InputError(
+                    f"{system.name}: has another reference for {first.id} than {systems[0].name}; evaluate "
+                    "both on the same corpus, with the same --normalization"
+                )
+    return [list(clip) for clip in zip(*shared, strict=True)], np.array(counts, float).swapaxes(0, 1)
+
+
+def _group_rows(clips: Sequence[Sequence[Utterance]], group_by: Sequence[str]) -> dict[str, list[int]]:
+    """Return the rows of all clips, of each corpus if there are several, and of each group."""
+    groups = {ALL_CLIPS: list(range(len(clips)))}
+    values = [_values(clip) for clip in clips]
+    known = dict.fromkeys(column for clip_values in values for column in clip_values)
+    for column in dict.fromkeys(["corpus", *group_by]):
+        if column not in known:
+            raise InputError(
+                f"group_by has {column}, and these clips have {', '.join(known)}; evaluate with it first"
+            )
+        rows_by_value = defaultdict(list)
+        for row, clip_values in enumerate(values):
+            rows_by_value[clip_values.get(column) or NO_GROUP].append(row)
+        if len(rows_by_value) > 1 or column != "corpus":
+            prefix = "" if column == "corpus" and ALL_CLIPS not in rows_by_value else f"{column}/"
+            groups |= {f"{prefix}{value}": rows_by_value[value] for value in sorted(rows_by_value)}
+    return groups
+
+
+def _values(clip: Sequence[Utterance]) -> dict[str, str]:
+    """Return what a clip can be grouped by. Any system may know a column that the others lack."""
+    first = replace(clip[0], seconds=next((row.seconds for row in clip if row.seconds), None))
+    values = {"corpus": first.corpus, "speaker": first.speaker, "length": length_group(first)}
+    for row in reversed(clip):
+        values |= row.groups
+    return values
+
+
+def _summarize(
+    counts: np.ndarray, clips: Sequence[Utterance], metrics: Sequence[str], *, tests: bool
+) -> Results:
+    """Return each system's rates, and the paired interval of its difference from the first's."""
+    units = bootstrap.Units.of(clips)
+    summary: Results = {"utterances": len(counts), "resampled": units.name}
+    for index, metric in enumerate(metrics):
+        table = units.add_up(counts[:, :, index])
+        rates = bootstrap.rates(table.sum(axis=0)).tolist()
+        resampled = bootstrap.resample(table) if len(table) > 1 else None
+        summary[metric] = [{"rate": rate} for rate in rates]
+        for system, result in enumerate(summary[metric][1:], start=1):
+            result["difference"] = rates[system] - rates[0]
+            if resampled is not None:
+                result["interval"] = bootstrap.interval(resampled[:, system] - resampled[:, 0])
+            if tests:
+                result["p_value"] = bootstrap.p_value(table[:, [0, system]])
+    return summary
+
+
+def _different_settings(systems: Sequence[System]) -> dict[str, list[Any]]:
+    """Return each system's value of the settings in which the folders among them differ."""
+    described = [system.settings for system in systems if system.settings]
+    keys = dict.fromkeys(key for settings in described for key in settings)
+    if (
+        len({"model" in settings for settings in described}) > 1
+    ):  # a run has no recipe in common with a Hub model
+        keys = {
+            key: None
+            for key in keys
+            if key.startswith("model") or all(key in settings for settings in described)
+        }
+    return {
+        key: [system.settings.get(key) for system in systems]
+        for key in keys
+        if any(settings.get(key) != described[0].get(key) for settings in described)
+    }

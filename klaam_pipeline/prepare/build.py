@@ -1,0 +1,305 @@
+"""Preparing a corpus: from its files to a folder of clips, on all cores."""
+
+import logging
+import os
+import weakref
+from collections import defaultdict
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+from datasets import Dataset, DatasetDict, concatenate_datasets
+
+from klaam_pipeline import terminal
+from klaam_pipeline.audio.archives import map_arrow_file
+from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.prepare import cache_key, prepared_folder, sound_prints, summary, unheard
+from klaam_pipeline.prepare.corpus import Corpus, read
+from klaam_pipeline.prepare.from_dataset import as_corpus_folder
+from klaam_pipeline.prepare.lost_audio import require_no_lost_audio
+from klaam_pipeline.prepare.max_hours import estimate_seconds
+from klaam_pipeline.prepare.model_pass import ModelPass, describe_scores
+from klaam_pipeline.prepare.schema import SCORE_COLUMN
+from klaam_pipeline.prepare.sharding.jobs import make_jobs, run_jobs
+from klaam_pipeline.prepare.sharding.worker import SOUNDS_SUFFIX, Job, ShardStats
+from klaam_pipeline.prepare.sharding.workspace import Workspace
+from klaam_pipeline.prepare.slicing import Bounds
+from klaam_pipeline.prepare.teachers import count_teachers, describe_teachers
+from klaam_pipeline.storage import disk_space
+from klaam_pipeline.storage.cache import InUse, cache_folder
+
+logger = logging.getLogger(__name__)
+
+MAX_WORKERS = 1024
+_FLAC_BYTES_PER_SECOND = 19_000  # of speech; a quiet recording takes less
+
+PathLike = str | os.PathLike[str]
+
+
+def build_dataset(
+    source: PathLike | Dataset | DatasetDict,
+    output_dir: PathLike | None = None,
+    *,
+    split: str | None = None,
+    min_seconds: float | None = None,
+    max_seconds: float | None = None,
+    cache_dir: PathLike | None = None,
+    num_workers: int | None = None,
+    overwrite: bool = False,
+    format: str | None = None,
+    script: str = "auto",
+    encoding: str | None = None,
+    config: str | None = None,
+    channel: int | None = None,
+    audio_track: int | None = None,
+    max_wmer: float = 80.0,
+    tier: str | None = None,
+    word_times: str | None = None,
+    join_seconds: float | None = None,
+    dev_share: float = 0.0,
+    test_share: float = 0.0,
+    audio_column: str | None = None,
+    text_column: str | None = None,
+    start_column: str | None = None,
+    end_column: str | None = None,
+    duration_column: str | None = None,
+    speaker_column: str | None = None,
+    recording_column: str | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    keep_columns: list[str] | None = None,
+    metadata_file: str | None = None,
+    revision: str | None = None,
+    max_hours: float | None = None,
+) -> DatasetDict:
+    """Cut a corpus into 16 kHz mono clips, and return them by split.
+
+    The clips are kept on disk, and are used again while the corpus and the settings stay the same. Rows that
+    became no clip are logged, and listed in `rejected.jsonl` beside the clips.
+
+    Args:
+        source: A corpus's folder or file, a Hub id such as `owner/name`, or a `Dataset` or `DatasetDict`
+            with audio and text. A single `Dataset` becomes the train split.
+        output_dir: The folder to write. By default it is one below `cache_dir`.
+        split: The one split to prepare: train, dev or test. By default all are prepared.
+        min_seconds: The shortest training clip to keep. The default is 0.3.
+        max_seconds: The longest training clip to keep. The default is 20. Both defaults widen to keep clips
+            that were prepared before. Dev and test keep clips of up to 120 s.
+        cache_dir: Where to cache clips, and the copy of a `Dataset`. By default it is Hugging Face's cache.
+        num_workers: The number of processes that cut audio. By default there is one for each core.
+        overwrite: Whether to replace files in `output_dir` that this package did not write or that were
+            edited, and clips whose audio the corpus now lacks.
+        format: The corpus's layout, such as `kaldi` or `mgb3`. By default it is detected.
+        script: `buckwalter` or `native`. With `auto` it is detected in each file.
+        encoding: The transcripts' encoding, if it is not UTF-8 or Windows-1256 and has no byte order mark.
+        config: A Hub dataset's config, a language's folder, or MASC's `clean` or `noisy`.
+        channel: The audio channel to keep, counted from 1. By default all are mixed.
+        audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
+        max_wmer: For MGB-2 and QASR, the highest word matching error rate to keep, in per cent.
+        tier: For TextGrid and ELAN files, the one tier to read.
+        word_times: A CTM file in the corpus, at whose pauses long segments are split.
+        join_seconds: Join short neighbouring segments of one speaker, up to this length.
+        dev_share: The share of train to set apart as dev, by recording and speaker.
+        test_share: The share of train to set apart as test.
+        audio_column: The column of audio. Like the other columns, it is found by its name by default.
+        text_column: The column of transcripts.
+        start_column: The column of start times.
+        end_column: The column of end times.
+        duration_column: The column of durations.
+        speaker_column: The column of speakers.
+        recording_column: The column that names the recording or video that a clip is from.
+        id_column: The column of ids.
+        label_column: The column of class labels. With it, clips need no text and may last an hour.
+        keep_columns: The corpus's other columns to keep, such as `dialect`. By default all are kept.
+        metadata_file: A table or JSON lines with more columns for each id, recording or audio file.
+        revision: A Hub dataset's branch, tag or commit. By default it is the latest on main.
+        max_hours: Prepare only a fixed random sample of this many hours of train, and download no more.
+
+    Returns:
+        A memory-mapped `Dataset` for each split. Its columns are `id`, `corpus`, `recording`, `speaker`,
+        `start`, `end`, `seconds`, `audio` (FLAC bytes, not decoded), `text` and `references`, and then
+        the other columns of the corpus.
+
+    Raises:
+        InputError: A setting is wrong, the corpus cannot be read, no row became a clip, the disk is too
+            small, or someone's files in `output_dir` would be replaced.
+        HubUnreachableError: `source` is a Hub id, and the Hub does not answer.
+
+    Example:
+        >>> clips = build_dataset("corpora/mgb3", "prepared/mgb3", max_seconds=15)
+        >>> longer = clips["train"].filter(lambda seconds: seconds > 2, input_columns="seconds")
+    """
+    options = CorpusOptions(
+        format=format,
+        script=script,
+        encoding=encoding,
+        config=config,
+        channel=channel,
+        audio_track=audio_track,
+        max_wmer=max_wmer,
+        tier=tier,
+        word_times=word_times,
+        join_seconds=join_seconds,
+        dev_share=dev_share,
+        test_share=test_share,
+        audio_column=audio_column,
+        text_column=text_column,
+        start_column=start_column,
+        end_column=end_column,
+        duration_column=duration_column,
+        speaker_column=speaker_column,
+        recording_column=recording_column,
+        id_column=id_column,
+        label_column=label_column,
+        keep_columns=keep_columns,
+        metadata_file=metadata_file,
+        revision=revision,
+        max_hours=max_hours,
+    )
+    if not isinstance(source, str | os.PathLike):
+        source = as_corpus_folder(source, cache_dir, options)
+    corpus = read_split(source, options, split)
+    bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
+    folder = prepare(corpus, bounds, output_dir, cache_dir, num_workers, overwrite=overwrite)
+    needs_attention = prepared_folder.read_rejections(folder) or prepared_folder.read_manifest(folder).notes
+    logger.log(logging.WARNING if needs_attention else logging.INFO, "%s", summary.describe(folder))
+    splits = prepared_folder.load(folder)
+    if output_dir is None:
+        for clips in splits.values():
+            weakref.finalize(clips.data, InUse(folder).close)
+    return splits
+
+
+def read_split(source: PathLike, options: CorpusOptions, split: str | None) -> Corpus:
+    """Read the transcripts of one split of a corpus, or of all if `split` is None."""
+    corpus = read(source, options, split)
+    return corpus.only(corpus.resolve_split(split)) if split else corpus
+
+
+def prepare(
+    corpus: Corpus,
+    bounds: Bounds,
+    output_dir: PathLike | None = None,
+    cache_dir: PathLike | None = None,
+    num_workers: int | None = None,
+    aligning: ModelPass | None = None,
+    *,
+    overwrite: bool = False,
+    same_bounds: bool = False,
+) -> Path:
+    """Return the folder of the corpus's clips. Only what no earlier or concurrent run has cut is cut.
+
+    `bounds` are those of train. Dev and test keep longer and shorter clips, unless `same_bounds` is set.
+    """
+    if num_workers is not None and not 1 <= num_workers <= MAX_WORKERS:
+        raise InputError(f"the number of workers is {num_workers}; give 1 or more, up to {MAX_WORKERS:,}")
+    scoring_bounds = bounds if same_bounds else corpus.scoring_bounds(bounds)
+    corpus = corpus.split_and_join(bounds, scoring_bounds)
+    if aligning and not all(segment.references for segment in corpus.segments):
+        raise InputError(f"{corpus.source}: has clips without text to align; leave out align_model")
+    jobs: list[Job] = []
+    for split in corpus.splits:
+        split_bounds = bounds if split == "train" else scoring_bounds
+        jobs += make_jobs(
+            corpus.only(split).segments, corpus.name, split_bounds, aligning, corpus.metadata_schema
+        )
+    fingerprint = cache_key.corpus_key(
+        corpus.source, bounds, [job.file.stem for job in jobs], corpus.rejections
+    )
+    folder = Path(output_dir or cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}")
+    folder = folder.expanduser().resolve()
+    if corpus.reader.path.resolve().is_relative_to(folder):
+        raise InputError(f"{folder}: holds the corpus itself; give the clips a folder of their own")
+    workspace = Workspace(folder, fingerprint, overwrite=overwrite)
+    with nullcontext() if output_dir else closing(InUse(folder)), workspace.entered() as has_work:
+        if not has_work:
+            prepared_folder.update_messages(workspace.folder, corpus.rejections)
+            return workspace.folder
+        jobs = [replace(job, file=workspace.shards / job.file) for job in jobs]
+        _require_space(workspace.folder, corpus.source, jobs)
+        run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
+
+        def assemble(draft: Path) -> None:
+            _assemble(draft, corpus, jobs, bounds, fingerprint)
+            if not overwrite:
+                rejections = prepared_folder.read_rejections(draft)
+                require_no_lost_audio(workspace.folder, draft, corpus.segments, rejections)
+
+        workspace.finish(assemble)
+    return workspace.folder
+
+
+def _require_space(folder: Path, source: str, jobs: list[Job]) -> None:
+    """Say how much disk the clips that are still to be cut need, and refuse if there is less."""
+    recordings = [segments for job in jobs if not job.stats_file.exists() for segments in job.recordings]
+    seconds = estimate_seconds(recordings)
+    task = f"preparing about {terminal.duration(seconds)} of {source}"
+    advice = "give another output_dir or cache_dir, take a part with max_hours, or train with --streaming"
+    disk_space.require(folder, seconds * _FLAC_BYTES_PER_SECOND, task, advice)
+
+
+def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], bounds: Bounds, fingerprint: str) -> None:
+    """Fill `draft` with the finished jobs' shards, the rejected rows and the manifest."""
+    rejections = list(corpus.rejections)
+    shards: dict[str, dict[Path, ShardStats]] = defaultdict(dict)  # by split
+    for job in jobs:
+        stats = job.read_stats()
+        rejections += unheard.with_rows(stats.rejections, chain.from_iterable(job.recordings))
+        if stats.clips:
+            shards[job.split][job.file] = stats
+    if not shards:
+        raise corpus.no_clips_error(rejections)
+
+    settings = jobs[0]  # all jobs have the same
+    clips = {}
+    seconds = {}
+    clamped = 0
+    tracks: dict[str, str] = {}
+    for split, stats_by_file in shards.items():
+        prepared_folder.write_split(draft / split, list(stats_by_file), settings.schema, fingerprint)
+        sounds = [map_arrow_file(file.with_suffix(SOUNDS_SUFFIX)) for file in stats_by_file]
+        sound_prints.write(draft / split / prepared_folder.FINGERPRINTS_NAME, pa.concat_tables(sounds))
+        clips[split] = sum(stats.clips for stats in stats_by_file.values())
+        seconds[split] = sum(stats.seconds for stats in stats_by_file.values())
+        for stats in stats_by_file.values():
+            clamped += stats.clamped
+            tracks |= stats.tracks
+
+    notes = list(corpus.notes)
+    if clamped:
+        notes.append(f"Clips that ended just past their recording and were clamped to it: {clamped:,}")
+    if tracks:
+        notes.append(summary.describe_tracks(tracks))
+    stored = [map_arrow_file(file) for stats_by_file in shards.values() for file in stats_by_file]
+    if teachers := count_teachers(pa.concat_tables(stored)):
+        notes.append(describe_teachers(teachers))
+    if settings.aligning:
+        notes += _alignment_notes([draft / split for split in shards], corpus)
+
+    manifest = prepared_folder.Manifest(
+        source=corpus.source,
+        name=corpus.name,
+        format=corpus.format,
+        min_seconds=bounds.min_seconds,
+        max_seconds=bounds.max_seconds,
+        fingerprint=fingerprint,
+        clips=clips,
+        seconds=seconds,
+        notes=notes,
+    )
+    rejections.sort(key=lambda rejection: (rejection.file, rejection.line))
+    prepared_folder.write_metadata(draft, manifest, rejections)
+
+
+def _alignment_notes(split_folders: list[Path], corpus: Corpus) -> list[str]:
+    """Say how many segments the aligner split, and how well the clips fit their text."""
+    clips = concatenate_datasets([Dataset.load_from_disk(str(folder)) for folder in split_folders])
+    notes = []
+    piece_ids = set(clips["id"][:]) - {segment.id for segment in corpus.segments}
+    if piece_ids:
+        segment_ids = {piece_id.rpartition("_part")[0] for piece_id in piece_ids}
+        notes.append(f"Long segments split by alignment: {len(segment_ids):,}, into {len(piece_ids):,}")
+    return notes + describe_scores(clips["recording"][:], clips[SCORE_COLUMN][:])
