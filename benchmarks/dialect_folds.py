@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 import yaml
 
 import klaam_pipeline as kp
-from klaam_pipeline.scoring.labels.metrics import LabelScores, Prediction
-from klaam_pipeline.scoring.labels.summary import describe
+from klaam_pipeline.scoring.labels.metrics import LabelScores
+from klaam_pipeline.scoring.utterances import Utterance
 from klaam_pipeline.training.tasks.classification import ClassificationResult
 
 STEPS = 300
@@ -51,7 +51,7 @@ def main() -> None:
         for number, names in enumerate(split_recordings(recordings, arguments.folds))
     ]
     layers = {"num_hidden_layers": arguments.layers, "freeze_layers": arguments.layers}
-    predictions: list[Prediction] = []
+    predictions: list[Utterance] = []
     for held_out in folds:
         with TemporaryDirectory() as output_dir:
             run = kp.train(
@@ -65,7 +65,7 @@ def main() -> None:
         assert run.finished, "the run was stopped"
         assert isinstance(run.latest_validation, ClassificationResult)
         predictions += [replace(clip, corpus="") for clip in run.latest_validation.predictions]
-    print(describe(LabelScores(predictions).results()))
+    print(LabelScores.describe(LabelScores(predictions).results()))
 
 
 if __name__ == "__main__":

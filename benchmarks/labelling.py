@@ -14,7 +14,6 @@ from benchmarks.common.turns import isolated, mebibytes, ratios, spread, take_tu
 from klaam_pipeline import Recognizer, audio, terminal
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.modeling import devices, precision, pretrained
-from klaam_pipeline.modeling.families import WHISPER
 from klaam_pipeline.prepare.slicing import Bounds
 from klaam_pipeline.pseudo_labels.run import LabelOptions, label
 
@@ -81,7 +80,7 @@ def main() -> None:
             print(f"{hours:g} h: {peak:,.0f} MiB at the peak")
     if arguments.hours:
         return
-    is_whisper = pretrained.load_config(arguments.model).model_type == WHISPER
+    is_whisper = pretrained.load_config(arguments.model).model_type == "whisper"
     peer = {"pipeline": time_pipeline} if is_whisper else {"transcribe": time_transcribe}
     contenders = {
         name: partial(work, arguments.model, arguments.folder)

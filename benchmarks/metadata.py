@@ -11,7 +11,7 @@ from benchmarks.common import corpora
 from benchmarks.common.turns import ratios, spread, take_turns
 from klaam_pipeline import terminal
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.workflows import plan_run
+from klaam_pipeline.data.run_size import plan_run
 
 SHARD_CLIPS = 2_000
 COLUMNS: corpora.Columns = {

@@ -32,8 +32,8 @@ def take_first_step(model: str, corpus: Path) -> tuple[float, float, float]:
 
     loaded, load_checkpoint = [], recognition.load_checkpoint
 
-    def load_and_note(recipe: Any) -> Any:
-        checkpoint = load_checkpoint(recipe)
+    def load_and_note(settings: Any) -> Any:
+        checkpoint = load_checkpoint(settings)
         loaded.append(time.monotonic())
         return checkpoint
 

@@ -23,6 +23,7 @@ from benchmarks.common import models
 from benchmarks.common.turns import isolated, ratios, spread
 from klaam_pipeline import Recognizer, audio, build_dataset, terminal
 from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.config.options import DType
 from klaam_pipeline.modeling.devices import choose_device, disable_cudnn_attention
 from klaam_pipeline.modeling.precision import choose_dtype, dtype_name
 from klaam_pipeline.text import normalize
@@ -66,7 +67,7 @@ def timed(transcribe: Callable[[Path], str], file: Path) -> Result:
     return Result(seconds=time.monotonic() - started, hypothesis=text)
 
 
-def run_ours(dtype: str, model: str, file: Path, *, vad: bool) -> Result:
+def run_ours(dtype: DType, model: str, file: Path, *, vad: bool) -> Result:
     recognizer = Recognizer(model, window_seconds=WINDOW_SECONDS, dtype=dtype, vad=vad)
     return timed(lambda file: recognizer.transcribe(file).text, file)
 

@@ -10,7 +10,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from klaam_pipeline.api import build_lm as build_lm
     from klaam_pipeline.api import evaluate as evaluate
+    from klaam_pipeline.api import label as label
+    from klaam_pipeline.api import push as push
     from klaam_pipeline.api import score as score
     from klaam_pipeline.api import train as train
     from klaam_pipeline.data.interleave import interleave as interleave
@@ -35,8 +38,8 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that the command line starts at once.
 _MODULES = {
-    "AlignedUtterance": "inference.alignment.aligner",
-    "Alignment": "inference.alignment.aligner",
+    "AlignedUtterance": "inference.transcript",
+    "Alignment": "inference.transcript",
     "BucketBatchSampler": "sampling.bucketing",
     "CTCCollator": "modeling.ctc.collator",
     "Classification": "inference.classifier",
@@ -53,8 +56,11 @@ _MODULES = {
     "Transcript": "inference.transcript",
     "Word": "segment",
     "build_dataset": "prepare.build",
+    "build_lm": "api",
     "evaluate": "api",
     "interleave": "data.interleave",
+    "label": "api",
+    "push": "api",
     "score": "api",
     "train": "api",
 }

@@ -1,61 +1,99 @@
-"""Training, evaluating and scoring from Python.
+"""The function behind each command. `transcribe`, `align` and `classify` have Recognizer and Classifier.
 
-Each function imports what it needs, so that `score` does not wait for torch.
+Each function imports what it needs, so that one that runs no model does not wait for torch.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
-
-from klaam_pipeline import workflows
-from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
-from klaam_pipeline.config.recipe import TASKS
-from klaam_pipeline.errors import InputError, require_choice
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
     from transformers import TrainerCallback
 
+    from klaam_pipeline.config.recipe import Recipe
     from klaam_pipeline.config.selection import Where
+    from klaam_pipeline.data.plan import Plan
+    from klaam_pipeline.evaluation.compare import Comparison
+    from klaam_pipeline.evaluation.tune_lm import TuningResult
+    from klaam_pipeline.lm.build import BuiltLM
+    from klaam_pipeline.prepare.pseudo_label_folder import PseudoLabelManifest
     from klaam_pipeline.scoring.labels.schema import ClassificationMetrics
     from klaam_pipeline.scoring.metrics_schema import Metrics
     from klaam_pipeline.training.result import TrainingRun
 
-PathLike = str | os.PathLike[str]
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal, Unpack, cast
+
+from klaam_pipeline.config.options import (
+    CorpusKeywords,
+    CorpusOptions,
+    DecodingKeywords,
+    DecodingOptions,
+    DType,
+    PathLike,
+    Protocol,
+    ScoringNormalization,
+    Script,
+    TaskName,
+)
+from klaam_pipeline.config.settings import validate
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.run_layout import REPORT_NAME
+
+TUNING_BEAM_SIZE = 25
 
 
-class CorpusKeywords(TypedDict, total=False):
-    """The keywords for reading a corpus. They are the flags of `klaam-pipeline prepare`."""
+class _ReadingAndDecoding(CorpusKeywords, DecodingKeywords, total=False):
+    """The keywords of a function that runs a model on a corpus."""
 
-    format: str | None
-    script: str
-    encoding: str | None
-    config: str | None
-    channel: int | None
-    audio_track: int | None
-    max_wmer: float
-    tier: str | None
-    word_times: str | None
-    join_seconds: float | None
-    dev_share: float
-    test_share: float
-    audio_column: str | None
-    text_column: str | None
-    start_column: str | None
-    end_column: str | None
-    duration_column: str | None
-    speaker_column: str | None
-    recording_column: str | None
-    id_column: str | None
-    label_column: str | None
-    keep_columns: list[str] | None
-    metadata_file: str | None
-    revision: str | None
-    max_hours: float | None
+
+def prepare(
+    source: str,
+    output_dir: PathLike,
+    *,
+    split: str | None = None,
+    min_seconds: float | None = None,
+    max_seconds: float | None = None,
+    num_workers: int | None = None,
+    overwrite: bool = False,
+    align_model: str | None = None,
+    min_align_score: float = 0.0,
+    dtype: DType | None = None,
+    **reading: Unpack[CorpusKeywords],
+) -> Path:
+    """Cut a corpus into clips, write its report, and return the prepared folder."""
+    from klaam_pipeline.prepare import build
+    from klaam_pipeline.report.page import write_report
+
+    if min_align_score and not align_model:
+        raise InputError("--min_align_score needs scores; give --align_model too")
+    if dtype and not align_model:
+        raise InputError("--dtype is the precision of a model; give --align_model too")
+    corpus = build.read_split(source, CorpusOptions(**reading), split)
+    bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
+    model_pass = None
+    if align_model:
+        from klaam_pipeline.inference.acoustic_model import AcousticModel
+        from klaam_pipeline.inference.alignment.aligner import Aligner
+        from klaam_pipeline.prepare.model_pass import ModelPass
+
+        model = AcousticModel(align_model, DecodingOptions(dtype=dtype or "float32"))
+        model_pass = ModelPass(Aligner(model), min_align_score)
+    folder = build.prepare(corpus, bounds, output_dir, None, num_workers, model_pass, overwrite=overwrite)
+    if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
+        write_report(folder)
+    return folder
+
+
+def plan(recipe: Recipe, world_size: int = 1) -> Plan:
+    """Return what a recipe would train on, without loading its model."""
+    from klaam_pipeline.data.run_size import plan_run
+
+    return plan_run(recipe, world_size)
 
 
 def train(
@@ -130,22 +168,12 @@ def evaluate(
     group_by: Sequence[str] | None = None,
     split: str | None = None,
     output_dir: PathLike | None = None,
-    normalization: str | None = None,
-    protocol: str | None = None,
-    lm: PathLike | Literal[False] | None = None,
-    lm_weight: float | None = None,
-    word_bonus: float | None = None,
-    unknown_penalty: float | None = None,
-    beam_size: int = 50,
-    device: str | None = None,
-    dtype: str = "float32",
-    batch_seconds: float | None = None,
-    target_lang: str | None = None,
-    fast_path: bool | None = None,
+    normalization: ScoringNormalization | None = None,
+    protocol: Protocol | None = None,
     cache_dir: PathLike | None = None,
     include_trained: bool = False,
     overwrite: bool = False,
-    **reading: Unpack[CorpusKeywords],
+    **keywords: Unpack[_ReadingAndDecoding],
 ) -> Metrics | ClassificationMetrics:
     """Run a model on a corpus, and return its error rates, or a classifier's accuracy.
 
@@ -161,15 +189,13 @@ def evaluate(
         output_dir: Where to write `metrics.json`, `hypotheses.jsonl` and `report.html`. By default nowhere.
         normalization: A text profile, such as "spoken", or "none". By default, the model's text profile.
         protocol: "mgb2", "mgb3" or "leaderboard", to score by those rules instead.
-        lm: An ARPA language model, for beam search. By default the model's own. False decodes greedily.
-        lm_weight, word_bonus, unknown_penalty, beam_size: The beam search's settings, as for `Recognizer`.
-        device, batch_seconds, target_lang, fast_path: As for `Recognizer`.
-        dtype: The precision. In float32, a score depends neither on the hardware nor on batching.
         cache_dir: Where the corpus is prepared. By default below `HF_HOME`.
         include_trained: Whether to score the clips that the model was trained on too.
         overwrite: Whether to replace files in `output_dir` that this package did not write, or that were
             edited.
-        **reading: How to read the corpus, such as `text_column`, as for `build_dataset`.
+        **keywords: How to read the corpus, such as `text_column`, as for `build_dataset`. And how to decode,
+            such as `lm`, `beam_size` or `device`, as for `Recognizer`. Here `dtype` is "float32" by default,
+            in which a score depends neither on the hardware nor on batching.
 
     Returns:
         What `metrics.json` holds, such as `wer` and `cer`, or `accuracy`, as fractions.
@@ -182,31 +208,46 @@ def evaluate(
     Example:
         >>> evaluate("corpora/mgb3", model="runs/mgb3", split="dev")["wer"]
     """
-    from klaam_pipeline.evaluation import evaluate as evaluation
+    from klaam_pipeline.evaluation.evaluate import evaluate_model, require_free
     from klaam_pipeline.evaluation.settings import EvaluationSettings
+    from klaam_pipeline.scoring.protocols import chosen_rules
 
-    rules = workflows.chosen_rules(protocol, normalization)
+    rules = chosen_rules(protocol, normalization)
     folder = Path(output_dir).expanduser() if output_dir else None
-    decoding = DecodingOptions(
-        lm=os.fspath(lm) if isinstance(lm, os.PathLike) else lm,
-        lm_weight=lm_weight,
-        word_bonus=word_bonus,
-        unknown_penalty=unknown_penalty,
-        beam_size=beam_size,
-        device=device,
-        dtype=dtype,
-        batch_seconds=batch_seconds,
-        target_lang=target_lang,
-        fast_path=fast_path,
-    )
+    reading, decoding = _split_keywords({"dtype": "float32", **keywords})
     given = {"where": where, "group_by": group_by, "cache_dir": cache_dir, "data_root": data_root}
-    settings = EvaluationSettings.of(corpus, recipe, model, split, CorpusOptions(**reading), given)
+    settings = EvaluationSettings.of(corpus, recipe, model, split, reading, given)
     settings = replace(settings, rules=rules or settings.rules)
     if folder:
         for_leaderboard = bool(settings.rules and settings.rules.protocol == "leaderboard")
-        evaluation.require_free(folder, for_leaderboard=for_leaderboard, overwrite=overwrite)
-    metrics = workflows.evaluate_model(settings, decoding, folder, include_trained=include_trained)
-    return cast("Metrics", metrics)
+        require_free(folder, for_leaderboard=for_leaderboard, overwrite=overwrite)
+    return cast("Metrics", evaluate_model(settings, decoding, folder, include_trained=include_trained))
+
+
+def tune(
+    corpus: str,
+    *,
+    model: str,
+    where: Where | None = None,
+    split: str | None = None,
+    normalization: ScoringNormalization | None = None,
+    protocol: Protocol | None = None,
+    cache_dir: str | None = None,
+    include_trained: bool = False,
+    overwrite: bool = False,
+    **keywords: Unpack[_ReadingAndDecoding],
+) -> TuningResult:
+    """Find the best weights for a language model on a corpus, and save them with the model."""
+    from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings, default_name
+    from klaam_pipeline.evaluation.settings import EvaluationSettings
+    from klaam_pipeline.evaluation.tune_lm import tune_model
+    from klaam_pipeline.scoring.protocols import chosen_rules
+
+    reading, decoding = _split_keywords({"dtype": "float32", "beam_size": TUNING_BEAM_SIZE, **keywords})
+    entry = CorpusEntry(corpus, default_name(corpus), split, where=where, **asdict(reading))
+    data = DataSettings(eval=(entry,), cache_dir=cache_dir)
+    settings = EvaluationSettings(data=data, model=model, rules=chosen_rules(protocol, normalization))
+    return tune_model(settings, decoding, include_trained=include_trained, overwrite=overwrite)
 
 
 def score(
@@ -214,15 +255,15 @@ def score(
     references: Sequence[str | Sequence[str]] | Path | Sequence[Path],
     hypotheses: Sequence[str] | Path,
     compare: Sequence[str] | Path | None = None,
-    normalization: str | None = None,
-    protocol: str | None = None,
-    script: str = "auto",
+    normalization: ScoringNormalization | None = None,
+    protocol: Protocol | None = None,
+    script: Script = "auto",
     encoding: str | None = None,
     hypothesis_column: str | None = None,
     reference_column: str | None = None,
     split: str | None = None,
     group_by: Sequence[str] | None = None,
-    task: str = "recognition",
+    task: TaskName = "recognition",
     labels: Path | None = None,
 ) -> Metrics | ClassificationMetrics:
     """Return the error rates of hypotheses against references. It needs no audio and no model.
@@ -255,11 +296,11 @@ def score(
         >>> score(references=["نعم لا"], hypotheses=["نعم"])["wer"]
         0.5
     """
-    from klaam_pipeline.scoring.protocols import ScoringRules
-    from klaam_pipeline.scoring.score_files import score_files
-    from klaam_pipeline.scoring.score_texts import score_texts
+    from klaam_pipeline.scoring.protocols import ScoringRules, chosen_rules
+    from klaam_pipeline.scoring.tasks import score_labels, score_transcripts
 
-    require_choice("task", task, TASKS)
+    validate("task", task, TaskName)
+    validate("script", script, Script)
     reading: dict[str, Any] = {
         "encoding": encoding,
         "hypothesis_column": hypothesis_column,
@@ -272,27 +313,207 @@ def score(
     if task == "classification":
         for_text = {"compare": compare, "normalization": normalization, "protocol": protocol}
         _refuse_given(for_text | {"script": script != "auto"}, "the task is classification")
-        return cast("ClassificationMetrics", _score_labels(hypotheses, references, labels, reading))
+        return cast("ClassificationMetrics", score_labels(hypotheses, references, labels, reading))
     _refuse_given({"labels": labels}, "the task is not classification")
-    rules = workflows.chosen_rules(protocol, normalization) or ScoringRules(None, "default")
-    if not isinstance(hypotheses, Path):
-        return cast("Metrics", score_texts(hypotheses, references, rules, script, compare))
-    annotators = [references] if isinstance(references, Path | str) else list(references)
-    files = [file for file in annotators if isinstance(file, Path)]
-    if not files or len(files) < len(annotators) or not (compare is None or isinstance(compare, Path)):
-        raise InputError("hypotheses is a file, so references and compare must be pathlib.Path objects too")
-    return cast("Metrics", score_files(hypotheses, files, rules, script, compare, **reading))
+    rules = chosen_rules(protocol, normalization) or ScoringRules(None, "default")
+    return cast("Metrics", score_transcripts(hypotheses, references, compare, rules, script, reading))
 
 
-def _score_labels(hypotheses: Any, references: Any, labels: Path | None, reading: dict[str, Any]) -> object:
-    from klaam_pipeline.scoring.labels.score import score_label_files, score_label_lists
+def compare(
+    systems: Sequence[Path],
+    *,
+    reference: Path | None = None,
+    group_by: Sequence[str] | None = None,
+    normalization: ScoringNormalization | None = None,
+    protocol: Protocol | None = None,
+    output_dir: Path | None = None,
+    overwrite: bool = False,
+) -> Comparison:
+    """Score several systems on the clips that all of them have, and write a report to any `output_dir`."""
+    from klaam_pipeline.evaluation import comparison_page
+    from klaam_pipeline.evaluation.compare import compare as compare_systems
+    from klaam_pipeline.scoring.protocols import chosen_rules
 
-    if not isinstance(hypotheses, Path):
-        return score_label_lists(hypotheses, references)
-    files = references if isinstance(references, list | tuple) else [references]
-    if len(files) != 1 or not isinstance(files[0], Path):
-        raise InputError("a clip has one right label; give the references as one file, a pathlib.Path")
-    return score_label_files(hypotheses, files[0], labels=labels, **reading)
+    rules = chosen_rules(protocol, normalization)
+    if output_dir:
+        comparison_page.require_free(output_dir, overwrite=overwrite)
+    comparison = compare_systems(systems, reference, rules, group_by or ())
+    if output_dir:
+        comparison_page.write_page(output_dir, comparison)
+    return comparison
+
+
+def label(
+    audio: PathLike | Sequence[PathLike],
+    *,
+    model: PathLike,
+    output_dir: PathLike,
+    min_seconds: float = 0.3,
+    max_seconds: float = 20.0,
+    check_model: PathLike | None = None,
+    dev: PathLike | None = None,
+    exclude: PathLike | Sequence[PathLike] | None = None,
+    audio_track: int | None = None,
+    window_seconds: float | None = None,
+    cache_dir: PathLike | None = None,
+    overwrite: bool = False,
+    **decoding: Unpack[DecodingKeywords],
+) -> PseudoLabelManifest | None:
+    """Turn untranscribed recordings into a corpus of model-labelled clips. The same call resumes.
+
+    Args:
+        audio: One or more audio files, or folders of them.
+        model: The teacher, a CTC model or Whisper: a folder or a Hub id.
+        output_dir: The folder of the new corpus, which `train` takes as it is.
+        min_seconds, max_seconds: The lengths of the shortest and the longest clip.
+        check_model: A second model. Each clip gains the CER between its text and the teacher's.
+        dev: A transcribed corpus, whose dev split suggests a confidence threshold. It is also excluded.
+        exclude: One or more corpora, whose dev and test recordings are not labelled.
+        audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
+        window_seconds: The length of the windows that the teacher hears, as for `Recognizer`.
+        cache_dir: Where the clips of `dev` and `exclude` are prepared. By default below `HF_HOME`.
+        overwrite: Whether to replace labels that have other settings, and files that were edited.
+        **decoding: How to decode, such as `lm` or `device`, as for `Recognizer`.
+
+    Returns:
+        The corpus's `clips`, `seconds`, `rejected` rows by reason, and `suggested_threshold`. Under a
+        launcher, only the first rank gets them, and the others get None.
+
+    Raises:
+        InputError: A setting or a model is wrong, or `output_dir` holds something else.
+        OutOfMemoryError: A batch does not fit on the device.
+
+    Example:
+        >>> label("archive", model="runs/mgb5", dev="corpora/mgb5", output_dir="corpora/archive").clips
+    """
+    from klaam_pipeline.audio.tracks import track_specifier
+    from klaam_pipeline.prepare.slicing import Bounds
+    from klaam_pipeline.pseudo_labels import run
+
+    options = run.LabelOptions(
+        model=os.fspath(model),
+        decoding=DecodingOptions(window_seconds=window_seconds, **cast(Any, decoding)),
+        bounds=Bounds(min_seconds, max_seconds),
+        check_model=os.fspath(check_model) if check_model else None,
+        track=track_specifier(CorpusOptions(audio_track=audio_track).audio_track),
+        dev=os.fspath(dev) if dev else None,
+        exclude=_as_paths(exclude or ()),
+        cache_dir=os.fspath(cache_dir) if cache_dir else None,
+        overwrite=overwrite,
+    )
+    files = [Path(path).expanduser() for path in _as_paths(audio)]
+    return run.label(files, Path(output_dir).expanduser(), options)
+
+
+def build_lm(
+    sources: PathLike | Sequence[PathLike],
+    output: PathLike,
+    *,
+    order: int = 4,
+    split: str = "train",
+    where: Where | None = None,
+    normalization: ScoringNormalization | None = None,
+    prune: bool = True,
+    overwrite: bool = False,
+    **reading: Unpack[CorpusKeywords],
+) -> BuiltLM:
+    """Build an n-gram language model, without the text that any of its sources is scored on.
+
+    Args:
+        sources: One or more text files with a sentence on each line, corpora, Hub ids or runs.
+        output: The `.arpa` or `.arpa.gz` file to write.
+        order: The length of the longest n-grams, from 2 to 6.
+        split: The split of each corpus to learn.
+        where: The clips whose text is learnt, such as `{"dialect": "Najdi"}`.
+        normalization: The speech model's text profile. By default that of a run among the sources, or else
+            "spoken".
+        prune: Whether to drop the long n-grams that occur once.
+        overwrite: Whether to replace a file that this package did not write, or that was edited.
+        **reading: How to read the corpora, such as `text_column`, as for `build_dataset`.
+
+    Returns:
+        The `file`, and its numbers of `ngrams`, `words` and `sentences`.
+
+    Raises:
+        InputError: A source cannot be read or has too many words, or `output` is someone's file.
+
+    Example:
+        >>> lm = build_lm(["corpora/mgb3", "news.txt"], "arabic.arpa.gz")
+        >>> Recognizer("runs/mgb3", lm=lm.file)
+    """
+    from klaam_pipeline.lm.build import build_language_model
+
+    return build_language_model(
+        _as_paths(sources),
+        Path(output).expanduser(),
+        CorpusOptions(**reading),
+        order=order,
+        split=split,
+        normalization=normalization,
+        where=where,
+        prune=prune,
+        overwrite=overwrite,
+    )
+
+
+def push(
+    folder: PathLike,
+    repo_id: str,
+    *,
+    public: bool = False,
+    with_lm: bool = False,
+    license: str | None = None,
+    hub_revision: str | None = None,
+    repo_type: Literal["model", "dataset"] | None = None,
+    dry_run: bool = False,
+) -> str:
+    """Upload a prepared dataset or a finished run to the Hugging Face Hub, with a card.
+
+    Args:
+        folder: The output folder of `prepare`, `build_dataset` or `train`.
+        repo_id: The repository, as `owner/name`.
+        public: Whether the repository may be public. Most corpora may not be shared.
+        with_lm: Whether a public repository may hold the language model, whose n-grams are the corpus's text.
+        license: The Hub's name for the licence, such as "cc-by-4.0".
+        hub_revision: The branch, which is created if need be. By default main.
+        repo_type: What to push, from a folder that holds both.
+        dry_run: Whether only to say what would be sent. That needs no token and no network.
+
+    Returns:
+        A text that says what was sent and where, or for a dry run the card and the files.
+
+    Raises:
+        InputError: The folder holds neither, the token is refused, or the repository is public unasked.
+        HubUnreachableError: The Hub did not answer.
+
+    Example:
+        >>> print(push("runs/mgb3", "me/egyptian", license="apache-2.0", dry_run=True))
+    """
+    from klaam_pipeline.hub.push import push as push_folder
+
+    folder = Path(folder).expanduser()
+    return push_folder(
+        folder, repo_id, public, license, dry_run, hub_revision, with_lm=with_lm, kind=repo_type
+    )
+
+
+def report(folder: Path, *, overwrite: bool = False) -> Path:
+    """Write a folder's report.html again, and return it."""
+    from klaam_pipeline.report.page import write_report
+    from klaam_pipeline.storage.outputs import require_replaceable
+
+    require_replaceable([folder / REPORT_NAME], overwrite=overwrite)
+    return write_report(folder)
+
+
+def _split_keywords(keywords: Mapping[str, Any]) -> tuple[CorpusOptions, DecodingOptions]:
+    decoding = {key: value for key, value in keywords.items() if key in DecodingKeywords.__annotations__}
+    reading = {key: value for key, value in keywords.items() if key not in decoding}
+    return CorpusOptions(**reading), DecodingOptions(**decoding)
+
+
+def _as_paths(paths: PathLike | Sequence[PathLike]) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def _refuse_given(keywords: Mapping[str, object], reason: str) -> None:

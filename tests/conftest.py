@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP crawls when its threads outnum
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """Keep the imported libraries out of the collections that every run makes, which took half its time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,7 @@ import yaml
 from transformers import TrainerCallback
 
 import klaam_pipeline as kp
-from klaam_pipeline.api import CorpusKeywords
-from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
+from klaam_pipeline.config.options import CorpusKeywords, CorpusOptions, DecodingOptions
 from klaam_pipeline.training.trainer import SpeechTrainer
 from tests.making import run_process, write
 
@@ -121,7 +120,7 @@ def test_evaluate_scores_a_dataset_against_its_own_text(clips, speller, tmp_path
 
 def test_evaluate_has_a_keyword_for_every_option():
     decoding = {field.name for field in fields(DecodingOptions)} - {"window_seconds", "vad"}  # for long audio
-    assert decoding <= inspect.signature(kp.evaluate).parameters.keys()
+    assert decoding == DecodingKeywords.__annotations__.keys()
     assert CorpusKeywords.__annotations__.keys() == {field.name for field in fields(CorpusOptions)}
 
 
@@ -177,3 +176,11 @@ def test_score_does_not_import_torch():
     modules = run_process(sys.executable, "-c", program).stdout.split()
     assert "jiwer" in modules
     assert "torch" not in modules
+
+
+def test_build_lm_and_push_from_python(finished, tmp_path):
+    text = write(tmp_path / "news.txt", "باب سلم\nسلم باب لا\n")
+    lm = kp.build_lm(text, tmp_path / "news.arpa", order=2, prune=False)
+    assert (lm.words, lm.sentences) == (5, 2)
+    assert f"ngram 2={lm.ngrams[1]}" in lm.file.read_text()
+    assert "Would send to the private model me/tones" in kp.push(str(finished), "me/tones", dry_run=True)

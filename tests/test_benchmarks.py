@@ -65,7 +65,9 @@ def test_the_others_run_to_their_end(name, flags, last_line):
 @linux_only
 @pytest.mark.slow
 def test_many_files():
-    assert figures(benchmark("many_files", "--files", "30"), "30")[0] >= 0
+    seconds, milliseconds_a_file, peak_mebibytes = figures(benchmark("many_files", "--files", "300"), "300")
+    assert milliseconds_a_file == pytest.approx(1000 * seconds / 300, abs=0.2)
+    assert 50 < peak_mebibytes < 2000
 
 
 @pytest.mark.slow

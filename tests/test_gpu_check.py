@@ -9,6 +9,7 @@ from tests.making import ROOT, run_process
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read memory from /proc")
 
 
+@pytest.mark.slow
 def test_the_gpu_check_rehearsed_at_a_tiny_size(tmp_path):
     result = run_process(ROOT / "scripts/gpu_check.sh", "--tiny", cwd=tmp_path)
     report = (tmp_path / "gpu_check.md").read_text()

@@ -2,13 +2,13 @@ import json
 import os
 
 import numpy as np
+import jiwer
 import pytest
 import soundfile
 
-from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.config.named_recipes import recipe_names
+from klaam_pipeline.config.load import load_recipe, recipe_names
 from tests import miniatures
-from tests.making import (
+from tests.making import read_rows, (
     ROOT,
     TALK,
     read_rows,
@@ -63,7 +63,9 @@ def test_a_recipe_prepares_trains_and_evaluates(name, tiny_model, tmp_path, cli,
     )
     assert {corpus["clips"] for corpus in plan["corpora"]} == {4}
     assert results["eval_samples"] == 4 * len(plan["corpora"])
-    assert results["eval_cer"] > 0
+    scored = read_rows(tmp_path / "my run/hypotheses.jsonl")
+    references = [row["references"][0] for row in scored]
+    assert results["eval_cer"] == pytest.approx(jiwer.cer(references, [row["text"] for row in scored]))
     assert (name in ("mgb3", "dialects")) == any(key.endswith("mr_wer") for key in results)
     assert (tmp_path / "my run/report.html").exists()
 

@@ -19,7 +19,6 @@ from transformers import (
 
 from benchmarks.common.corpora import LETTERS
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, make_tokenizer
-from klaam_pipeline.modeling.families import W2V_BERT
 from klaam_pipeline.modeling.fast.onednn_linear import linear
 
 _XLS_R: dict[str, Any] = {
@@ -54,14 +53,16 @@ def find_model(name: str, scratch: Path) -> str:
         AutoModelForCTC.from_config(config).save_pretrained(scratch / name)
     torch.cuda.empty_cache()
     make_tokenizer(vocabulary).save_pretrained(scratch / name)
-    extractor = SeamlessM4TFeatureExtractor if config.model_type == W2V_BERT else Wav2Vec2FeatureExtractor
+    extractor = (
+        SeamlessM4TFeatureExtractor if config.model_type == "wav2vec2-bert" else Wav2Vec2FeatureExtractor
+    )
     extractor(return_attention_mask=True).save_pretrained(scratch / name)
     return str(scratch / name)
 
 
 def training_flops(config: PreTrainedConfig, seconds: float) -> float:
     """Count the FLOPs of training on one clip. The frozen feature encoder runs forward only."""
-    if config.model_type == W2V_BERT:
+    if config.model_type == "wav2vec2-bert":
         frames = round(seconds * 50)
         # Attention has four square matrices and the convolution three, beside two feed-forward blocks.
         layer = 7 * config.hidden_size + 4 * config.intermediate_size + 2 * frames

@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Self
 
 from benchmarks.common import corpora
+from klaam_pipeline.hub.dataset_upload import UploadShard
 from klaam_pipeline.sampling.bucketing import Lengths
 
 LATENCY_SECONDS = 0.05
@@ -60,7 +61,7 @@ class Server:
 
 def write_shard(folder: Path, lengths: Lengths, copies: int = 1) -> Path:
     """Write noise as a shard of `push`. The folder `once` has the same clips, and `prepared` their copies."""
-        from klaam_pipeline.hub.dataset_upload import DatasetUpload
+    from klaam_pipeline.hub.dataset_upload import DatasetUpload
     from klaam_pipeline.prepare import prepared_folder
 
     corpora.write_prepared(folder, lengths, copies)

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.bucketing import WORLD_SIZE, read_lengths
 from benchmarks.common.turns import isolated, mebibytes
 from benchmarks.streaming.server import SHARD_CLIPS, Server, repeat_shard, write_shard
-from klaam_pipeline.sampling.streamed import Bookmark
+from klaam_pipeline.sampling.schedule import Bookmark
 
 
 @dataclass(frozen=True, kw_only=True)

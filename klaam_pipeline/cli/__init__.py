@@ -7,6 +7,7 @@ import re
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from dataclasses import fields
 
 from klaam_pipeline.cli.parser import make_parser
 from klaam_pipeline.config.suggestions import nearest_setting
@@ -42,12 +43,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_command(words: list[str]) -> None:
-    arguments, unparsed = make_parser().parse_known_args(words)
-    if unparsed and "takes_recipe_keys" not in arguments:
+    arguments, unparsed = make_parser(loaded=words[:1]).parse_known_args(words)
+    command = arguments.command
+    if unparsed and not command.takes_recipe_keys:
         raise _unknown_argument(unparsed[0], arguments.parser)
-    arguments.flags = unparsed
+    given = vars(arguments)
+    options = command.options(**{key.name: given[key.name] for key in fields(command.options)})
+    keywords = {key.name: given[key.name] for key in command.shared if key.name in given}
+    if command.takes_recipe_keys:
+        keywords["flags"] = unparsed
     _show_logs()
-    arguments.command(arguments)
+    command.run(options, **keywords)
 
 
 def _with_underscores(word: str) -> str:

@@ -29,12 +29,14 @@ class Outputs:
         format: str,
         folder: Path | None,
         keep: Path | None,
-        ctm_channel: str,
+        ctm_channel: str | None,
         *,
         overwrite: bool,
     ) -> None:
+        if ctm_channel is not None and format != "ctm":
+            raise InputError("--ctm_channel is a field of CTM; give --format ctm too")
         self._format = format
-        self._ctm_channel = ctm_channel
+        self._ctm_channel = ctm_channel or "1"
         relative_names = _find_recordings(paths)
         self.files = list(relative_names)
         if folder is None and format in ("srt", "vtt") and len(self.files) > 1:

@@ -6,11 +6,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from klaam_pipeline.config.interpret import interpret, is_null
-from klaam_pipeline.config.parse import RawSettings, RawValue
-from klaam_pipeline.config.recipe import RECIPE_TYPES, CorpusEntry, default_name
+from klaam_pipeline.config.data_settings import CorpusEntry, default_name
+from klaam_pipeline.config.parse import RawSettings, RawValue, interpret, is_null
+from klaam_pipeline.config.recipe import RECIPE_TYPES
+from klaam_pipeline.config.settings import SettingError
 from klaam_pipeline.config.suggestions import nearest_setting
-from klaam_pipeline.config.validation import SettingError
 from klaam_pipeline.errors import InputError
 
 _ENTRY_TYPES: dict[str, Any] = {field.name: field.type for field in fields(CorpusEntry)}

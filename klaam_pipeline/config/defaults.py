@@ -4,14 +4,16 @@ A default fills only a key that the user left out. docs/guides/defaults.md gives
 """
 
 import math
+import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
-from klaam_pipeline.config.machine import Machine
-from klaam_pipeline.config.recipe import DEFAULT_BATCH_SECONDS, Recipe
+from klaam_pipeline.config.data_settings import DEFAULT_BATCH_SECONDS
+from klaam_pipeline.config.recipe import Recipe
 
-CLASSIFIER_MODEL = "facebook/wav2vec2-xls-r-300m"
-
+_NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # on Linux, and under WSL
+_CPU_INFO = Path("/proc/cpuinfo")
 _KEPT_W2V_BERT_LAYERS = 15  # letters are harder to read from the layers above
 _TUNED_LAYERS_ON_CPU = 2
 _ADAPTER_WIDTH = 192
@@ -27,7 +29,7 @@ _EVAL_STEPS = (100, 2000)  # the least and the most
 _AVERAGED = 3
 
 # These are the same for every recogniser. A run records them too, so that it resumes with them.
-_CONSTANT_KEYS = ("model_name_or_path", "normalization", "drop_unclear", "auto_dev", "build_lm")
+_CONSTANT_KEYS = ("normalization", "drop_unclear", "auto_dev", "build_lm")
 _BEST_MODEL_KEYS = frozenset({"early_stopping_patience", "load_best_model_at_end", "metric_for_best_model"})
 _INTERVAL_KEYS = frozenset({"eval_strategy", "eval_steps", "save_strategy", "save_steps"})
 
@@ -39,6 +41,35 @@ VARYING_KEYS = frozenset({
 })  # fmt: skip
 
 Head = Literal["none", "other script", "arabic"]  # what a checkpoint's CTC head writes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """The devices that a run trains on. Apple's GPU counts as a CPU, since it is about as fast."""
+
+    has_gpu: bool
+    world_size: int = 1
+    is_sharded: bool = False  # under FSDP
+
+    @classmethod
+    def guess(cls, *, use_cpu: bool, world_size: int) -> "Machine":
+        """Return this machine as `plan` sees it. Training asks torch."""
+        has_driver = any(Path(device).exists() for device in _NVIDIA_DEVICES)
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        return cls(has_gpu=has_driver and not (is_hidden or use_cpu), world_size=world_size)
+
+    @property
+    def cpu_cores(self) -> int:
+        import joblib  # it imports numpy, which --help does without
+
+        return joblib.cpu_count(only_physical_cores=True)
+
+    @property
+    def cpu_has_bfloat16(self) -> bool:
+        return _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text()
+
+    def __str__(self) -> str:
+        return f"{self.world_size} GPU(s)" if self.has_gpu else f"{self.cpu_cores} CPU core(s)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,9 +157,7 @@ KNOWN_MODELS = {
 def with_task_defaults(recipe: Recipe) -> Recipe:
     """Return the recipe with the defaults that depend on nothing but its task."""
     values = {key: getattr(recipe, key) for key in _CONSTANT_KEYS}
-    if recipe.classifies:
-        values["model_name_or_path"] = CLASSIFIER_MODEL
-    return recipe.with_defaults(values)
+    return recipe.with_defaults({"model_name_or_path": recipe.task_keys.model, **values})
 
 
 def with_model_defaults(recipe: Recipe, model: ModelFacts, machine: Machine) -> Recipe:

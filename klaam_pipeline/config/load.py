@@ -2,21 +2,38 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
-from klaam_pipeline.config.constraints import BelowOne, accepted_types
 from klaam_pipeline.config.corpus_lists import build_corpus_list, corpora_of_paths
-from klaam_pipeline.config.interpret import interpret, is_null
-from klaam_pipeline.config.named_recipes import find_recipe
-from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.config.parse import NO_VALUE, RawSettings, RawValue, read_flags, read_mapping, read_yaml
-from klaam_pipeline.config.recipe import CORPUS_LISTS, RECIPE_TYPES, CorpusEntry, Recipe
+from klaam_pipeline.config.data_settings import CORPUS_LISTS, CorpusEntry
+from klaam_pipeline.config.options import CorpusOptions, TaskName
+from klaam_pipeline.config.parse import (
+    NO_VALUE,
+    RawSettings,
+    RawValue,
+    interpret,
+    is_null,
+    read_flags,
+    read_mapping,
+    read_yaml,
+)
+from klaam_pipeline.config.recipe import RECIPE_TYPES, Recipe
+from klaam_pipeline.config.settings import (
+    BelowOne,
+    PathKind,
+    SettingError,
+    accepted_types,
+    schema_of,
+    validate,
+)
 from klaam_pipeline.config.suggestions import nearest_setting
+from klaam_pipeline.config.tasks import TASK_KEYS
 from klaam_pipeline.config.training_arguments import (
     DECLARED_TYPES,
     NO_EFFECT,
@@ -25,24 +42,17 @@ from klaam_pipeline.config.training_arguments import (
     installed_types,
     other_names,
 )
-from klaam_pipeline.config.validation import SettingError, validate
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import RECIPE_NAME, RECORD_NAME, RESULTS_NAME
 from klaam_pipeline.storage.outputs import write_text
 
 logger = logging.getLogger(__name__)
 
-_Options = TypeVar("_Options", bound=CorpusOptions)
-
 _CORPUS_OPTION_TYPES: dict[str, Any] = {
     field.name: field.type for field in fields(CorpusOptions) if field.name not in RECIPE_TYPES
 }
 _DATASET_KEYS = ("dataset_name", "dataset_config_name", *_CORPUS_OPTION_TYPES)
-_CLASSIFIER_LEARNING_RATE = 5e-5
-_RECOGNITION_KEYS = (
-    "normalization", "protocol", "chars_to_ignore", "replacements", "drop_unclear", "drop_digits",
-    "drop_latin", "min_char_count", "checkpoint_script", "target_lang", "ctc_zero_infinity", "final_dropout",
-)  # fmt: skip
+_FOLDER = Path(__file__).parents[1] / "recipes"
 
 
 def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) -> Recipe:
@@ -94,32 +104,14 @@ def save_recipe(recipe: Recipe, file: Path) -> None:
     arguments.pop("resume_from_checkpoint", None)
     if arguments.get("output_dir"):
         arguments["output_dir"] = _absolute(arguments["output_dir"])
-    recipe = replace(
-        _with_absolute_corpora(_with_metadata_files(recipe, absolute_if_local)),
-        data_root=_absolute(recipe.data_root),
-        cache_dir=recipe.cache_dir and _absolute(recipe.cache_dir),
-        model_name_or_path=absolute_if_local(recipe.model_name_or_path),
-        vocabulary_file=recipe.vocabulary_file and _absolute(recipe.vocabulary_file),
-        lm_text=recipe.lm_text and [absolute_if_local(source) for source in recipe.lm_text],
-        overwrite=False,
-        overwrite_output_dir=False,
-        training_arguments=arguments,
-    )
-    write_text(file, to_yaml(recipe))
 
+    def made_absolute(path: str, kind: PathKind) -> str:
+        if kind is PathKind.BELOW_DATA_ROOT and recipe.data_root != ".":
+            return path  # it moves with data_root
+        return _absolute(path) if kind is PathKind.LOCAL else absolute_if_local(path)
 
-def _with_metadata_files(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
-    """Return the recipe with `change` applied to the path of each metadata_file."""
-
-    def changed(options: _Options) -> _Options:
-        return replace(options, metadata_file=options.metadata_file and change(options.metadata_file))
-
-    return replace(
-        recipe,
-        train=tuple(map(changed, recipe.train)),
-        eval=tuple(map(changed, recipe.eval)),
-        dataset_options=changed(recipe.dataset_options),
-    )
+    saved = replace(recipe, overwrite=False, overwrite_output_dir=False, training_arguments=arguments)
+    write_text(file, to_yaml(saved.with_paths(made_absolute)))
 
 
 def absolute_if_local(location: str) -> str:
@@ -129,20 +121,6 @@ def absolute_if_local(location: str) -> str:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100, since resolve() would rename a link
-
-
-def _with_absolute_corpora(recipe: Recipe) -> Recipe:
-    """Make the paths absolute that start at the working directory. Those below a data_root move with it."""
-    if recipe.data_root != ".":
-        return recipe
-    return replace(
-        recipe,
-        train=tuple(replace(entry, path=absolute_if_local(entry.path)) for entry in recipe.train),
-        eval=tuple(replace(entry, path=absolute_if_local(entry.path)) for entry in recipe.eval),
-        dataset_name=recipe.dataset_name and absolute_if_local(recipe.dataset_name),
-        noise_dir=recipe.noise_dir and absolute_if_local(recipe.noise_dir),
-        reverb_dir=recipe.reverb_dir and absolute_if_local(recipe.reverb_dir),
-    )
 
 
 def to_yaml(recipe: Recipe) -> str:
@@ -196,11 +174,8 @@ def _merge(base: RawSettings, overrides: RawSettings) -> Recipe:
 
 
 def _why_no_effect(key: str, recipe: Recipe) -> str | None:
-    if recipe.classifies and key == "label_smoothing_factor":
-        return None
-    if recipe.classifies and key in _RECOGNITION_KEYS and getattr(recipe, key) != getattr(Recipe, key):
-        return "a classifier has no transcripts and no CTC head"
-    return NO_EFFECT.get(key)
+    has_default_value = key in RECIPE_TYPES and getattr(recipe, key) == getattr(Recipe, key)
+    return None if has_default_value else (NO_EFFECT | recipe.task_keys.without_effect).get(key)
 
 
 def _without_replaced_data(base: RawSettings, overrides: RawSettings) -> RawSettings:
@@ -226,7 +201,7 @@ def _resolve_aliases(settings: RawSettings) -> RawSettings:
         if name.startswith("no_") and raw.value is NO_VALUE:
             negated = name.removeprefix("no_")
             negated = aliases.get(negated, negated)
-            if bool in accepted_types(_type_of(negated)):
+            if "boolean" in accepted_types(schema_of(_type_of(negated))):
                 resolved[negated] = RawValue(False, raw.where)
                 continue
         key = aliases.get(name, name)
@@ -272,8 +247,9 @@ def _build(settings: RawSettings) -> Recipe:
             corpus_options[key] = value
         else:
             training_arguments[key] = value
-    if recipe_fields.get("task") == "classification" and "learning_rate" not in settings:
-        training_arguments["learning_rate"] = _CLASSIFIER_LEARNING_RATE
+    if "learning_rate" not in settings:
+        task = validate("task", recipe_fields.get("task", Recipe.task), TaskName)
+        training_arguments["learning_rate"] = TASK_KEYS[task].learning_rate
     if len(paths) > 1 and not recipe_fields.get("train"):
         config = recipe_fields.pop("dataset_config_name", None)
         template = CorpusEntry(path="", **{**corpus_options, "config": config})
@@ -309,3 +285,29 @@ def _refuse_corpus_options(settings: RawSettings) -> None:
                 f"{raw.where}: {key} applies to dataset_name, which is not set; put it on a corpus entry in "
                 f"the train or eval list, as in {{path: corpora/mgb3, {key}: ...}}"
             )
+
+
+def recipe_names() -> list[str]:
+    """Return the names of the recipes that come with the package."""
+    return sorted(file.stem for file in _FOLDER.glob("*.yaml"))
+
+
+def find_recipe(recipe: str | os.PathLike[str]) -> Path:
+    """Return the file that `--recipe` names.
+
+    A file in the working directory wins over a packaged recipe of the same name. A folder does not, since
+    corpora and runs are often named after their recipe.
+    """
+    written = os.fspath(recipe)
+    path = Path(written).expanduser()
+    is_bare_name = written == path.stem
+    if not is_bare_name or path.is_file():
+        return path
+    names = recipe_names()
+    if written in names:
+        return _FOLDER / f"{written}.yaml"
+    found = "is a folder, and not a recipe's name" if path.is_dir() else "is no file, and no recipe's name"
+    advice = f"give a YAML file, or one of {', '.join(names)}"
+    if nearest := get_close_matches(written.lower().replace("-", ""), names, n=1):
+        advice = f"did you mean {nearest[0]!r}? Or {advice}"
+    raise InputError(f"{written}: {found}; {advice}")

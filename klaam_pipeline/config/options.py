@@ -1,16 +1,24 @@
 """The options for reading a corpus and for decoding audio. Each is both a flag and a Python keyword."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+import os
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypedDict
 
-from klaam_pipeline.config.constraints import BelowOne, NonNegative, OneOf, Positive, PositiveCount, Range
-from klaam_pipeline.config.validation import SettingError, validate_fields
+from pydantic import Field
 
-DTYPES = ("auto", "float32", "bfloat16", "float16")
+from klaam_pipeline.config.settings import (
+    BelowOne,
+    NonNegative,
+    PathKind,
+    Positive,
+    PositiveCount,
+    SettingError,
+    Settings,
+    setting,
+)
+
 MIN_SPOKEN_SCORE = 0.05  # of an alignment: a twentieth of the best guess's probability, for every letter
 DEFAULT_LABEL_COLUMN = "dialect"
-SCRIPTS = ("auto", "buckwalter", "native")
 # Only for --help: the registry of readers checks the name, and is slow to import.
 FORMAT_NAMES = (
     "arrow, mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, arabic_speech_corpus, kaldi, lhotse, "
@@ -22,14 +30,23 @@ ENCODING_HELP = (
     "with a byte order mark"
 )
 
+OVERWRITE_HELP = "replace files that klaam-pipeline did not write, or that were edited since"
+WHERE_HELP = "use only the clips that match, as in dialect=Najdi,Hijazi or 'seconds>=2'; it can be repeated"
+GROUP_BY_HELP = "the columns to break every score down by, such as dialect gender"
+
 AUDIO_TRACK_HELP = "the audio track of a video that has several, counted from 1; by default the Arabic one"
 
-DType = Annotated[str, OneOf(DTYPES)]
-Script = Annotated[str, OneOf(SCRIPTS)]
-_Channel = Annotated[int, Range(at_least=1, advice="channels count from 1, which is the left")]
-_BeamSize = Annotated[int, Range(at_least=1, at_most=100_000)]
-_Percentage = Annotated[float, Range(at_least=0, at_most=math.inf)]
-_Length = Annotated[float, Range(above=0, at_most=math.inf)]
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+Script = Literal["auto", "buckwalter", "native"]
+Normalization = Literal["default", "diacritized", "folded", "spoken"]
+ScoringNormalization = Literal[Normalization, "none"]
+Protocol = Literal["mgb2", "mgb3", "leaderboard"]
+TaskName = Literal["recognition", "classification"]
+PathLike = str | os.PathLike[str]
+_Channel = Annotated[int, Field(ge=1, description="channels count from 1, which is the left")]
+_BeamSize = Annotated[int, Field(ge=1, le=100_000)]
+_Percentage = Annotated[float, Field(ge=0, allow_inf_nan=True)]
+_Length = Annotated[float, Field(gt=0, allow_inf_nan=True)]
 
 # The headings in --help.
 _READING = "reading the corpus"
@@ -38,22 +55,8 @@ _LANGUAGE_MODEL = "language model"
 _DECODING = "device and batching"
 
 
-def setting(default: Any, help: str, group: str, *, in_config: bool = False, hashable: bool = True) -> Any:
-    """Return a dataclass field that is also a flag.
-
-    Args:
-        default: The value when the setting is left out.
-        help: Its description in --help.
-        group: The heading that --help lists it under.
-        in_config: Whether it overrides the key of the same name in the model's configuration.
-        hashable: False for a list or a mapping, which then is compared but not hashed.
-    """
-    metadata = {"help": help, "group": group, "in_config": in_config}
-    return field(default=default, metadata=metadata, hash=hashable)
-
-
 @dataclass(frozen=True, kw_only=True)
-class CorpusOptions:
+class CorpusOptions(Settings):
     """The options for reading a corpus. A bad value raises InputError."""
 
     format: str | None = setting(None, f"the corpus format, detected by default: {FORMAT_NAMES}", _READING)
@@ -108,11 +111,14 @@ class CorpusOptions:
         None, "the other columns to keep, such as dialect gender; by default all", _READING, hashable=False
     )
     metadata_file: str | None = setting(
-        None, "a table or JSON lines with more columns for each id, recording or audio file", _READING
+        None,
+        "a table or JSON lines with more columns for each id, recording or audio file",
+        _READING,
+        path=PathKind.LOCAL_IF_FOUND,
     )
 
     def __post_init__(self) -> None:
-        validate_fields(self)
+        super().__post_init__()
         if self.dev_share + self.test_share >= 1:
             raise SettingError(
                 f"dev_share is {self.dev_share:g} and test_share is {self.test_share:g}; give fractions, "
@@ -121,8 +127,38 @@ class CorpusOptions:
             )
 
 
+class CorpusKeywords(TypedDict, total=False):
+    """The fields of CorpusOptions, for a function that takes them as keywords."""
+
+    format: str | None
+    script: Script
+    encoding: str | None
+    config: str | None
+    channel: int | None
+    audio_track: int | None
+    max_wmer: float
+    tier: str | None
+    word_times: str | None
+    join_seconds: float | None
+    dev_share: float
+    test_share: float
+    audio_column: str | None
+    text_column: str | None
+    start_column: str | None
+    end_column: str | None
+    duration_column: str | None
+    speaker_column: str | None
+    recording_column: str | None
+    id_column: str | None
+    label_column: str | None
+    keep_columns: list[str] | None
+    metadata_file: str | None
+    revision: str | None
+    max_hours: float | None
+
+
 @dataclass(frozen=True, kw_only=True)
-class DecodingOptions:
+class DecodingOptions(Settings):
     """The options for running a model and decoding its output. A bad value raises InputError."""
 
     lm: str | Literal[False] | None = setting(
@@ -166,4 +202,21 @@ class DecodingOptions:
     )
 
     def __post_init__(self) -> None:
-        validate_fields(self, skip=("device",))  # torch checks it, and also takes a torch.device
+        if self.device is not None:  # it may be a torch.device
+            object.__setattr__(self, "device", str(self.device))
+        super().__post_init__()
+
+
+class DecodingKeywords(TypedDict, total=False):
+    """The fields of DecodingOptions that apply to single clips, as the keywords of a function."""
+
+    lm: PathLike | Literal[False] | None
+    lm_weight: float | None
+    word_bonus: float | None
+    unknown_penalty: float | None
+    beam_size: int
+    device: str | None
+    dtype: DType
+    batch_seconds: float | None
+    target_lang: str | None
+    fast_path: bool | None

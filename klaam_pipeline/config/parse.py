@@ -4,8 +4,10 @@ Scalars stay text until their key's type is known, because PyYAML would read 3e-
 False. It would also let a repeated key win.
 """
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from klaam_pipeline.config.settings import Schema, accepted_types, advice_for, members, schema_of
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines
 
@@ -21,6 +24,8 @@ MAX_DEPTH = 20
 MAX_VALUES = 100_000  # YAML aliases can multiply a small file
 NO_VALUE = object()  # the value of a flag that stands alone, such as --use_cpu
 _REPEATABLE_FLAGS = ("where", "dataset_name")
+# Their values are compared with a corpus's text, in which 1.10 is not 1.1.
+_TEXT_MAPPINGS = ("where", "replacements")
 
 
 @dataclass(frozen=True)
@@ -142,3 +147,66 @@ def _from_node(node: yaml.Node, file: Path, node_counter: Iterator[int], depth: 
         value = _from_node(value_node, file, node_counter, depth + 1).value
         items[key] = RawValue(value, key_where)
     return RawValue(items, where)
+
+
+def is_null(raw: RawValue) -> bool:
+    """Return whether the value unsets its key."""
+    return raw.value is None or (isinstance(raw.value, str) and raw.value in ("null", "None"))
+
+
+def interpret(key: str, raw: RawValue, annotation: Any) -> Any:
+    """Return the Python value that `raw` stands for, in a setting of the annotated type.
+
+    This covers the conventions that pydantic lacks: a bare flag is true, `null` is None, 2e4 is a whole
+    number, and one value stands for a list of one. It checks neither types nor ranges.
+    """
+    return _interpret(key, raw, schema_of(annotation))
+
+
+def _interpret(key: str, raw: RawValue, schema: Schema) -> Any:
+    types = accepted_types(schema)
+    if raw.value is NO_VALUE:
+        if "boolean" not in types:
+            raise InputError(f"{raw.where}: {key} has no value; {advice_for(schema)}")
+        return True
+    if is_null(raw):
+        return None
+    if "array" in types and (isinstance(raw.value, list) or "string" not in types):
+        item_schema = next(member["items"] for member in members(schema) if "items" in member)
+        items = raw.value if isinstance(raw.value, list) else [raw]
+        return [_interpret(key, item, item_schema) for item in items]
+    if not isinstance(raw.value, str):
+        return _as_json_value(raw, keeps_text=key in _TEXT_MAPPINGS)
+    if "object" in types and raw.value.startswith("{"):
+        return _parse_json(key, raw)
+    return _parse_scalar(raw.value, types)
+
+
+def _parse_scalar(text: str, types: set[str]) -> Any:
+    if "boolean" in types and text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if types & {"integer", "number"}:
+        with suppress(ValueError):
+            return int(text)
+        with suppress(ValueError):
+            return float(text.replace(".inf", "inf"))  # YAML's way to write infinity
+    return text
+
+
+def _parse_json(key: str, raw: RawValue) -> Any:
+    try:
+        return json.loads(raw.value)
+    except (ValueError, RecursionError):
+        raise InputError(f'{raw.where}: {key} is not valid JSON; write it as {{"name": 0.1}}') from None
+
+
+def _as_json_value(raw: RawValue, keeps_text: bool) -> Any:
+    """Return a value whose items have no declared types, with numbers and booleans read as in JSON."""
+    if isinstance(raw.value, list):
+        return [_as_json_value(item, keeps_text) for item in raw.value]
+    if isinstance(raw.value, dict):
+        return {key: _as_json_value(item, keeps_text) for key, item in raw.value.items()}
+    if isinstance(raw.value, str) and not keeps_text:
+        with suppress(ValueError, RecursionError):
+            return json.loads(raw.value.lower())
+    return raw.value

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from klaam_pipeline.config.validation import SettingError
+from pydantic import JsonValue
+
+from klaam_pipeline.config.settings import SettingError
 
 # {column: value, list or bounds}, or flags such as dialect=Najdi,Hijazi and seconds>=2.
-Where = dict[str, Any] | list[str] | str
-BalanceBy = str | dict[str, Any]  # a column, or {column: {value: share}}
+Where = dict[str, JsonValue] | list[str] | str
+BalanceBy = str | dict[str, JsonValue]  # a column, or {column: {value: share}}
 
 _OPERATORS = {"min": ">=", "max": "<=", "above": ">", "below": "<", "not": "!="}
 _FLAG = re.compile(r"([^<>=!]+)(>=|<=|!=|==|=|>|<)(.*)", re.DOTALL)
@@ -62,7 +64,7 @@ def without_thresholds(where: Where | None) -> Where | None:
         flags = [where] if isinstance(where, str) else where or []
         return [flag for flag in flags if not _read_flag(flag).is_threshold] or None
     tests = {column: test for column, test in where.items() if not isinstance(test, Mapping)}
-    others = {column: test for column, test in where.items() if column not in tests and "not" in test}
+    others = {column: test for column, test in where.items() if isinstance(test, Mapping) and "not" in test}
     return tests | {column: {"not": test["not"]} for column, test in others.items()} or None
 
 

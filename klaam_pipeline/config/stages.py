@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from klaam_pipeline.config.defaults import ModelFacts, count_layers
-from klaam_pipeline.config.machine import Machine
+from klaam_pipeline.config.defaults import Machine, ModelFacts, count_layers
 from klaam_pipeline.config.recipe import Recipe
 
 _FRAMES_PER_SECOND = 50

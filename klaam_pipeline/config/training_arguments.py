@@ -8,23 +8,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cache
 from importlib import import_module
-from types import GenericAlias, NoneType
-from typing import Annotated, Any, Literal, Union, get_type_hints
+from types import GenericAlias, NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from klaam_pipeline.config.constraints import (
+from pydantic import Field, JsonValue
+
+from klaam_pipeline.config.settings import (
+    BATCHING,
+    EVALUATION,
+    HARDWARE,
+    HUB,
+    OPTIMIZER,
+    OUTPUT,
     BelowOne,
     Count,
     NonNegative,
-    OneOf,
     PositiveCount,
     Probability,
-    Range,
+    SettingError,
     SmallCount,
-    alternatives,
+    is_default,
+    setting,
+    validate,
 )
-from klaam_pipeline.config.help_groups import BATCHING, EVALUATION, HARDWARE, HUB, OPTIMIZER, OUTPUT
-from klaam_pipeline.config.options import setting
-from klaam_pipeline.config.validation import SettingError, is_default, validate
 
 # Defaults that differ from those of TrainingArguments, or that `plan` needs without importing it.
 TRAINING_DEFAULTS: dict[str, Any] = {
@@ -47,7 +53,7 @@ _UNSUPPORTED = {
     "auto_find_batch_size": (False, "set batch_seconds to auto"),
     "dataloader_drop_last": (False, "remove it: no clip is dropped to even out batches"),
     "dataloader_in_order": (True, "remove it: batches follow the plan"),
-    "average_tokens_across_devices": (True, "remove it: the loss is a mean over all ranks' labels"),
+    "average_tokens_across_devices": (True, "remove it: the loss is a mean over all ranks' tokens"),
     "do_predict": (False, "list the test split under eval"),
     "ignore_data_skip": (False, "remove it: a run resumes at the right batch without replaying data"),
     "save_only_model": (False, "remove it: such a checkpoint would resume with a new optimiser"),
@@ -76,7 +82,6 @@ NO_EFFECT = {
     "include_for_metrics": _EVALUATION_LOOP,
     "remove_unused_columns": _COLUMNS,
     "label_names": _COLUMNS,
-    "label_smoothing_factor": "the CTC loss has no label smoothing",
     "dataloader_persistent_workers": "the loader's workers already last for the whole run",
     "include_num_input_tokens_seen": "throughput is logged in seconds of audio",
     "skip_memory_metrics": "Trainer's memory metrics are not reported",
@@ -84,6 +89,47 @@ NO_EFFECT = {
     "use_liger_kernel": "Liger has no kernels for these speech models",
     "liger_kernel_config": "Liger has no kernels for these speech models",
 }
+
+# How a run resumes with another value of these. Trainer has more fields than are declared below.
+# fmt: off
+ARGUMENTS_IGNORED_ON_RESUME = frozenset({
+    "output_dir", "resume_from_checkpoint",
+    "gradient_accumulation_steps",  # it counts through the batches in a step, which are compared instead
+    # The machine, and how its memory and cores are used.
+    "use_cpu", "local_rank", "mixed_precision", "torch_empty_cache_steps",
+    "activation_checkpointing", "activation_checkpointing_kwargs",
+    "gradient_checkpointing", "gradient_checkpointing_kwargs",
+    "dataloader_drop_last", "dataloader_in_order", "dataloader_multiprocessing_context",
+    "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_pin_memory",
+    "dataloader_prefetch_factor",
+    "ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters",
+    "ddp_static_graph", "ddp_timeout",
+    # Logging.
+    "logging_first_step", "logging_nan_inf_filter", "logging_steps", "logging_strategy",
+    "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "debug",
+    "include_num_input_tokens_seen", "skip_memory_metrics", "report_to", "run_name", "project",
+    "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id",
+    # Evaluating.
+    "do_eval", "eval_accumulation_steps", "eval_delay", "eval_do_concat_batches", "eval_on_start",
+    "eval_steps", "eval_strategy", "eval_use_gather_object", "per_device_eval_batch_size",
+    # Saving and pushing.
+    "save_on_each_node", "save_only_model", "save_steps", "save_strategy", "save_total_limit",
+    "restore_callback_states_from_checkpoint",
+    "push_to_hub", "hub_always_push", "hub_model_id", "hub_private_repo", "hub_revision", "hub_strategy",
+    # Only the parts of Trainer that we replace read these.
+    "batch_eval_metrics", "include_for_metrics", "label_names", "length_column_name",
+    "prediction_loss_only", "remove_unused_columns", "train_sampling_strategy", "use_cache",
+})
+ARGUMENTS_REFUSED_ON_RESUME = frozenset({
+    # The order of the data.
+    "seed", "data_seed", "per_device_train_batch_size",
+    # The stored optimiser and scheduler.
+    "optim", "optim_args", "optim_target_modules", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay",
+    "lr_scheduler_type", "lr_scheduler_kwargs",
+    # What the stored scores mean.
+    "metric_for_best_model", "greater_is_better",
+})
+# fmt: on
 
 # Names from klaam's scripts, from earlier releases of transformers, and from our other commands.
 _ALIASES = {
@@ -96,25 +142,25 @@ _ALIASES = {
 }
 _CHECKPOINTING_RENAMED_IN = (5, 23)
 
-_Seed = Annotated[int, Range(at_least=0, at_most=2**32 - 1)]
+_Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 # A far larger rate overflows float32 inside the optimiser.
 _LearningRate = Annotated[
-    float, Range(at_least=0, below=2**32, advice="give a number that is small and not negative, such as 3e-4")
+    float, Field(ge=0, lt=2**32, description="give a number that is small and not negative, such as 3e-4")
 ]
 _MaxSteps = Annotated[
     int,
-    Range(
-        at_least=1,
-        at_most=10_000_000,
-        advice="give a whole number from 1 to 10,000,000, or -1 to train for num_train_epochs",
+    Field(
+        ge=1,
+        le=10_000_000,
+        description="give a whole number from 1 to 10,000,000, or -1 to train for num_train_epochs",
     ),
 ]
-_Epochs = Annotated[float, Range(above=0, at_most=100_000)]
-_Accumulation = Annotated[int, Range(at_least=1, at_most=16_384)]
-_LoaderWorkers = Annotated[int, Range(at_least=0, at_most=1024)]
-_Interval = Annotated[str, OneOf(("no", "steps", "epoch"))]
-_SaveInterval = Annotated[str, OneOf(("no", "steps", "epoch", "best"))]
-_LogLevel = Annotated[str, OneOf(("passive", "detail", "debug", "info", "warning", "error", "critical"))]
+_Epochs = Annotated[float, Field(gt=0, le=100_000)]
+_Accumulation = Annotated[int, Field(ge=1, le=16_384)]
+_LoaderWorkers = Annotated[int, Field(ge=0, le=1024)]
+_Interval = Literal["no", "steps", "epoch"]
+_SaveInterval = Literal["no", "steps", "epoch", "best"]
+_LogLevel = Literal["passive", "detail", "debug", "info", "warning", "error", "critical"]
 _STEPS_OR_FRACTION = "a value below 1 is a fraction of the run"
 
 
@@ -208,7 +254,7 @@ class DeclaredArguments:
     data_seed: _Seed | None
     full_determinism: bool
     greater_is_better: bool | None
-    lr_scheduler_kwargs: dict[str, Any] | str | None
+    lr_scheduler_kwargs: dict[str, JsonValue] | str | None
     optim_args: str | None
     eval_delay: NonNegative
     logging_strategy: _Interval
@@ -224,8 +270,8 @@ class DeclaredArguments:
     fp16: bool
     tf32: bool | None
     activation_checkpointing: bool | None
-    activation_checkpointing_kwargs: dict[str, Any] | str | None
-    gradient_checkpointing_kwargs: dict[str, Any] | str | None
+    activation_checkpointing_kwargs: dict[str, JsonValue] | str | None
+    gradient_checkpointing_kwargs: dict[str, JsonValue] | str | None
     torch_compile_backend: str | None
     torch_compile_mode: str | None
     torch_empty_cache_steps: PositiveCount | None
@@ -311,11 +357,14 @@ def _validate_argument(key: str, value: Any) -> Any:
 
 def _json_annotation(annotation: Any) -> Any:
     """Return the annotation without the enums and other classes that a recipe file cannot hold."""
-    members: list[Any] = []
-    for alternative in alternatives(annotation):
-        if alternative.type is list:
-            is_number = alternative.item in (int, float)
-            members.append(GenericAlias(list, alternative.item if is_number else str))
-        elif alternative.type in (bool, int, float, str, dict, NoneType) and not alternative.choices:
-            members.append(alternative.type)
-    return Union[tuple(members) or (str,)]  # noqa: UP007
+    kept: list[Any] = []
+    for member in get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]:
+        kind = get_origin(member) or member
+        if kind is list:
+            item = next(iter(get_args(member)), str)
+            kept.append(GenericAlias(list, item if item in (int, float) else str))
+        elif kind is dict:
+            kept.append(dict[str, JsonValue])
+        elif kind in (bool, int, float, str, NoneType):
+            kept.append(kind)
+    return Union[tuple(kept) or (str,)]  # noqa: UP007

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.data_settings import BatchSettings
 from klaam_pipeline.config.selection import Balance
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
@@ -22,29 +22,29 @@ _MAX_SPEAKER_WEIGHT = 3
 _Parts = list[tuple[str, ClipSet]]  # each with its value of the column
 
 
-def corpus_shares(corpora: Sequence[ClipSet], recipe: Recipe) -> list[float] | None:
+def corpus_shares(corpora: Sequence[ClipSet], settings: BatchSettings) -> list[float] | None:
     """Return each corpus's share of the run, or None if the corpora are simply pooled."""
     balanced = [corpus.share for corpus in corpora if corpus.share is not None]
     probabilities = [corpus.probability for corpus in corpora if corpus.probability is not None]
-    sizes = [_size(corpus, recipe) for corpus in corpora]
-    shares = balanced or mixing.resolve_shares(sizes, probabilities or None, recipe.temperature)
-    if shares is None and recipe.weight_by_speakers:
+    sizes = [_size(corpus, settings) for corpus in corpora]
+    shares = balanced or mixing.resolve_shares(sizes, probabilities or None, settings.temperature)
+    if shares is None and settings.weight_by_speakers:
         return _shares_by_speakers(corpora, sizes)
     return shares
 
 
-def apply_balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:
+def apply_balance(corpora: Sequence[ClipSet], settings: BatchSettings) -> list[ClipSet]:
     """Return the corpora with their shares, and each balanced one as a corpus for each value.
 
     A corpus's own balance_by divides its share. The recipe's divides the whole run.
     """
     if not any(corpus.balance for corpus in corpora):
         return list(corpora)
-    sizes = [_size(corpus, recipe) for corpus in corpora]
-    shares = corpus_shares(corpora, recipe) or [size / sum(sizes) for size in sizes]
+    sizes = [_size(corpus, settings) for corpus in corpora]
+    shares = corpus_shares(corpora, settings) or [size / sum(sizes) for size in sizes]
     corpora = [replace(corpus, share=share) for corpus, share in zip(corpora, shares, strict=True)]
-    groups = [corpora] if recipe.balance_by else [[corpus] for corpus in corpora]
-    return [part for group in groups for part in _balance(group, recipe)]
+    groups = [corpora] if settings.balance_by else [[corpus] for corpus in corpora]
+    return [part for group in groups for part in _balance(group, settings)]
 
 
 def _shares_by_speakers(corpora: Sequence[ClipSet], sizes: Sequence[float]) -> list[float] | None:
@@ -65,12 +65,12 @@ def _count_speakers(corpus: ClipSet) -> int:
     return len(speakers) if all(speakers) and len(speakers) < len(corpus.seconds) else 0
 
 
-def _balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:
+def _balance(corpora: Sequence[ClipSet], settings: BatchSettings) -> list[ClipSet]:
     """Divide the corpora's joint share among the values. Within a value, they keep their proportions."""
     balance = corpora[0].balance
     if balance is None:
         return list(corpora)
-    parts = [part for corpus in corpora for part in _divide(corpus, balance.column, recipe)]
+    parts = [part for corpus in corpora for part in _divide(corpus, balance.column, settings)]
     natural: dict[str, float] = defaultdict(float)
     for value, part in parts:
         natural[value] += part.share or 0.0
@@ -83,7 +83,7 @@ def _balance(corpora: Sequence[ClipSet], recipe: Recipe) -> list[ClipSet]:
     ]
 
 
-def _divide(corpus: ClipSet, column: str, recipe: Recipe) -> _Parts:
+def _divide(corpus: ClipSet, column: str, settings: BatchSettings) -> _Parts:
     """Return the clips of each value, with the share that they have before balancing."""
     encoded = corpus.array(column).combine_chunks().dictionary_encode()
     if len(encoded.dictionary) > MAX_VALUES:
@@ -95,7 +95,7 @@ def _divide(corpus: ClipSet, column: str, recipe: Recipe) -> _Parts:
     parts = []
     for code, value in sorted(enumerate(group_names(encoded.dictionary)), key=lambda item: item[1]):
         part = corpus.select(np.flatnonzero(codes == code))
-        share = (corpus.share or 0.0) * _size(part, recipe) / _size(corpus, recipe)
+        share = (corpus.share or 0.0) * _size(part, settings) / _size(corpus, settings)
         parts.append((value, replace(part, name=f"{corpus.name}/{value}", share=share)))
     return parts
 
@@ -115,5 +115,5 @@ def _wanted_shares(balance: Balance, values: list[str], where: str) -> dict[str,
     return balance.shares
 
 
-def _size(corpus: ClipSet, recipe: Recipe) -> float:
-    return float(mixing.amounts_of(corpus.played_seconds, recipe.mix_by).sum()) * corpus.scale
+def _size(corpus: ClipSet, settings: BatchSettings) -> float:
+    return float(mixing.amounts_of(corpus.played_seconds, settings.mix_by).sum()) * corpus.scale

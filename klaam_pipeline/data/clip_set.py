@@ -1,25 +1,32 @@
 """One split of one corpus, as training and evaluation use it."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.config.selection import Balance
+from klaam_pipeline.data.left_out import LeftOut
+from klaam_pipeline.data.readers import ClipReader, PreparedReader
 from klaam_pipeline.data.texts import MappedTexts, iterate, take
+from klaam_pipeline.prepare.dev_choice import Mask
 from klaam_pipeline.prepare.groups import group_names
 from klaam_pipeline.prepare.slicing import LONGEST_CLIP_SECONDS, Bounds
-from klaam_pipeline.prepare.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers
+from klaam_pipeline.prepare.sound_index import SoundIndex
+from klaam_pipeline.prepare.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers, model_labelled
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.windows import Counts, place_windows
 from klaam_pipeline.segment import NO_GROUP
 from klaam_pipeline.storage.cache import InUse
+from klaam_pipeline.storage.fingerprints import digest_bytes
 
 _ANY_LENGTH = Bounds(0, LONGEST_CLIP_SECONDS)  # a prepared folder was cut to its bounds already
 
@@ -35,8 +42,12 @@ class Joins:
 
 @dataclass(frozen=True, kw_only=True)
 class ClipSet:
-    """One split of one corpus, with what the model is to predict for each clip."""
+    """One split of one corpus, with what the model is to predict for each clip.
 
+    This class holds prepared clips. `StreamedClips` has the same interface over shards.
+    """
+
+    is_streamed: ClassVar[bool] = False  # if so, a clip's audio is first seen when its batch is loaded
     name: str
     location: Path | str  # a Hub id is a string
     clips: Dataset
@@ -55,9 +66,8 @@ class ClipSet:
     unheard: Sequence[dict[str, Any]] = ()  # the columns of those whose audio is missing or damaged
     selection: Sequence[str] = ()  # how clips to score were chosen, in words, if some were left out
     is_reselected: bool = False  # whether the releases before these rules may have taken other clips
-    overlapping: Sequence[
-        tuple[str, str]
-    ] = ()  # the id of each clip that was taken out, and of its held-out twin
+    overlapping: Sequence[tuple[str, str]] = ()  # each clip that was taken out, with its held-out twin
+    held_out_sound: SoundIndex | None = None  # what streamed clips are checked against as they load
     split_folders: Sequence[Path] = ()  # the prepared splits that all_columns lays end to end
     max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
     crop_seconds: float | None = None  # the most of a clip that the model hears at once
@@ -87,6 +97,21 @@ class ClipSet:
     def known_targets(self) -> Iterable[str]:
         """All the targets that can be read without the audio."""
         return self.targets
+
+    @property
+    def whole_targets(self) -> Sequence[str] | None:
+        """The targets of the whole corpus, unless only those of a sample are at hand."""
+        return self.targets
+
+    @property
+    def model_labelled(self) -> Mask:
+        is_labelled = model_labelled(self.all_columns)
+        return is_labelled if self.rows is None else is_labelled[self.rows]
+
+    @property
+    def unusable_rows(self) -> Sequence[LeftOut]:
+        """The rows that became no clip, and that no prepared folder lists."""
+        return ()
 
     @property
     def samples(self) -> Counts:
@@ -153,6 +178,42 @@ class ClipSet:
         clips, offsets, _ = place_windows(self.samples, self.crop_samples)
         return replace(self.select(clips), seconds=self.played_seconds[clips], offsets=offsets)
 
+    def reader(self) -> ClipReader:
+        return PreparedReader(self)
+
+    def hashes(self) -> dict[str, str]:
+        """Return hashes of the clips, their targets and their audio. Stored runs depend on them."""
+        # The size of a FLAC file follows its sound, and is known without reading it.
+        chunks = self.clips.data.column("audio").chunks
+        flac_sizes = [pc.binary_length(chunk.field("bytes")).to_numpy() for chunk in chunks]
+        return {
+            "clips": short_hash(json.dumps(self.column("id")).encode()),
+            "transcripts": short_hash(json.dumps(self.targets).encode()),
+            "audio": short_hash(np.concatenate([self.seconds, *flac_sizes]).astype("<f8").tobytes()),
+        }
+
+    def for_holding_out(self) -> Self:
+        """Return the clips that dev may be chosen from, with their lengths known."""
+        return self
+
+    def may_hold_out(self) -> Mask:
+        return np.ones(len(self.seconds), bool)
+
+    def unmeasured_rows(self) -> pa.Table | None:
+        """Return the columns of the corpus's further clips, whose speakers a dev split must not share."""
+        return None
+
+    def held_out_caveat(self) -> str:
+        """Return what the log must add to how dev was chosen."""
+        return ""
+
+    def without(self, rows: Rows) -> Self:
+        return self.select(np.delete(np.arange(len(self.seconds)), rows))
+
+    def as_prepared(self) -> "ClipSet | None":
+        """Return the clips with their audio at hand, as evaluation needs it, or None if none has any."""
+        return self
+
     def _select_audio(self, rows: Rows) -> Dataset:
         return self.clips.select(rows, keep_in_memory=True)
 
@@ -160,3 +221,10 @@ class ClipSet:
         if isinstance(self.targets, MappedTexts):
             return self.targets.select(rows)
         return np.array(self.targets, object)[rows].tolist() if self.targets else []
+
+
+AnyClipSet = TypeVar("AnyClipSet", bound=ClipSet)
+
+
+def short_hash(content: bytes) -> str:
+    return digest_bytes(content)[:16]

@@ -7,8 +7,9 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
+from klaam_pipeline.config.data_settings import CorpusEntry, default_name
 from klaam_pipeline.config.load import make_recipe
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe, default_name
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare.from_dataset import as_corpus_folder
 

@@ -12,35 +12,40 @@ import numpy as np
 import pyarrow.compute as pc
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.data_settings import BatchSettings
 from klaam_pipeline.data.clip_set import ClipSet, Joins
-from klaam_pipeline.data.streaming.clips import StreamedClips
-from klaam_pipeline.data.text_filters import FrameCounter
+from klaam_pipeline.data.targets import FrameCounter, target_kind
 from klaam_pipeline.frames import ctc_frames_needed
 
 _MAX_JOINED_SECONDS = 20.0
 _SPARE_FRAMES = 2  # for the space between two texts, and for rounding
 
 
-def join_clips(corpora: Sequence[ClipSet], recipe: Recipe, count_frames: FrameCounter) -> list[ClipSet]:
+def join_clips(
+    corpora: Sequence[ClipSet], settings: BatchSettings, count_frames: FrameCounter
+) -> list[ClipSet]:
     """Return the corpora with about `join_share` of their clips joined to the clip before.
 
     A run that streams has no fixed neighbours, and its loader joins the clips of a batch instead.
     """
-    if not recipe.join_share or recipe.classifies or any(isinstance(each, StreamedClips) for each in corpora):
+    if not joins_clips(settings) or any(corpus.is_streamed for corpus in corpora):
         return list(corpora)
-    return [_join(corpus, recipe, count_frames) for corpus in corpora]
+    return [_join(corpus, settings, count_frames) for corpus in corpora]
 
 
-def max_joined_seconds(recipe: Recipe) -> float:
+def joins_clips(settings: BatchSettings) -> bool:
+    return bool(settings.join_share) and not target_kind(settings).are_classes
+
+
+def max_joined_seconds(settings: BatchSettings) -> float:
     """Return the length that joined clips may reach."""
-    limit = recipe.max_seconds or _MAX_JOINED_SECONDS
-    return limit if recipe.batch_seconds == "auto" else min(limit, recipe.batch_seconds)
+    limit = settings.max_seconds or _MAX_JOINED_SECONDS
+    return limit if settings.batch_seconds == "auto" else min(limit, settings.batch_seconds)
 
 
-def _join(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) -> ClipSet:
+def _join(corpus: ClipSet, settings: BatchSettings, count_frames: FrameCounter) -> ClipSet:
     order = pc.sort_indices(corpus.array("speaker")).to_numpy().astype(np.intp)  # the sort is stable
-    starts = np.array(_find_starts(corpus, order.tolist(), recipe, count_frames))
+    starts = np.array(_find_starts(corpus, order.tolist(), settings, count_frames))
     edges = np.append(starts, len(order))
     texts = [corpus.targets[row] for row in order.tolist()]
     max_speeds = np.broadcast_to(corpus.max_speeds, corpus.seconds.shape)
@@ -53,9 +58,11 @@ def _join(corpus: ClipSet, recipe: Recipe, count_frames: FrameCounter) -> ClipSe
     )
 
 
-def _find_starts(corpus: ClipSet, order: list[int], recipe: Recipe, count_frames: FrameCounter) -> list[int]:
+def _find_starts(
+    corpus: ClipSet, order: list[int], settings: BatchSettings, count_frames: FrameCounter
+) -> list[int]:
     """Return the places in `order` at which an example begins."""
-    limit = max_joined_seconds(recipe)
+    limit = max_joined_seconds(settings)
     ids = corpus.column("id")
     seconds = corpus.seconds.tolist()
     frames = count_frames((corpus.seconds * SAMPLE_RATE / corpus.max_speeds).astype(np.int64)).tolist()
@@ -69,7 +76,7 @@ def _find_starts(corpus: ClipSet, order: list[int], recipe: Recipe, count_frames
     length = limit
     for place, row in enumerate(order):
         # A hash of the id decides, so that adding or dropping a clip changes only its neighbours.
-        is_drawn = zlib.crc32(ids[row].encode()) < recipe.join_share * 2**32
+        is_drawn = zlib.crc32(ids[row].encode()) < settings.join_share * 2**32
         if is_drawn and length + seconds[row] < limit and has_spare_frames(row):
             length += seconds[row]
         else:

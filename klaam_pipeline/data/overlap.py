@@ -14,7 +14,6 @@ from datasets import Dataset
 
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.streaming.clips import StreamedClips
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare import sound_prints
 from klaam_pipeline.prepare.prepared_folder import FINGERPRINTS_NAME, decode_clip, is_resaved, read_manifest
@@ -34,12 +33,12 @@ def leave_out_held_out(train: Sequence[ClipSet], held_out: Sequence[ClipSet], ca
     index = _index(held_out, cache)
     kept: list[ClipSet] = []
     for corpus in train:
-        if isinstance(corpus, StreamedClips):  # its audio is checked as it loads
+        if corpus.is_streamed:  # its audio is checked as it loads
             kept.append(replace(corpus, held_out_sound=index))
         elif found := dict(index.find_all(_prints_of(corpus, cache))):
             ids = corpus.column("id")
             overlapping = [(ids[row], index.id_of(others[0])) for row, others in found.items()]
-            rest = corpus.select(np.delete(np.arange(len(ids)), list(found)))
+            rest = corpus.without(np.array(list(found)))
             kept.append(replace(rest, overlapping=overlapping, is_reselected=True))
         else:
             kept.append(corpus)
@@ -77,7 +76,7 @@ def leave_out_trained(
         note = f"{len(trained):,} of {clips:,} clips are left out, since the model was trained on them"
         logger.warning("%s: %s", corpus.name, note)
         if len(trained) < clips:
-            rest = corpus.select(np.delete(np.arange(clips), list(trained)))
+            rest = corpus.without(np.array(list(trained)))
             kept.append(replace(rest, selection=[*corpus.selection, note]))
     if not kept:
         raise InputError(
@@ -125,7 +124,7 @@ def _index(corpora: Sequence[ClipSet], cache: Path) -> SoundIndex:
 
 def _prints_of(corpus: ClipSet, cache: Path) -> pa.Table:
     """Return the fingerprints of a corpus's clips. A streamed one's have only their place."""
-    if isinstance(corpus, StreamedClips):
+    if corpus.is_streamed:
         empty = [pa.nulls(len(corpus.seconds), field.type) for field in sound_prints.SCHEMA]
         prints = pa.table(empty, schema=sound_prints.SCHEMA)
     elif corpus.split_folders:

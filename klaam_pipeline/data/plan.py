@@ -1,6 +1,6 @@
 """Making a recipe's schedule of batches, and summarising what it will train on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -11,10 +11,10 @@ import pyarrow as pa
 from klaam_pipeline import terminal
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.balance import corpus_shares
-from klaam_pipeline.data.characters import UnusualCharacter, describe_unusual, find_unusual
+from klaam_pipeline.data.characters import UnusualCharacter, describe_unusual
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.streaming.clips import StreamedClips
 from klaam_pipeline.data.streaming.windows import Screening, block_corpora
+from klaam_pipeline.data.targets import target_kind
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare.groups import GroupSizes, describe_groups, measure_groups, sum_groups
 from klaam_pipeline.prepare.schema import SCHEMA
@@ -163,18 +163,19 @@ def make_schedule(
         max_clips=arguments.get("per_device_train_batch_size"),
         speeds=recipe.speed_perturbation or (1.0,),
     )
-    labels = _label_numbers(corpora, screening.outputs if screening else ()) if recipe.classifies else None
+    are_classes = target_kind(recipe).are_classes
+    labels = _label_numbers(corpora, screening.outputs if screening else ()) if are_classes else None
     settings = {
         "mix_by": recipe.mix_by,
         "epochs": arguments["num_train_epochs"],
         "max_steps": arguments["max_steps"] if arguments["max_steps"] > 0 else None,
     }
     shares = corpus_shares([corpus.unjoined for corpus in corpora], recipe)
-    if any(isinstance(corpus, StreamedClips) for corpus in corpora):
+    if any(corpus.is_streamed for corpus in corpora):
         require_room(batch_seconds, longest_seconds(corpora, recipe))
         blocked, stand_ins = block_corpora(corpora, labels, recipe, screening or Screening())
         return StreamedSchedule(
-            blocked, shares, batching, stand_ins=stand_ins, classifies=recipe.classifies, **settings
+            blocked, shares, batching, stand_ins=stand_ins, mixes_classes=are_classes, **settings
         )
     max_speeds = np.concatenate(
         [np.broadcast_to(corpus.max_speeds, corpus.seconds.shape) for corpus in corpora]
@@ -206,14 +207,15 @@ def summarize(
     padded_seconds = 0.0
     batches = 0
     single_label_batches = 0
-    is_streamed = isinstance(schedule, StreamedSchedule)
+    is_streamed = any(corpus.is_streamed for corpus in corpora)
     walked = min(len(schedule), MAX_WALKED_STREAMED_BATCHES if is_streamed else MAX_WALKED_BATCHES)
     scale = len(schedule) / walked
     played_seconds = np.concatenate([corpus.played_seconds for corpus in corpora])
     clip_counts = _clip_counts(corpora)
     ends = np.cumsum([len(corpus.seconds) for corpus in corpora])
-    labels = _label_numbers(corpora) if recipe.classifies else None
-    for batch in islice(schedule.preview() if isinstance(schedule, StreamedSchedule) else schedule, walked):
+    kind = target_kind(recipe)
+    labels = _label_numbers(corpora) if kind.are_classes else None
+    for batch in islice(schedule.preview(), walked):
         quarter = 4 * batch.number // walked
         corpus_numbers = ends.searchsorted(batch.rows, "right")
         lengths = played_seconds[batch.rows] / batch.speeds
@@ -240,7 +242,7 @@ def summarize(
                 audio_share=float(seconds[:, number].sum() / seconds.sum()),
                 repeats=float(scale * clips[:, number].sum() / len(corpus.seconds) / corpus.scale),
                 teachers=sorted(corpus.teachers),
-                is_streamed=isinstance(corpus, StreamedClips),
+                is_streamed=corpus.is_streamed,
                 sampled_clips=len(corpus.seconds) if corpus.scale != 1 else None,
             )
             for number, corpus in enumerate(corpora)
@@ -257,7 +259,7 @@ def summarize(
         padding=max(0.0, float(1 - seconds.sum() / padded_seconds)),
         share_drift=float(np.abs(shares_by_quarter - shares).max()),
         normalization=recipe.normalization,
-        unusual_characters=[] if recipe.classifies else find_unusual(_all_targets(corpora)),
+        unusual_characters=kind.unusual_characters(corpora),
         single_label_share=single_label_batches / batches,
         is_estimate=scale > 1,
         method=method,
@@ -268,14 +270,11 @@ def _clip_counts(corpora: Sequence[ClipSet]) -> Lengths:
     return np.concatenate([corpus.clip_counts for corpus in corpora], dtype=np.float64)
 
 
-def _all_targets(corpora: Sequence[ClipSet]) -> Iterator[str]:
-    return chain.from_iterable(corpus.targets for corpus in corpora)
-
-
 def _label_numbers(corpora: Sequence[ClipSet], first_labels: Sequence[str] = ()) -> Labels:
     """Number the classes as they appear, after `first_labels`."""
     numbers = {label: number for number, label in enumerate(first_labels)}
-    return np.fromiter((numbers.setdefault(label, len(numbers)) for label in _all_targets(corpora)), np.int32)
+    labels = chain.from_iterable(corpus.targets for corpus in corpora)
+    return np.fromiter((numbers.setdefault(label, len(numbers)) for label in labels), np.int32)
 
 
 def _measure_groups(corpora: Sequence[ClipSet], recipe: Recipe) -> dict[str, GroupSizes]:

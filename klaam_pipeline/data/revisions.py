@@ -4,14 +4,15 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.corpora.hub_listing import is_hub_id, list_dataset
 from klaam_pipeline.run_layout import RECORD_NAME
 
 
-def locate(entry: CorpusEntry, recipe: Recipe) -> Path | str:
+def locate(entry: CorpusEntry, settings: DataSettings) -> Path | str:
     """Return a corpus's path, or its Hub id as a string."""
-    path = Path(recipe.data_root).expanduser() / Path(entry.path).expanduser()
+    path = Path(settings.data_root).expanduser() / Path(entry.path).expanduser()
     return entry.path if is_hub_id(entry.path) and not path.parent.exists() else path
 
 

@@ -1,20 +1,34 @@
 """Applying the defaults that depend on a run's clips, and saying what was chosen."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from klaam_pipeline import terminal
 from klaam_pipeline.config import defaults
-from klaam_pipeline.config.defaults import ModelFacts
-from klaam_pipeline.config.machine import Machine
-from klaam_pipeline.config.recipe import DEFAULT_BATCH_SECONDS, Recipe
+from klaam_pipeline.config.data_settings import DEFAULT_BATCH_SECONDS
+from klaam_pipeline.config.defaults import Machine, ModelFacts
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.stages import Stages, Timing
+from klaam_pipeline.data import revisions
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.joining import join_clips
-from klaam_pipeline.data.plan import Method, longest_seconds, make_schedule
-from klaam_pipeline.data.text_filters import FrameCounter
+from klaam_pipeline.data.load import load_data
+from klaam_pipeline.data.plan import (
+    Method,
+    Plan,
+    longest_seconds,
+    make_schedule,
+    require_world_size,
+    summarize,
+)
+from klaam_pipeline.data.targets import FrameCounter
+from klaam_pipeline.modeling.model_facts import assume_model, frame_counter
 from klaam_pipeline.storage import disk_space
 from klaam_pipeline.storage.cache import cache_folder
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,3 +133,29 @@ def _describe_dev(evaluation: Sequence[ClipSet], recipe: Recipe) -> str:
     names = ", ".join(corpus.name for corpus in evaluation)
     when = f", scored every {eval_steps:,.0f} steps" if is_periodic else ""
     return f"{terminal.duration(_seconds(evaluation))} of {names}{when}"
+
+
+def plan_run(recipe: Recipe, world_size: int) -> Plan:
+    """Return what a recipe would train on, without loading its model."""
+    require_world_size(world_size)
+    machine = Machine.guess(use_cpu=bool(recipe.training_arguments.get("use_cpu")), world_size=world_size)
+    recipe = defaults.with_task_defaults(revisions.pin(recipe, revisions.find_commits(recipe)))
+    train, evaluation = load_data(recipe)
+    if recipe.batch_seconds == "auto":
+        logger.info("Only train can find batch_seconds; this plan assumes %g", assumed_batch_seconds(recipe))
+    follows_table = recipe.task_keys.follows_table
+    model = ModelFacts()
+    if follows_table:
+        model = assume_model(recipe)
+        recipe = defaults.with_model_defaults(recipe, model, machine)
+    count_frames = frame_counter(recipe, model)
+    train, _ = select_trainable(train, recipe, count_frames)
+    size = RunSize(
+        model=model, machine=machine, train=train, evaluation=evaluation, count_frames=count_frames
+    )
+    if follows_table:
+        recipe = size.with_defaults(recipe)
+    examples = join_clips(train, recipe, count_frames)
+    schedule = make_schedule(recipe, examples, world_size, assumed_batch_seconds(recipe))
+    method = size.describe(recipe, schedule.steps) if follows_table else None
+    return summarize(schedule, examples, world_size, recipe, method)

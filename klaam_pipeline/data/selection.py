@@ -1,68 +1,53 @@
 """Choosing a corpus's clips as a recipe asks, and reading each one's target."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.selection import Condition, read_balance, read_categories, read_where
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.data.targets import target_kind
 from klaam_pipeline.prepare.groups import require_column
-from klaam_pipeline.prepare.teachers import NOT_A_TEST_SET, describe_teachers
 from klaam_pipeline.prepare.where import matching_rows, meets_all, require_known_values
-from klaam_pipeline.segment import NO_GROUP, group_name
-from klaam_pipeline.text.normalization import TextEdits
 
 logger = logging.getLogger(__name__)
 
 _MAX_DESCRIBED = 200  # characters of a condition, which may list many ids
 
 
-def text_edits(recipe: Recipe) -> TextEdits:
-    return TextEdits.of(recipe.chars_to_ignore, recipe.replacements)
-
-
 def select_evaluation(
-    corpora: Sequence[ClipSet], entries: Sequence[CorpusEntry], recipe: Recipe
+    corpora: Sequence[ClipSet], entries: Sequence[CorpusEntry], settings: DataSettings
 ) -> list[ClipSet]:
     pairs = zip(corpora, entries, strict=True)
-    selected = [select(corpus, entry, recipe, for_training=False) for corpus, entry in pairs]
-    for corpus in selected:
-        if corpus.teachers and not recipe.classifies:
-            logger.warning("%s: %s. %s", corpus.name, describe_teachers(corpus.teachers), NOT_A_TEST_SET)
-    return list(map(_without_unlabelled, selected)) if recipe.classifies else selected
+    kind = target_kind(settings)
+    return [kind.for_scoring(select(corpus, entry, settings, for_training=False)) for corpus, entry in pairs]
 
 
-def select(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe, *, for_training: bool) -> ClipSet:
+def select(corpus: ClipSet, entry: CorpusEntry, settings: DataSettings, *, for_training: bool) -> ClipSet:
     """Apply where and the limit on clips, and add each clip's target."""
+    kind = target_kind(settings)
     conditions = read_where(entry.where)
     if corpus.known_columns is not None:
         require_known_values([corpus.known_columns], conditions, corpus.name)
-    conditions += read_where(recipe.where) if for_training else read_categories(recipe.where)
+    conditions += read_where(settings.where) if for_training else read_categories(settings.where)
     corpus = matching(corpus, conditions)
-    if for_training and recipe.max_train_samples:
+    if for_training and settings.max_train_samples:
         # A class's clips often lie together, so the first ones would all be of one class.
-        corpus = _limited(corpus, recipe.max_train_samples, is_spread=recipe.classifies)
+        corpus = _limited(corpus, settings.max_train_samples, is_spread=kind.are_classes)
     if not for_training:
-        all_conditions = read_where(entry.where) + read_where(recipe.where)
-        if recipe.max_eval_samples or any(condition.is_threshold for condition in all_conditions):
+        all_conditions = read_where(entry.where) + read_where(settings.where)
+        if settings.max_eval_samples or any(condition.is_threshold for condition in all_conditions):
             corpus = replace(corpus, is_reselected=True)
-        corpus = _limited(corpus, recipe.max_eval_samples or len(corpus.seconds), is_spread=True)
-    if recipe.classifies:
-        column, convert = target_of(entry, recipe)
-        labelled = [
-            row | {"target": convert(row[column])} for row in corpus.unheard if row.get(column) is not None
-        ]
-        corpus = replace(corpus, unheard=labelled)
-    balance = read_balance(entry.balance_by or recipe.balance_by) if for_training else None
+        corpus = _limited(corpus, settings.max_eval_samples or len(corpus.seconds), is_spread=True)
+    balance = read_balance(entry.balance_by or settings.balance_by) if for_training else None
     if balance:
         require_column(corpus.all_columns, balance.column, "balance_by", corpus.name)
-    return replace(corpus, targets=read_targets(corpus, entry, recipe), balance=balance)
+    return replace(kind.with_targets(corpus, entry), balance=balance)
 
 
 def matching(corpus: ClipSet, conditions: Sequence[Condition]) -> ClipSet:
@@ -95,37 +80,3 @@ def _limited(corpus: ClipSet, limit: int, *, is_spread: bool) -> ClipSet:
         unheard=corpus.unheard[: len(corpus.unheard) * limit // clips],
         selection=[*corpus.selection, f"a sample has {limit:,} of {clips:,} clips"],
     )
-
-
-def target_of(entry: CorpusEntry, recipe: Recipe) -> tuple[str, Callable[[Any], str]]:
-    """Return the column that the model predicts, and the function that makes a target of its cell."""
-    if recipe.classifies:
-        return recipe.label_column_of(entry) or "", group_name
-    edits = text_edits(recipe)
-    return "text", lambda text: edits.normalize(text, recipe.normalization)
-
-
-def read_targets(corpus: ClipSet, entry: CorpusEntry, recipe: Recipe) -> Sequence[str]:
-    """Return each clip's label, or its text as the model is to write it."""
-    column, convert = target_of(entry, recipe)
-    if recipe.classifies:
-        require_column(corpus.all_columns, column, "label_column", corpus.name)
-        return corpus.group_names(column)
-    if not any(corpus.values(column)):
-        raise InputError(
-            f"{corpus.name}: has no transcripts; name their column with --text_column, make some with "
-            "klaam-pipeline label, or train a classifier with --task classification"
-        )
-    return corpus.keep_targets(map(convert, corpus.values(column)))
-
-
-def _without_unlabelled(corpus: ClipSet) -> ClipSet:
-    """Set the clips that have no label aside, where the metrics list them."""
-    is_labelled = np.array(corpus.targets) != NO_GROUP
-    if is_labelled.all():
-        return corpus
-    if not is_labelled.any():
-        raise InputError(f"{corpus.name}: no clip has a label to score against; use classify to label them")
-    unlabelled = corpus.array("id").filter(~is_labelled).to_pylist()
-    logger.warning("%s: %d clips have no label, and are not scored", corpus.name, len(unlabelled))
-    return replace(corpus.select(np.flatnonzero(is_labelled)), rejected=[*corpus.rejected, *unlabelled])

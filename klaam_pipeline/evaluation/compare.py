@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +12,15 @@ import numpy as np
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.compared_systems import System, read_system, short_names
 from klaam_pipeline.scoring import bootstrap
-from klaam_pipeline.scoring.error_rates import Scores, Utterance, length_group
-from klaam_pipeline.scoring.groups import further_columns
 from klaam_pipeline.scoring.protocols import NO_NORMALIZATION, ScoringRules
+from klaam_pipeline.scoring.utterances import (
+    STANDING_GROUPS,
+    LengthGroups,
+    Results,
+    Utterance,
+    further_columns,
+    group_rows,
+)
 from klaam_pipeline.segment import NO_GROUP
 
 logger = logging.getLogger(__name__)
@@ -23,8 +28,6 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 ALL_CLIPS = "all"
 _CLIPS_SHOWN = 12
-
-Results = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +55,8 @@ def compare(
     rules, rules_name = _choose_rules(systems, rules)
     shared, unshared = _shared_clips(systems)
     clips, counts = _count(systems, shared, rules)
-    metrics = ["accuracy"] if systems[0].classifies else ["wer", "cer"]
-    groups = _group_rows(clips, group_by)
+    metrics = list(systems[0].scores.main_rates)
+    groups = _group_rows(clips, group_by, systems[0].scores.lengths)
     results = {
         "format_version": FORMAT_VERSION,
         "systems": [system.name for system in systems],
@@ -74,7 +77,7 @@ def compare(
 
 def _choose_rules(systems: Sequence[System], rules: ScoringRules | None) -> tuple[ScoringRules, str]:
     """Return the rules to apply, and their name. A folder's text is normalised already."""
-    if len({system.classifies for system in systems}) > 1:
+    if len({system.scores for system in systems}) > 1:
         raise InputError("only some of these are classifiers' folders; give systems of one task")
     if rules:
         return rules, rules.name
@@ -113,15 +116,9 @@ def _count(
     systems: Sequence[System], shared: list[list[Utterance]], rules: ScoringRules
 ) -> tuple[list[list[Utterance]], np.ndarray]:
     """Return each clip as every system has it, and its counts as (clips, systems, metrics, 2)."""
-    if systems[0].classifies:
-        counts = [[[(row.text == row.references[0], 1)] for row in rows] for rows in shared]
-    else:
-        scored = [Scores(rows, rules).rows for rows in shared]
-        shared = [[row.utterance for row in rows] for rows in scored]
-        counts = [
-            [[(part.errors, part.length) for part in (row.words[0], row.characters)] for row in rows]  # type: ignore[misc]
-            for rows in scored
-        ]
+    counted = [system.scores(rows, rules).counts() for system, rows in zip(systems, shared, strict=True)]
+    shared = [[utterance for utterance, _ in rows] for rows in counted]
+    counts = [[clip_counts for _, clip_counts in rows] for rows in counted]
     for system, rows in zip(systems[1:], shared[1:], strict=True):
         for first, other in zip(shared[0], rows, strict=False):
             if first.id != other.id or first.references[0] != other.references[0]:
@@ -132,32 +129,29 @@ def _count(
     return [list(clip) for clip in zip(*shared, strict=True)], np.array(counts, float).swapaxes(0, 1)
 
 
-def _group_rows(clips: Sequence[Sequence[Utterance]], group_by: Sequence[str]) -> dict[str, list[int]]:
+def _group_rows(
+    clips: Sequence[Sequence[Utterance]], group_by: Sequence[str], lengths: LengthGroups
+) -> dict[str, list[int]]:
     """Return the rows of all clips, of each corpus if there are several, and of each group."""
     groups = {ALL_CLIPS: list(range(len(clips)))}
-    values = [_values(clip) for clip in clips]
-    known = dict.fromkeys(column for clip_values in values for column in clip_values)
+    utterances = list(map(_as_all_know_it, clips))
+    known = dict.fromkeys([*STANDING_GROUPS, *(column for row in utterances for column in row.groups)])
     for column in dict.fromkeys(["corpus", *group_by]):
         if column not in known:
             raise InputError(
                 f"group_by has {column}, and these clips have {', '.join(known)}; evaluate with it first"
             )
-        rows_by_value = defaultdict(list)
-        for row, clip_values in enumerate(values):
-            rows_by_value[clip_values.get(column) or NO_GROUP].append(row)
+        rows_by_value = group_rows(utterances, column, lengths, missing=NO_GROUP)
         if len(rows_by_value) > 1 or column != "corpus":
             prefix = "" if column == "corpus" and ALL_CLIPS not in rows_by_value else f"{column}/"
-            groups |= {f"{prefix}{value}": rows_by_value[value] for value in sorted(rows_by_value)}
+            groups |= {f"{prefix}{value}": rows for value, rows in rows_by_value.items()}
     return groups
 
 
-def _values(clip: Sequence[Utterance]) -> dict[str, str]:
-    """Return what a clip can be grouped by. Any system may know a column that the others lack."""
-    first = replace(clip[0], seconds=next((row.seconds for row in clip if row.seconds), None))
-    values = {"corpus": first.corpus, "speaker": first.speaker, "length": length_group(first)}
-    for row in reversed(clip):
-        values |= row.groups
-    return values
+def _as_all_know_it(clip: Sequence[Utterance]) -> Utterance:
+    """Return the first system's utterance, with the length and the columns that only others may know."""
+    groups = {column: value for row in reversed(clip) for column, value in row.groups.items()}
+    return replace(clip[0], groups=groups, seconds=next((row.seconds for row in clip if row.seconds), None))
 
 
 def _summarize(
@@ -169,14 +163,12 @@ def _summarize(
     for index, metric in enumerate(metrics):
         table = units.add_up(counts[:, :, index])
         rates = bootstrap.rates(table.sum(axis=0)).tolist()
-        resampled = bootstrap.resample(table) if len(table) > 1 else None
         summary[metric] = [{"rate": rate} for rate in rates]
         for system, result in enumerate(summary[metric][1:], start=1):
-            result["difference"] = rates[system] - rates[0]
-            if resampled is not None:
-                result["interval"] = bootstrap.interval(resampled[:, system] - resampled[:, 0])
-            if tests:
-                result["p_value"] = bootstrap.p_value(table[:, [0, system]])
+            result |= bootstrap.compare_pair(table[:, [0, system]], with_p_value=tests)
+            del result["other"]  # it is the rate
+            if len(table) == 1:
+                del result["interval"]
     return summary
 
 

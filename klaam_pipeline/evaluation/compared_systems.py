@@ -8,11 +8,13 @@ from typing import Any
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.report.run_page import latest_trainer_state, read_run_settings
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
-from klaam_pipeline.scoring.error_rates import Utterance
+from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION
-from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.protocols import NO_NORMALIZATION, ScoringRules
 from klaam_pipeline.scoring.score_files import pair_files
 from klaam_pipeline.scoring.summary import caveats
+from klaam_pipeline.scoring.tasks import scores_of
+from klaam_pipeline.scoring.utterances import TaskScores, Utterance
 from klaam_pipeline.storage.records import DAMAGE_ERRORS, read_json_lines, read_record
 
 _NOT_SETTINGS = ("output_dir", "cache_dir")
@@ -25,7 +27,7 @@ class System:
     name: str
     utterances: list[Utterance]
     normalization: str | None = None  # what its text has been through; None for a plain file
-    classifies: bool = False
+    scores: type[TaskScores] = Scores
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # what may flatter its score
     history: list[dict[str, Any]] = field(default_factory=list)  # a run's logs
@@ -58,12 +60,12 @@ def _read_folder(folder: Path, name: str) -> System:
         raise InputError(f"{folder}: holds no evaluation; give a finished run, or the output_dir of evaluate")
     metrics = read_record(folder / METRICS_NAME, FORMAT_VERSION, "evaluate again")
     try:
-        classifies = metrics.get("task") == "classification"
+        scores = scores_of(metrics)
         return System(
             name=name,
-            utterances=[_to_utterance(row, classifies) for row in read_json_lines(folder / HYPOTHESES_NAME)],
-            normalization="none" if classifies else metrics["normalization"],
-            classifies=classifies,
+            utterances=[_to_utterance(row, scores) for row in read_json_lines(folder / HYPOTHESES_NAME)],
+            normalization=metrics.get("normalization", NO_NORMALIZATION),
+            scores=scores,
             settings=_read_settings(folder, metrics),
             notes=list(caveats(metrics)),
             history=latest_trainer_state(folder)["log_history"],
@@ -75,11 +77,12 @@ def _read_folder(folder: Path, name: str) -> System:
         raise InputError(f"{folder}: holds a damaged file ({error!r}); evaluate again") from error
 
 
-def _to_utterance(row: dict[str, Any], classifies: bool) -> Utterance:
+def _to_utterance(row: dict[str, Any], scores: type[TaskScores]) -> Utterance:
+    text, references = scores.texts_of(row)
     return Utterance(
         id=row["id"],
-        text=row["label"] if classifies else row["text"],
-        references=(row["reference"],) if classifies else tuple(row["references"]),
+        text=text,
+        references=references,
         corpus=row["corpus"],
         speaker=row["speaker"],
         recording=row.get("recording", ""),

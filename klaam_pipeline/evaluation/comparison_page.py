@@ -6,14 +6,14 @@ from typing import Any
 
 from klaam_pipeline import terminal
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.compare import ALL_CLIPS, Comparison, Results
+from klaam_pipeline.evaluation.compare import ALL_CLIPS, Comparison
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
 from klaam_pipeline.report.charts import line_chart
 from klaam_pipeline.report.page import render
 from klaam_pipeline.run_layout import COMPARISON_NAME, HYPOTHESES_NAME, REPORT_NAME, is_run
-from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.summary import FEW_SPEAKERS, percent
+from klaam_pipeline.scoring.utterances import Results
 from klaam_pipeline.storage.outputs import require_replaceable, write_json, write_text
 
 _METRIC_NAMES = {"wer": "WER", "cer": "CER", "accuracy": "accuracy"}
@@ -125,12 +125,10 @@ def _differing_clips(comparison: Comparison) -> list[dict[str, Any]]:
     clips = []
     for utterances in comparison.differing_clips:
         first = utterances[0]
-        alignments = {
-            system.name: edits.align_words(utterance.references[0], utterance.text)
+        texts = {
+            system.name: utterance.text
             for system, utterance in zip(comparison.systems, utterances, strict=True)
         }
         flac = next(filter(None, (system.audio.get(first.id) for system in comparison.systems)), None)
-        clips.append(
-            {"id": first.id, "reference": first.references[0], "alignments": alignments, "flac_base64": flac}
-        )
+        clips.append({"id": first.id, "reference": first.references[0], "texts": texts, "flac_base64": flac})
     return clips

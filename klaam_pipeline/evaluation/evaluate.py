@@ -1,29 +1,41 @@
 """Scoring a model on a corpus."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
 from klaam_pipeline import audio, terminal
+from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.load import load_evaluation
+from klaam_pipeline.data.overlap import leave_out_trained
+from klaam_pipeline.data.readers import StoredAudio
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.evaluation.classify import evaluate_classifier
 from klaam_pipeline.evaluation.leaderboard import write_leaderboard_manifest
-from klaam_pipeline.evaluation.result_files import collect_metrics, utterances_of, write_evaluation
+from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluation
+from klaam_pipeline.evaluation.settings import EvaluationSettings
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
-from klaam_pipeline.inference.any_decoder import AnyDecoder
+from klaam_pipeline.inference.any_decoder import AnyDecoder, load_decoder
+from klaam_pipeline.inference.classifier_model import ClassifierModel
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Transcript, join_words
+from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
+from klaam_pipeline.report.page import write_report
+from klaam_pipeline.report.run_page import read_run_settings
 from klaam_pipeline.run_layout import EVALUATION_NAMES, LEADERBOARD_NAME, is_run
 from klaam_pipeline.sampling.bucketing import Rows
-from klaam_pipeline.scoring.error_rates import Results, Scores
+from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.utterances import Results
+from klaam_pipeline.storage.cache import cache_folder
 from klaam_pipeline.storage.outputs import require_replaceable
 
 logger = logging.getLogger(__name__)
@@ -42,6 +54,46 @@ def require_free(folder: Path, *, for_leaderboard: bool, overwrite: bool) -> Non
         )
     names = [*EVALUATION_NAMES, LEADERBOARD_NAME] if for_leaderboard else EVALUATION_NAMES
     require_replaceable((folder / name for name in names), overwrite=overwrite)
+
+
+def evaluate_model(
+    settings: EvaluationSettings, decoding: DecodingOptions, folder: Path | None, *, include_trained: bool
+) -> Results:
+    """Score any model on a recipe's evaluation corpora. The rules default to the model's own."""
+    data = settings.data
+    if data.task_keys.label_column or pretrained.describes_classifier(pretrained.load_config(settings.model)):
+        metrics = _evaluate_classifier(settings, decoding, folder, include_trained)
+    else:
+        corpora, details = clips_to_score(settings, include_trained)
+        decoder = load_decoder(settings.model, decoding)
+        rules = settings.rules or decoder.rules
+        metrics = evaluate(decoder, corpora, rules, folder, data.group_by or (), details)
+    if folder:
+        write_report(folder)
+    return metrics
+
+
+def clips_to_score(settings: EvaluationSettings, include_trained: bool) -> tuple[list[ClipSet], Results]:
+    """Return the corpora to score, and what the metrics say of the model's run."""
+    corpora = load_evaluation(settings.data, settings.where)
+    cache = cache_folder(settings.data.cache_dir)
+    corpora, counts = leave_out_trained(corpora, settings.model, cache, include=include_trained)
+    model_settings = read_run_settings(Path(settings.model).expanduser())
+    return corpora, {**counts, "model_settings": model_settings} if model_settings else {**counts}
+
+
+def _evaluate_classifier(
+    settings: EvaluationSettings, decoding: DecodingOptions, folder: Path | None, include_trained: bool
+) -> Results:
+    if settings.rules or decoding.lm or decoding.target_lang:
+        raise InputError(
+            f"{settings.model}: is a classifier; leave out lm, target_lang, normalization and protocol"
+        )
+    model = ClassifierModel(settings.model, decoding)
+    label_column = settings.data.label_column or model.label_column
+    data = replace(settings.data, task="classification", label_column=label_column)
+    corpora, details = clips_to_score(replace(settings, data=data), include_trained)
+    return evaluate_classifier(model, corpora, data.group_by or (), folder, details)
 
 
 def evaluate(
@@ -71,10 +123,8 @@ def evaluate(
 
     utterances = utterances_of(corpora, hypotheses, group_by)
     scores = Scores(utterances, rules)
-    if folder is None:
-        return collect_metrics(scores, corpora, details)
     metrics = write_evaluation(folder, scores, corpora, details)
-    if rules.protocol == "leaderboard":
+    if folder and rules.protocol == "leaderboard":
         write_leaderboard_manifest(folder, corpora, utterances)
     return metrics
 
@@ -82,7 +132,7 @@ def evaluate(
 def read_longest_first(corpus: ClipSet) -> tuple[Rows, Iterator[audio.Samples]]:
     """Return the rows in an order in which clips of similar length share batches, and their audio."""
     rows = np.argsort(-corpus.seconds, kind="stable")
-    return rows, map(_sample_reader(corpus), rows.tolist())
+    return rows, map(StoredAudio(corpus).decode, rows.tolist())
 
 
 def _transcribe_clips(decoder: AnyDecoder, corpus: ClipSet) -> list[Transcript]:
@@ -105,23 +155,13 @@ def _decode_clips(decoder: Decoder, corpus: ClipSet) -> list[tuple[str, str]]:
     return texts
 
 
-def _sample_reader(corpus: ClipSet) -> Callable[[int], audio.Samples]:
-    clips = corpus.clips.select_columns(["id", "audio"])
-
-    def samples_of(row: int) -> audio.Samples:
-        clip = clips[row]
-        return prepared_folder.decode_clip(clip["id"], clip["audio"]["bytes"])
-
-    return samples_of
-
-
 def emit_corpus(decoder: Decoder, corpus: ClipSet) -> Iterator[tuple[int, Emissions]]:
     """Yield each clip's row number and emissions.
 
     The longest clips come first, so that batches need little padding and a lack of memory shows at once.
     """
     rows = np.argsort(-corpus.seconds, kind="stable").tolist()
-    emitted = decoder.model.emit_each(rows, _sample_reader(corpus))
+    emitted = decoder.model.emit_each(rows, StoredAudio(corpus).decode)
     with terminal.progress_bar() as progress:
         yield from progress.track(emitted, total=len(rows), description="Decoding clips")
 

@@ -10,7 +10,7 @@ from klaam_pipeline.corpora.registry import find_format, read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.run_layout import LEADERBOARD_NAME
-from klaam_pipeline.scoring.error_rates import Utterance
+from klaam_pipeline.scoring.utterances import Utterance
 from klaam_pipeline.segment import Segment
 from klaam_pipeline.storage.outputs import write_json_lines
 

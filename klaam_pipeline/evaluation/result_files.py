@@ -1,25 +1,26 @@
 """The result files of an evaluation, which `train` and `evaluate` both write."""
 
 import base64
-import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from klaam_pipeline import audio
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.inference.classifier_model import to_probabilities
 from klaam_pipeline.prepare.groups import find_categories
+from klaam_pipeline.prepare.prepared_folder import decode_clip
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring import summary
-from klaam_pipeline.scoring.error_rates import Results, Scored, Scores, Utterance
-from klaam_pipeline.scoring.groups import further_columns
+from klaam_pipeline.scoring.utterances import Results, Row, TaskScores, Utterance, further_columns
 from klaam_pipeline.segment import group_name
 from klaam_pipeline.storage.outputs import write_json, write_json_lines
 
 WORST_CLIPS = 12
-
-Row = dict[str, Any]
 
 
 def describe_clips(corpora: Sequence[ClipSet], group_by: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -43,13 +44,19 @@ def describe_clips(corpora: Sequence[ClipSet], group_by: Sequence[str]) -> Itera
             }
 
 
-def describe_unheard(corpora: Sequence[ClipSet], group_by: Sequence[str]) -> Iterator[tuple[Row, Row]]:
-    """Yield what `describe_clips` would for each row without usable audio, and all of the row's columns."""
+def _unheard_utterances(corpora: Sequence[ClipSet], group_by: Sequence[str]) -> Iterator[Utterance]:
+    """Yield an empty hypothesis for each row that has a reference, and no usable audio."""
     for corpus in corpora:
         for row in corpus.unheard:
-            groups = {column: group_name(row.get(column)) for column in further_columns(group_by)}
-            described = {name: row[name] for name in ("id", "speaker", "recording", "seconds")}
-            yield described | {"corpus": corpus.name, "groups": groups}, row
+            if row["references"]:
+                yield Utterance(
+                    text="",
+                    references=tuple(row["references"]),
+                    corpus=corpus.name,
+                    groups={column: group_name(row.get(column)) for column in further_columns(group_by)},
+                    is_heard=False,
+                    **{name: row[name] for name in ("id", "speaker", "recording", "seconds")},
+                )
 
 
 def utterances_of(
@@ -62,11 +69,24 @@ def utterances_of(
     references = [tuple(texts) or ("",) for corpus in corpora for texts in corpus.column("references")]
     clips = zip(describe_clips(corpora, group_by), hypotheses, references, strict=True)
     utterances = [Utterance(text=text, references=texts, **clip) for clip, text, texts in clips]
-    return utterances + [
-        Utterance(text="", references=tuple(row["references"]), is_heard=False, **clip)
-        for clip, row in describe_unheard(corpora, group_by)
-        if row["references"]
+    return utterances + list(_unheard_utterances(corpora, group_by))
+
+
+def predictions_of(
+    corpora: Sequence[ClipSet], logits: NDArray[np.float64], labels: Sequence[str], group_by: Sequence[str]
+) -> list[Utterance]:
+    """Return what `utterances_of` does, for a classifier with a row of `logits` for each clip."""
+    references = [label for corpus in corpora for label in corpus.targets]
+    predictions = [
+        Utterance(
+            text=labels[int(row.argmax())],
+            references=(reference,),
+            probabilities=to_probabilities(row, labels),
+            **clip,
+        )
+        for clip, reference, row in zip(describe_clips(corpora, group_by), references, logits, strict=True)
     ]
+    return predictions + list(_unheard_utterances(corpora, group_by))
 
 
 def unscored_rows(corpora: Sequence[ClipSet]) -> Results:
@@ -87,20 +107,17 @@ def describe_unscored(corpora: Sequence[ClipSet]) -> Iterator[str]:
         yield f"Rows whose audio is missing or damaged, which count as errors: {len(unheard):,}"
 
 
-def collect_metrics(scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:
-    """Return what metrics.json holds: the error rates, `details` of the decoding, and the rejected rows."""
-    return scores.results() | details | unscored_rows(corpora)
-
-
-def write_evaluation(folder: Path, scores: Scores, corpora: Sequence[ClipSet], details: Results) -> Results:
-    """Write the hypotheses, the worst clips and the metrics to `folder`, and return the metrics."""
-    metrics = collect_metrics(scores, corpora, details)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json_lines(
-        folder / HYPOTHESES_NAME, with_categories(list(map(_as_row, scores.utterances)), corpora)
-    )
-    write_json_lines(folder / WORST_CLIPS_NAME, _worst_clips(scores.rows, corpora))
-    write_json(folder / METRICS_NAME, metrics)
+def write_evaluation(
+    folder: Path | None, scores: TaskScores, corpora: Sequence[ClipSet], details: Results
+) -> Results:
+    """Return the metrics, and write them to any `folder` with the hypotheses and the worst clips."""
+    metrics = scores.results() | details | unscored_rows(corpora)
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        rows = list(map(scores.as_row, scores.utterances))
+        write_json_lines(folder / HYPOTHESES_NAME, with_categories(rows, corpora))
+        write_json_lines(folder / WORST_CLIPS_NAME, _worst_clips(scores, corpora))
+        write_json(folder / METRICS_NAME, metrics)
     return metrics
 
 
@@ -117,30 +134,16 @@ def with_categories(rows: list[dict[str, Any]], corpora: Sequence[ClipSet]) -> l
     return rows
 
 
-def _as_row(utterance: Utterance) -> dict[str, Any]:
-    row = {key: value for key, value in asdict(utterance).items() if value != {}}
-    del row["is_heard"]  # the metrics list those that are not
-    return row
-
-
-def _worst_clips(rows: Sequence[Scored], corpora: Sequence[ClipSet]) -> list[dict[str, Any]]:
-    """Return the clips with the highest WER. They hold their audio, so that a report needs no corpus."""
+def _worst_clips(scores: TaskScores, corpora: Sequence[ClipSet]) -> list[Row]:
+    """Return the rows of the worst clips. They hold their audio, so that a report needs no corpus."""
     clips_by_corpus = {corpus.name: corpus.clips for corpus in corpora}
     ids_by_corpus = {corpus.name: corpus.column("id") for corpus in corpora}
-    worst = []
-    for row in heapq.nlargest(
-        WORST_CLIPS, (row for row in rows if row.utterance.is_heard), key=_smoothed_wer
-    ):
-        if not row.words[0].errors:
-            break
-        utterance = row.utterance
+    rows = []
+    for utterance, added in scores.worst(WORST_CLIPS):
         index = ids_by_corpus[utterance.corpus].index(utterance.id)
         flac = clips_by_corpus[utterance.corpus][index]["audio"]["bytes"]
-        worst.append(_as_row(utterance) | {"flac_base64": base64.b64encode(flac).decode()})
-    return worst
-
-
-def _smoothed_wer(row: Scored) -> float:
-    """Return the WER as if the clip had two more words. By plain WER, the worst would all have one word."""
-    counts = row.words[0]
-    return counts.errors / (counts.length + 2)
+        if (utterance.seconds or 0) > scores.max_played_seconds:
+            count = round(scores.max_played_seconds * audio.SAMPLE_RATE)
+            flac = audio.to_flac(decode_clip(utterance.id, flac, count=count))
+        rows.append(scores.as_row(utterance) | added | {"flac_base64": base64.b64encode(flac).decode()})
+    return rows

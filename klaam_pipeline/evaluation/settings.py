@@ -6,27 +6,25 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.load import make_recipe
-from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.options import CorpusOptions, PathLike
 from klaam_pipeline.config.selection import Where
 from klaam_pipeline.data.in_memory import as_corpus_path
-from klaam_pipeline.data.selection import text_edits
+from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME, RECIPE_NAME
 from klaam_pipeline.scoring.protocols import ScoringRules
 
-PathLike = str | os.PathLike[str]
-
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings:
-    """The corpora as a recipe's, the model, and the scoring rules if a recipe gives them."""
+    """The corpora, the model, and the scoring rules if a recipe gives them."""
 
-    recipe: Recipe
+    data: DataSettings
     model: str
     rules: ScoringRules | None = None
-    where: Where | None = None  # the evaluation's own, which is in the recipe too
+    where: Where | None = None  # the evaluation's own, which is in `data` too
 
     @classmethod
     def of(
@@ -52,10 +50,10 @@ class EvaluationSettings:
             )
         if model is None:
             raise InputError("there is no model to evaluate; give --model")
-        recipe = Recipe(**keys)
-        path, name = as_corpus_path(corpus, recipe.cache_dir)
+        data = DataSettings(**keys)
+        path, name = as_corpus_path(corpus, data.cache_dir)
         entry = CorpusEntry(path, name, split, **asdict(reading))
-        return cls(recipe=replace(recipe, eval=(entry,)), model=os.fspath(model), where=recipe.where)
+        return cls(data=replace(data, eval=(entry,)), model=os.fspath(model), where=data.where)
 
 
 def _of_recipe(file: Path, model: PathLike | None, keys: Mapping[str, Any]) -> EvaluationSettings:
@@ -65,9 +63,9 @@ def _of_recipe(file: Path, model: PathLike | None, keys: Mapping[str, Any]) -> E
     model = model or (file.parent if is_in_run else recipe.training_arguments.get("output_dir"))
     if not model:
         raise InputError(f"{file}: has no output_dir, and lies beside no model; give --model")
-    rules = (
-        None if recipe.classifies else ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
-    )
+    rules = None
+    if "normalization" not in recipe.task_keys.without_effect:
+        rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
     return EvaluationSettings(
-        recipe=recipe, model=os.fspath(model), rules=rules, where=recipe.where if "where" in keys else None
+        data=recipe, model=os.fspath(model), rules=rules, where=recipe.where if "where" in keys else None
     )

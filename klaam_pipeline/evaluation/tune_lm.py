@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.evaluate import emit_corpus
+from klaam_pipeline.evaluation.evaluate import clips_to_score, emit_corpus
+from klaam_pipeline.evaluation.settings import EvaluationSettings
 from klaam_pipeline.evaluation.weight_search import TuningClip, choose_weights
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights
 from klaam_pipeline.inference.own_lm import has_own_lm
 from klaam_pipeline.inference.transcript import join_words
-from klaam_pipeline.run_layout import LM_NAME
+from klaam_pipeline.run_layout import LM_NAME, LM_WEIGHTS_NAME
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.summary import caveats
+from klaam_pipeline.storage.fingerprints import short_digest
+from klaam_pipeline.storage.outputs import require_replaceable
 
 MAX_TUNING_SECONDS = 1200  # of audio, whose emissions are held in memory
 
@@ -65,12 +69,7 @@ def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, *, overwrite: b
     is_local = folder.is_dir()
     stored = lm_weights.load_tuned(model) if is_local and has_own_lm(model) and not overwrite else None
     own_lm = folder / LM_NAME
-    if (
-        stored
-        and decoder.tuned is None
-        and own_lm.is_file()
-        and stored.lm_digest == lm_weights.digest_file(own_lm)
-    ):
+    if stored and decoder.tuned is None and own_lm.is_file() and stored.lm_digest == short_digest(own_lm):
         raise InputError(
             f"{model}: holds the tuned weights of its own language model, and has room for only one set; "
             "tune a copy of the folder, or replace them with --overwrite"
@@ -93,7 +92,7 @@ def tune(decoder: Decoder, corpus: ClipSet, rules: ScoringRules, *, overwrite: b
     greedy_texts = [join_words(decoder.decode_greedily(emissions[row])) for row in range(len(clips))]
 
     if is_local:
-        lm_digest = lm_weights.digest_file(decoder.lm)
+        lm_digest = short_digest(decoder.lm)
         digests = (lm_weights.digest_ids(corpus.column("id")),)
         TunedWeights(weights=weights, lm_digest=lm_digest, corpus_digests=digests).save(folder)
     return TuningResult(
@@ -117,3 +116,14 @@ def _sample_evenly(corpus: ClipSet) -> ClipSet:
     if step <= 1:
         return corpus
     return corpus.select(range(0, len(corpus.seconds), step))
+
+
+def tune_model(
+    settings: EvaluationSettings, decoding: DecodingOptions, *, include_trained: bool, overwrite: bool
+) -> TuningResult:
+    """Find and save the best weights for a language model on the one corpus of `settings`."""
+    require_replaceable([Path(settings.model).expanduser() / LM_WEIGHTS_NAME], overwrite=overwrite)
+    (clips,), details = clips_to_score(settings, include_trained)
+    decoder = Decoder(settings.model, decoding)
+    result = tune(decoder, clips, settings.rules or decoder.rules, overwrite=overwrite)
+    return replace(result, trained_clips=details.get("trained_clips_scored", 0))

@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 
+from klaam_pipeline.config.data_settings import CORPUS_LISTS
 from klaam_pipeline.config.load import load_recipe, to_yaml
-from klaam_pipeline.config.recipe import CORPUS_LISTS, Recipe
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.selection import read_balance, read_where
 from klaam_pipeline.corpora.hub_listing import is_hub_id
 from klaam_pipeline.hub.cards import CARD_NAME, CorpusResult, model_card
@@ -31,6 +32,7 @@ from klaam_pipeline.run_layout import (
     is_run,
 )
 from klaam_pipeline.scoring.summary import evaluated_names
+from klaam_pipeline.scoring.tasks import SCORES_BY_TASK
 from klaam_pipeline.storage.atomic import as_json
 from klaam_pipeline.storage.outputs import existing
 from klaam_pipeline.storage.records import read_json
@@ -71,14 +73,14 @@ class ModelUpload:
         elif withholds_lm or results.get("lm_used"):
             self._files.pop(LM_WEIGHTS_NAME, None)
             self._files |= _without_lm(without_paths(_read_json(folder / MODEL_CONFIG_NAME)), results)
-        rates = ("accuracy",) if recipe.classifies else ("wer", "cer")
+        rates = SCORES_BY_TASK[recipe.task].main_rates
         self._model_card = partial(
             model_card,
             repo_id,
             base_model=recipe.model_name_or_path,
             results=_corpus_results(results, "eval_", rates),
             lm_results=_corpus_results(results, "lm_eval_", rates) if sends_lm else None,
-            labels=_read_labels(folder, recipe) if recipe.classifies else None,
+            labels=_read_labels(folder, recipe) if recipe.task_keys.label_column else None,
             notes=list(_notes(folder, results)),
             teachers=_read_teachers(folder),
             normalization=recipe.protocol or recipe.normalization,

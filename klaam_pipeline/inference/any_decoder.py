@@ -4,12 +4,12 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.whisper_decoder import WhisperDecoder
 from klaam_pipeline.modeling import pretrained
-from klaam_pipeline.modeling.families import WHISPER
+from klaam_pipeline.modeling.families import family_of
 
 AnyDecoder = Decoder | WhisperDecoder
 
 
 def load_decoder(model: str, options: DecodingOptions) -> AnyDecoder:
     config = pretrained.load_config(model)
-    is_whisper = config.model_type == WHISPER and not pretrained.describes_classifier(config)
-    return WhisperDecoder(model, options) if is_whisper else Decoder(model, options)
+    generates = family_of(config).generates_text and not pretrained.describes_classifier(config)
+    return WhisperDecoder(model, options) if generates else Decoder(model, options)

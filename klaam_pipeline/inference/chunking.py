@@ -183,8 +183,6 @@ def _cut_windows(
     first_sample = 0
     try:
         for block in blocks:
-            if not np.isfinite(block).all():
-                raise AudioError("it holds NaN or infinite samples")
             if block is _PAUSE and len(pending) >= 2 * frame:
                 cut = len(pending) // frame * frame
                 yield _Window(

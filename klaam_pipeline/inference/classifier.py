@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from klaam_pipeline.audio import SAMPLE_RATE, files_in
+from klaam_pipeline.audio.inputs import AudioInput, Recording, as_recording
 from klaam_pipeline.audio.tracks import track_specifier
-from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
+from klaam_pipeline.config.options import CorpusOptions, DecodingOptions, DType, PathLike
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording, as_recording
 from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRecording, to_probabilities
 
 
@@ -66,7 +66,7 @@ class Classifier:
         model: PathLike,
         *,
         device: str | None = None,
-        dtype: str = "auto",
+        dtype: DType = "auto",
         batch_seconds: float | None = None,
         window_seconds: float | None = None,
         fast_path: bool | None = None,

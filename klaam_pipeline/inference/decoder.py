@@ -14,13 +14,14 @@ from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
-from klaam_pipeline.inference.lm_profile import require_same_spelling
-from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, digest_file, load_tuned
+from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, load_tuned
 from klaam_pipeline.inference.own_lm import choose_lm, has_own_lm
 from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.lm.profile import require_same_spelling
 from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.pauses import late_cut_seconds
 from klaam_pipeline.segment import Word
+from klaam_pipeline.storage.fingerprints import short_digest
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def _recorded_profile(model: str) -> str | None:
 def _tuned_for(model: str, lm: Path) -> TunedWeights | None:
     """Return the stored weights that apply to this language model."""
     tuned = load_tuned(model)
-    if tuned and tuned.lm_digest == digest_file(lm):
+    if tuned and tuned.lm_digest == short_digest(lm):
         return tuned
     if has_own_lm(model):
         # The weights are those of its own language model and another is given, or the reverse.

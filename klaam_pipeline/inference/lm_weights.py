@@ -120,10 +120,6 @@ def search_weights(count_errors: Callable[[LMWeights], tuple[int, int]]) -> LMWe
     return best
 
 
-def digest_file(file: Path) -> str:
-    return fingerprints.digest_file(file)[:16]
-
-
 def digest_ids(ids: Sequence[str]) -> str:
     """Return a digest of clip ids that does not depend on their order."""
     return fingerprints.digest_bytes(ascii(sorted(ids)).encode())[:16]

@@ -8,12 +8,12 @@ from typing import Literal
 import numpy as np
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, files_in
+from klaam_pipeline.audio.inputs import AudioInput, Recording, as_recording
 from klaam_pipeline.audio.tracks import track_specifier
-from klaam_pipeline.config.options import MIN_SPOKEN_SCORE, CorpusOptions, DecodingOptions
+from klaam_pipeline.config.options import MIN_SPOKEN_SCORE, CorpusOptions, DecodingOptions, DType, PathLike
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alignment.aligner import Aligner
 from klaam_pipeline.inference.any_decoder import load_decoder
-from klaam_pipeline.inference.audio_input import AudioInput, PathLike, Recording, as_recording
 from klaam_pipeline.inference.chunking import stream_each
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.transcript import Alignment, Transcript
@@ -64,7 +64,7 @@ class Recognizer:
         unknown_penalty: float | None = None,
         beam_size: int = 50,
         device: str | None = None,
-        dtype: str = "auto",
+        dtype: DType = "auto",
         batch_seconds: float | None = None,
         window_seconds: float | None = None,
         vad: bool = True,
@@ -100,6 +100,7 @@ class Recognizer:
                 - `{"array": ..., "sampling_rate": ...}`.
                 - `{"bytes": ..., "path": ...}`, the `audio` of a prepared dataset's row. The bytes are
                   those of an audio file in any format. Without them, the path is read.
+                - The decoder that `datasets` gives for an `Audio` column.
             sampling_rate: The rate of a bare array, in Hz. The other forms carry their rate.
 
         Returns:

@@ -61,8 +61,6 @@ def find_speech(blocks: Iterable[Samples]) -> Iterator[Stretch]:
     failure = None
     try:
         for block in blocks:
-            if not np.isfinite(block).all():
-                raise AudioError("it holds NaN or infinite samples")
             pending.append(block)
             pending_samples += len(block)
             while pending_samples > _STRETCH_SAMPLES:

@@ -11,11 +11,12 @@ from inspect import signature
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForSpeechSeq2Seq, DynamicCache, EncoderDecoderCache
+from transformers import AutoModelForSpeechSeq2Seq, DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError, suggestion
+from klaam_pipeline.inference.runner import ModelRunner
 from klaam_pipeline.modeling import devices, precision, pretrained
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class _Sequence:
     log_probability: float = 0.0
 
 
-class WhisperModel:
+class WhisperModel(ModelRunner):
     """A multilingual Whisper on its device.
 
     Attributes:
@@ -53,41 +54,32 @@ class WhisperModel:
     """
 
     def __init__(self, name: str, options: DecodingOptions) -> None:
-        self.name = name
-        self._device = devices.choose_device(options.device)
-        self.reader_threads = devices.count_reader_threads(self._device)
-        self.dtype = precision.choose_dtype(options.dtype, self._device)
-        config = pretrained.load_config(name)
-        model, missing_keys = pretrained.load_model(name, config, AutoModelForSpeechSeq2Seq)
+        super().__init__(name, options)
+        lacking = self._load(AutoModelForSpeechSeq2Seq)
         tokenizer = pretrained.load_tokenizer(name)
-        if tokenizer is None or missing_keys:
+        if tokenizer is None or lacking:
             raise InputError(f"{name}: lacks Whisper's decoder or its tokenizer; download it again")
-        with devices.explaining_out_of_memory(self._device, "free memory, or use another device"):
-            self._model = model.to(self._device, self.dtype).eval().requires_grad_(False)
         self._tokenizer = tokenizer
         # Later releases of transformers renamed it.
-        self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-        self._extractor = pretrained.load_feature_extractor(name, config)
-        self.window_samples: int = self._extractor.n_samples
-        self._batch_size = _WINDOWS_IN_BATCH.get(self._device.type, _WINDOWS_IN_GPU_BATCH)
-        if options.batch_seconds:
-            self._batch_size = max(int(options.batch_seconds * SAMPLE_RATE / self.window_samples), 1)
+        self._cache_keyword = (
+            "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
+        )
+        self._load_extractor()
+        self.window_samples = self._fixed_samples
+        windows = _WINDOWS_IN_BATCH.get(self._device.type, _WINDOWS_IN_GPU_BATCH)
+        self.batch_seconds = options.batch_seconds or windows * self.window_samples / SAMPLE_RATE
         self._set_up_tokens(options.target_lang)
-        devices.disable_cudnn_attention()
         logger.info(
             "Decoding on %s, in %s", devices.describe_device(self._device), precision.dtype_name(self.dtype)
         )
 
     def transcribe_each(self, clips: Iterable[Samples]) -> Iterator[WhisperOutput]:
         """Yield the output for each clip, in order. None may be longer than the window."""
-        batch = []
-        for clip in clips:
-            batch.append(clip)
-            if len(batch) == self._batch_size:
-                yield from self._transcribe(batch)
-                batch = []
-        if batch:
+        for _, batch in self._batches(clips, lambda clip: clip):
             yield from self._transcribe(batch)
+
+    def _to_device(self, model: PreTrainedModel) -> PreTrainedModel:
+        return model.to(self._device, self.dtype)  # it runs without autocast
 
     def _set_up_tokens(self, target_lang: str | None) -> None:
         vocabulary = self._tokenizer.get_vocab()
@@ -123,7 +115,7 @@ class WhisperModel:
         room = self._model.config.max_target_positions - len(self._prompt)
         lengths = [_SPARE_TOKENS + _TOKENS_PER_SECOND * len(clip) // SAMPLE_RATE for clip in clips]
         sequences = [_Sequence(max_tokens=min(length, room)) for length in lengths]
-        with devices.explaining_out_of_memory(self._device, "lower batch_seconds"), precision.without_tf32():
+        with self._explaining_out_of_memory(), precision.without_tf32():
             features = features.to(self._device, self.dtype)
             # On a CPU, one window at a time stays in the cache.
             parts = features.split(1 if self._device.type == "cpu" else len(features))

@@ -112,8 +112,6 @@ class WhisperDecoder:
 
 def _counted(blocks: Iterable[Samples], progress: _Progress) -> Iterator[Samples]:
     for block in blocks:
-        if not np.isfinite(block).all():
-            raise AudioError("it holds NaN or infinite samples")
         progress.samples += len(block)
         yield block
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.families import W2V_BERT
+from klaam_pipeline.modeling.families import family_of
 from klaam_pipeline.modeling.masking import mask_channels, valid_frames
 
 _MASK_CHANNELS = 10  # in one mask
@@ -17,7 +17,7 @@ def ignores_padding(config: PreTrainedConfig) -> bool:
     """Return whether `run_adapter` gives a clip the same output in any batch."""
     if not getattr(config, "add_adapter", False):
         return True
-    if config.model_type != W2V_BERT or config.num_adapter_layers != 1:
+    if not family_of(config).is_conformer or config.num_adapter_layers != 1:
         return False
     # Otherwise transformers miscounts the frames, and attends to some of the padding.
     return config.adapter_kernel_size // 2 == config.adapter_stride // 2
@@ -38,7 +38,7 @@ def run_adapter(
     """
     if not getattr(base, "adapter", None):
         return hidden
-    if base.config.model_type != W2V_BERT:
+    if not family_of(base.config).is_conformer:
         return base.adapter(hidden)
     if mask_prob:
         hidden = mask_channels(hidden, mask_prob, min(_MASK_CHANNELS, hidden.shape[2]))

@@ -1,6 +1,6 @@
 """The forward pass of training and decoding, by any of three paths that compute the same function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import StrEnum
 from types import MethodType
@@ -13,14 +13,7 @@ from klaam_pipeline.frames import convolved_frames
 from klaam_pipeline.modeling import layers
 from klaam_pipeline.modeling.adapter import run_adapter, without_adapter
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.families import (
-    OMNIASR,
-    WHISPER,
-    EncoderParts,
-    first_output,
-    is_classifier,
-    parts_of,
-)
+from klaam_pipeline.modeling.families import EncoderParts, first_output, parts_of
 from klaam_pipeline.modeling.fast import encoder as fast
 from klaam_pipeline.modeling.masked_group_norm import mask_group_norm
 from klaam_pipeline.modeling.masking import spec_augment, valid_frames
@@ -35,10 +28,28 @@ class ForwardPath(StrEnum):
     TRANSFORMERS = "transformers"
 
 
-def install_forward(model: PreTrainedModel) -> None:
+# Turns the encoder's output into logits, given each clip's frames in the encoder's layers.
+HeadFunction = Callable[[PreTrainedModel, Tensor, Sequence[int]], Tensor]
+
+
+def frame_head(model: PreTrainedModel, encoded: Tensor, _frames: Sequence[int]) -> Tensor:
+    """Return logits for each frame, as (clips, frames, tokens)."""
+    if hasattr(model, "dropout"):
+        encoded = model.dropout(encoded)
+    return parts_of(model).head(encoded)
+
+
+def pooled_head(model: PreTrainedModel, encoded: Tensor, frames: Sequence[int]) -> Tensor:
+    """Return logits for each clip, as (clips, classes)."""
+    # transformers projects each frame and then pools, which is the same at more cost.
+    return model.classifier(model.projector(_mean_over_frames(encoded, frames)))
+
+
+def install_forward(model: PreTrainedModel, head: HeadFunction) -> None:
     """Replace `forward` on the model itself, since that is what DDP, FSDP and autocast wrap."""
     mask_group_norm(model)
     model.forward = MethodType(_logits, model)
+    model.forward_head = head
     model.forward_path = ForwardPath.TRANSFORMERS
 
 
@@ -95,7 +106,7 @@ def _logits(
     adapter_mask_prob: float = 0.0,
     float32: bool = False,
 ) -> Tensor:
-    """Return the logits, as (clips, frames, tokens), or for a classifier as (clips, classes).
+    """Return the logits of the model's head.
 
     Args:
         features: The model's padded input, or with `first_layer` the cached output of the layers below it.
@@ -120,17 +131,10 @@ def _logits(
             encoded = run_adapter(
                 parts.base, encoded, lengths, None if first_layer else features, adapter_mask_prob
             )
-        if is_classifier(model):
-            is_waveform = features.ndim == 2
-            config = parts.config
-            frames = (
-                convolved_frames(lengths, config.conv_kernel, config.conv_stride) if is_waveform else lengths
-            )
-            # transformers projects each frame and then pools, which is the same at more cost.
-            return parts.head(model.projector(_mean_over_frames(encoded, list(frames))))
-        if hasattr(model, "dropout"):
-            encoded = model.dropout(encoded)
-        return parts.head(encoded)
+        is_waveform = features.ndim == 2
+        if is_waveform:
+            lengths = convolved_frames(lengths, parts.config.conv_kernel, parts.config.conv_stride).tolist()
+        return model.forward_head(model, encoded, lengths)
 
 
 @contextmanager
@@ -195,36 +199,15 @@ def _encode_with_transformers(
     time_mask: Tensor | None,
 ) -> Tensor:
     """Run the transformers forward pass, with our feature encoder if the model's path has it."""
-    base = parts.base
-    if model.config.model_type == WHISPER:
-        return _encode_with_whisper(base, features, time_mask)
+    family = parts.family
     positions = torch.arange(features.shape[1], device=features.device)
     mask = (positions < upload(torch.tensor(lengths), features.device)[:, None]).int()
-    is_omniasr = model.config.model_type == OMNIASR
     with ExitStack() as patches:
         if model.forward_path is ForwardPath.FEATURE_ENCODER:
-            encoded, _ = fast.encode_features(parts, features, lengths)
-            output = parts.project(encoded) if is_omniasr else encoded.mT
+            convolved, _ = fast.encode_features(parts, features, lengths)
+            output = family.as_feature_encoder_output(parts, convolved)
             patches.enter_context(_with_fixed_output(parts.feature_encoder, output))  # type: ignore[arg-type]
-        if not is_omniasr:
-            return base(features, attention_mask=mask, mask_time_indices=time_mask).last_hidden_state
-
-        def augment(_module: nn.Module, _inputs: object, hidden: Tensor) -> Tensor:
-            return spec_augment(base, hidden, time_mask, use_embedding=False)
-
-        patches.enter_context(base.subsampling.register_forward_hook(augment))  # omniASR has no SpecAugment
-        return base(features[:, None], padding_mask=mask).last_hidden_state
-
-
-def _encode_with_whisper(encoder: PreTrainedModel, features: Tensor, time_mask: Tensor | None) -> Tensor:
-    """Run Whisper's encoder, which takes no padding mask and has no SpecAugment of its own."""
-
-    def augment(_module: nn.Module, _inputs: object, hidden: Tensor) -> Tensor:
-        return spec_augment(encoder, hidden.mT, time_mask, use_embedding=False).mT
-
-    spectrogram = features.reshape(len(features), -1, encoder.num_mel_bins).mT  # undoes the pairing of frames
-    with encoder.conv2.register_forward_hook(augment):
-        return encoder(spectrogram).last_hidden_state
+        return family.encode(parts, features, mask, time_mask)
 
 
 @contextmanager

@@ -12,9 +12,8 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.devices import describe_device
 from klaam_pipeline.modeling.encoder import ForwardPath, set_path
-from klaam_pipeline.modeling.families import TRAINABLE, W2V_BERT, is_classifier, parts_of
+from klaam_pipeline.modeling.families import family_of, parts_of
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.modeling.precision import computing_in, dtype_name, without_tf32, zero_key_biases
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def candidate_paths(
     obstacle = _obstacle_to_any_path(model, device, sharded)
     paths = []
     if not obstacle:
-        obstacle = _obstacle_in_layers(model)
+        obstacle = family_of(model.config).obstacle_to_fast_layers(model.config)
         if not obstacle:
             paths.append(ForwardPath.FAST)
         if parts_of(model).feature_encoder:
@@ -94,22 +93,11 @@ def _obstacle_to_any_path(model: PreTrainedModel, device: torch.device, sharded:
         return "FSDP"
     if device.type not in ("cpu", "cuda"):
         return f"the device {device}"
-    if model.config.model_type not in TRAINABLE:
+    if not family_of(model.config).has_fast_path:
         return f"a {model.config.model_type} model"
     if _is_trained(parts_of(model).conv_layers):
         return "a feature encoder that is trained"
     return None
-
-
-def _obstacle_in_layers(model: PreTrainedModel) -> str | None:
-    """Return what rules out the fast layers, if anything."""
-    config = model.config
-    if config.model_type == W2V_BERT:
-        positions = config.position_embeddings_type
-        return None if positions == "relative_key" else f"{positions} position embeddings"
-    if config.model_type == "wavlm":
-        return "a wavlm model"
-    return None if padding_is_neutral(config) else "a model with strided adapters or batch norm"
 
 
 class _PathCheck:
@@ -181,7 +169,7 @@ class _PathCheck:
         model = self._model.train(training)
         with computing_in(dtype, model.device):
             logits = model(self._features, self._lengths).float()
-        if not is_classifier(model):
+        if logits.ndim == 3:  # each frame has its own, and those of the padding may differ
             logits = torch.cat([clip[:frames] for clip, frames in zip(logits, self._frames, strict=True)])
         results = {_LOGITS: logits.detach()}
         if self._parameters:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, SequenceFeatureExtractor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.frames import convolved_frames
-from klaam_pipeline.modeling.families import OMNIASR, W2V_BERT, WHISPER, encoder_config
+from klaam_pipeline.modeling.families import encoder_config, family_of
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 
 
@@ -18,19 +18,20 @@ class Featurizer:
     """A model's feature extraction and frame counts. It holds no weights, so loader workers can copy it."""
 
     def __init__(self, config: PreTrainedConfig, extractor: SequenceFeatureExtractor) -> None:
-        self.config = encoder_config(config)
+        family = family_of(config)
+        self.config = family.encoder_config(config)
         self.extractor = extractor
         self.takes_waveform = extractor.model_input_names[0] == "input_values"
-        self.has_fixed_window = config.model_type == WHISPER
+        self.has_fixed_window = family.has_fixed_window
         self._filterbank = None if self.takes_waveform or self.has_fixed_window else Filterbank(extractor)
-        self._variance_epsilon = 1e-5 if config.model_type == OMNIASR else 1e-7  # as their extractors have
+        self._variance_epsilon = family.variance_epsilon
         self.min_samples = int(self.count_frames(np.arange(SAMPLE_RATE)).searchsorted(1))  # for one frame
 
     def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
         """Return the padded input, and each clip's length in it. One too short for a frame gains silence."""
         clips = [self._pad_to_one_frame(clip) for clip in clips]
         if self.has_fixed_window:
-            return self._whisper_features(clips)
+            return self._fixed_window_features(clips)
         if self._filterbank:
             return self._filterbank(clips)
         padded = np.empty((len(clips), max(map(len, clips))), np.float32)
@@ -41,7 +42,7 @@ class Featurizer:
                 self._normalize(row[: len(clip)])
         return torch.from_numpy(padded), [len(clip) for clip in clips]
 
-    def _whisper_features(self, clips: list[Samples]) -> tuple[Tensor, list[int]]:
+    def _fixed_window_features(self, clips: list[Samples]) -> tuple[Tensor, list[int]]:
         """Return spectrograms that fill the window, with the two frames of each position side by side."""
         inputs = self.extractor(clips, sampling_rate=SAMPLE_RATE, return_tensors="pt")
         positions = self.config.max_source_positions
@@ -80,7 +81,13 @@ def count_adapter_frames(config: PreTrainedConfig, encoder_frames: ArrayLike) ->
     """Return the frames that are left after the convolutional adapter, if the model has one."""
     if not getattr(config, "add_adapter", False):
         return np.asarray(encoder_frames, np.int64)
-    padding = config.adapter_stride // 2 if config.model_type == W2V_BERT else 1
+    padding = config.adapter_stride // 2 if family_of(config).is_conformer else 1
     kernels = [config.adapter_kernel_size] * config.num_adapter_layers
     strides = [config.adapter_stride] * config.num_adapter_layers
     return convolved_frames(encoder_frames, kernels, strides, padding)
+
+
+def masks_time(config: PreTrainedConfig) -> bool:
+    """Return whether SpecAugment masks frames in training."""
+    config = encoder_config(config)
+    return bool(getattr(config, "apply_spec_augment", False) and getattr(config, "mask_time_prob", 0))

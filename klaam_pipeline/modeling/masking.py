@@ -6,22 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.models.wav2vec2.modeling_wav2vec2 import _compute_mask_indices
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.families import encoder_config
 
 
 def valid_frames(lengths: Sequence[int], width: int) -> NDArray[np.bool_]:
     """Return (clips, width), which is false in the padding."""
     return np.arange(width) < np.array(lengths)[:, None]
-
-
-def masks_time(config: PreTrainedConfig) -> bool:
-    """Return whether SpecAugment masks frames in training."""
-    config = encoder_config(config)
-    return bool(getattr(config, "apply_spec_augment", False) and getattr(config, "mask_time_prob", 0))
 
 
 def spec_augment(

@@ -1,114 +1,62 @@
-"""Applying a recipe's settings to a checkpoint's configuration."""
+"""Apply a recipe's model settings: to the configuration, the missing weights and the frozen ones."""
 
 from dataclasses import fields
 from typing import Any
 
-from transformers import PreTrainedConfig
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.model_settings import ModelSettings
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.modeling import mms_adapters, pretrained
-from klaam_pipeline.modeling.families import (
-    CLASSIFIERS,
-    OMNIASR,
-    TRAINABLE,
-    W2V_BERT,
-    WHISPER,
-    encoder_config,
-)
-from klaam_pipeline.modeling.features import count_adapter_frames
+from klaam_pipeline.modeling.families import family_of, parts_of
+from klaam_pipeline.modeling.features import count_adapter_frames, masks_time
+from klaam_pipeline.modeling.mms_adapters import has_adapters, is_per_language
 
 _ADAPTER_SIZES = ("output_hidden_size", "num_adapter_layers", "adapter_kernel_size", "adapter_stride")
-_NOT_IN_OMNIASR_OR_WHISPER = ("feat_proj_dropout", "final_dropout", "adapter_attn_dim")
-_WHISPER_KEYS = {"layerdrop": "encoder_layerdrop", "hidden_dropout": "dropout"}
-# omniASR comes without SpecAugment. These are wav2vec2's mask lengths.
-_OMNIASR_MASKING = {
-    "mask_time_prob": 0.0,
-    "mask_time_length": 10,
-    "mask_feature_prob": 0.0,
-    "mask_feature_length": 10,
-}
 
 
-def configure(config: PreTrainedConfig, recipe: Recipe) -> None:
+def configure(config: PreTrainedConfig, settings: ModelSettings) -> None:
     """Apply the recipe's keys to `config`, and refuse those that the model cannot honour."""
-    name = recipe.model_name_or_path
-    encoder = encoder_config(config)
-    if config.model_type not in (CLASSIFIERS if recipe.classifies else TRAINABLE):
-        families = f"{pretrained.FAMILIES}. Whisper trains only as a classifier, since recognition needs CTC"
-        raise InputError(f"{name}: is a {config.model_type} model; give {families}")
+    name = settings.model_name_or_path
+    family = family_of(config)
+    encoder = family.encoder_config(config)
     overrides = {
-        field.name: getattr(recipe, field.name)
-        for field in fields(recipe)
-        if field.metadata.get("in_config") and getattr(recipe, field.name) is not None
+        field.name: getattr(settings, field.name)
+        for field in fields(settings)
+        if field.metadata.get("in_config") and getattr(settings, field.name) is not None
     }
-    if (recipe.num_hidden_layers or 0) > encoder.num_hidden_layers:
+    if (settings.num_hidden_layers or 0) > encoder.num_hidden_layers:
         raise InputError(
             f"{name}: has {encoder.num_hidden_layers} layers; set num_hidden_layers to that or fewer"
         )
-    if mms_adapters.has_adapters(config) and recipe.adapter_attn_dim not in (None, config.adapter_attn_dim):
+    if mms_adapters.has_adapters(config) and settings.adapter_attn_dim not in (None, config.adapter_attn_dim):
         raise InputError(f"{name}: has adapters of width {config.adapter_attn_dim}; drop adapter_attn_dim")
     _require_possible_adapter(name, config, overrides)
-    if config.model_type == OMNIASR:
-        _drop_absent_keys(overrides, f"{name}: is an omniASR model")
-        encoder.update({key: getattr(encoder, key, default) for key, default in _OMNIASR_MASKING.items()})
-    if config.model_type == WHISPER:
-        _drop_absent_keys(overrides, f"{name}: is a Whisper model")
-        overrides.setdefault("layerdrop", config.encoder_layerdrop)
-        overrides |= {
-            whisper_key: overrides[key] for key, whisper_key in _WHISPER_KEYS.items() if key in overrides
-        }
-
+    for key in family.absent_keys:
+        if overrides.pop(key, None):
+            raise InputError(f"{name}: is {family.description}, which has no {key}; drop that key")
     config.ctc_zero_infinity = overrides.pop("ctc_zero_infinity")
-    encoder.update(overrides)
-    if recipe.mask_time_prob or recipe.mask_feature_prob:
+    family.configure(encoder, overrides)
+    if settings.mask_time_prob or settings.mask_feature_prob:
         encoder.apply_spec_augment = True  # w2v-BERT comes with it off
     encoder.mask_feature_min_masks = 0  # WavLM reads it, and its configuration lacks it
-    _require_feature_mask_fits(encoder, recipe)
-    if recipe.add_adapter:
+    _require_feature_mask_fits(encoder, settings)
+    if settings.add_adapter:
         _require_adapter_leaves_frames(encoder)
-    config.klaam_pipeline = _label_settings(recipe) if recipe.classifies else _text_settings(recipe)
+    config.klaam_pipeline = {"format_version": pretrained.MODEL_FORMAT_VERSION}  # the task adds its own
 
 
-def _drop_absent_keys(overrides: dict[str, Any], model_is: str) -> None:
-    for key in _NOT_IN_OMNIASR_OR_WHISPER:
-        if overrides.pop(key, None):
-            raise InputError(f"{model_is}, which has no {key}; drop that key")
-
-
-def _label_settings(recipe: Recipe) -> dict[str, Any]:
-    """Return what a saved classifier records, so that it is scored as it was in training."""
-    return {
-        "format_version": pretrained.MODEL_FORMAT_VERSION,
-        "label_column": recipe.label_column or DEFAULT_LABEL_COLUMN,
-        "window_seconds": recipe.window_seconds,
-    }
-
-
-def _text_settings(recipe: Recipe) -> dict[str, Any]:
-    """Return what a saved model records, so that it is scored on text as it was trained on."""
-    settings: dict[str, Any] = {
-        "format_version": pretrained.MODEL_FORMAT_VERSION,
-        "normalization": recipe.normalization,
-    }
-    if recipe.chars_to_ignore:
-        settings["chars_to_ignore"] = "".join(recipe.chars_to_ignore)
-    if recipe.replacements:
-        settings["replacements"] = recipe.replacements
-    return settings
-
-
-def _require_feature_mask_fits(encoder: PreTrainedConfig, recipe: Recipe) -> None:
+def _require_feature_mask_fits(encoder: PreTrainedConfig, settings: ModelSettings) -> None:
     """Refuse a SpecAugment mask of more channels than the model has."""
     masks_features = getattr(encoder, "apply_spec_augment", False) and encoder.mask_feature_prob
-    if not (masks_features or recipe.mask_feature_length):
+    if not (masks_features or settings.mask_feature_length):
         return
     if encoder.mask_feature_length > encoder.hidden_size:
         raise InputError(
-            f"mask_feature_length is {encoder.mask_feature_length}, and {recipe.model_name_or_path} has "
+            f"mask_feature_length is {encoder.mask_feature_length}, and {settings.model_name_or_path} has "
             f"{encoder.hidden_size} channels; set mask_feature_length to that or fewer"
         )
 
@@ -137,10 +85,53 @@ def _require_possible_adapter(name: str, config: PreTrainedConfig, overrides: di
         for key in _ADAPTER_SIZES:
             if key in overrides:
                 raise InputError(f"{key} sizes an adapter, and {name} has none; set add_adapter too")
-    elif config.model_type != W2V_BERT:
+    elif not family_of(config).is_conformer:
         raise InputError(f"{name}: is a {config.model_type} model; add_adapter is for w2v-BERT, so drop it")
     elif overrides.get("output_hidden_size", config.output_hidden_size) % config.num_attention_heads:
         raise InputError(
             f"output_hidden_size is {overrides['output_hidden_size']}; give a multiple of "
             f"{config.num_attention_heads}, the number of attention heads of {name}"
         )
+
+
+def initialize_missing_weights(model: PreTrainedModel, missing: set[str], settings: ModelSettings) -> None:
+    """Initialise the mask embedding and new adapters. Refuse a checkpoint that lacks other weights."""
+    name = settings.model_name_or_path
+    required = sorted(
+        key for key in missing if not mms_adapters.is_per_language(key) and "masked_spec_embed" not in key
+    )
+    if required:
+        raise InputError(
+            f"{name}: lacks {len(required)} of the encoder's weights, such as {required[0]}; "
+            "download it again"
+        )
+    if settings.adapter_attn_dim and not any(".adapter_layer" in key for key, _ in model.named_modules()):
+        raise InputError(f"{name}: has no place for adapters; give MMS or XLS-R, or drop adapter_attn_dim")
+    if any("masked_spec_embed" in key for key in missing):
+        # base-960h lacks it, and some releases of transformers leave it as uninitialised memory.
+        nn.init.uniform_(model.base_model.masked_spec_embed)
+    mms_adapters.initialize_new_adapters(model, missing)
+
+
+def freeze(model: PreTrainedModel, settings: ModelSettings) -> None:
+    """Freeze the feature encoder, the lowest layers or all but the MMS adapters, as the recipe asks."""
+    parts = parts_of(model)
+    name = settings.model_name_or_path
+    if settings.freeze_layers > len(parts.layers):
+        raise InputError(f"{name}: has {len(parts.layers)} layers; set freeze_layers to that or fewer")
+    if settings.adapters_only and not has_adapters(model.config):
+        raise InputError(f"{name}: has no adapters; add them with adapter_attn_dim, or drop adapters_only")
+    adapters_only = has_adapters(model.config) and settings.adapters_only is not False
+
+    if settings.freeze_layers:
+        for module in [*parts.below_layers(), *parts.layers[: settings.freeze_layers]]:
+            module.requires_grad_(False)
+    if settings.freeze_feature_encoder or settings.freeze_layers or adapters_only:
+        family_of(model.config).freeze_feature_encoder(model)
+    # DDP would wait for the gradient of a mask embedding that is never used.
+    trains_mask = masks_time(model.config) and not settings.freeze_layers
+    for key, parameter in parts.base.named_parameters():
+        if key == "masked_spec_embed" and not trains_mask:
+            parameter.requires_grad = False
+        if adapters_only and not is_per_language(key):
+            parameter.requires_grad = False

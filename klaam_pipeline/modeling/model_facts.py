@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 
 from klaam_pipeline.config.defaults import KNOWN_MODELS, Head, ModelFacts
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.model_settings import ModelSettings
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import convolved_frames, w2v_bert_frames, wav2vec2_frames
 from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, has_any_file, require_model
@@ -57,22 +57,22 @@ def describe_model(name: str, script: str = "auto") -> ModelFacts:
     )
 
 
-def assume_model(recipe: Recipe) -> ModelFacts:
+def assume_model(settings: ModelSettings) -> ModelFacts:
     """Return the facts of a recipe's model. A plan can be made without the model, as for XLS-R."""
     try:
-        return describe_model(recipe.model_name_or_path, recipe.checkpoint_script)
+        return describe_model(settings.model_name_or_path, settings.checkpoint_script)
     except InputError as error:
         logger.warning("%s. This plan assumes a wav2vec2 of XLS-R's size, with no CTC head", error)
         return ModelFacts()
 
 
-def frame_counter(recipe: Recipe, model: ModelFacts) -> Callable[[Counts], Counts]:
+def frame_counter(settings: ModelSettings, model: ModelFacts) -> Callable[[Counts], Counts]:
     """Return what turns samples into frames for a model of the usual frame rate, without loading it."""
     if not model.is_w2v_bert:
         return wav2vec2_frames
-    layers = (recipe.num_adapter_layers or 1) if recipe.add_adapter or model.has_adapter else 0
-    kernel = recipe.adapter_kernel_size or model.adapter_kernel_size
-    stride = recipe.adapter_stride or model.adapter_stride
+    layers = (settings.num_adapter_layers or 1) if settings.add_adapter or model.has_adapter else 0
+    kernel = settings.adapter_kernel_size or model.adapter_kernel_size
+    stride = settings.adapter_stride or model.adapter_stride
 
     def count_frames(samples: Counts) -> Counts:
         return convolved_frames(w2v_bert_frames(samples), [kernel] * layers, [stride] * layers, stride // 2)

@@ -6,13 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from klaam_pipeline.config.options import DTYPES
-from klaam_pipeline.errors import require_choice
-
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """Return the type that `--dtype` names. auto is bfloat16 where the hardware has it, else float32."""
-    require_choice("dtype", name, DTYPES)
     if name != "auto":
         return getattr(torch, name)
     return torch.bfloat16 if has_native_bfloat16(device) else torch.float32

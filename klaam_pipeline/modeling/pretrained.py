@@ -22,21 +22,14 @@ from transformers import (
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.families import OMNIASR, W2V_BERT, WHISPER
+from klaam_pipeline.modeling.families import FAMILIES, family_of
 from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, has_any_file, require_model
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
 from klaam_pipeline.storage.records import require_readable_version
 
 logger = logging.getLogger(__name__)
 
-FAMILIES = "wav2vec2, XLS-R, MMS, HuBERT, WavLM, w2v-BERT or omniASR CTC"
 MODEL_FORMAT_VERSION = 1  # of the settings under `klaam_pipeline` in a saved model's configuration
-# By name, since an older transformers has no omniASR.
-_DEFAULT_EXTRACTORS = {
-    W2V_BERT: "SeamlessM4TFeatureExtractor",
-    OMNIASR: "OmniASRFeatureExtractor",
-    WHISPER: "WhisperFeatureExtractor",
-}
 _VOCABULARY_FILES = ("vocab.json", "tokenizer.json")
 _TOKENIZER_CONFIG_FILES = ("tokenizer_config.json",)
 _TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json")
@@ -47,8 +40,8 @@ def load_config(name: str) -> PreTrainedConfig:
     """Return the configuration of the model in the folder `name`, or with that id on the Hub."""
     require_model(name)
     with _loading(name):
-        if OMNIASR not in transformers.CONFIG_MAPPING:
-            _refuse_omniasr(name)
+        if not all(model_type in transformers.CONFIG_MAPPING for model_type in FAMILIES):
+            _require_installed_family(name)
         config = transformers.AutoConfig.from_pretrained(expand_home(name), trust_remote_code=False)
     version = getattr(config, "klaam_pipeline", {}).get("format_version", MODEL_FORMAT_VERSION)
     require_readable_version(f"{name}/{MODEL_CONFIG_NAME}", version, MODEL_FORMAT_VERSION)
@@ -105,8 +98,7 @@ def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatu
             extractor = AutoFeatureExtractor.from_pretrained(expand_home(name), trust_remote_code=False)
     else:
         logger.warning("%s: has no preprocessor configuration; using the default for its family", name)
-        class_name = _DEFAULT_EXTRACTORS.get(config.model_type, "Wav2Vec2FeatureExtractor")
-        extractor = getattr(transformers, class_name)()
+        extractor = getattr(transformers, family_of(config).extractor_class)()
     if extractor.sampling_rate != SAMPLE_RATE:
         raise InputError(
             f"{name}: expects {extractor.sampling_rate} Hz audio; give a model for {SAMPLE_RATE} Hz"
@@ -114,13 +106,13 @@ def load_feature_extractor(name: str, config: PreTrainedConfig) -> SequenceFeatu
     return extractor
 
 
-def _refuse_omniasr(name: str) -> None:
-    """Explain that an omniASR model needs a newer transformers. Any other model passes."""
-    stored, _ = PreTrainedConfig.get_config_dict(expand_home(name))
-    if stored.get("model_type") == OMNIASR:
+def _require_installed_family(name: str) -> None:
+    """Explain that a model of one of our families needs a newer transformers. Any other model passes."""
+    model_type = PreTrainedConfig.get_config_dict(expand_home(name))[0].get("model_type")
+    if model_type in FAMILIES and model_type not in transformers.CONFIG_MAPPING:
         raise InputError(
-            f"{name}: is an omniASR model, and transformers {transformers.__version__} is too old for it; "
-            "run pip install --upgrade transformers"
+            f"{name}: is {FAMILIES[model_type].description}, and transformers {transformers.__version__} is "
+            "too old for it; run pip install --upgrade transformers"
         )
 
 

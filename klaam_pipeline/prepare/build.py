@@ -8,19 +8,20 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Unpack
 
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
 from klaam_pipeline import terminal
 from klaam_pipeline.audio.archives import map_arrow_file
-from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.config.options import CorpusKeywords, CorpusOptions, PathLike
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare import cache_key, prepared_folder, sound_prints, summary, unheard
 from klaam_pipeline.prepare.corpus import Corpus, read
 from klaam_pipeline.prepare.from_dataset import as_corpus_folder
 from klaam_pipeline.prepare.lost_audio import require_no_lost_audio
-from klaam_pipeline.prepare.max_hours import estimate_seconds
+from klaam_pipeline.prepare.max_hours import estimate_seconds, write_sample_order
 from klaam_pipeline.prepare.model_pass import ModelPass, describe_scores
 from klaam_pipeline.prepare.schema import SCORE_COLUMN
 from klaam_pipeline.prepare.sharding.jobs import make_jobs, run_jobs
@@ -36,8 +37,6 @@ logger = logging.getLogger(__name__)
 MAX_WORKERS = 1024
 _FLAC_BYTES_PER_SECOND = 19_000  # of speech; a quiet recording takes less
 
-PathLike = str | os.PathLike[str]
-
 
 def build_dataset(
     source: PathLike | Dataset | DatasetDict,
@@ -49,31 +48,7 @@ def build_dataset(
     cache_dir: PathLike | None = None,
     num_workers: int | None = None,
     overwrite: bool = False,
-    format: str | None = None,
-    script: str = "auto",
-    encoding: str | None = None,
-    config: str | None = None,
-    channel: int | None = None,
-    audio_track: int | None = None,
-    max_wmer: float = 80.0,
-    tier: str | None = None,
-    word_times: str | None = None,
-    join_seconds: float | None = None,
-    dev_share: float = 0.0,
-    test_share: float = 0.0,
-    audio_column: str | None = None,
-    text_column: str | None = None,
-    start_column: str | None = None,
-    end_column: str | None = None,
-    duration_column: str | None = None,
-    speaker_column: str | None = None,
-    recording_column: str | None = None,
-    id_column: str | None = None,
-    label_column: str | None = None,
-    keep_columns: list[str] | None = None,
-    metadata_file: str | None = None,
-    revision: str | None = None,
-    max_hours: float | None = None,
+    **reading: Unpack[CorpusKeywords],
 ) -> DatasetDict:
     """Cut a corpus into 16 kHz mono clips, and return them by split.
 
@@ -92,31 +67,9 @@ def build_dataset(
         num_workers: The number of processes that cut audio. By default there is one for each core.
         overwrite: Whether to replace files in `output_dir` that this package did not write or that were
             edited, and clips whose audio the corpus now lacks.
-        format: The corpus's layout, such as `kaldi` or `mgb3`. By default it is detected.
-        script: `buckwalter` or `native`. With `auto` it is detected in each file.
-        encoding: The transcripts' encoding, if it is not UTF-8 or Windows-1256 and has no byte order mark.
-        config: A Hub dataset's config, a language's folder, or MASC's `clean` or `noisy`.
-        channel: The audio channel to keep, counted from 1. By default all are mixed.
-        audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
-        max_wmer: For MGB-2 and QASR, the highest word matching error rate to keep, in per cent.
-        tier: For TextGrid and ELAN files, the one tier to read.
-        word_times: A CTM file in the corpus, at whose pauses long segments are split.
-        join_seconds: Join short neighbouring segments of one speaker, up to this length.
-        dev_share: The share of train to set apart as dev, by recording and speaker.
-        test_share: The share of train to set apart as test.
-        audio_column: The column of audio. Like the other columns, it is found by its name by default.
-        text_column: The column of transcripts.
-        start_column: The column of start times.
-        end_column: The column of end times.
-        duration_column: The column of durations.
-        speaker_column: The column of speakers.
-        recording_column: The column that names the recording or video that a clip is from.
-        id_column: The column of ids.
-        label_column: The column of class labels. With it, clips need no text and may last an hour.
-        keep_columns: The corpus's other columns to keep, such as `dialect`. By default all are kept.
-        metadata_file: A table or JSON lines with more columns for each id, recording or audio file.
-        revision: A Hub dataset's branch, tag or commit. By default it is the latest on main.
-        max_hours: Prepare only a fixed random sample of this many hours of train, and download no more.
+        **reading: How to read the corpus, such as `text_column`, `dev_share` or `max_hours`. These are the
+            flags that `klaam-pipeline prepare --help` describes.
+
 
     Returns:
         A memory-mapped `Dataset` for each split. Its columns are `id`, `corpus`, `recording`, `speaker`,
@@ -132,33 +85,7 @@ def build_dataset(
         >>> clips = build_dataset("corpora/mgb3", "prepared/mgb3", max_seconds=15)
         >>> longer = clips["train"].filter(lambda seconds: seconds > 2, input_columns="seconds")
     """
-    options = CorpusOptions(
-        format=format,
-        script=script,
-        encoding=encoding,
-        config=config,
-        channel=channel,
-        audio_track=audio_track,
-        max_wmer=max_wmer,
-        tier=tier,
-        word_times=word_times,
-        join_seconds=join_seconds,
-        dev_share=dev_share,
-        test_share=test_share,
-        audio_column=audio_column,
-        text_column=text_column,
-        start_column=start_column,
-        end_column=end_column,
-        duration_column=duration_column,
-        speaker_column=speaker_column,
-        recording_column=recording_column,
-        id_column=id_column,
-        label_column=label_column,
-        keep_columns=keep_columns,
-        metadata_file=metadata_file,
-        revision=revision,
-        max_hours=max_hours,
-    )
+    options = CorpusOptions(**reading)
     if not isinstance(source, str | os.PathLike):
         source = as_corpus_folder(source, cache_dir, options)
     corpus = read_split(source, options, split)
@@ -259,9 +186,7 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], bounds: Bounds, fing
     clamped = 0
     tracks: dict[str, str] = {}
     for split, stats_by_file in shards.items():
-        prepared_folder.write_split(draft / split, list(stats_by_file), settings.schema, fingerprint)
-        sounds = [map_arrow_file(file.with_suffix(SOUNDS_SUFFIX)) for file in stats_by_file]
-        sound_prints.write(draft / split / prepared_folder.FINGERPRINTS_NAME, pa.concat_tables(sounds))
+        _write_split(draft / split, list(stats_by_file), settings.schema, fingerprint, corpus)
         clips[split] = sum(stats.clips for stats in stats_by_file.values())
         seconds[split] = sum(stats.seconds for stats in stats_by_file.values())
         for stats in stats_by_file.values():
@@ -292,6 +217,18 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], bounds: Bounds, fing
     )
     rejections.sort(key=lambda rejection: (rejection.file, rejection.line))
     prepared_folder.write_metadata(draft, manifest, rejections)
+
+
+def _write_split(
+    folder: Path, shards: list[Path], schema: pa.Schema, fingerprint: str, corpus: Corpus
+) -> None:
+    """Write a split's clips, their sound prints, and for train the order in which max_hours takes them."""
+    prepared_folder.write_split(folder, shards, schema, fingerprint)
+    sounds = [map_arrow_file(file.with_suffix(SOUNDS_SUFFIX)) for file in shards]
+    sound_prints.write(folder / prepared_folder.FINGERPRINTS_NAME, pa.concat_tables(sounds))
+    if folder.name == "train":
+        ids = Dataset.load_from_disk(str(folder))["id"][:]
+        write_sample_order(folder, ids, corpus.segments, corpus.reader.root)
 
 
 def _alignment_notes(split_folders: list[Path], corpus: Corpus) -> list[str]:

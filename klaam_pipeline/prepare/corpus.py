@@ -199,7 +199,7 @@ def _sample(
     if snapshot and source.with_suffix(*TAR_SUFFIXES):  # a manifest names the unfetched tars' audio too
         rejections = [row for row in rejections if row.reason != Reason.MISSING_AUDIO or is_tar(row.file)]
     fetch = snapshot.fetch if snapshot else None
-    return max_hours.sample_hours(segments, source.options.max_hours or 0, source.root, fetch), rejections
+    return max_hours.sample_segments(segments, source.options.max_hours or 0, source.root, fetch), rejections
 
 
 def _reading_notes(segments: list[Segment], format: str, options: CorpusOptions) -> list[str]:

@@ -1,11 +1,18 @@
-"""How much audio segments hold before they are cut, and taking a sample of so many hours."""
+"""max_hours: a fixed sample of a corpus's train split, on disk, on the Hub, prepared or streamed.
+
+Files are taken in the order of their names' hashes, so the 100-hour sample contains the 50-hour sample.
+"""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from itertools import accumulate
 from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from klaam_pipeline import audio
 from klaam_pipeline.audio.archives import ContainerError, open_members
@@ -15,48 +22,100 @@ from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.corpora.hub_download import Snapshot, is_shard
 from klaam_pipeline.corpora.hub_listing import is_tar
 from klaam_pipeline.corpora.registry import detect_labelled_format, read_corpus
+from klaam_pipeline.prepare.prepared_folder import SAMPLE_ORDER_NAME, is_resaved, read_manifest
 from klaam_pipeline.segment import AudioRef, Segment
 
 _MEASURED_FOR_ESTIMATE = 32  # recordings
 
+_PLACE_DTYPE = np.dtype("<i4")
+_ALWAYS_KEPT = -1  # the place of a clip outside train
+
 Fetch = Callable[[Iterable[Path]], None]
+
+Unit = TypeVar("Unit")
+
+_Recordings = dict[AudioRef, list[Segment]]
 
 
 def sample_order(name: str) -> bytes:
-    """Return a sort key that shuffles names alike on every machine. A larger sample holds a smaller one."""
+    """Return a sort key that shuffles names alike on every machine."""
     return hashlib.sha256(name.encode(errors="surrogatepass")).digest()
 
 
-def sample_hours(segments: Sequence[Segment], hours: float, root: Path, fetch: Fetch | None) -> list[Segment]:
-    """Return the other splits whole, and of train the recordings that first add up to `hours`."""
-    by_file: dict[Path, dict[AudioRef, list[Segment]]] = defaultdict(lambda: defaultdict(list))
-    for segment in segments:
-        if segment.split == "train":
-            by_file[segment.audio.file][segment.audio].append(segment)
-    chosen = set()
+def take_hours(measured: Iterable[tuple[Unit, float]], hours: float) -> Iterator[Unit]:
+    """Yield units, each given with its seconds, until they add up to `hours`. No later one is measured."""
     seconds = 0.0
-    for file in sorted(by_file, key=lambda file: sample_order(_portable_name(file, root))):
+    for unit, unit_seconds in measured:
+        yield unit
+        seconds += unit_seconds
         if seconds >= hours * 3600:
-            break
-        if fetch:
-            fetch([file])
-        for reference, recording_seconds in _measure(by_file[file]):
-            chosen.add(reference)
-            seconds += recording_seconds
-            if seconds >= hours * 3600:
-                break
+            return
+
+
+def sample_segments(
+    segments: Sequence[Segment], hours: float, root: Path, fetch: Fetch | None
+) -> list[Segment]:
+    """Return the other splits whole, and of train the recordings that first add up to `hours`."""
+
+    def measure_all() -> Iterator[tuple[AudioRef, float]]:
+        for file, recordings in _in_sample_order(segments, root):
+            if fetch:
+                fetch([file])
+            yield from _measure(recordings)
+
+    chosen = set(take_hours(measure_all(), hours))
     return [segment for segment in segments if segment.split != "train" or segment.audio in chosen]
 
 
-def sample_clips(recordings: Sequence[str], seconds: Iterable[float], hours: float) -> list[int]:
-    """Return the rows of prepared clips whose recordings first add up to `hours`."""
-    totals: dict[str, float] = defaultdict(float)
-    for recording, clip_seconds in zip(recordings, seconds, strict=True):
-        totals[recording] += clip_seconds
-    ordered = sorted(totals, key=sample_order)
-    starts = accumulate((totals[recording] for recording in ordered), initial=0.0)
-    chosen = {recording for recording, start in zip(ordered, starts, strict=False) if start < hours * 3600}
-    return [row for row, recording in enumerate(recordings) if recording in chosen]
+def write_sample_order(
+    split_folder: Path, ids: Iterable[str], segments: Sequence[Segment], root: Path
+) -> None:
+    """Store the place of each prepared clip's audio in its corpus's sample, since clips name no files."""
+    in_order = (
+        recording for _, recordings in _in_sample_order(segments, root) for recording in recordings.values()
+    )
+    places = {segment.id: place for place, recording in enumerate(in_order) for segment in recording}
+    # The aligner may have split a segment into parts.
+    clip_places = [places[id if id in places else id.rpartition("_part")[0]] for id in ids]
+    np.array(clip_places, _PLACE_DTYPE).tofile(split_folder / SAMPLE_ORDER_NAME)
+
+
+def sample_clips(split_folders: Sequence[Path], clips: pa.Table, hours: float) -> list[int]:
+    """Return the rows of prepared splits, laid end to end, that a sample of their corpus would hold."""
+    places = _read_sample_order(split_folders)
+    if places is None:
+        recordings = clips["recording"].to_pylist()
+        place_of = {name: place for place, name in enumerate(sorted(set(recordings), key=sample_order))}
+        places = np.array([place_of[name] for name in recordings])
+    is_sampled = places != _ALWAYS_KEPT
+    seconds = np.bincount(places[is_sampled], clips["seconds"].to_numpy()[is_sampled])
+    chosen = list(take_hours(enumerate(seconds.tolist()), hours))
+    return np.flatnonzero(~is_sampled | np.isin(places, chosen)).tolist()
+
+
+def _read_sample_order(split_folders: Sequence[Path]) -> NDArray[np.int32] | None:
+    """Return each clip's place in the sample, unless an earlier release or `save_to_disk` wrote the clips."""
+    clip_counts = read_manifest(split_folders[0].parent).clips
+    files = [folder / SAMPLE_ORDER_NAME for folder in split_folders]
+    if not any(map(Path.is_file, files)) or any(map(is_resaved, split_folders)):
+        return None
+    places = [
+        np.fromfile(file, _PLACE_DTYPE)
+        if file.is_file()
+        else np.full(clip_counts[file.parent.name], _ALWAYS_KEPT)
+        for file in files
+    ]
+    return np.concatenate(places)
+
+
+def _in_sample_order(segments: Sequence[Segment], root: Path) -> Iterator[tuple[Path, _Recordings]]:
+    """Yield each audio file of train, with the segments of each recording in it as they are stored."""
+    by_file: dict[Path, _Recordings] = defaultdict(lambda: defaultdict(list))
+    for segment in segments:
+        if segment.split == "train":
+            by_file[segment.audio.file][segment.audio].append(segment)
+    for file in sorted(by_file, key=lambda file: sample_order(_portable_name(file, root))):
+        yield file, dict(sorted(by_file[file].items(), key=lambda item: item[0].member or ()))
 
 
 def sample_shards(
@@ -65,13 +124,10 @@ def sample_shards(
     """Return a Hub dataset's files without the training shards that `max_hours` does not reach."""
     shards = [name for name, split in split_of_file.items() if split == "train" and is_shard(name)]
     kept = {name: split for name, split in split_of_file.items() if name not in shards}
-    seconds = 0.0
-    for name in sorted(shards, key=sample_order):
-        if seconds >= (options.max_hours or 0) * 3600:
-            break
-        kept[name] = "train"
-        seconds += _seconds_in_shard(snapshot, name, options)
-    return kept
+    measured = (
+        (name, _seconds_in_shard(snapshot, name, options)) for name in sorted(shards, key=sample_order)
+    )
+    return kept | dict.fromkeys(take_hours(measured, options.max_hours or 0), "train")
 
 
 def estimate_seconds(recordings: Sequence[Sequence[Segment]]) -> float:
@@ -91,7 +147,7 @@ def _seconds_in_shard(snapshot: Snapshot, name: str, options: CorpusOptions) -> 
     source = snapshot.source({name: "train"}, options)
     if is_tar(name):  # its transcripts may be elsewhere
         return sum(seconds for _, seconds in _file_lengths(list(audio_in(snapshot.folder / name))))
-    by_file: dict[Path, dict[AudioRef, list[Segment]]] = defaultdict(lambda: defaultdict(list))
+    by_file: dict[Path, _Recordings] = defaultdict(lambda: defaultdict(list))
     for row in read_corpus(*detect_labelled_format(source)):
         if isinstance(row, Segment) and row.audio.member:  # loose audio is sampled by recording
             by_file[row.audio.file][row.audio].append(row)

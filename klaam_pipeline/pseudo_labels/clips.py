@@ -13,7 +13,7 @@ from klaam_pipeline.inference.whisper_decoder import MAX_PAUSE_SECONDS, WhisperD
 from klaam_pipeline.pauses import split_to_length
 from klaam_pipeline.prepare.slicing import Bounds
 from klaam_pipeline.pseudo_labels.confidence import confidence_of, transcribe_each
-from klaam_pipeline.pseudo_labels.hallucinations import find_invention
+from klaam_pipeline.pseudo_labels.hallucinations import find_hallucination
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.segment import Reason, Word
 from klaam_pipeline.text.normalization import normalize
@@ -40,7 +40,7 @@ class Piece:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelledClip:
+class PseudoLabelledClip:
     """A span of a recording with its teacher's text, or with the reason why it is of no use."""
 
     start: float
@@ -80,7 +80,7 @@ class PseudoLabeller(Generic[Owner]):
 
     def label_each(
         self, pieces: Iterable[tuple[Owner, Piece]]
-    ) -> Iterator[tuple[Owner, Piece, list[LabelledClip]]]:
+    ) -> Iterator[tuple[Owner, Piece, list[PseudoLabelledClip]]]:
         """Yield each piece with its clips, in order. `Owner` is whatever the caller needs back."""
         waiting: deque[tuple[Owner, Piece]] = deque()
 
@@ -96,7 +96,7 @@ class PseudoLabeller(Generic[Owner]):
             else:
                 yield owner, piece, self._from_words(piece, transcript)
 
-    def check(self, labelled: Sequence[tuple[Piece, list[LabelledClip]]]) -> None:
+    def check(self, labelled: Sequence[tuple[Piece, list[PseudoLabelledClip]]]) -> None:
         """Give each sound clip the CER of the second model's text against the teacher's, in place."""
         places = [
             (piece, clips, index)
@@ -113,19 +113,19 @@ class PseudoLabeller(Generic[Owner]):
             )
             clips[index] = replace(clips[index], disagreement=round(counts.errors / max(counts.length, 1), 4))
 
-    def _from_whisper(self, piece: Piece, transcript: WhisperTranscript) -> LabelledClip:
+    def _from_whisper(self, piece: Piece, transcript: WhisperTranscript) -> PseudoLabelledClip:
         fault = self.bounds.fault(round(piece.end - piece.start, 3))
         if (fault and fault[0] == Reason.TOO_LONG) or piece.starts_in_speech or piece.ends_in_speech:
             fault = Reason.TOO_LONG, "has no pause within max_seconds; raise that, or use a CTC teacher"
-        return LabelledClip(
+        return PseudoLabelledClip(
             start=round(piece.start, 3),
             end=round(piece.end, 3),
             text=transcript.text,
             confidence=confidence_of(transcript),
-            fault=fault or find_invention(transcript, piece.speech_seconds),
+            fault=fault or find_hallucination(transcript, piece.speech_seconds),
         )
 
-    def _from_words(self, piece: Piece, transcript: Transcript) -> list[LabelledClip]:
+    def _from_words(self, piece: Piece, transcript: Transcript) -> list[PseudoLabelledClip]:
         """Return the piece as a clip, or if it is too long as several that are cut between words."""
         words: Sequence[Word] = transcript.words
         start, end = 0.0, piece.end - piece.start
@@ -136,7 +136,7 @@ class PseudoLabeller(Generic[Owner]):
             end, words = (words[-2].end + words[-1].start) / 2, words[:-1]
         if not words:
             fault = Reason.NO_TEXT, "the teacher hears no word in it"
-            return [LabelledClip(start=round(piece.start, 3), end=round(piece.end, 3), fault=fault)]
+            return [PseudoLabelledClip(start=round(piece.start, 3), end=round(piece.end, 3), fault=fault)]
         groups = [words]
         spans = [(start, end)]
         if end - start > self.bounds.max_seconds - _SLACK_SECONDS:
@@ -151,9 +151,9 @@ class PseudoLabeller(Generic[Owner]):
 
     def _clip(
         self, offset: float, words: Sequence[Word], span: speech.Span, confidence: float
-    ) -> LabelledClip:
+    ) -> PseudoLabelledClip:
         start, end = (round(offset + seconds, 3) for seconds in span)
-        return LabelledClip(
+        return PseudoLabelledClip(
             start=start,
             end=end,
             text=join_words(words),
@@ -166,6 +166,6 @@ class PseudoLabeller(Generic[Owner]):
         )
 
 
-def _samples_of(clip: LabelledClip, piece: Piece) -> Samples:
+def _samples_of(clip: PseudoLabelledClip, piece: Piece) -> Samples:
     first = max(round((clip.start - piece.start) * SAMPLE_RATE), 0)
     return piece.samples[first : round((clip.end - piece.start) * SAMPLE_RATE)]

@@ -17,7 +17,7 @@ _MAX_WORD_REPEATS = 4  # people do say لا لا لا لا
 _MAX_PHRASE_REPEATS = 2
 
 
-def find_invention(transcript: WhisperTranscript, speech_seconds: float) -> tuple[Reason, str] | None:
+def find_hallucination(transcript: WhisperTranscript, speech_seconds: float) -> tuple[Reason, str] | None:
     """Return the reason and the message, if the text cannot be what was said."""
     words = normalize(transcript.text).split()
     letters = [character for word in words for character in word if character.isalpha()]

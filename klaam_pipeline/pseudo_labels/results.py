@@ -12,7 +12,7 @@ from typing import Any
 from klaam_pipeline import terminal
 from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.inference.writers import word_rows
-from klaam_pipeline.pseudo_labels.clips import LabelledClip
+from klaam_pipeline.pseudo_labels.clips import PseudoLabelledClip
 from klaam_pipeline.segment import Origin, Reason
 from klaam_pipeline.storage import locks
 from klaam_pipeline.storage.atomic import atomic_write
@@ -112,7 +112,7 @@ class ResultWriter:
     def expect_piece(self) -> None:
         self._pending += 1
 
-    def add(self, clips: list[LabelledClip]) -> None:
+    def add(self, clips: list[PseudoLabelledClip]) -> None:
         for clip in clips:
             if clip.fault:
                 self._reject(*clip.fault, span=[clip.start, clip.end])

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from klaam_pipeline import terminal
+from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings, default_name
 from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.options import DecodingOptions
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe, default_name
 from klaam_pipeline.data.load import load_for_scoring
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.any_decoder import load_decoder
-from klaam_pipeline.inference.lm_weights import digest_file
 from klaam_pipeline.inference.model_identity import identify_model, language_model_files
 from klaam_pipeline.prepare.prepared_folder import is_prepared
 from klaam_pipeline.prepare.pseudo_label_folder import CORPUS_NAME, PseudoLabelManifest, is_pseudo_labelled
@@ -33,7 +32,7 @@ from klaam_pipeline.pseudo_labels.work import Worker
 from klaam_pipeline.report.page import write_report
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, REJECTED_NAME, REPORT_NAME, is_run
 from klaam_pipeline.storage import locks, outputs
-from klaam_pipeline.storage.fingerprints import digest_value
+from klaam_pipeline.storage.fingerprints import digest_value, short_digest
 from klaam_pipeline.storage.records import DAMAGE_ERRORS
 
 logger = logging.getLogger(__name__)
@@ -52,7 +51,7 @@ _ADDED_COLUMNS = ("id", "audio", "recording", TEACHER_COLUMN)  # to a result's c
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions:
-    """The flags of `label`."""
+    """How recordings are pseudo-labelled."""
 
     model: str
     decoding: DecodingOptions
@@ -72,7 +71,7 @@ def label(paths: Sequence[Path], folder: Path, options: LabelOptions) -> PseudoL
     dev = None
     if options.dev and _is_first_rank():
         dev = load_for_scoring(
-            CorpusEntry(options.dev, default_name(options.dev)), Recipe(cache_dir=options.cache_dir)
+            CorpusEntry(options.dev, default_name(options.dev)), DataSettings(cache_dir=options.cache_dir)
         )
     manifest = PseudoLabelManifest(
         settings=_settings(options), teacher=_shareable_name(options.model), notes=notes
@@ -174,7 +173,7 @@ def _settings(options: LabelOptions) -> dict[str, Any]:
         "model_files": [identify_model(name) for name in (options.model, options.check_model) if name],
         "model": _locate_model(options.model, with_lm=bool(lm_files)),
         "check_model": options.check_model and _locate_model(options.check_model, with_lm=False),
-        "lm": digest_file(lm_files[0]) if lm_files else None,
+        "lm": short_digest(lm_files[0]) if lm_files else None,
         "audio_track": options.track,
         **asdict(options.bounds),
         **{name: getattr(decoding, name) for name in _DECIDING_OPTIONS},
@@ -188,7 +187,7 @@ def _locate_model(name: str, *, with_lm: bool) -> str:
     weights = [file for file in files if file.name != "training_args.bin"]
     tuned = Path(location, LM_WEIGHTS_NAME)
     identity = f"{location} of {max(file.stat().st_mtime_ns for file in weights)}" if weights else location
-    return f"{identity}, tuned as {digest_file(tuned)[:12]}" if with_lm and tuned.is_file() else identity
+    return f"{identity}, tuned as {short_digest(tuned)[:12]}" if with_lm and tuned.is_file() else identity
 
 
 def _shareable_name(model: str) -> str:

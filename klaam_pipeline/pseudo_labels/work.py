@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from klaam_pipeline import audio
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError
+from klaam_pipeline.audio.inputs import as_recording
 from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.read_ahead import read_ahead
 from klaam_pipeline.pseudo_labels.clips import Piece, PseudoLabeller
@@ -68,7 +68,7 @@ class Worker:
     def _find_pieces(self, writer: ResultWriter) -> Iterator[Piece]:
         """Decode a recording and yield its speech. This runs in a thread of its own."""
         starts_in_speech = False
-        for stretch in speech.find_speech(audio.stream(writer.recording.file, track=self._track)):
+        for stretch in speech.find_speech(as_recording(writer.recording.file, None, self._track).read()):
             writer.seconds = (stretch.first_sample + len(stretch.samples)) / SAMPLE_RATE
             yield from self._labeller.find_pieces(stretch, starts_in_speech)
             starts_in_speech = stretch.ends_in_speech

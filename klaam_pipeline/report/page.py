@@ -14,8 +14,8 @@ from klaam_pipeline.report.dataset_page import describe_dataset
 from klaam_pipeline.report.pseudo_label_page import describe_pseudo_labels
 from klaam_pipeline.report.run_page import describe_evaluation, describe_training
 from klaam_pipeline.run_layout import METRICS_NAME, REPORT_NAME, is_run
-from klaam_pipeline.scoring import summary
-from klaam_pipeline.scoring.labels.metrics import RATE_NAMES as LABEL_RATE_NAMES
+from klaam_pipeline.scoring import edits, summary
+from klaam_pipeline.scoring.summary import LABEL_RATE_NAMES
 from klaam_pipeline.storage.outputs import write_text
 from klaam_pipeline.storage.records import DAMAGE_ERRORS
 from klaam_pipeline.text.buckwalter import has_arabic_letters
@@ -68,7 +68,11 @@ def _template_environment() -> jinja2.Environment:
         "percent": summary.percent,
         "percent_range": summary.percent_range,
     }
-    environment.globals |= {"plot": charts, "rate_names": summary.RATE_NAMES | LABEL_RATE_NAMES}
+    environment.globals |= {
+        "plot": charts,
+        "align_words": edits.align_words,
+        "rate_names": summary.RATE_NAMES | LABEL_RATE_NAMES,
+    }
     return environment
 
 

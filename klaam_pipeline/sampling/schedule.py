@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import count, islice, takewhile
 from operator import attrgetter
@@ -18,6 +18,8 @@ from klaam_pipeline.sampling.label_mixing import Labels, mixed_batches
 
 MAX_BATCHES = 100_000_000  # of 200 s, these are over five million hours
 POOL_BATCHES = (8, 50)  # the least and the most that a classifier's batches are sorted within
+
+NO_BLOCK = -1  # in PlannedBatch.blocks
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,38 @@ class Batching:
         return speeds
 
 
+class Cursor(NamedTuple):
+    """A place in one corpus's endless stream."""
+
+    pass_number: int = 0
+    window: int = 0
+    amount: float = 0.0  # drawn before that window
+    item: int = 0  # in the window: a batch, or for a classifier a clip
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """A batch's number, and where each corpus stands then. Planning can begin there."""
+
+    number: int
+    cursors: tuple[Cursor, ...]
+
+
 @dataclass(frozen=True)
 class PlannedBatch:
     """The clips of one batch, and the speed at which each is played."""
 
     number: int  # its place in the run, which seeds every random draw for it
-    rows: Rows
+    rows: Rows  # counted through the corpora, laid end to end
     speeds: Lengths
+    # The rest is set where a run streams.
+    _: KW_ONLY
+    corpora: Rows | None = None  # the number of each clip's corpus
+    # A clip that was measured during the run has no row. It has a block, and `rows` has its place in that.
+    blocks: Rows | None = None
+    due_time: float = 0.0
+    bookmark: Bookmark | None = None  # at this batch or shortly before it
+    wanted: tuple[Rows, ...] = ()  # for each corpus, the blocks of its present window and of its next
 
     @classmethod
     def as_recorded(cls, rows: Sequence[int]) -> "PlannedBatch":
@@ -264,6 +291,14 @@ class Schedule:
             yield PlannedBatch(number, batch.rows, batch.speeds)
         for number in range(self._batch_count, len(self)):
             yield PlannedBatch(number, rows=np.empty(0, np.intp), speeds=np.empty(0))
+
+    def batches(self, first: int = 0, bookmark: Bookmark | None = None) -> Iterator[PlannedBatch]:
+        """Yield the batches from the one numbered `first` on. Only a streamed schedule has bookmarks."""
+        return islice(self, first, None)
+
+    def preview(self) -> Iterator[PlannedBatch]:
+        """Yield the run's batches for its plan."""
+        return iter(self)
 
     def _merged_batches(self) -> Iterator[_DueBatch]:
         batches_by_stream = [stream.batches(self._end_time) for stream in self._streams]

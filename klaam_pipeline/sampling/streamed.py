@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 from klaam_pipeline.sampling import mixing
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows, even_order
 from klaam_pipeline.sampling.label_mixing import Labels, mixed_batches
-from klaam_pipeline.sampling.schedule import POOL_BATCHES, Batching, PlannedBatch, require_few_batches
+from klaam_pipeline.sampling.schedule import (
+    NO_BLOCK,
+    POOL_BATCHES,
+    Batching,
+    Bookmark,
+    Cursor,
+    PlannedBatch,
+    require_few_batches,
+)
 
 _BATCHES_FOR_EPOCH_LENGTH = 20_000  # a longer epoch's length is scaled up from so many
 
@@ -29,6 +37,7 @@ class Clips:
     lengths: Lengths
     max_speeds: Lengths
     labels: Labels | None
+    blocks: Rows | None = None  # if they were measured during the run; `rows` are then places in these
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,30 +71,13 @@ class BlockedCorpus:
         return np.split(self.blocks[order], edges)
 
 
-class Cursor(NamedTuple):
-    """A place in one corpus's endless stream."""
+class _Drawn(NamedTuple):
+    """Clips that have been drawn, as the columns of a PlannedBatch."""
 
-    pass_number: int = 0
-    window: int = 0
-    amount: float = 0.0  # drawn before that window
-    item: int = 0  # in the window: a batch, or for a classifier a clip
-
-
-@dataclass(frozen=True)
-class Bookmark:
-    """A batch's number, and where each corpus stands then. Planning can begin there."""
-
-    number: int
-    cursors: tuple[Cursor, ...]
-
-
-@dataclass(frozen=True)
-class StreamedBatch(PlannedBatch):
-    """A planned batch, with what a loader and a checkpoint need besides."""
-
-    due_time: float
-    bookmark: Bookmark  # at this batch or shortly before it
-    wanted: tuple[Rows, ...]  # for each corpus, the blocks of its present window and of its next
+    rows: Rows
+    speeds: Lengths
+    corpora: Rows
+    blocks: Rows
 
 
 class _Item(NamedTuple):
@@ -96,6 +88,13 @@ class _Item(NamedTuple):
     clips: Clips
     members: Rows | slice  # of `clips`
     speeds: Lengths  # of all `clips`
+
+    def drawn(self) -> _Drawn:
+        rows = self.clips.rows[self.members]
+        blocks = (
+            np.full_like(rows, NO_BLOCK) if self.clips.blocks is None else self.clips.blocks[self.members]
+        )
+        return _Drawn(rows, self.speeds[self.members], np.full_like(rows, self.corpus), blocks)
 
 
 class StreamedSchedule:
@@ -113,7 +112,7 @@ class StreamedSchedule:
         batching: Batching,
         *,
         stand_ins: Sequence[BlockedCorpus] | None = None,
-        classifies: bool = False,
+        mixes_classes: bool = False,
         mix_by: str = "clips",
         epochs: float = 1.0,
         max_steps: int | None = None,
@@ -122,7 +121,7 @@ class StreamedSchedule:
         self.mix_by = mix_by
         self._corpora = corpora
         self._stand_ins = stand_ins or corpora
-        self._classifies = classifies
+        self._mixes_classes = mixes_classes
         sizes = [corpus.seconds if mix_by == "seconds" else corpus.clips for corpus in corpora]
         self.shares = shares or [size / sum(sizes) for size in sizes]
         self._span = mixing.epoch_span(sizes, self.shares)
@@ -144,28 +143,30 @@ class StreamedSchedule:
     def __len__(self) -> int:
         return self.steps * self.batching.step_batches
 
-    def __iter__(self) -> Iterator[StreamedBatch]:
+    def __iter__(self) -> Iterator[PlannedBatch]:
         return self.batches()
 
-    def batches(self, bookmark: Bookmark | None = None) -> Iterator[StreamedBatch]:
-        """Yield the batches from a bookmark on, without planning or reading any before it."""
-        return self._padded(self._plan(self._corpora, bookmark), bookmark.number if bookmark else 0)
+    def batches(self, first: int = 0, bookmark: Bookmark | None = None) -> Iterator[PlannedBatch]:
+        """Yield the batches from the one numbered `first` on, without planning any before the bookmark."""
+        start = bookmark.number if bookmark else 0
+        return islice(self._padded(self._plan(self._corpora, bookmark), start), first - start, None)
 
-    def preview(self) -> Iterator[StreamedBatch]:
+    def preview(self) -> Iterator[PlannedBatch]:
         """Yield the run's batches as the stand-ins give them."""
         return self._padded(self._plan(self._stand_ins, None), 0)
 
-    def _padded(self, batches: Iterator[StreamedBatch], first: int) -> Iterator[StreamedBatch]:
+    def _padded(self, batches: Iterator[PlannedBatch], first: int) -> Iterator[PlannedBatch]:
         for last in islice(batches, self._batch_count - first):
             yield last
         for number in range(self._batch_count, len(self)):
-            yield replace(last, number=number, rows=np.empty(0, np.intp), speeds=np.empty(0))
+            none = np.empty(0, np.intp)
+            yield replace(last, number=number, rows=none, speeds=np.empty(0), corpora=none, blocks=none)
 
     def _due_times(self, end_time: float) -> Iterator[float]:
         due_times = (batch.due_time for batch in self._plan(self._stand_ins, None))
         return takewhile(lambda due_time: due_time < end_time, due_times)
 
-    def _plan(self, corpora: Sequence[BlockedCorpus], bookmark: Bookmark | None) -> Iterator[StreamedBatch]:
+    def _plan(self, corpora: Sequence[BlockedCorpus], bookmark: Bookmark | None) -> Iterator[PlannedBatch]:
         bookmark = bookmark or Bookmark(0, (Cursor(),) * len(corpora))
         streams = {
             number: self._items(number, corpus, cursor)
@@ -176,10 +177,19 @@ class StreamedSchedule:
         number = bookmark.number
         while True:
             bookmark = Bookmark(number, merge.cursors())
-            for due_time, rows, speeds in (
-                self._next_pool(merge, number) if self._classifies else merge.take_batch()
+            for due_time, drawn in (
+                self._next_pool(merge, number) if self._mixes_classes else merge.take_batch()
             ):
-                yield StreamedBatch(number, rows, speeds, due_time, bookmark, merge.wanted())
+                yield PlannedBatch(
+                    number,
+                    drawn.rows,
+                    drawn.speeds,
+                    corpora=drawn.corpora,
+                    blocks=drawn.blocks,
+                    due_time=due_time,
+                    bookmark=bookmark,
+                    wanted=merge.wanted(),
+                )
                 number += 1
 
     def _items(self, number: int, corpus: BlockedCorpus, start: Cursor) -> Iterator[_Item]:
@@ -206,7 +216,7 @@ class StreamedSchedule:
 
     def _group(self, lengths: Lengths, rng: np.random.Generator) -> Iterator[Rows | slice]:
         """Return a window's batches, or for a classifier its single clips, in random order."""
-        if self._classifies or not len(lengths):
+        if self._mixes_classes or not len(lengths):
             return (slice(clip, clip + 1) for clip in rng.permutation(len(lengths)).tolist())
         sampler = BucketBatchSampler(
             lengths,
@@ -217,7 +227,7 @@ class StreamedSchedule:
         )
         return sampler.batches(0)
 
-    def _next_pool(self, merge: "_Merge", number: int) -> Iterator[tuple[float, Rows, Lengths]]:
+    def _next_pool(self, merge: "_Merge", number: int) -> Iterator[tuple[float, _Drawn]]:
         """Yield a classifier's next batches, which mix the corpora and the classes."""
         batching = self.batching
         items = [merge.take()]
@@ -230,11 +240,12 @@ class StreamedSchedule:
             if batches >= POOL_BATCHES[not would_repeat]:
                 break
             items.append(merge.take())
-        rows, lengths, speeds, labels = map(np.concatenate, zip(*map(_columns, items), strict=True))
+        drawn = _Drawn(*map(np.concatenate, zip(*(item.drawn() for item in items), strict=True)))
+        lengths, labels = map(np.concatenate, zip(*map(_lengths_and_labels, items), strict=True))
         rng = np.random.default_rng([batching.seed, number, 3])
         planned = list(
             mixed_batches(
-                lengths / speeds,
+                lengths / drawn.speeds,
                 labels,
                 batching.batch_seconds,
                 rng,
@@ -243,17 +254,13 @@ class StreamedSchedule:
             )
         )
         for index, members in enumerate(planned):
-            yield (
-                items[(2 * index + 1) * len(items) // (2 * len(planned))].due_time,
-                rows[members],
-                speeds[members],
-            )
+            middle_item = items[(2 * index + 1) * len(items) // (2 * len(planned))]
+            yield middle_item.due_time, _Drawn._make(column[members] for column in drawn)
 
 
-def _columns(item: _Item) -> tuple[Rows, Lengths, Lengths, Labels]:
-    clips, members = item.clips, item.members
-    assert clips.labels is not None, "only a classifier's clips are pooled"
-    return clips.rows[members], clips.lengths[members], item.speeds[members], clips.labels[members]
+def _lengths_and_labels(item: _Item) -> tuple[Lengths, Labels]:
+    assert item.clips.labels is not None, "only a classifier's clips are pooled"
+    return item.clips.lengths[item.members], item.clips.labels[item.members]
 
 
 class _Merge:
@@ -276,9 +283,9 @@ class _Merge:
         heapq.heapreplace(self._queue, (self._heads[corpus].due_time, corpus))
         return item
 
-    def take_batch(self) -> Iterator[tuple[float, Rows, Lengths]]:
+    def take_batch(self) -> Iterator[tuple[float, _Drawn]]:
         item = self.take()
-        yield item.due_time, item.clips.rows[item.members], item.speeds[item.members]
+        yield item.due_time, item.drawn()
 
     def cursors(self) -> tuple[Cursor, ...]:
         return tuple(

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
+
+from klaam_pipeline.scoring.metrics_schema import RateComparison
+from klaam_pipeline.scoring.utterances import Utterance
 
 MIN_UNITS = 10
 RESAMPLES = 1_000
@@ -18,17 +21,6 @@ _SEED = 0  # the same files always give the same result
 CountTable = NDArray[np.float64]
 
 
-class Spoken(Protocol):
-    """What is known of where an utterance comes from. An unknown name is empty."""
-
-    @property
-    def corpus(self) -> str: ...
-    @property
-    def speaker(self) -> str: ...
-    @property
-    def recording(self) -> str: ...
-
-
 @dataclass(frozen=True)
 class Units:
     """What is drawn whole when a test set is resampled, since its utterances err together."""
@@ -37,7 +29,7 @@ class Units:
     numbers: NDArray[np.intp]  # the unit of each utterance, from 0
 
     @classmethod
-    def of(cls, utterances: Sequence[Spoken]) -> "Units":
+    def of(cls, utterances: Sequence[Utterance]) -> "Units":
         """Return the speakers or else the recordings, if there are enough, and otherwise the clips."""
         speakers = [row.speaker and (row.corpus, "speaker", row.speaker) for row in utterances]
         recordings = [row.recording and (row.corpus, "recording", row.recording) for row in utterances]
@@ -90,6 +82,19 @@ def resampled_weights(utterances: int) -> Iterator[NDArray[np.float64]]:
 def interval(resampled: NDArray[np.float64]) -> list[float]:
     """Return the ends of the middle 95% of resampled rates."""
     return np.percentile(resampled, [2.5, 97.5]).tolist()
+
+
+def compare_pair(two_systems: CountTable, *, with_p_value: bool = True) -> RateComparison:
+    """Return the second system's rate, and how far and how surely it is from the first's."""
+    first_rate, second_rate = rates(two_systems.sum(axis=0)).tolist()
+    comparison = {
+        "other": second_rate,
+        "difference": second_rate - first_rate,
+        "interval": interval(np.diff(resample(two_systems))),
+    }
+    if with_p_value:
+        comparison["p_value"] = p_value(two_systems)
+    return cast(RateComparison, comparison)
 
 
 def p_value(two_systems: CountTable) -> float:

@@ -1,7 +1,7 @@
 """Aligning a hypothesis with its references, and counting the edits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -132,3 +132,18 @@ def _common_subsequence_lengths(reference_words: list[str], hypothesis_words: li
         diagonal = lengths[row, :-1] + (hypothesis_ids == word_to_id.get(word, -1))
         lengths[row + 1, 1:] = np.maximum.accumulate(np.maximum(lengths[row, 1:], diagonal))
     return lengths
+
+
+def count_confusions(texts: Iterable[tuple[str, str]]) -> tuple[Counter[Pair], Counter[Pair]]:
+    """Count the word edits of references and hypotheses, and the letter edits inside substituted words."""
+    words = Counter(pair for texts_of_clip in texts for pair in _errors_in(align_words(*texts_of_clip)))
+    letters: Counter[Pair] = Counter()
+    for (reference, hypothesis), count in words.items():
+        if reference and hypothesis:
+            for pair in _errors_in(align_words(" ".join(reference), " ".join(hypothesis))):
+                letters[pair] += count
+    return words, letters
+
+
+def _errors_in(alignment: list[Pair]) -> list[Pair]:
+    return [(reference, hypothesis) for reference, hypothesis in alignment if reference != hypothesis]

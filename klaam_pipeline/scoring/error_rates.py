@@ -1,18 +1,17 @@
 """Error rates of a set of utterances, overall and by group."""
 
-from bisect import bisect_right
+import heapq
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring import bootstrap, edits
 from klaam_pipeline.scoring.edits import EditCounts
-from klaam_pipeline.scoring.groups import group_columns
 from klaam_pipeline.scoring.metrics_schema import (
     FORMAT_VERSION,
     ErrorCounts,
@@ -21,29 +20,22 @@ from klaam_pipeline.scoring.metrics_schema import (
     RateComparison,
 )
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.scoring.summary import RATE_NAMES
+from klaam_pipeline.scoring.summary import RATE_NAMES, describe_error_rates
+from klaam_pipeline.scoring.utterances import (
+    STANDING_GROUPS,
+    LengthGroups,
+    Results,
+    Row,
+    TaskScores,
+    Utterance,
+    by_groups,
+    named_groups,
+)
 from klaam_pipeline.text.normalization import fold
 
 _MIN_UTTERANCES_FOR_INTERVAL = 2
-_LENGTH_EDGES = (0, 2, 5, 10, 20)  # seconds
-_LENGTH_GROUPS = ("0 to 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 s and more")
 
-Results = dict[str, Any]  # the keys of Metrics, unchecked
-
-
-@dataclass(frozen=True, slots=True)
-class Utterance:
-    """A hypothesis, `text`, with its references and what it can be grouped by."""
-
-    id: str
-    text: str
-    references: tuple[str, ...]  # of the annotators who have it, in their order
-    corpus: str = ""
-    speaker: str = ""
-    seconds: float | None = None
-    groups: dict[str, str] = field(default_factory=dict, hash=False)  # its value of each group_by column
-    recording: str = ""
-    is_heard: bool = True  # or else its audio is missing or damaged, and its text is empty
+_CONFUSIONS_SHOWN = 12
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +49,7 @@ class Scored:
     multi_reference: EditCounts | None  # where its corpus has several annotators, and all of them have it
 
 
-class Scores:
+class Scores(TaskScores):
     """The edit counts of every utterance of a test set, from which all rates are summed.
 
     Attributes:
@@ -65,6 +57,16 @@ class Scores:
         rows: Those that are scored. MGB-3's protocol leaves out the ones that some annotator lacks.
         incomplete: The ids of the utterances that some annotator lacks.
     """
+
+    main_rates = ("wer", "cer")
+    lengths = LengthGroups(
+        (2, 5, 10, 20), ("0 to 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 s and more")
+    )
+    max_played_seconds = math.inf
+    template = "transcripts.html"
+    loss_title = "Loss per token"
+    curves_title = "Dev error rates, greedy"
+    curves: ClassVar = {key: RATE_NAMES[key] for key in ("wer", "folded_wer", "cer", "mr_wer")}
 
     def __init__(self, utterances: Sequence[Utterance], rules: ScoringRules) -> None:
         self.rules = rules
@@ -80,7 +82,6 @@ class Scores:
                 self.rows.append(_score(utterance, rules, is_complete))
         if not any(row.words[0].length for row in self.rows):
             raise InputError("the references hold no words, so there is no error rate; check the transcripts")
-        self._has_several_corpora = len(annotators) > 1
         # AV-WER and MR-WER can be pooled only over corpora with equally many annotators.
         self._can_pool_annotators = len(set(annotators.values())) == 1
 
@@ -95,33 +96,29 @@ class Scores:
         return cast(Metrics, self.results())
 
     def results(self) -> Results:
-        """Return `metrics` as a dictionary that takes any further key."""
-        results: Results = {
+        def summarize_group(column: str, rows: list[int]) -> GroupMetrics:
+            annotators = column == "corpus" or (self._can_pool_annotators and column not in STANDING_GROUPS)
+            return _summarize([self.rows[row] for row in rows], annotators=annotators)
+
+        return {
             "format_version": FORMAT_VERSION,
             "normalization": self.rules.name,
             **_summarize(self.rows, annotators=self._can_pool_annotators),
-            "by_corpus": self._by_group(lambda utterance: utterance.corpus, annotators=True),
-            "by_speaker": self._by_group(self._speaker_group),
-            "by_length": self._by_group(length_group, sort_key=_LENGTH_GROUPS.index),
+            **by_groups([row.utterance for row in self.rows], self.lengths, summarize_group),
             "not_in_every_reference": self.incomplete,
         }
-        for column in group_columns(utterance.groups for utterance in self.utterances):
-            results.setdefault("group_by", []).append(column)
-            results[f"by_{column}"] = self._by_group(
-                partial(_value_of, column), annotators=self._can_pool_annotators
-            )
-        return results
 
     def group_rates(self, columns: Sequence[str]) -> dict[str, Results]:
         """Return the rates of each group that has words, by `<column>/<value>`, without intervals."""
-        standing = {"speaker": self._speaker_group, "length": length_group}
+        utterances = [row.utterance for row in self.rows]
+        corpora = {utterance.corpus for utterance in utterances}
         rates: dict[str, Results] = {}
-        for column in columns:
-            groups = self._by_group(standing.get(column, partial(_value_of, column)), intervals=False)
-            rates |= {
-                f"{column}/{name}": dict(group) for name, group in groups.items() if group["wer"] is not None
-            }
-        return rates
+        for name, rows in named_groups(utterances, columns, self.lengths).items():
+            if name not in corpora:
+                rates[name] = dict(
+                    _summarize([self.rows[row] for row in rows], annotators=False, intervals=False)
+                )
+        return {name: group for name, group in rates.items() if group["wer"] is not None}
 
     def compare(self, other: "Scores") -> dict[str, RateComparison]:
         """Return how another system's rates differ from these. Both must have scored the same utterances."""
@@ -134,28 +131,41 @@ class Scores:
             for rate, pair in pairs.items():
                 paired_counts[rate].append(pair)
                 rows[rate].append(first)
-        return {rate: _compare(_count_table(counts, rows[rate])) for rate, counts in paired_counts.items()}
+        tables = {rate: _count_table(counts, rows[rate]) for rate, counts in paired_counts.items()}
+        return {rate: bootstrap.compare_pair(table) for rate, table in tables.items()}
 
-    def _speaker_group(self, utterance: Utterance) -> str:
-        if self._has_several_corpora and utterance.speaker:
-            return f"{utterance.corpus}/{utterance.speaker}"
-        return utterance.speaker
+    def counts(self) -> list[tuple[Utterance, list[tuple[float, float]]]]:
+        return [
+            (row.utterance, [(part.errors, part.length) for part in (row.words[0], row.characters)])
+            for row in self.rows
+        ]
 
-    def _by_group(
-        self,
-        group_of: Callable[[Utterance], str],
-        *,
-        annotators: bool = False,
-        intervals: bool = True,
-        sort_key: Callable[[str], Any] = str,
-    ) -> dict[str, GroupMetrics]:
-        """Return the rates of each group. An utterance whose group is "" belongs to none."""
-        groups = defaultdict(list)
-        for row in self.rows:
-            groups[group_of(row.utterance)].append(row)
-        groups.pop("", None)
-        names = sorted(groups, key=sort_key)
-        return {name: _summarize(groups[name], annotators=annotators, intervals=intervals) for name in names}
+    def worst(self, count: int) -> list[tuple[Utterance, Row]]:
+        wrong = (row for row in self.rows if row.utterance.is_heard and row.words[0].errors)
+        return [(row.utterance, {}) for row in heapq.nlargest(count, wrong, key=_smoothed_wer)]
+
+    @staticmethod
+    def as_row(utterance: Utterance) -> Row:
+        keys = ("id", "text", "references", "corpus", "speaker", "seconds", "groups", "recording")
+        return {key: getattr(utterance, key) for key in keys if key != "groups" or utterance.groups}
+
+    @staticmethod
+    def texts_of(row: Row) -> tuple[str, tuple[str, ...]]:
+        return row["text"], tuple(row["references"])
+
+    @staticmethod
+    def describe(metrics: Mapping[str, Any]) -> str:
+        return describe_error_rates(metrics)
+
+    @staticmethod
+    def page_values(metrics: Mapping[str, Any], rows: Iterable[Row]) -> dict[str, Any]:
+        words, letters = edits.count_confusions((row["references"][0], row["text"]) for row in rows)
+        return {
+            "confusions": {
+                "Words": words.most_common(_CONFUSIONS_SHOWN),
+                "Letters": letters.most_common(_CONFUSIONS_SHOWN),
+            }
+        }
 
 
 def _normalized(utterance: Utterance, rules: ScoringRules) -> Utterance:
@@ -265,26 +275,6 @@ def _add_annotator_rates(summary: GroupMetrics, rows: Sequence[Scored], interval
         summary["av_wer_interval"] = bootstrap.interval(resampled[:, 1:].mean(axis=1))
 
 
-def _compare(two_systems: bootstrap.CountTable) -> RateComparison:
-    first_rate, second_rate = bootstrap.rates(two_systems.sum(axis=0)).tolist()
-    return {
-        "other": second_rate,
-        "difference": second_rate - first_rate,
-        "interval": bootstrap.interval(np.diff(bootstrap.resample(two_systems))),
-        "p_value": bootstrap.p_value(two_systems),
-    }
-
-
-def _value_of(column: str, utterance: Utterance) -> str:
-    return utterance.groups.get(column, "")
-
-
-def length_group(utterance: Utterance) -> str:
-    if utterance.seconds is None:
-        return ""
-    return _LENGTH_GROUPS[bisect_right(_LENGTH_EDGES, max(utterance.seconds, 0)) - 1]
-
-
 def _count_table(counts: Sequence[Sequence[EditCounts]], rows: Sequence[Scored]) -> bootstrap.CountTable:
     """Return some `counts` of each of the rows, summed for each unit that is resampled."""
     table = np.array([[(part.errors, part.length) for part in row] for row in counts], np.float64)
@@ -312,3 +302,9 @@ def _as_error_counts(counts: EditCounts) -> ErrorCounts:
         "deletions": counts.deletions,
         "insertions": counts.insertions,
     }
+
+
+def _smoothed_wer(row: Scored) -> float:
+    """Return the WER as if the clip had two more words. By plain WER, the worst would all have one word."""
+    counts = row.words[0]
+    return counts.errors / (counts.length + 2)

@@ -7,10 +7,11 @@ import datasets
 import evaluate
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.scoring.error_rates import Scores, Utterance
+from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.score_texts import as_hypotheses, as_references
 from klaam_pipeline.scoring.summary import FOLDED_RATE_NAMES
+from klaam_pipeline.scoring.utterances import Utterance
 
 Reference = str | Sequence[str]  # one transcript, or one for each annotator
 

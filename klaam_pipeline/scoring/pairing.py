@@ -9,10 +9,9 @@ from typing import TypeVar
 from klaam_pipeline import audio
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring.alternatives import closest_reference
-from klaam_pipeline.scoring.error_rates import Results, Utterance
-from klaam_pipeline.scoring.groups import groups_from_cells
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.transcripts import Line, Transcripts
+from klaam_pipeline.scoring.utterances import Results, Utterance, groups_from_cells
 from klaam_pipeline.scoring.word_assignment import assign_words_by_time
 
 _FOLDER_OR_SUFFIX = re.compile(rf"^.*[/\\]|(?:{'|'.join(map(re.escape, audio.SUFFIXES))})(?= at |$)", re.I)

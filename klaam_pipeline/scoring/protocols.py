@@ -3,11 +3,13 @@
 import re
 import string
 from dataclasses import dataclass, field
+from typing import get_args
 
-from klaam_pipeline.errors import require_choice
+from klaam_pipeline.config import options
+from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.text.normalization import PROFILES, TextEdits, normalize
 
-PROTOCOLS = ("mgb2", "mgb3", "leaderboard")
+PROTOCOLS = get_args(options.Protocol)
 NO_NORMALIZATION = "none"
 
 _MGB3_FOLDS = str.maketrans("أإآةى", "اااهي")
@@ -66,3 +68,10 @@ class ScoringRules:
         if self.normalization == NO_NORMALIZATION:
             return " ".join(text.split())
         return self.edits.normalize(text, self.normalization)
+
+
+def chosen_rules(protocol: str | None, normalization: str | None) -> ScoringRules | None:
+    """Return the scoring rules that the user names, if any."""
+    if protocol and normalization:
+        raise InputError("protocol has its own normalisation, and normalization is given too; remove one")
+    return ScoringRules(protocol, normalization or "default") if protocol or normalization else None

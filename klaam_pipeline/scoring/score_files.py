@@ -4,15 +4,14 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.errors import require_choice
-from klaam_pipeline.scoring.error_rates import Results, Scores
-from klaam_pipeline.scoring.groups import further_columns
+from klaam_pipeline.config.options import CorpusOptions, Script
+from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.pairing import Pairing, pair
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.score_texts import expects_buckwalter
 from klaam_pipeline.scoring.transcript_files import read_transcripts
 from klaam_pipeline.scoring.transcripts import Transcripts
+from klaam_pipeline.scoring.utterances import Results, further_columns
 from klaam_pipeline.text.buckwalter import is_buckwalter_file
 
 logger = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ def score_files(
     hypothesis: Path,
     references: Sequence[Path],
     rules: ScoringRules,
-    script: str = "auto",
+    script: Script = "auto",
     other: Path | None = None,
     *,
     encoding: str | None = None,
@@ -76,7 +75,7 @@ def pair_files(
     systems: Sequence[Path],
     references: Sequence[Path],
     rules: ScoringRules,
-    script: str = "auto",
+    script: Script = "auto",
     *,
     encoding: str | None = None,
     hypothesis_column: str | None = None,
@@ -85,7 +84,6 @@ def pair_files(
     group_by: Sequence[str] = (),
 ) -> tuple[list[Pairing], str, list[str]]:
     """Return each system's pairing, the kind of the first's file, and the files that were Buckwalter."""
-    require_choice("script", script, ("auto", "buckwalter", "native"))
     system_options = CorpusOptions(encoding=encoding, script=script, text_column=hypothesis_column)
     reference_options = CorpusOptions(encoding=encoding, script=script, text_column=reference_column)
     files = [read_transcripts(file, system_options, is_hypothesis=True, split=split) for file in systems]
@@ -100,7 +98,7 @@ def pair_files(
 
 
 def _convert_buckwalter(
-    files: list[Transcripts], rules: ScoringRules, script: str
+    files: list[Transcripts], rules: ScoringRules, script: Script
 ) -> tuple[list[Transcripts], list[str]]:
     """Return the files with Buckwalter converted to Arabic script, and the names of those converted."""
     is_arabic = expects_buckwalter((transcripts.texts for transcripts in files), rules)

@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from klaam_pipeline.errors import InputError, require_choice
-from klaam_pipeline.scoring.error_rates import Results, Scores, Utterance
+from klaam_pipeline.config.options import Script
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.utterances import Results, Utterance
 from klaam_pipeline.text.buckwalter import has_arabic_letters, is_buckwalter, is_buckwalter_file, to_arabic
 
 _Texts = list[list[str]]  # for each utterance, its hypothesis or its references
 
 
 def score_texts(
-    hypotheses: object, references: object, rules: ScoringRules, script: str = "auto", other: object = None
+    hypotheses: object, references: object, rules: ScoringRules, script: Script = "auto", other: object = None
 ) -> Results:
     """Return the error rates of a list of hypotheses. `other` is a second system's, to compare with."""
-    require_choice("script", script, ("auto", "buckwalter", "native"))
     sides = {"references": as_references(references)}
     systems = {"hypotheses": hypotheses} if other is None else {"hypotheses": hypotheses, "compare": other}
     for name, system in systems.items():
@@ -73,7 +74,7 @@ def _as_annotations(row: int, reference: object) -> list[str]:
     )
 
 
-def _names_in_buckwalter(sides: dict[str, _Texts], rules: ScoringRules, script: str) -> list[str]:
+def _names_in_buckwalter(sides: dict[str, _Texts], rules: ScoringRules, script: Script) -> list[str]:
     flat = {name: [text for texts in side for text in texts] for name, side in sides.items()}
     is_arabic = expects_buckwalter(flat.values(), rules)
     return [name for name in flat if is_buckwalter_file(Path(name), flat[name], script, expected=is_arabic)]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from klaam_pipeline import terminal
-from klaam_pipeline.scoring.groups import groupings
 from klaam_pipeline.scoring.metrics_schema import ErrorCounts, GroupMetrics
+from klaam_pipeline.scoring.utterances import groupings
 
 FOLDED_RATE_NAMES = {"folded_wer": "folded WER", "folded_cer": "folded CER"}
 RATE_NAMES = {"wer": "WER", "cer": "CER", "av_wer": "AV-WER", "mr_wer": "MR-WER", **FOLDED_RATE_NAMES}
@@ -23,9 +23,17 @@ FEW_SPEAKERS = "Under ten speakers or recordings are known, so the intervals hol
 
 # Metrics or its Comparison. A TypedDict cannot be indexed by a computed key, as these functions do.
 AnyMetrics = Mapping[str, Any]
+LABEL_RATE_NAMES = {
+    "accuracy": "accuracy",
+    "precision": "precision",
+    "recall": "recall",
+    "f1": "F1",
+    "cavg": "Cavg",
+}
+_PER_LABEL = ("precision", "recall", "f1")
 
 
-def describe(metrics: AnyMetrics) -> str:
+def describe_error_rates(metrics: AnyMetrics) -> str:
     """Return the tables and notes that `evaluate` and `score` print."""
     parts = [
         f"{metrics['utterances']:,} utterances, normalisation: {metrics['normalization']}",
@@ -60,8 +68,8 @@ def caveats(metrics: AnyMetrics) -> Iterator[str]:
 def notes(metrics: AnyMetrics) -> Iterator[str]:
     """Yield a line for each kind of input that was left out, filled in or converted."""
     incomplete = "not scored" if metrics.get("normalization") == "mgb3" else "left out of AV-WER and MR-WER"
-    missing = "counted as wrong" if metrics.get("task") == "classification" else "taken as empty"
-    unheard = "counted as wrong" if metrics.get("task") == "classification" else "counted as deleted words"
+    missing = "counted as wrong" if "accuracy" in metrics else "taken as empty"
+    unheard = "counted as wrong" if "accuracy" in metrics else "counted as deleted words"
     yield from caveats(metrics)
     descriptions = {
         "missing_in_hypothesis": f"Ids with no hypothesis, {missing}",
@@ -160,3 +168,54 @@ def _comparison_table(comparison: AnyMetrics) -> str:
                 (name, percent(compared["other"]), difference, interval, f"{compared['p_value']:.4f}")
             )
     return terminal.table([comparison["file"], "rate", "difference", "95% interval", "p"], rows)
+
+
+def describe_accuracy(metrics: AnyMetrics) -> str:
+    """Return the tables and notes that `evaluate` and `score` print."""
+    overall = [
+        (name, percent(metrics[key]), percent_range(metrics.get(f"{key}_interval")))
+        for key, name in LABEL_RATE_NAMES.items()
+        if key in metrics
+    ]
+    parts = [
+        f"{metrics['utterances']:,} clips, {len(metrics['labels']):,} classes; always guessing the largest "
+        f"would get {percent(metrics['largest_class_share'])} right",
+        terminal.table(["", "rate", "95% interval"], overall),
+        _label_table(metrics["per_label"]),
+    ]
+    for grouping in groupings(metrics):
+        groups = metrics[f"by_{grouping}"]
+        if len(groups) > 1 or grouping in metrics.get("group_by", ()):
+            parts.append(_accuracy_table(grouping, groups))
+    if note_lines := list(notes(metrics)):
+        parts.append("\n".join(note_lines))
+    return terminal.printable("\n\n".join(parts))
+
+
+def _label_table(labels: AnyMetrics) -> str:
+    """Return a table of the classes, or of those with the lowest F1 if there are many."""
+    shown = sorted(sorted(labels, key=lambda label: labels[label]["f1"])[:MAX_GROUPS])
+    rows = [
+        (label, f"{labels[label]['utterances']:,}", *(percent(labels[label][key]) for key in _PER_LABEL))
+        for label in shown
+    ]
+    table = terminal.table(["class", "clips", *(LABEL_RATE_NAMES[key] for key in _PER_LABEL)], rows)
+    return table + (
+        f"\nand {len(labels) - len(rows):,} better ones in the JSON" if len(labels) > len(rows) else ""
+    )
+
+
+def _accuracy_table(grouping: str, groups: AnyMetrics) -> str:
+    largest = sorted(groups, key=lambda name: -groups[name]["utterances"])[:MAX_GROUPS]
+    rows = [
+        (
+            name,
+            f"{group['utterances']:,}",
+            percent(group["accuracy"]),
+            percent_range(group["accuracy_interval"]),
+        )
+        for name, group in groups.items()
+        if name in largest
+    ]
+    table = terminal.table([grouping, "clips", "accuracy", "95% interval"], rows)
+    return table + (f"\nand {len(groups) - len(rows):,} more in the JSON" if len(groups) > len(rows) else "")

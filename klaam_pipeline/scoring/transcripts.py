@@ -12,7 +12,7 @@ _SOURCE_COLUMNS = ("recording", "recording_id", "video_id", "audio", "audio_file
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Line:
-    """One line of a transcript file: an utterance, or in CTM a single word."""
+    """One line of a file of transcripts or labels: an utterance, or in CTM a single word."""
 
     id: str
     text: str
@@ -25,6 +25,7 @@ class Line:
     channel: str = ""
     start: float = 0.0
     ignored: bool = False  # STM can mark a span as not to be scored
+    probabilities: dict[str, float] | None = field(default=None, hash=False)  # if `text` is a class label
     metadata: Metadata = field(default_factory=dict, hash=False)
 
     @property

@@ -41,6 +41,11 @@ def digest_file(file: Path) -> str:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
+def short_digest(file: Path) -> str:
+    """Return the start of a file's digest, by which a language model is known."""
+    return digest_file(file)[:16]
+
+
 def checksum_file(file: Path) -> str:
     """Return a checksum that notices damage and edits. It is several times faster than a digest."""
     with file.open("rb") as opened:

@@ -7,7 +7,7 @@ from accelerate.utils import gather_object
 from transformers import IntervalStrategy, TrainingArguments
 
 from klaam_pipeline.config import defaults
-from klaam_pipeline.config.machine import Machine
+from klaam_pipeline.config.defaults import Machine
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.run_size import RunSize
 from klaam_pipeline.modeling.model_facts import describe_model
@@ -24,7 +24,7 @@ def with_starting_defaults(recipe: Recipe) -> Recipe:
     if earlier := earlier_settings(Path(arguments["output_dir"]), recipe):
         return defaults.with_recorded_defaults(recipe, earlier.defaults)
     recipe = defaults.with_task_defaults(recipe)
-    if recipe.classifies:
+    if not recipe.task_keys.follows_table:
         return recipe
     machine = Machine(has_gpu=not arguments.get("use_cpu") and torch.cuda.is_available())
     model = describe_model(recipe.model_name_or_path, recipe.checkpoint_script)

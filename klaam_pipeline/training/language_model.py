@@ -19,9 +19,10 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.evaluation.weight_search import TuningClip, choose_weights
 from klaam_pipeline.inference import beam_search
 from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Alphabet, Emissions
-from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, digest_file, digest_ids
+from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, digest_ids
 from klaam_pipeline.lm import arpa, kneser_ney
 from klaam_pipeline.run_layout import LM_NAME, LM_WEIGHTS_NAME, MODEL_CONFIG_NAME, OWN_LM_KEY
+from klaam_pipeline.storage.fingerprints import short_digest
 from klaam_pipeline.storage.outputs import write_json
 from klaam_pipeline.training.lm_text import LMText, find_in_training
 from klaam_pipeline.training.validation_results import ValidationResult
@@ -162,7 +163,7 @@ class LanguageModelStage:
         is_tuned = weights != LMWeights()
         if is_tuned:
             digests = tuple(digest_ids(corpus.column("id")) for corpus in self._dev)
-            lm_digest = digest_file(folder / LM_NAME)
+            lm_digest = short_digest(folder / LM_NAME)
             TunedWeights(weights=weights, lm_digest=lm_digest, corpus_digests=digests).save(folder)
 
         decoded = [replace(utterance, text=decode(row, weights)) for row, utterance in utterances.items()]

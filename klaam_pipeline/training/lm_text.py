@@ -9,8 +9,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.corpora.hub_listing import is_hub_id
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.load import run_text
-from klaam_pipeline.data.selection import text_edits
-from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.lm import kneser_ney
 from klaam_pipeline.lm.held_out_text import HeldOutText
@@ -63,13 +62,13 @@ class LMText:
                 f"{training_words + self._given_words:,}",
             )
         for corpus in train:
-            if corpus.scale != 1 and not _listed_targets(corpus):
+            if corpus.whole_targets is None:
                 logger.warning(
                     "%s: is streamed, so the language model has only a sample of its text", corpus.name
                 )
             texts = _sample(_transcripts(corpus), training_limit, training_words)
             # Only loading a stream would tell which of its clips with a dev text are copies.
-            yield from dev.remove_from(texts, corpus.name) if isinstance(corpus, StreamedClips) else texts
+            yield from dev.remove_from(texts, corpus.name) if corpus.is_streamed else texts
         for source in self._sources:
             texts = _sample(_read(source), given_limit, self._given_words)
             yield from dev.remove_from(map(self._normalize, texts), source)
@@ -84,7 +83,7 @@ class LMText:
 
 def find_in_training(texts: set[str], train: Sequence[ClipSet]) -> set[str]:
     """Return those of the normalised texts that are also the transcript of a training clip on disk."""
-    prepared = (corpus for corpus in train if not isinstance(corpus, StreamedClips))
+    prepared = (corpus for corpus in train if not corpus.is_streamed)
     return texts.intersection(text for corpus in prepared for text in corpus.targets)
 
 
@@ -97,13 +96,8 @@ def _read(source: str) -> Sequence[str]:
     return read_sentences(source, "train", CorpusOptions())
 
 
-def _listed_targets(corpus: ClipSet) -> Sequence[str] | None:
-    """Return all the text of a streamed corpus whose clips are a sample, if it lies apart from the audio."""
-    return corpus.unmeasured.targets if isinstance(corpus, StreamedClips) and corpus.unmeasured else None
-
-
 def _transcripts(corpus: ClipSet) -> Sequence[str]:
-    return _listed_targets(corpus) or corpus.targets
+    return corpus.whole_targets or corpus.targets
 
 
 def _count_words(texts: Iterable[str]) -> int:

@@ -4,8 +4,9 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from klaam_pipeline import terminal
 from klaam_pipeline.data.plan import AnySchedule
-from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.training.loader.batches import Contents
 from klaam_pipeline.training.validation_results import BLANKS_ADVICE
 
@@ -58,7 +58,7 @@ def copy_to_host(
 
 @dataclass(kw_only=True)
 class RunningSums:
-    """Sums over all ranks by name, such as `labels` and `labels/<corpus>`. A checkpoint stores them."""
+    """Sums over all ranks by name, such as `clips/<corpus>`. A checkpoint stores them, tokens as `labels`."""
 
     run: dict[str, float] = field(default_factory=dict)
     since_log: dict[str, float] = field(default_factory=dict)
@@ -72,14 +72,12 @@ class TrainingMetrics(TrainerCallback):
         self,
         schedule: AnySchedule,
         corpus_names: Sequence[str],
-        clip_ids: Callable[[Rows], list[str]],
         sums: RunningSums,
         failure_metric: str,
     ) -> None:
         self._failure_metric = failure_metric
         self._schedule = schedule
         self._corpus_names = corpus_names
-        self._clip_ids = clip_ids
         self._sums = sums
         self._rank_sums: Counter[str] = Counter()  # since the ranks were last combined
         self._zeroed_ids: list[str] = []
@@ -153,11 +151,10 @@ class TrainingMetrics(TrainerCallback):
         }
         if not skipped:
             per_clip["loss"] = outcome.losses.numpy()
-            per_clip["labels"] = contents.labels
+            per_clip["labels"] = contents.tokens
             per_clip[self._failure_metric] = outcome.failures.numpy() * contents.clips
             per_clip["zeroed_clips"] = contents.unalignable
-            if contents.unalignable.any():
-                self._zeroed_ids += self._clip_ids(contents.rows[contents.unalignable])
+            self._zeroed_ids += compress(contents.ids, contents.unalignable)
         for key, values in per_clip.items():
             totals = np.bincount(contents.corpora, values, minlength=len(self._corpus_names)).tolist()
             self._add(

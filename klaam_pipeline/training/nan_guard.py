@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from klaam_pipeline.errors import DivergenceError
 from klaam_pipeline.run_layout import SKIPPED_STEPS_NAME
-from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.storage.atomic import write_text
 from klaam_pipeline.storage.records import reporting_damage
 from klaam_pipeline.training.metrics import BatchOutcome
@@ -26,9 +25,8 @@ _MAX_CLIPS_IN_WARNING = 5
 class NanGuard(TrainerCallback):
     """Lists skipped steps in skipped_steps.jsonl, and postpones checkpoints until a step succeeds."""
 
-    def __init__(self, args: TrainingArguments, clip_ids: Callable[[Rows], list[str]]) -> None:
+    def __init__(self, args: TrainingArguments) -> None:
         self._args = args
-        self._clip_ids = clip_ids
         self._file = Path(args.output_dir, SKIPPED_STEPS_NAME)
         self._skipped_in_a_row = 0
         self._save_postponed = False
@@ -93,7 +91,7 @@ class NanGuard(TrainerCallback):
         clips: list[tuple[str, bool]] = []
         for outcome in outcomes:
             is_finite = outcome.losses.isfinite().tolist()
-            clips += zip(self._clip_ids(outcome.contents.rows), is_finite, strict=True)
+            clips += zip(outcome.contents.ids, is_finite, strict=True)
         return gather_object(clips)
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from klaam_pipeline.config.options import DTYPES
-from klaam_pipeline.errors import InputError, require_choice
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.precision import has_native_bfloat16
 
 logger = logging.getLogger(__name__)
@@ -48,8 +47,6 @@ def training_dtype(args: TrainingArguments) -> torch.dtype:
 
 def _choose_mixed_precision(dtype: str | None, flags: dict[str, bool], device: torch.device) -> str:
     """Return no, bf16 or fp16. dtype decides first, then the flags, the launcher's config and the device."""
-    if dtype is not None:
-        require_choice("dtype", dtype, DTYPES)
     if dtype in _MIXED_PRECISION:
         chosen = _MIXED_PRECISION[dtype]
         for flag, is_on in flags.items():

@@ -11,8 +11,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.filters import LeftOut, describe_left_out
-from klaam_pipeline.data.streaming.clips import StreamedClips
+from klaam_pipeline.data.left_out import LeftOut, describe_left_out
 from klaam_pipeline.run_layout import REJECTED_NAME
 from klaam_pipeline.storage.outputs import write_json_lines
 from klaam_pipeline.storage.records import reporting_damage
@@ -35,12 +34,12 @@ class RejectedClips(TrainerCallback):
         cls, corpora: Sequence[ClipSet], args: TrainingArguments, pending: list[LeftOut], *, is_resumed: bool
     ) -> "RejectedClips | None":
         """If any corpus is streamed, return a list that begins with the faults of its light columns."""
-        streamed = {corpus.entry.name: corpus for corpus in corpora if isinstance(corpus, StreamedClips)}
+        streamed = [corpus for corpus in corpora if corpus.is_streamed]
         if not streamed:
             return None
         rejected = cls(args, pending, is_resumed=is_resumed)
-        for name, corpus in streamed.items():
-            rejected._listed |= dict.fromkeys(LeftOut.of(name, row) for row in corpus.shards.rejections)
+        for corpus in streamed:
+            rejected._listed |= dict.fromkeys(corpus.unusable_rows)
         return rejected
 
     def __len__(self) -> int:

@@ -55,8 +55,7 @@ from klaam_pipeline.training.rejected_clips import RejectedClips
 from klaam_pipeline.training.result import TrainingRun
 from klaam_pipeline.training.runtime.batch_size_finder import fit_to_memory
 from klaam_pipeline.training.runtime.stopping import Interrupted
-from klaam_pipeline.training.tasks.classification import Classification
-from klaam_pipeline.training.tasks.recognition import Recognition
+from klaam_pipeline.training.tasks import load_task
 from klaam_pipeline.training.tasks.task import Task
 from klaam_pipeline.training.trainer import SpeechTrainer
 from klaam_pipeline.training.validation import Validator
@@ -102,7 +101,7 @@ def build_trainer(
     commits = gather_object([revisions.find_commits(recipe)])[0]  # the Hub may change between two ranks
     recipe = revisions.pin(recipe, commits)
     set_seed(args.seed)
-    task = Classification(recipe) if recipe.classifies else Recognition(recipe)
+    task = load_task(recipe)
     model = task.model
     featurizer = task.featurizer
     place_model(model, featurizer, args, recipe)
@@ -196,7 +195,7 @@ def _measure_run(
     evaluation: Sequence[ClipSet],
 ) -> RunSize | None:
     """Return what a recogniser's defaults follow from. A classifier's do not depend on its clips."""
-    if recipe.classifies:
+    if not recipe.task_keys.follows_table:
         return None
     return RunSize(
         model=describe_model(recipe.model_name_or_path, recipe.checkpoint_script),
@@ -241,7 +240,7 @@ def _train_and_score(trainer: SpeechTrainer, folder: Path) -> None:
         if args.load_best_model_at_end and trainer.state.best_global_step:
             results["best_step"] = trainer.state.best_global_step
         results |= trainer.apply_averaging()
-        run_folder.save_model(folder, trainer, trainer.recipe)
+        run_folder.save_model(folder, trainer)
     if args.do_eval:
         results |= trainer.final_metrics()
     if args.should_save:

@@ -14,10 +14,9 @@ from transformers import TrainingArguments
 from klaam_pipeline.config.load import save_recipe
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.filters import LeftOut
+from klaam_pipeline.data.left_out import LeftOut
 from klaam_pipeline.data.plan import Plan
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling import mms_adapters
 from klaam_pipeline.report.page import write_report
 from klaam_pipeline.run_layout import (
     FINAL_RESULT_NAMES,
@@ -89,7 +88,7 @@ def keep_cached_corpora(folder: Path, corpora: Iterable[ClipSet]) -> None:
                 mark.keep_for(folder)
 
 
-def save_model(folder: Path, trainer: SpeechTrainer, recipe: Recipe) -> None:
+def save_model(folder: Path, trainer: SpeechTrainer) -> None:
     """Save the final model so that each file appears complete. Every rank calls this."""
     partial = folder / _PARTIAL_MODEL_NAME
     if trainer.args.should_save:
@@ -99,8 +98,7 @@ def save_model(folder: Path, trainer: SpeechTrainer, recipe: Recipe) -> None:
         if not trainer.args.should_save:
             return
         trainer.state.save_to_json(str(partial / TRAINER_STATE_NAME))
-        if mms_adapters.has_adapters(trainer.model.config) and not recipe.classifies:
-            mms_adapters.write_adapter(partial, recipe.target_lang or mms_adapters.ARABIC)
+        trainer.task.save_final_files(partial)
     folders.follow_umask(partial)
     for file in outputs.existing(folder, MODEL_FILES):  # transformers would load these with the new model
         if not (partial / file.name).exists():

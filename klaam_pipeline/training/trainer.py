@@ -46,7 +46,7 @@ from klaam_pipeline.training.rejected_clips import RejectedClips
 from klaam_pipeline.training.runtime.launch_checks import require_supported_fsdp
 from klaam_pipeline.training.runtime.signals import StopRequest
 from klaam_pipeline.training.runtime.stopping import GracefulStop, Interrupted
-from klaam_pipeline.training.tasks.task import Evaluation, Task
+from klaam_pipeline.training.tasks.task import Evaluation, Pass, Task
 from klaam_pipeline.training.trainer_internals import TrainerWithHooks
 from klaam_pipeline.training.validation import Validator
 
@@ -89,13 +89,11 @@ class SpeechTrainer(TrainerWithHooks):
         self._step_outcomes: list[BatchOutcome] = []
         self._stop_votes = torch.zeros(())  # ranks that had been asked to stop when the step began
 
-        self._metrics = TrainingMetrics(
-            schedule, batches.names, batches.ids, record.sums, task.failure_metric
-        )
+        self._metrics = TrainingMetrics(schedule, batches.names, record.sums, task.failure_metric)
         self._display = ProgressDisplay(args, self._metrics, timing)
         self._best_model = BestModelTracker(recipe.early_stopping_patience)
         self._averager = Averager(recipe, args) if recipe.average_checkpoints else None
-        self._nan_guard = NanGuard(args, batches.ids)
+        self._nan_guard = NanGuard(args)
         self._graceful_stop = GracefulStop(self.stop_request)
         # The user's callbacks see the restored state and the previous best score; ours decide last.
         ordered = [ApplyArgumentsOnResume(recipe), self._metrics, *callbacks, self._display, self._best_model]
@@ -166,15 +164,15 @@ class SpeechTrainer(TrainerWithHooks):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor]:
-        """Return a step's batches and its label count on all ranks. The stop votes travel with the count."""
+        """Return a step's batches and its token count on all ranks. The stop votes travel with the count."""
         if self._rejected is None:
             batches = list(islice(epoch_iterator, num_batches))
         else:
             batches = self._stream_step(islice(epoch_iterator, num_batches), self._rejected, device)
-        rank_labels = sum(int(batch["contents"].labels.sum()) for batch in batches)
-        counts = upload(torch.tensor([rank_labels, int(self.stop_request.is_set())]), device)
-        step_labels, self._stop_votes = self.accelerator.reduce(counts, "sum")
-        return batches, step_labels.clamp(min=1)  # every streamed clip of a step may have been rejected
+        rank_tokens = sum(int(batch["contents"].tokens.sum()) for batch in batches)
+        counts = upload(torch.tensor([rank_tokens, int(self.stop_request.is_set())]), device)
+        step_tokens, self._stop_votes = self.accelerator.reduce(counts, "sum")
+        return batches, step_tokens.clamp(min=1)  # every streamed clip of a step may have been rejected
 
     def _stream_step(
         self, loading: Iterator[Batch], rejected: RejectedClips, device: torch.device
@@ -208,19 +206,16 @@ class SpeechTrainer(TrainerWithHooks):
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
-        """Return the batch's part of the mean loss per label, over all ranks and accumulated batches."""
+        """Return the batch's part of the mean loss per token, over all ranks and accumulated batches."""
         contents = inputs["contents"]
         # Dropout then depends on the batch alone, and not on the rank or on where the run was resumed.
         set_seed((self._first_seed + contents.number) % 2**32)
-        logits = model(
-            inputs["features"],
-            inputs["lengths"],
-            inputs.get("time_mask"),
-            first_layer=inputs["first_layer"],
+        how = Pass(
             head_only=self.state.global_step < self.recipe.freeze_encoder_steps,
             adapter_only=self.state.global_step < self._stages.adapter_steps,
             adapter_mask_prob=self.recipe.adapter_mask_prob,
         )
+        logits = self.task.logits(model, inputs, how)
         clip_count = len(contents.rows)  # 0 on a rank that has only a stand-in clip
         losses = self.task.losses(logits, inputs)[:clip_count]
         failures = self.task.failures(logits, inputs)[:clip_count]

@@ -18,7 +18,7 @@ from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.loader.batches import Batches
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
 from klaam_pipeline.training.loader.workers import make_loader
-from klaam_pipeline.training.tasks.task import Evaluation, Task
+from klaam_pipeline.training.tasks.task import Evaluation, Pass, Task
 
 
 class Validator:
@@ -74,11 +74,9 @@ class Validator:
         for host_batch in make_loader(batches, rank_plan, args):
             before_batch()
             batch = to_device(host_batch, args.device)
-            logits = model(
-                batch["features"], batch["lengths"], first_layer=batch["first_layer"], float32=exact
-            )
+            predictions = self._task.predict(model, batch, Pass(float32=exact))
             rows = batch["contents"].rows.tolist()  # none in a batch that has only a stand-in clip
-            rank_rows += zip(rows, self._task.predict(logits, batch), strict=False)
+            rank_rows += zip(rows, predictions, strict=False)
         in_order = sorted(gather_object(rank_rows), key=itemgetter(0))
         return self._task.score(step, self.corpora, [prediction for _, prediction in in_order])
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from klaam_pipeline import terminal
-from klaam_pipeline.scoring.error_rates import Scores, Utterance
+from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.metric import ErrorRates
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.summary import MAX_GROUPS, RATE_NAMES
+from klaam_pipeline.scoring.utterances import Utterance, named_groups
 
 SAMPLES_SHOWN = 3  # for each corpus
 BLANKS_ADVICE = (
@@ -98,10 +99,8 @@ def samples(utterances: Sequence[Utterance], count: int = SAMPLES_SHOWN) -> Sequ
 
 
 def _group_by_corpus(utterances: list[Utterance]) -> dict[str, list[Utterance]]:
-    groups: dict[str, list[Utterance]] = {}
-    for utterance in utterances:
-        groups.setdefault(utterance.corpus, []).append(utterance)
-    return groups
+    groups = named_groups(utterances, (), Scores.lengths)
+    return {corpus: [utterances[row] for row in rows] for corpus, rows in groups.items()}
 
 
 def _compute_rates(utterances: list[Utterance], rules: ScoringRules) -> dict[str, float]:

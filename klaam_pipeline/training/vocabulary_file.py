@@ -7,7 +7,7 @@ from pathlib import Path
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.corpora.parsing.json_lines import read_document
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.selection import text_edits
+from klaam_pipeline.data.targets import target_kind
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_lines
 
@@ -25,15 +25,13 @@ def read_vocabulary_file(recipe: Recipe) -> list[str]:
             raise InputError(
                 f"{file}: is no vocab.json or list of strings; give one of those, or a text file"
             )
-        lines = [token for token in tokens if recipe.classifies or len(token) == 1]  # not <pad> and the like
+        lines = list(tokens)
     else:
         lines = read_lines(file)
-    if not any(map(str.strip, lines)):
+    targets = target_kind(recipe).listed(lines, are_tokens=file.suffix.lower() == ".json")
+    if not (targets and any(map(str.strip, lines))):
         raise InputError(f"{file}: lists no characters or labels; fill it in, or remove vocabulary_file")
-    if recipe.classifies:
-        return list(filter(None, map(str.strip, lines)))
-    edits = text_edits(recipe)
-    return [edits.normalize(line, recipe.normalization) for line in lines]
+    return targets
 
 
 def warn_of_unread_targets(corpora: Sequence[ClipSet], recipe: Recipe) -> None:

@@ -13,7 +13,7 @@ def test_help_imports_nothing_heavy(command):
     result = run_process(sys.executable, "-X", "importtime", "-m", "klaam_pipeline", *command, "--help")
     assert ("--batch_seconds" if command else "prepare") in result.stdout
     assert "numpy" not in result.stderr
-    assert "pydantic" not in result.stderr
+    assert ("pydantic" in result.stderr) == bool(command)  # which describes the flags
 
 
 @pytest.mark.parametrize(

@@ -37,16 +37,23 @@ def test_help_starts_with_examples_that_parse(printed_by, command):
         assert words[0] == command
         _, unparsed = make_parser().parse_known_args(words)
         if command == "train":
-            assert "dataset_name" in load_recipe(None, ["--dataset_name=x", *unparsed]).given
+            corpus = [] if "--dataset_name" in unparsed else ["--dataset_name=x"]
+            assert "dataset_name" in load_recipe(None, [*corpus, *unparsed]).given
         else:
             assert not unparsed
 
 
 def test_the_help_of_train_lists_every_key_once(printed_by):
-    listed = re.findall(r"^  --(\w+)", printed_by("train", "--help"), re.MULTILINE)
+    listed = re.findall(r"^  --(\w+)", printed_by("train", "--help_all"), re.MULTILINE)
     corpus_options = [field.name for field in fields(CorpusOptions)]
     for key in [*RECIPE_TYPES, *corpus_options, "learning_rate", "max_steps", "output_dir"]:
         assert listed.count(key) == 1, key
+
+
+def test_the_short_help_of_train_has_twenty_flags(printed_by):
+    listed = re.findall(r"^  --(\w+)", printed_by("train", "--help"), re.MULTILINE)
+    assert len(set(listed) - {"help_all"}) == 20
+    assert {"dataset_name", "output_dir", "probabilities"} <= set(listed)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +67,7 @@ def test_the_help_of_train_lists_every_key_once(printed_by):
     ],
 )
 def test_help_lists_choices(printed_by, command, choices):
-    assert choices in printed_by(command, "--help")
+    assert choices in printed_by(command, "--help_all" if command == "train" else "--help")
 
 
 def test_version(printed_by):

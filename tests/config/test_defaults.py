@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from klaam_pipeline.config import defaults
-from klaam_pipeline.config.defaults import KNOWN_MODELS, ModelFacts
+from klaam_pipeline.config.defaults import KNOWN_MODELS, Machine, ModelFacts
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.config.machine import Machine
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.training_arguments import DeclaredArguments
 from klaam_pipeline.modeling.model_facts import describe_model

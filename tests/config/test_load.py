@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from klaam_pipeline import InputError
+from klaam_pipeline.config.data_settings import CorpusEntry
 from klaam_pipeline.config.load import load_recipe, make_recipe, save_recipe
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.config.recipe import RECIPE_TYPES, CorpusEntry
+from klaam_pipeline.config.recipe import RECIPE_TYPES
 from klaam_pipeline.config.training_arguments import DECLARED_TYPES
 from tests.making import write
 

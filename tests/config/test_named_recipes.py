@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from klaam_pipeline import InputError
-from klaam_pipeline.config.load import load_recipe, make_recipe
-from klaam_pipeline.config.named_recipes import recipe_names
+from klaam_pipeline.config.load import load_recipe, make_recipe, recipe_names
 from tests import miniatures
 from tests.making import ROOT, run_process, write
 

@@ -1,4 +1,5 @@
 from dataclasses import MISSING, fields
+from typing import get_args
 
 import pytest
 from transformers import TrainingArguments
@@ -6,8 +7,8 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 from transformers.training_args import trainer_log_levels
 
 from klaam_pipeline import InputError
-from klaam_pipeline.config.constraints import accepted_types, alternatives
 from klaam_pipeline.config.load import load_recipe, make_recipe
+from klaam_pipeline.config.settings import accepted_types, schema_of
 from klaam_pipeline.config.training_arguments import (
     DECLARED_TYPES,
     NO_EFFECT,
@@ -35,9 +36,10 @@ def test_declared_types_are_those_of_the_real_class():
     for name, annotation in DECLARED_TYPES.items():
         real_name = other_names().get(name, name)
         # Before its renaming, gradient_checkpointing could not be None.
-        ignored = {type(None)} if name.endswith("_checkpointing") else set()
+        ignored = {"null"} if name.endswith("_checkpointing") else set()
         assert (
-            accepted_types(annotation) - ignored == accepted_types(installed_types()[real_name]) - ignored
+            accepted_types(schema_of(annotation)) - ignored
+            == accepted_types(schema_of(installed_types()[real_name])) - ignored
         ), name
 
 
@@ -51,8 +53,7 @@ def test_declared_types_are_those_of_the_real_class():
     ],
 )
 def test_declared_choices_are_those_of_the_real_class(name, real_choices):
-    (declared,) = alternatives(DECLARED_TYPES[name])
-    assert set(declared.choices) == set(real_choices)
+    assert set(get_args(DECLARED_TYPES[name])) == set(real_choices)
 
 
 def test_help_shows_the_defaults_that_apply():

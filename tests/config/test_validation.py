@@ -2,17 +2,20 @@ import pickle
 import sys
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from klaam_pipeline import InputError
 from klaam_pipeline.config import options, recipe
+from klaam_pipeline.config.data_settings import CorpusEntry
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
-from klaam_pipeline.config.validation import validate
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.settings import validate
+from klaam_pipeline.config.tasks import TASK_KEYS
 from klaam_pipeline.corpora.registry import FORMATS
 from klaam_pipeline.sampling.mixing import MIX_UNITS
-from klaam_pipeline.scoring.protocols import PROTOCOLS
+from klaam_pipeline.scoring.tasks import SCORES_BY_TASK
 from klaam_pipeline.text.normalization import PROFILES
 from tests.making import run_process
 
@@ -78,23 +81,33 @@ def test_every_default_fits_its_type(settings_class):
 
 
 def test_the_choices_are_those_that_the_code_implements():
-    assert tuple(PROFILES) == recipe.NORMALIZATIONS
-    assert tuple(PROTOCOLS) == recipe.PROTOCOLS
-    assert MIX_UNITS == recipe.MIX_UNITS
+    assert tuple(PROFILES) == get_args(options.Normalization)
+    assert get_args(recipe.RECIPE_TYPES["mix_by"]) == MIX_UNITS
     assert set(options.FORMAT_NAMES.split(", ")) == set(FORMATS)
+    assert set(get_args(options.TaskName)) == set(TASK_KEYS) == set(SCORES_BY_TASK)
 
 
-def test_default_settings_import_no_pydantic_and_common_keys_no_torch():
+
+
+def test_common_keys_import_no_torch():
     program = """
 import sys
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.config.recipe import Recipe
 
-Recipe()
-assert "pydantic" not in sys.modules
 load_recipe(None, "--dataset_name x --weight_decay 0.1 --gradient_checkpointing --no_bf16".split())
-assert "pydantic" in sys.modules
 assert "torch" not in sys.modules
 """
     result = run_process(sys.executable, "-c", program)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_saved_recipe_has_every_path_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = [key for key in fields(Recipe) if key.metadata.get("path") and key.name != "data_root"]
+    for key in keys:
+        (tmp_path / key.name).mkdir()
+    save_recipe(load_recipe(None, [f"--{key.name}={key.name}" for key in keys]), tmp_path / "recipe.yaml")
+    saved = load_recipe(tmp_path / "recipe.yaml")
+    assert len(keys) >= 7
+    for key in keys:
+        assert getattr(saved, key.name) in (str(tmp_path / key.name), [str(tmp_path / key.name)])

@@ -13,7 +13,6 @@ from klaam_pipeline.data import dev as dev_module
 from klaam_pipeline.data.in_memory import make_recipe_with_datasets
 from klaam_pipeline.data.load import load_data, load_evaluation, run_text
 from klaam_pipeline.data.plan import make_schedule
-from klaam_pipeline.data.streaming import held_out
 from klaam_pipeline.data.streaming.windows import Screening
 from klaam_pipeline.errors import InputError
 from tests.making import LETTERS, noise, read_rows, recording, sentence, write, write_rows
@@ -199,9 +198,8 @@ def test_a_streamed_corpus_never_trains_on_its_dev_clips(
     recipe_of, tmp_path, monkeypatch, layout, pool_seconds
 ):
     from klaam_pipeline.audio import from_flac
-    from klaam_pipeline.training.loader.readers import StreamReader
 
-    monkeypatch.setattr(held_out, "POOL_SECONDS", pool_seconds)
+    monkeypatch.setattr("klaam_pipeline.data.streaming.clips.POOL_SECONDS", pool_seconds)
     clips = [clip | {"speaker": f"speaker{number // 2}"} for number, clip in enumerate(make_clips(48))]
     recipe = recipe_of(write_shards(tmp_path / "shards", layout, clips), streaming=True, max_steps=30)
     (train,), (dev,) = load_data(recipe)
@@ -212,9 +210,9 @@ def test_a_streamed_corpus_never_trains_on_its_dev_clips(
         assert len(from_flac(clip["audio"]["bytes"])) == round(by_id[clip["id"]]["duration"] * 16_000)
     assert ids(load_evaluation(recipe)) == ids([dev])
 
-    reader = StreamReader(train, recipe)
+    reader = train.reader()
     schedule = make_schedule(recipe, [train], 1, 20, Screening(outputs=list(LETTERS)))
-    trained = {clip_id for batch in schedule for clip_id in reader.ids(batch.rows)}
+    trained = {clip_id for batch in schedule for clip_id in reader.ids(batch.rows, batch.blocks)}
     assert trained == by_id.keys() - set(ids([dev]))
     assert {by_id[clip_id]["speaker"] for clip_id in trained}.isdisjoint(dev.column("speaker"))
     assert set(train.known_targets) <= {by_id[clip_id]["text"] for clip_id in trained}

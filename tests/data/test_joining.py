@@ -6,8 +6,8 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.joining import join_clips
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.plan import make_schedule, summarize
+from klaam_pipeline.data.readers import PreparedReader
 from klaam_pipeline.frames import wav2vec2_frames
-from klaam_pipeline.training.loader.readers import PreparedReader
 
 
 def joined(tiny_recipe, *flags, count_frames=wav2vec2_frames):
@@ -23,7 +23,7 @@ def test_every_clip_is_in_one_example_with_its_own_audio_and_text(tiny_recipe, b
     assert examples.seconds.max() <= min(batch_seconds, 20)
     assert sorted(examples.joins.rows) == list(range(len(corpus.seconds)))
     rows = np.arange(len(examples.seconds))
-    read = PreparedReader(examples).read(rows, [np.random.default_rng(0)] * len(rows))
+    read = examples.reader().read(rows, np.full_like(rows, NO_BLOCK), [np.random.default_rng(0)] * len(rows))
     for example, members in zip(read, np.split(examples.joins.rows, examples.joins.edges[1:-1]), strict=True):
         clips = [audio.from_flac(corpus.clips[int(row)]["audio"]["bytes"]) for row in members]
         assert np.array_equal(example.samples, np.concatenate(clips))

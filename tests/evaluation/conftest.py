@@ -1,6 +1,7 @@
 import pytest
 
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
+from klaam_pipeline.config.data_settings import CorpusEntry
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.load import load_for_scoring
 
 

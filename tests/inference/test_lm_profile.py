@@ -3,9 +3,9 @@ from itertools import product
 import pytest
 
 from klaam_pipeline import InputError
-from klaam_pipeline.inference.lm_profile import require_same_spelling
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.lm.kneser_ney import estimate
+from klaam_pipeline.lm.profile import require_same_spelling
 from tests.making import write
 
 TOKENS = list("ابسلمةى\u064e")

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import transformers
 
+from tests import making
+from klaam_pipeline.inference import chunking
 from klaam_pipeline import Recognizer, audio, build_dataset
 from klaam_pipeline.text import normalize
 from tests import making
@@ -177,3 +179,16 @@ def test_arpa_files_of_other_toolkits_decode_alike(speller, tmp_path, cli, resty
     restyled = write(tmp_path / "b.arpa", restyle((tmp_path / "a.arpa").read_text()))
     speech = recording(tmp_path / "a.wav", making.spoken("سلم باب", np.random.default_rng(0)))
     assert Recognizer(speller, lm=restyled).transcribe(speech).text == "سلم باب"
+
+
+def test_no_vad_never_looks_for_speech(speller, cli, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    text = making.sentence(rng, 60)
+    file = making.recording(tmp_path / "long.wav", making.spoken(text, rng))
+    searches = []
+    find_speech = chunking.speech.find_speech
+    monkeypatch.setattr(chunking.speech, "find_speech", lambda blocks: searches.append(1) or find_speech(blocks))
+    assert cli("transcribe", file, "--model", speller, "--no_vad")[1].strip() == text
+    assert not searches
+    cli("transcribe", file, "--model", speller)
+    assert searches

@@ -122,6 +122,7 @@ sys.exit(cli.main(["train", *sys.argv[1:]]))
 """
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_rank_changes_the_path_of_all(tiny_recipe, tmp_path):
     script = write(tmp_path / "faulty.py", FAULT_ON_RANK_1)
     command = [*launcher(2)[:-1], script, f"--recipe={tiny_recipe}", f"--output_dir={tmp_path}/run"]

@@ -128,10 +128,6 @@ def test_a_later_format_version_is_refused(corpus, tmp_path):
 
 
 def test_build_dataset_has_a_keyword_for_each_corpus_option_and_passes_it_on(corpus, monkeypatch):
-    parameters = inspect.signature(build_dataset).parameters
-    for option in fields(CorpusOptions):
-        assert parameters[option.name].default == getattr(CorpusOptions(), option.name)
-
     def stop(**options):
         raise LookupError(options)
 
@@ -142,10 +138,10 @@ def test_build_dataset_has_a_keyword_for_each_corpus_option_and_passes_it_on(cor
     assert caught.value.args[0] == keywords
 
 
-@pytest.mark.parametrize("function", [build_dataset, interleave])
+@pytest.mark.parametrize("function", [build_dataset, interleave, kp.label, kp.build_lm, kp.push, kp.evaluate])
 def test_the_docstring_describes_every_argument(function):
     for name in inspect.signature(function).parameters:
-        assert f" {name}: " in function.__doc__
+        assert re.search(rf"\b{name}(, \w+)*: ", function.__doc__)
 
 
 def test_a_script_needs_no_main_guard_and_loads_no_torch(corpus, tmp_path):

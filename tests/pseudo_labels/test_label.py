@@ -1,14 +1,17 @@
 import shutil
 import sys
 
+import jiwer
 import numpy as np
 import pytest
 
+import klaam_pipeline as kp
+from klaam_pipeline.text import normalize
 from klaam_pipeline import audio, build_dataset
 from klaam_pipeline.inference.whisper import WhisperOutput
 from klaam_pipeline.inference.whisper_decoder import WhisperTranscript
 from klaam_pipeline.pseudo_labels import clips, thresholds
-from klaam_pipeline.pseudo_labels.hallucinations import find_invention
+from klaam_pipeline.pseudo_labels.hallucinations import find_hallucination
 from klaam_pipeline.segment import Word
 from tests.making import TALK, read_rows, recording, tiny_whisper, write, write_rows
 from tests.training.running import ON_LOOPBACK, Job, stored
@@ -22,22 +25,22 @@ def talk():
 
 
 @pytest.fixture
-def pile(tmp_path, talk):
-    recording(tmp_path / "pile/blood test.wav", talk[:480_000])
-    recording(tmp_path / "pile/more/b.flac", talk[480_000:800_000])
-    recording(tmp_path / "pile/silence.wav", np.zeros(80_000))
-    return tmp_path / "pile"
+def archive(tmp_path, talk):
+    recording(tmp_path / "archive/blood test.wav", talk[:480_000])
+    recording(tmp_path / "archive/more/b.flac", talk[480_000:800_000])
+    recording(tmp_path / "archive/silence.wav", np.zeros(80_000))
+    return tmp_path / "archive"
 
 
 @pytest.fixture
-def label(cli, pile, tiny_model, tmp_path):
+def label(cli, archive, tiny_model, tmp_path):
     return lambda *flags: cli(
-        "label", pile, "--model", tiny_model, "--output_dir", tmp_path / "labels", *flags
+        "label", archive, "--model", tiny_model, "--output_dir", tmp_path / "labels", *flags
     )
 
 
-def test_a_pile_becomes_a_corpus_of_bounded_clips(label, pile, tiny_model, tiny_recipe, cli, tmp_path):
-    write(pile / "broken.mp3", "no audio")
+def test_an_archive_becomes_a_corpus_of_bounded_clips(label, archive, tiny_model, tiny_recipe, cli, tmp_path):
+    write(archive / "broken.mp3", "no audio")
     code, printed, logged = label("--max_seconds=3", "--check_model", tiny_model)
     assert code == 0
     assert "broken.mp3: cannot be decoded" in logged
@@ -49,7 +52,6 @@ def test_a_pile_becomes_a_corpus_of_bounded_clips(label, pile, tiny_model, tiny_
         assert 0.3 <= row["end"] - row["start"] <= 3
         assert row["start"] <= row["words"][0]["start"] < row["words"][-1]["end"] <= row["end"]
         assert 0 < row["confidence"] < 1
-        assert row["disagreement"] >= 0
         assert row["teacher"] == tiny_model.name
     assert "<audio" in (tmp_path / "labels/report.html").read_text()
 
@@ -67,8 +69,29 @@ def test_a_pile_becomes_a_corpus_of_bounded_clips(label, pile, tiny_model, tiny_
     planned = cli("plan", "--dataset_name", tmp_path / "prepared", "--model", tiny_model)
     assert "is model-labelled, by" in planned[1]
 
+def test_disagreement_is_the_check_models_cer_on_the_clip(label, archive, speller, tmp_path):
+    assert label("--check_model", speller)[0] == 0
+    checker = kp.Recognizer(speller, vad=False)
+    rows = read_rows(tmp_path / "labels/train.jsonl")
+    assert rows
+    for row in rows:
+        samples = np.concatenate(list(audio.stream(Path(row["audio"]))))
+        heard = checker.transcribe(samples[round(row["start"] * 16_000) : round(row["end"] * 16_000)]).text
+        assert row["disagreement"] == pytest.approx(jiwer.cer(normalize(row["text"]), heard), abs=0.02)
 
-def test_a_second_run_does_only_what_is_missing(label, pile, talk, tmp_path, monkeypatch):
+
+def test_label_from_python_leaves_out_what_exclude_evaluates_on(archive, tiny_model, talk, tmp_path):
+    recording(tmp_path / "talks/renamed.wav", talk[480_000:800_000])
+    write_rows(tmp_path / "talks/dev.jsonl", [{"audio": "renamed.wav", "start": 1, "end": 9, "text": "نعم"}])
+    folders = {"output_dir": tmp_path / "labels", "cache_dir": tmp_path / "cache"}
+    labels = kp.label(archive, model=tiny_model, exclude=tmp_path / "talks", **folders)
+    rows = read_rows(tmp_path / "labels/train.jsonl")
+    assert {row["recording"] for row in rows} == {"blood test"}
+    assert labels.clips == len(rows)
+    assert "talks evaluates on them: 1, such as b.flac" in labels.notes[0]
+
+
+def test_a_second_run_does_only_what_is_missing(label, archive, talk, tmp_path, monkeypatch):
     def interrupt_in_the_second(self, stretch, starts_in_speech):
         if stretch.seconds == 20:
             raise KeyboardInterrupt
@@ -85,7 +108,7 @@ def test_a_second_run_does_only_what_is_missing(label, pile, talk, tmp_path, mon
     assert not (tmp_path / "labels/train.jsonl").exists()
     label()
     first = results()
-    recording(pile / "new.wav", talk[:160_000])
+    recording(archive / "new.wav", talk[:160_000])
     label()
     assert len(results()) == 4
     assert results().items() > first.items()
@@ -104,8 +127,8 @@ def test_someones_file_is_replaced_only_with_overwrite(label, tmp_path):
     assert read_rows(file)
 
 
-def test_a_dev_set_suggests_a_threshold_and_stays_out_of_the_pile(label, pile, tmp_path):
-    shutil.copy(CORPORA / "programmes/wav/synthetic_04.opus", pile / "renamed.opus")
+def test_a_dev_set_suggests_a_threshold_and_stays_out_of_the_pile(label, archive, tmp_path):
+    shutil.copy(CORPORA / "programmes/wav/synthetic_04.opus", archive / "renamed.opus")
     _, printed, _ = label("--dev", CORPORA / "programmes", "--cache_dir", tmp_path / "cache")
     assert "programmes evaluates on them: 1, such as renamed.opus" in printed
     assert "suggests where: {confidence: {min: " in printed
@@ -118,9 +141,10 @@ def test_the_suggested_threshold_is_the_lowest_that_takes_a_quarter_off():
     assert thresholds.suggest_threshold(dev_clips) == 0.505
 
 
-def test_two_ranks_share_the_recordings(label, pile, tiny_model, tmp_path):
+@pytest.mark.slow
+def test_two_ranks_share_the_recordings(label, archive, tiny_model, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file=configs/multi_gpu.yaml"]
-    command = [*launch, "--num_processes=2", "-m", "klaam_pipeline", "label", pile, f"--model={tiny_model}"]
+    command = [*launch, "--num_processes=2", "-m", "klaam_pipeline", "label", archive, f"--model={tiny_model}"]
     with Job(
         [*command, "--dtype=float32", f"--output_dir={tmp_path}/two"], tmp_path / "log", ON_LOOPBACK
     ) as job:
@@ -131,9 +155,9 @@ def test_two_ranks_share_the_recordings(label, pile, tiny_model, tmp_path):
     assert [row["id"] for row in two] == [row["id"] for row in one]
 
 
-def test_a_random_whispers_text_is_rejected_with_a_reason(cli, pile, tmp_path):
+def test_a_random_whispers_text_is_rejected_with_a_reason(cli, archive, tmp_path):
     whisper = tiny_whisper(tmp_path / "whisper")
-    assert cli("label", pile / "more", "--model", whisper, "--output_dir", tmp_path / "labels")[0] == 0
+    assert cli("label", archive / "more", "--model", whisper, "--output_dir", tmp_path / "labels")[0] == 0
     assert read_rows(tmp_path / "labels/train.jsonl") == []
     reasons = {row["reason"] for row in read_rows(tmp_path / "labels/rejected.jsonl")}
     assert reasons <= {"other_language", "repeated_phrase", "impossible_rate", "no_text"}
@@ -161,7 +185,7 @@ def test_whispers_inventions(text, seconds, changes, reason):
         **{"text": text, "confidence": 1, "language_probability": 1, "is_complete": True} | changes
     )
     transcript = WhisperTranscript(tuple(Word(word, 0, 1) for word in text.split()), seconds, (output,))
-    assert (find_invention(transcript, seconds) or [None])[0] == reason
+    assert (find_hallucination(transcript, seconds) or [None])[0] == reason
 
 
 def test_prepare_on_bare_audio_points_to_label(cli, tmp_path):

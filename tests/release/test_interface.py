@@ -34,10 +34,13 @@ REQUIRED = {
 SWITCHES = {"--strict", "--json", "--public", "--dry_run", "--fast_path", "--no_fast_path"}
 VALUES = {"--protocol": "mgb3", "--normalization": "folded", "--script": "native", "--format": "srt"}
 
+# These had no effect, and the changelog names them.
+REMOVED = {"lm": {"--channel", "--audio_track", "--join_seconds", "--word_times"}, "tune": {"--label_column"}}
+
 
 @pytest.mark.parametrize("command", sorted(FLAGS.keys() - {"train"}))
 def test_flags_are_still_parsed(command):
-    for flag in FLAGS[command]:
+    for flag in set(FLAGS[command]) - REMOVED.get(command, set()):
         words = [flag] if flag in SWITCHES else [flag, VALUES.get(flag, "2")]
         _, unknown = make_parser().parse_known_args([command, *REQUIRED.get(command, "").split(), *words])
         assert not unknown
@@ -46,8 +49,10 @@ def test_flags_are_still_parsed(command):
 @pytest.mark.parametrize("command", sorted(LATER_FLAGS))
 def test_flags_of_the_second_release_are_still_listed(command, capsys):
     with pytest.raises(SystemExit):
-        make_parser().parse_known_args([command, "--help"])
-    assert set(LATER_FLAGS[command]) <= set(re.findall(r"--\w+", capsys.readouterr().out))
+        make_parser().parse_known_args([command, "--help_all" if command == "train" else "--help"])
+    assert set(LATER_FLAGS[command]) - REMOVED.get(command, set()) <= set(
+        re.findall(r"--\w+", capsys.readouterr().out)
+    )
 
 
 def test_the_stored_keys_are_all_that_train_had():

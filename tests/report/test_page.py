@@ -75,17 +75,20 @@ def test_dataset_report_plays_its_clips_and_shows_text_as_text(corpus, tmp_path,
     assert sum(bar.rect["height"] > 1 for bar in find("rect")) == 2
 
 
-def test_evaluation_report_has_a_coloured_diff_from_right_to_left(corpus, speller, tmp_path, cli, show):
+def test_evaluation_report_shows_the_reference_above_the_hypothesis_from_right_to_left(corpus, speller, tmp_path, cli, show):
     cli("evaluate", corpus, "--model", speller, "--output_dir", tmp_path / "out", "--cache_dir", tmp_path)
     shutil.rmtree(corpus.parent)
     (tmp_path / "out/report.html").unlink()
     assert cli("report", tmp_path / "out")[0] == 0
     find = show(tmp_path / "out")
-    words = find("#worst [dir=rtl]")[-1].find_elements("css selector", "*")
-    marked = [(word.tag_name, word.text) for word in words]
-    assert marked == [("ins", "bbc"), ("span", "سلم"), ("del", "باب"), ("ins", "بال"), ("span", "لم")]
-    assert [word.rect["x"] for word in words] == sorted((word.rect["x"] for word in words), reverse=True)
-    assert len({word.value_of_css_property("color") for word in words}) == 3
+    reference, hypothesis = (line.find_elements("css selector", "*") for line in find("#worst [dir=rtl]")[-2:])
+    assert [word.text for word in reference] == ["bbc", "سلم", "بال", "لم"]
+    assert [word.tag_name for word in reference] == ["mark", "span", "mark", "span"]
+    assert [(word.tag_name, word.text) for word in hypothesis] == [("span", "سلم"), ("mark", "باب"), ("span", "لم")]
+    assert reference[0].rect["y"] < hypothesis[0].rect["y"]
+    assert [word.rect["x"] for word in reference] == sorted((word.rect["x"] for word in reference), reverse=True)
+    assert len({word.value_of_css_property("color") for word in reference}) == 2
+    assert reference[0].value_of_css_property("text-decoration-line") == "none"
     assert HOSTILE in find("#by-speaker")[0].text
     assert "ل ب 1" in find("#confusions")[0].text
 
@@ -125,3 +128,9 @@ def test_line_chart_stays_inside_its_frame_and_skips_nan():
     assert len(points) == 400
     assert all(charts.LEFT <= x <= charts.RIGHT for x, _ in points)
     assert all(charts.TOP <= y <= charts.BOTTOM for _, y in points)
+
+
+def test_a_runs_report_names_its_base_model_and_leads_with_the_results(finished, tiny_model):
+    page = (finished / "report.html").read_text()
+    assert f"Fine-tuned from <bdi>{tiny_model}</bdi>" in page
+    assert page.index("<h2>Results") < page.index("<h2>Training") < page.index("Padding")

@@ -49,11 +49,13 @@ def test_a_bookmark_leads_to_the_same_batches(sizes, block_clips, window_blocks,
         blocked(draw_lengths(size), block_clips, window_blocks, 1000 * n) for n, size in enumerate(sizes)
     ]
     batching = Batching(40, speeds=(0.9, 1.1), step_batches=2)
-    schedule = StreamedSchedule(corpora, None, batching, classifies=classifies, mix_by=mix_by, max_steps=30)
+    schedule = StreamedSchedule(
+        corpora, None, batching, mixes_classes=classifies, mix_by=mix_by, max_steps=30
+    )
     whole = list(schedule)
     bookmark = whole[stop].bookmark
     assert bookmark.number <= stop
-    assert contents(schedule.batches(bookmark)) == contents(whole[bookmark.number :])
+    assert contents(schedule.batches(bookmark.number, bookmark)) == contents(whole[bookmark.number :])
 
 
 @settings(max_examples=40)
@@ -76,7 +78,7 @@ def test_resuming_loads_no_earlier_window():
     )
     bookmark = list(schedule)[-1].bookmark
     loaded.clear()
-    next(schedule.batches(bookmark))
+    next(schedule.batches(bookmark.number, bookmark))
     assert len(loaded) <= 2
 
 

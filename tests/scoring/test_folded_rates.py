@@ -5,8 +5,8 @@ import pytest
 import klaam_pipeline as kp
 from klaam_pipeline.report.page import write_report
 from klaam_pipeline.scoring import summary
-from klaam_pipeline.scoring.error_rates import Utterance
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.utterances import Utterance
 from klaam_pipeline.training.validation_results import ValidationResult
 
 REFERENCES = ["إلى قناة", "ذهب الولد"]
@@ -28,7 +28,7 @@ def test_a_score_gives_the_wer_as_spelt_and_folded():
     assert metrics["folded_wer"] == 0.25
     assert metrics["folded_cer"] == folded["cer"]
     assert metrics["folded_wer_interval"] == folded["wer_interval"]
-    assert "folded WER" in summary.describe(metrics)
+    assert "folded WER" in summary.describe_error_rates(metrics)
 
 
 def test_an_evaluation_in_a_run_gives_folded_rates_for_each_corpus():

@@ -6,9 +6,10 @@ import pytest
 import klaam_pipeline as kp
 from klaam_pipeline.scoring import summary
 from klaam_pipeline.scoring.bootstrap import Units
-from klaam_pipeline.scoring.error_rates import Scores, Utterance
-from klaam_pipeline.scoring.labels.metrics import LabelScores, Prediction
+from klaam_pipeline.scoring.error_rates import Scores
+from klaam_pipeline.scoring.labels.metrics import LabelScores
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.utterances import Utterance
 
 
 def utterances(speakers=0, recordings=0, is_wrong=lambda number: number % 2):
@@ -45,8 +46,8 @@ def test_ten_speakers_are_ten_observations():
     by_speaker, by_clip = (Scores(utterances(count), ScoringRules()).results() for count in (10, 2))
     assert np.ptp(by_speaker["wer_interval"]) == pytest.approx(0.6, abs=0.11)
     assert np.ptp(by_clip["wer_interval"]) == pytest.approx(0.1, abs=0.02)
-    assert summary.FEW_SPEAKERS in summary.describe(by_clip)
-    assert summary.FEW_SPEAKERS not in summary.describe(by_speaker)
+    assert summary.FEW_SPEAKERS in summary.describe_error_rates(by_clip)
+    assert summary.FEW_SPEAKERS not in summary.describe_error_rates(by_speaker)
 
 
 def test_a_gain_on_one_speaker_of_ten_is_not_significant():
@@ -56,7 +57,8 @@ def test_a_gain_on_one_speaker_of_ten_is_not_significant():
 
 def test_a_classifiers_accuracy_is_as_unsure_as_its_speakers():
     rows = [
-        Prediction(id=row.id, label=row.text, reference="نعم", speaker=row.speaker) for row in utterances(10)
+        Utterance(id=row.id, text=row.text, references=("نعم",), speaker=row.speaker)
+        for row in utterances(10)
     ]
     assert np.ptp(LabelScores(rows).results()["accuracy_interval"]) > 0.4
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import Indel
 
 from klaam_pipeline.scoring import edits
-from klaam_pipeline.scoring.error_rates import Scores, Utterance
+from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.utterances import Utterance
 from klaam_pipeline.text import to_arabic
 from tests.making import run_process, write, write_rows
 

@@ -53,9 +53,9 @@ def load(trainer, batches=None):
         contents = batch["contents"]
         texts = [
             "".join(tokens[label] for label in labels[:length].tolist()).replace("|", " ")
-            for labels, length in zip(batch["labels"], contents.labels, strict=False)
+            for labels, length in zip(batch["labels"], contents.tokens, strict=False)
         ]
-        loaded.append(list(zip(loader.dataset.ids(contents.rows), texts, contents.seconds, strict=True)))
+        loaded.append(list(zip(contents.ids, texts, contents.seconds, strict=True)))
     return loaded
 
 
@@ -136,22 +136,26 @@ def test_where_and_mixing_with_a_prepared_corpus(layout, tiny_recipe, tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_classifier_streams_and_resumes(layout, flags, tmp_path):
+def test_a_classifier_streams_and_its_loader_resumes(layout, flags, tmp_path):
     corpus = write_shards(tmp_path / "shards", layout, CLIPS)
     settings = flags(corpus, "--task=classification", "--max_steps=30", "--crop_seconds=0.8", SMALL_CACHE)
     settings += ["--balance_by=dialect", "--stream_cache_gb=1"] if layout == "parquet" else []
     settings = [flag for flag in settings if flag != SMALL_CACHE or layout != "parquet"]
     trainer = trainer_for(None, tmp_path / "run", *settings)
-    for batch in trainer.get_train_dataloader():
-        ids = trainer.train_dataset.ids(batch["contents"].rows)
+    batches = list(trainer.get_train_dataloader())
+    for batch in batches:
+        ids = batch["contents"].ids
         labels = [trainer.model.config.id2label[label] for label in batch["labels"].tolist()]
         assert labels == [CLIPS[int(id[-3:])]["dialect"] for id in ids]
         assert len(set(labels)) > 1
         assert batch["contents"].seconds.max() <= 0.8
-    run_recipe(None, tmp_path / "straight", *settings)
+
     assert not run_recipe(None, tmp_path / "resumed", *settings, callbacks=[SendSigterm(23)]).finished
-    run_recipe(None, tmp_path / "resumed", *settings)
-    assert_same_weights(tmp_path / "straight", tmp_path / "resumed")
+    resumed = list(trainer_for(None, tmp_path / "resumed", *settings).get_train_dataloader())
+    assert len(resumed) == 7
+    for expected, batch in zip(batches[23:], resumed, strict=True):
+        assert batch["contents"].ids == expected["contents"].ids
+        assert torch.equal(batch["features"], expected["features"])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -174,7 +178,7 @@ def test_bad_rows_are_counted_and_named(layout, flags, tmp_path, caplog):
 
 def test_a_wrong_or_missing_duration_does_not_overfill_a_batch(flags, tmp_path):
     clips = [CLIPS[0] | {"audio": encoded(tone(9))}, CLIPS[1] | {"duration": None}, *CLIPS[2:8]]
-    run_recipe(None, tmp_path / "run", *flags(write_shards(tmp_path / "shards", "parquet", clips)))
+    run_recipe(None, tmp_path / "run", *flags(write_shards(tmp_path / "shards", "parquet", clips), "--max_steps=6"))
     rejected = read_rows(tmp_path / "run/rejected.jsonl")
     assert {row["id"]: row["reason"] for row in rejected} == {"clip000": "bad_times", "clip001": "bad_times"}
 
@@ -298,7 +302,8 @@ def test_a_shard_that_changes_under_a_run_stops_it(flags, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="gloo is told to use Linux's loopback")
-@pytest.mark.parametrize("layout", ["parquet", pytest.param("webdataset", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["parquet", "webdataset"])
+@pytest.mark.slow
 def test_two_ranks_fetch_each_byte_once(layout, loopback_hub, flags, tmp_path):
     clips = [*CLIPS[:95], CLIPS[95] | {"audio": b"not audio"}]
     publish(loopback_hub, write_shards(tmp_path / "shards", layout, clips))

@@ -12,6 +12,7 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.errors import DivergenceError, OutOfMemoryError
 from klaam_pipeline.prepare import prepared_folder
+from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from klaam_pipeline.training.runtime import host_memory
 from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
@@ -38,6 +39,7 @@ sys.exit(cli.main(["train", *sys.argv[1:]]))
 """
 
 
+@pytest.mark.slow
 def test_a_nan_clip_on_one_rank_skips_the_step_on_both_and_is_named(tiny_recipe, tmp_path):
     flags = ["--max_steps=4", "--logging_steps=1", "--save_steps=1", "--save_total_limit=9", "--no_do_eval"]
     loader = trainer_for(tiny_recipe, tmp_path / "plan", "--max_steps=8").get_train_dataloader()
@@ -52,7 +54,7 @@ def test_a_nan_clip_on_one_rank_skips_the_step_on_both_and_is_named(tiny_recipe,
     (skipped,) = read_rows(folder / "skipped_steps.jsonl")
     assert skipped["step"] == 3
     assert skipped["non_finite_loss"] == [clip["id"]]
-    assert sorted(skipped["clips"]) == sorted(loader.dataset.ids(np.array(step_3)))
+    assert sorted(skipped["clips"]) == sorted(loader.dataset.ids(PlannedBatch.as_recorded(step_3)))
     assert f"step 3: the loss of {clip['id']} is not finite" in job.printed
     assert [math.isnan(loss) for loss in logged_losses(folder)] == [False, False, True, False]
     results = stored(folder / "all_results.json")
@@ -94,7 +96,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tiny_recipe
 def test_clips_that_ctc_zeroes_are_counted_and_named(tiny_recipe, tmp_path, monkeypatch, caplog):
     trainer = trainer_for(tiny_recipe, tmp_path, "--max_steps=1", "--use_cpu")
     loader = trainer.get_train_dataloader()
-    ids = loader.dataset.ids(next(iter(loader.sampler)).rows)
+    ids = loader.dataset.ids(next(iter(loader.sampler)))
     monkeypatch.setattr(prepared_folder, "from_flac", lambda *_: np.ones(400, np.float32))  # one frame each
     results = trainer.fit()
     assert results["train_loss"] == 0

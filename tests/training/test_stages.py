@@ -115,6 +115,7 @@ def test_a_run_resumes_with_its_own_defaults_when_the_table_changes(recipe, tmp_
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_equal_across_the_change_of_stage_and_a_resume(recipe, tmp_path):
     """A rank whose layers were not synchronised would drift from one rank that takes both batches."""
     flags = [*SHORT, "--optim=sgd", "--encoder_learning_rate=0.05", "--learning_rate=0.05", "--save_steps=2"]

@@ -31,7 +31,7 @@ from klaam_pipeline.data.streaming.index import (
 from klaam_pipeline.data.streaming.light_columns import LIGHT_SCHEMA, join_tables
 from klaam_pipeline.data.streaming.shards import Layout, ShardSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.prepare.max_hours import sample_order
+from klaam_pipeline.prepare.max_hours import sample_order, take_hours
 from klaam_pipeline.prepare.slicing import DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECONDS, Bounds, cut
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Segment
 from klaam_pipeline.storage.fingerprints import file_state
@@ -193,10 +193,6 @@ def _load_indexes(shards: ShardSet, options: CorpusOptions, folder: Path) -> Ite
     if not (options.max_hours and shards.layout == Layout.PARQUET):
         yield from load_indexes(folder, builders)
         return
-    seconds = 0.0
-    for key, build in builders.items():
-        index = load_index(folder, key, build)
-        yield index
-        seconds += pc.sum(index.table["seconds"]).as_py() or 0.0
-        if seconds >= options.max_hours * 3600:
-            return
+    indexes = (load_index(folder, key, build) for key, build in builders.items())
+    measured = ((index, pc.sum(index.table["seconds"]).as_py() or 0.0) for index in indexes)
+    yield from take_hours(measured, options.max_hours)

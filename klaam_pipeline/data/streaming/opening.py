@@ -9,20 +9,19 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.config.recipe import CorpusEntry, Recipe
 from klaam_pipeline.config.selection import Condition, read_where
-from klaam_pipeline.data.selection import read_targets
 from klaam_pipeline.data.streaming.cache import BlockCache
 from klaam_pipeline.data.streaming.clips import StreamedClips, Unmeasured
 from klaam_pipeline.data.streaming.corpus import open_corpus
 from klaam_pipeline.data.streaming.index import content_key
 from klaam_pipeline.data.streaming.shards import find_shards
+from klaam_pipeline.data.targets import target_kind
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare import summary
-from klaam_pipeline.prepare.max_hours import sample_order
+from klaam_pipeline.prepare.max_hours import sample_order, take_hours
 from klaam_pipeline.prepare.where import matching_rows, meets_all, require_known_values
-from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.segment import Rejection
 from klaam_pipeline.storage.cache import BLOCKS_FOLDER, InUse, cache_folder
 
@@ -35,13 +34,19 @@ _SPARE_FOR_DEV = 0.5  # of max_train_samples, which must still be met once dev i
 
 
 def open_streamed(
-    location: Path | str, entry: CorpusEntry, options: CorpusOptions, splits: Sequence[str], recipe: Recipe
+    location: Path | str,
+    entry: CorpusEntry,
+    options: CorpusOptions,
+    splits: Sequence[str],
+    settings: DataSettings,
+    *,
+    has_max_steps: bool,
 ) -> StreamedClips:
     """Return a corpus's clips without their targets, or a sample of them if their lengths are not known."""
-    root = cache_folder(recipe.cache_dir)
+    root = cache_folder(settings.cache_dir)
     folder = root / f"{Path(location).name}-index-{content_key(str(location))[:16]}"
     in_use = (InUse(folder), InUse(root / BLOCKS_FOLDER))
-    cache = BlockCache(root / BLOCKS_FOLDER, int(recipe.stream_cache_gb * 1e9 * _BLOCKS_SHARE))
+    cache = BlockCache(root / BLOCKS_FOLDER, int(settings.stream_cache_gb * 1e9 * _BLOCKS_SHARE))
     shards = open_corpus(find_shards(location, options, splits), options, folder, cache)
     if not shards.store.blocks:
         raise _no_clips_error(location, shards.rejections)
@@ -52,11 +57,12 @@ def open_streamed(
         targets=[],
         all_columns=shards.table.drop_columns("audio"),
         bounds=shards.bounds,
-        crop_seconds=recipe.window_seconds,
+        crop_seconds=settings.window_seconds,
         probability=entry.probability,
         in_use=in_use,
         shards=shards,
         entry=entry,
+        target_kind=target_kind(settings),
         scratch=folder,
         addresses=shards.table["audio"],
         blocks=np.arange(len(shards.store.blocks)),
@@ -66,8 +72,8 @@ def open_streamed(
         count = len(shards.rejections)
         logger.warning("%s: rejected rows: %d\n%s", entry.name, count, summary.by_reason(shards.rejections))
     if shards.store.measures:
-        _require_measurable(entry, recipe)
-        return _sample(corpus, options.max_hours, recipe)
+        _require_measurable(corpus, settings, has_max_steps)
+        return _sample(corpus, options.max_hours, settings)
     if options.max_hours and corpus.seconds.sum() > options.max_hours * 3600:
         return _first_hours(corpus, options.max_hours)
     return corpus
@@ -75,40 +81,33 @@ def open_streamed(
 
 def _first_hours(corpus: StreamedClips, hours: float) -> StreamedClips:
     """Return the clips that first add up to `hours`, with the shards in the order of a sample."""
-    block_ranks = np.argsort(in_sample_order(corpus, corpus.blocks))
+    block_ranks = np.argsort(corpus.in_sample_order(corpus.blocks))
     order = np.repeat(block_ranks, np.diff(corpus.first_rows)).argsort(kind="stable")
-    enough = np.searchsorted(corpus.seconds[order].cumsum(), hours * 3600) + 1
-    return corpus.select(np.sort(order[:enough]))
+    return corpus.select(sorted(take_hours(zip(order, corpus.seconds[order], strict=True), hours)))
 
 
-def in_sample_order(corpus: StreamedClips, blocks: Rows) -> list[int]:
-    """Return blocks with their shards shuffled alike on every machine."""
-    all_blocks = corpus.shards.store.blocks
-    return sorted(blocks.tolist(), key=lambda block: (sample_order(all_blocks[block].shard.name), block))
-
-
-def _require_measurable(entry: CorpusEntry, recipe: Recipe) -> None:
-    cause = f"{entry.name}: its shards give no clip lengths apart from their audio"
-    if recipe.training_arguments["max_steps"] <= 0:
+def _require_measurable(corpus: StreamedClips, settings: DataSettings, has_max_steps: bool) -> None:
+    cause = f"{corpus.name}: its shards give no clip lengths apart from their audio"
+    if not has_max_steps:
         raise InputError(f"{cause}, so an epoch's length is not known; set max_steps")
-    if entry.balance_by or recipe.balance_by:
+    if corpus.entry.balance_by or settings.balance_by:
         raise InputError(
             f"{cause}, which balance_by needs; list it once for each value, with where and probability"
         )
-    if recipe.min_char_count and not recipe.classifies:
+    if settings.min_char_count and not corpus.target_kind.are_classes:
         raise InputError(f"{cause}, which min_char_count needs; remove that, or prepare and push the corpus")
 
 
-def _sample(corpus: StreamedClips, max_hours: float | None, recipe: Recipe) -> StreamedClips:
+def _sample(corpus: StreamedClips, max_hours: float | None, settings: DataSettings) -> StreamedClips:
     """Measure a few blocks. They stand for the corpus in the plan and in the out-of-memory check."""
-    conditions = read_where(corpus.entry.where) + read_where(recipe.where)
+    conditions = read_where(corpus.entry.where) + read_where(settings.where)
     listed = _listed_matches(corpus, conditions)
     blocks = corpus.blocks if listed is None else corpus.blocks[np.diff(listed.block_edges()) > 0]
-    limit = recipe.max_train_samples
-    if limit and recipe.finds_dev:
+    limit = settings.max_train_samples
+    if limit and settings.finds_dev:
         limit += math.ceil(limit * _SPARE_FOR_DEV)
     shuffled = sorted(blocks.tolist(), key=lambda block: sample_order(str(block)))
-    order = in_sample_order(corpus, blocks) if max_hours else shuffled
+    order = corpus.in_sample_order(blocks) if max_hours else shuffled
 
     tables: list[pa.Table] = []
     rejections: list[Rejection] = []
@@ -134,12 +133,12 @@ def _sample(corpus: StreamedClips, max_hours: float | None, recipe: Recipe) -> S
     sizes = np.cumsum([corpus.shards.store.blocks[block].size for block in order])
     sample_size = sizes[len(tables) - 1]
     if max_hours:
-        hours = sizes / sample_size * seconds / 3600
-        order = order[: int(np.searchsorted(hours, max_hours)) + 1]
+        estimated_seconds = np.diff(sizes, prepend=0) / sample_size * seconds
+        order = list(take_hours(zip(order, estimated_seconds, strict=True), max_hours))
     unmeasured = Unmeasured(
         blocks=np.sort(order),
         scale=float(sizes[len(order) - 1] / sample_size),
-        targets=None if listed is None else read_targets(listed, corpus.entry, recipe),
+        targets=None if listed is None else corpus.target_kind.with_targets(listed, corpus.entry).targets,
         target_ids=None if listed is None else listed.array("id"),
     )
     return replace(sample, unmeasured=unmeasured)

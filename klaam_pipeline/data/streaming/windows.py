@@ -2,20 +2,20 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from klaam_pipeline import terminal
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.data_settings import BatchSettings
 from klaam_pipeline.config.selection import read_where
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.filters import LeftOut, find_faults, list_left_out, with_max_speeds
-from klaam_pipeline.data.selection import target_of
+from klaam_pipeline.data.filters import find_faults, list_left_out, with_max_speeds
+from klaam_pipeline.data.left_out import Fault, LeftOut
 from klaam_pipeline.data.streaming.clips import StreamedClips
-from klaam_pipeline.data.text_filters import FrameCounter
+from klaam_pipeline.data.targets import FrameCounter
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.prepare.where import meets_all
@@ -33,16 +33,6 @@ _WINDOW_CLIPS = 12_800
 _MIN_WINDOW_BLOCKS = 128  # where they fit, however many clips they hold: a block may be a single speaker
 _MEASURED_WINDOW_BYTES = 2**29
 
-# A clip that is measured during the run has no row yet. Its number holds its corpus, block and place.
-_CORPUS_SHIFT = 48
-_BLOCK_SHIFT = 24
-
-
-def measured_place(row: int) -> tuple[int, int, int] | None:
-    """Return the corpus, the block and the place in it of a measured clip, and None for any other row."""
-    corpus, rest = divmod(row, 1 << _CORPUS_SHIFT)
-    return (corpus - 1, *divmod(rest, 1 << _BLOCK_SHIFT)) if corpus else None
-
 
 @dataclass(frozen=True, kw_only=True)
 class Screening:
@@ -54,35 +44,35 @@ class Screening:
 
 
 def block_corpora(
-    corpora: Sequence[ClipSet], labels: Labels | None, recipe: Recipe, screening: Screening
+    corpora: Sequence[ClipSet], labels: Labels | None, settings: BatchSettings, screening: Screening
 ) -> tuple[list[BlockedCorpus], list[BlockedCorpus]]:
     """Return the corpora for a schedule, and their stand-ins. Rows count through them, laid end to end."""
     streamed = [corpus for corpus in corpora if isinstance(corpus, StreamedClips) and corpus.share != 0]
-    window_bytes = window_size(recipe, len(streamed))
+    window_bytes = window_size(settings, len(streamed))
     blocked = []
     stand_ins = []
     first_row = 0
-    for number, corpus in enumerate(corpora):
-        known = _known_clips(corpus, first_row, labels, window_bytes, recipe)
+    for corpus in corpora:
+        known = _known_clips(corpus, first_row, labels, window_bytes, settings)
         stand_ins.append(known)
         if isinstance(corpus, StreamedClips) and corpus.unmeasured:
             blocks = corpus.unmeasured.blocks
-            sizes = _block_sizes(corpus, blocks, window_bytes, recipe)
+            sizes = _block_sizes(corpus, blocks, window_bytes, settings)
             known = replace(
                 known,
                 blocks=blocks,
                 costs=np.maximum(sizes / window_bytes, np.minimum(sizes / _MEASURED_WINDOW_BYTES, 1 / 2)),
                 mean_lengths=np.zeros(len(blocks)),
-                load=partial(_measure_window, corpus, number, recipe, screening),
+                load=partial(_measure_window, corpus, settings, screening),
             )
         blocked.append(known)
         first_row += len(corpus.seconds)
     return blocked, stand_ins
 
 
-def window_size(recipe: Recipe, streamed_corpora: int) -> float:
+def window_size(settings: BatchSettings, streamed_corpora: int) -> float:
     """Return the most bytes that one corpus's window may hold."""
-    return recipe.stream_cache_gb * 1e9 / _WINDOWS_IN_CACHE / max(streamed_corpora, 1)
+    return settings.stream_cache_gb * 1e9 / _WINDOWS_IN_CACHE / max(streamed_corpora, 1)
 
 
 def window_costs(block_bytes: Lengths, block_clips: Rows, window_bytes: float) -> Lengths:
@@ -91,7 +81,7 @@ def window_costs(block_bytes: Lengths, block_clips: Rows, window_bytes: float) -
     return np.maximum(block_bytes / window_bytes, by_clips)
 
 
-def require_cache_space(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
+def require_cache_space(corpora: Sequence[ClipSet], settings: BatchSettings) -> None:
     """Say how much disk the cache of blocks may take, and refuse if there is less."""
     streamed = {
         id(corpus.shards): corpus.shards.store for corpus in corpora if isinstance(corpus, StreamedClips)
@@ -106,7 +96,7 @@ def require_cache_space(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
 
 
 def _known_clips(
-    corpus: ClipSet, first_row: int, labels: Labels | None, window_bytes: float, recipe: Recipe
+    corpus: ClipSet, first_row: int, labels: Labels | None, window_bytes: float, settings: BatchSettings
 ) -> BlockedCorpus:
     lengths = corpus.played_seconds
     max_speeds = np.broadcast_to(corpus.max_speeds, lengths.shape)
@@ -115,7 +105,9 @@ def _known_clips(
         all_edges = corpus.block_edges()
         blocks = corpus.blocks[np.diff(all_edges) > 0]
         edges = np.unique(all_edges)
-        costs = window_costs(_block_sizes(corpus, blocks, window_bytes, recipe), np.diff(edges), window_bytes)
+        costs = window_costs(
+            _block_sizes(corpus, blocks, window_bytes, settings), np.diff(edges), window_bytes
+        )
     spans = dict(zip(blocks.tolist(), zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True), strict=True))
 
     def load(window: Rows) -> Clips:
@@ -137,11 +129,13 @@ def _known_clips(
     )
 
 
-def _block_sizes(corpus: StreamedClips, numbers: Rows, window_bytes: float, recipe: Recipe) -> Lengths:
+def _block_sizes(
+    corpus: StreamedClips, numbers: Rows, window_bytes: float, settings: BatchSettings
+) -> Lengths:
     blocks = [corpus.shards.store.blocks[number] for number in numbers.tolist()]
     largest = max(blocks, key=lambda block: block.size)
     if largest.size > window_bytes and corpus.share != 0:
-        needed = math.ceil(1000 * recipe.stream_cache_gb * largest.size / window_bytes) / 1000
+        needed = math.ceil(1000 * settings.stream_cache_gb * largest.size / window_bytes) / 1000
         raise InputError(
             f"{largest.shard}: must be fetched {terminal.size(largest.size)} at a time; raise "
             f"stream_cache_gb to {needed:g} or more"
@@ -150,51 +144,45 @@ def _block_sizes(corpus: StreamedClips, numbers: Rows, window_bytes: float, reci
 
 
 def _measure_window(
-    corpus: StreamedClips, number: int, recipe: Recipe, screening: Screening, blocks: Rows
+    corpus: StreamedClips, settings: BatchSettings, screening: Screening, blocks: Rows
 ) -> Clips:
     """Fetch a window's blocks, and return those of their clips that the recipe trains on."""
     tables, rejections = corpus.shards.measure(blocks.tolist())
     window = corpus.with_blocks(blocks, tables)
-    conditions = read_where(corpus.entry.where) + read_where(recipe.where)
+    conditions = read_where(corpus.entry.where) + read_where(settings.where)
     is_wanted = meets_all(window.all_columns, conditions, corpus.name)
     for block, first_row in zip(blocks.tolist(), window.first_rows[:-1], strict=True):
         if corpus.unmeasured and block in corpus.unmeasured.held_out:
             is_wanted[first_row + corpus.unmeasured.held_out[block]] = False
     window = window.select(np.flatnonzero(is_wanted))
-    column, convert = target_of(corpus.entry, recipe)
-    window = replace(window, targets=list(map(convert, window.values(column))))
+    kind = corpus.target_kind
+    window = replace(window, targets=list(map(kind.convert, window.values(kind.column(corpus.entry)))))
 
-    faults = find_faults(window, recipe, screening.count_frames)
-    find_unknown = _unknown_finder(set(screening.outputs), recipe.classifies)
-    faults = [fault or find_unknown(target) for fault, target in zip(faults, window.targets, strict=True)]
+    faults = find_faults(window, settings, screening.count_frames)
+    outputs = {output: index for index, output in enumerate(screening.outputs)}
+    faults = [
+        fault or _lacking_output(kind.outputs_for(target), outputs)
+        for fault, target in zip(faults, window.targets, strict=True)
+    ]
     screening.left_out.extend(LeftOut.of(corpus.name, rejection) for rejection in rejections)
     screening.left_out.extend(list_left_out(window, faults))
     window = window.select([row for row, fault in enumerate(faults) if not fault])
-    window = with_max_speeds(window, recipe, screening.count_frames)
+    window = with_max_speeds(window, settings, screening.count_frames)
 
     assert window.rows is not None, "it has been selected from"
     in_window = np.searchsorted(window.first_rows, window.rows, "right") - 1
-    places = window.rows - window.first_rows[in_window]
-    label_numbers = {label: index for index, label in enumerate(screening.outputs)}
     return Clips(
-        rows=((number + 1) << _CORPUS_SHIFT) + (blocks[in_window] << _BLOCK_SHIFT) + places,
+        rows=window.rows - window.first_rows[in_window],
+        blocks=blocks[in_window],
         lengths=window.played_seconds,
         max_speeds=np.broadcast_to(window.max_speeds, window.seconds.shape),
-        labels=np.array([label_numbers[label] for label in window.targets], np.intp)
-        if recipe.classifies
-        else None,
+        labels=np.array([outputs[label] for label in window.targets], np.intp) if kind.are_classes else None,
     )
 
 
-def _unknown_finder(outputs: Collection[str], classifies: bool) -> Callable[[str], tuple[str, str] | None]:
-    def find(target: str) -> tuple[str, str] | None:
-        parts = [target] if classifies else target.replace(" ", "")
-        unknown = next((part for part in parts if part not in outputs), None)
-        if unknown is None:
-            return None
-        return (
-            "not_in_vocabulary",
-            f"has {unknown!r}, which the model has no output for; add it to vocabulary_file",
-        )
-
-    return find
+def _lacking_output(needed: Iterable[str], outputs: Collection[str]) -> Fault | None:
+    for output in needed:
+        if output not in outputs:
+            message = f"has {output!r}, which the model has no output for; add it to vocabulary_file"
+            return "not_in_vocabulary", message
+    return None

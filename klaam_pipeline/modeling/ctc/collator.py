@@ -1,9 +1,7 @@
 """A data collator for training a plain transformers CTC model in your own Trainer or DataLoader."""
 
-import io
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,14 +10,11 @@ from torch import Tensor
 from transformers import ProcessorMixin, SeamlessM4TFeatureExtractor
 
 from klaam_pipeline import audio
+from klaam_pipeline.audio.inputs import as_recording
+from klaam_pipeline.config.options import Script
+from klaam_pipeline.config.settings import validate
 from klaam_pipeline.errors import InputError, require_choice
-from klaam_pipeline.modeling.ctc.vocabulary import (
-    SCRIPTS,
-    WORD_DELIMITER,
-    encode,
-    has_subwords,
-    read_token_to_id,
-)
+from klaam_pipeline.modeling.ctc.vocabulary import WORD_DELIMITER, encode, has_subwords, read_token_to_id
 from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.text.normalization import PROFILES, TextEdits
@@ -69,7 +64,7 @@ class CTCCollator:
         checkpoint_script: str = "auto",
     ) -> None:
         require_choice("normalization", normalization, PROFILES)
-        require_choice("checkpoint_script", checkpoint_script, SCRIPTS)
+        validate("checkpoint_script", checkpoint_script, Script)
         _require_speech_processor(processor)
         self._normalization = normalization
         self._edits = TextEdits(chars_to_ignore)
@@ -190,26 +185,11 @@ def _require_audio_and_text(rows: Sequence[Mapping[str, Any]]) -> None:
 def _decode_audio(row: Mapping[str, Any], index: int) -> audio.Samples:
     """Return a row's audio as 16 kHz mono. A clip that is too short for one frame gains silence."""
     try:
-        blocks = _read_blocks(row["audio"])
+        blocks = list(as_recording(row["audio"], sampling_rate=None).read())
     except InputError as error:
         raise InputError(f"{_describe_row(row, index)}: its audio cannot be decoded: {error}") from error
     missing_samples = max(_MIN_SAMPLES - sum(map(len, blocks)), 0)
     return np.concatenate([*blocks, np.zeros(missing_samples, np.float32)])
-
-
-def _read_blocks(cell: Any) -> list[audio.Samples]:
-    """Decode one value of an audio column, in any form that `datasets` gives it."""
-    if hasattr(cell, "get_all_samples"):  # the AudioDecoder of Audio(decode=True)
-        decoded = cell.get_all_samples()
-        return list(audio.stream_array(decoded.data, decoded.sample_rate))
-    if isinstance(cell, Mapping):
-        if cell.get("array") is not None and cell.get("sampling_rate") is not None:
-            return list(audio.stream_array(cell["array"], int(cell["sampling_rate"])))
-        if cell.get("bytes"):
-            return list(audio.stream(io.BytesIO(cell["bytes"])))
-        if cell.get("path"):
-            return list(audio.stream(Path(cell["path"])))
-    raise InputError('give it as {"bytes": ..., "path": ...} or as {"array": ..., "sampling_rate": ...}')
 
 
 def _describe_row(row: Mapping[str, Any], index: int) -> str:

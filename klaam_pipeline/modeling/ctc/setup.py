@@ -12,20 +12,16 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
     SequenceFeatureExtractor,
-    Wav2Vec2BertProcessor,
-    Wav2Vec2Processor,
 )
 
-from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.errors import InputError, require_choice
+from klaam_pipeline.config.model_settings import ModelSettings
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling import mms_adapters, pretrained
 from klaam_pipeline.modeling.ctc.head_init import copy_nearest_weights
-from klaam_pipeline.modeling.ctc.vocabulary import BLANK, SCRIPTS, make_tokenizer, read_token_to_id
-from klaam_pipeline.modeling.encoder import install_forward
-from klaam_pipeline.modeling.families import OMNIASR, W2V_BERT, blank_id, parts_of
-from klaam_pipeline.modeling.freezing import freeze
-from klaam_pipeline.modeling.missing_weights import initialize_missing_weights
-from klaam_pipeline.modeling.model_config import configure
+from klaam_pipeline.modeling.ctc.vocabulary import BLANK, make_tokenizer, read_token_to_id
+from klaam_pipeline.modeling.encoder import frame_head, install_forward
+from klaam_pipeline.modeling.families import blank_id, family_of, parts_of
+from klaam_pipeline.modeling.model_config import configure, freeze, initialize_missing_weights
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 logger = logging.getLogger(__name__)
@@ -41,32 +37,30 @@ class Checkpoint:
     tokenizer: PreTrainedTokenizerBase | None
 
 
-def load_checkpoint(recipe: Recipe) -> Checkpoint:
+def load_checkpoint(settings: ModelSettings) -> Checkpoint:
     """Load the recipe's model, and refuse the settings that it cannot honour."""
-    require_choice("init_head", recipe.init_head, ("checkpoint", "random"))
-    require_choice("checkpoint_script", recipe.checkpoint_script, SCRIPTS)
-    name = recipe.model_name_or_path
+    name = settings.model_name_or_path
     config = pretrained.load_config(name)
-    adds_adapter = bool(recipe.add_adapter) and not getattr(config, "add_adapter", False)
-    configure(config, recipe)
+    adds_adapter = bool(settings.add_adapter) and not getattr(config, "add_adapter", False)
+    configure(config, settings)
     model, missing = pretrained.load_model(name, config, resizes_head=adds_adapter)
     if adds_adapter:
         missing = {key for key in missing if ".adapter." not in key}
-    initialize_missing_weights(model, missing, recipe)
+    initialize_missing_weights(model, missing, settings)
 
     tokenizer = None
     token_to_id = {}
     # A new adapter changes what the head receives, so the old head is of no use.
     if not (adds_adapter or "lm_head.weight" in missing):
         tokenizer = pretrained.load_tokenizer(name)
-        mms_adapters.select_language(model, tokenizer, recipe.target_lang)
-        token_to_id = _read_head_tokens(model, tokenizer, recipe)
+        mms_adapters.select_language(model, tokenizer, settings.target_lang)
+        token_to_id = _read_head_tokens(model, tokenizer, settings)
 
     encoder = parts_of(model).base
     if getattr(encoder, "adapter", None):
         encoder.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
-    freeze(model, recipe)
-    install_forward(model)
+    freeze(model, settings)
+    install_forward(model, frame_head)
     extractor = pretrained.load_feature_extractor(name, config)
     # The model is trained with a mask, so whoever loads it should pass one too.
     extractor.return_attention_mask = True
@@ -76,9 +70,11 @@ def load_checkpoint(recipe: Recipe) -> Checkpoint:
 def fit_to_vocabulary(checkpoint: Checkpoint, vocabulary: Mapping[str, int]) -> ProcessorMixin:
     """Give the model a head for `vocabulary`, and return the processor that goes with it."""
     model = checkpoint.model
+    family = family_of(model.config)
+    processor_class = getattr(transformers, family.processor_class)
     old_token_to_id = checkpoint.head_rows
     new_tokens = [token for token in vocabulary if token not in old_token_to_id]
-    if has_arabic_letters(old_token_to_id) or model.config.model_type == OMNIASR:
+    if has_arabic_letters(old_token_to_id) or family.keeps_tokenizer:
         logger.info(
             "The checkpoint's Arabic head keeps its %d tokens, and gains %s",
             len(old_token_to_id),
@@ -87,15 +83,15 @@ def fit_to_vocabulary(checkpoint: Checkpoint, vocabulary: Mapping[str, int]) -> 
     else:
         origin = "the checkpoint's own" if old_token_to_id else "random weights"
         logger.info("The vocabulary has %d tokens; the CTC head starts from %s", len(vocabulary), origin)
-    if model.config.model_type == OMNIASR:
-        return _extend_omniasr(checkpoint, new_tokens)
+    if family.keeps_tokenizer:
+        _append_tokens(checkpoint, new_tokens)
+        return processor_class(checkpoint.feature_extractor, checkpoint.tokenizer)
 
     # Always a new layer: transformers keeps the old head whenever the sizes happen to match.
     head = _new_head(model, len(vocabulary))
     copy_nearest_weights(head, vocabulary, model.lm_head, old_token_to_id)
     model.lm_head = head
     model.config.update({"pad_token_id": vocabulary[BLANK], "bos_token_id": None, "eos_token_id": None})
-    processor_class = Wav2Vec2BertProcessor if model.config.model_type == W2V_BERT else Wav2Vec2Processor
     tokenizer = make_tokenizer(vocabulary)
     return processor_class(feature_extractor=checkpoint.feature_extractor, tokenizer=tokenizer)
 
@@ -111,18 +107,19 @@ def save_processor(processor: ProcessorMixin, folder: Path) -> None:
 
 
 def _read_head_tokens(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, recipe: Recipe
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, settings: ModelSettings
 ) -> dict[str, int]:
     """Return the id of each token in the checkpoint's head, or nothing if that head is not to be reused."""
-    name = recipe.model_name_or_path
+    name = settings.model_name_or_path
     token_to_id = {}
-    if tokenizer is not None and recipe.init_head == "checkpoint":
-        all_tokens = read_token_to_id(tokenizer, blank_id(model.config), recipe.checkpoint_script)
+    if tokenizer is not None and settings.init_head == "checkpoint":
+        all_tokens = read_token_to_id(tokenizer, blank_id(model.config), settings.checkpoint_script)
         head_size = parts_of(model).head.out_features  # MMS has a head for each language
         token_to_id = {token: token_id for token, token_id in all_tokens.items() if token_id < head_size}
-    if model.config.model_type == OMNIASR and not token_to_id:
+    family = family_of(model.config)
+    if family.keeps_tokenizer and not token_to_id:
         raise InputError(
-            f"{name}: is an omniASR model, which trains with its own tokenizer and head; put its "
+            f"{name}: is {family.description}, which trains with its own tokenizer and head; put its "
             "tokenizer files beside it, and drop init_head"
         )
     if tokenizer is None:
@@ -140,11 +137,11 @@ def _new_head(model: PreTrainedModel, vocab_size: int) -> nn.Linear:
     return head.to(old_head.weight.device)
 
 
-def _extend_omniasr(checkpoint: Checkpoint, new_tokens: list[str]) -> ProcessorMixin:
-    """Append the new characters to omniASR's tokenizer and head. Every old token keeps its id."""
+def _append_tokens(checkpoint: Checkpoint, new_tokens: list[str]) -> None:
+    """Append the new characters to the checkpoint's own tokenizer and head. Every old token keeps its id."""
     model = checkpoint.model
     tokenizer = checkpoint.tokenizer
-    assert tokenizer is not None, "load_checkpoint refuses omniASR without one"
+    assert tokenizer is not None, "load_checkpoint refuses this family without one"
     characters = [token for token in new_tokens if len(token) == 1]
     tokenizer.add_tokens(characters)
     old_head = model.ctc_head
@@ -153,4 +150,3 @@ def _extend_omniasr(checkpoint: Checkpoint, new_tokens: list[str]) -> ProcessorM
     model.ctc_head.bias.data[: old_head.out_features] = old_head.bias.data
     character_to_id = {character: tokenizer.convert_tokens_to_ids(character) for character in characters}
     copy_nearest_weights(model.ctc_head, character_to_id, old_head, checkpoint.head_rows)
-    return transformers.OmniASRCTCProcessor(checkpoint.feature_extractor, tokenizer)

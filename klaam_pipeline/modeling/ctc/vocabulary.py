@@ -14,7 +14,6 @@ BLANK = "<pad>"
 UNKNOWN = "<unk>"
 WORD_DELIMITER = "|"  # normalisation removes it from text
 WORD_START = "▁"  # how SentencePiece vocabularies write a space
-SCRIPTS = ("auto", "buckwalter", "native")  # how a vocabulary may write Arabic
 
 
 def build_vocabulary(texts: Iterable[str], inherited: Mapping[str, int] | None = None) -> dict[str, int]:
@@ -43,7 +42,7 @@ def read_token_to_id(tokenizer: PreTrainedTokenizerBase, blank: int, script: str
 
     Args:
         blank: The id of the CTC blank.
-        script: One of SCRIPTS.
+        script: How the vocabulary writes Arabic: native, buckwalter, or auto to detect it.
     """
     special_tokens = {
         blank: BLANK,

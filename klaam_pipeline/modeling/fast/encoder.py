@@ -16,7 +16,7 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
 )
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.families import W2V_BERT, EncoderParts, first_output, parts_of
+from klaam_pipeline.modeling.families import EncoderParts, first_output, parts_of
 from klaam_pipeline.modeling.fast.conformer import ChannelsLastConvolution, RelativeKeyAttention
 from klaam_pipeline.modeling.fast.cpu_dropout import Dropout
 from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder, Stage
@@ -40,7 +40,7 @@ def convert(model: PreTrainedModel) -> None:
     parts = parts_of(model)
     _replace_classes(model, _ANYWHERE)
     _replace_classes(parts.layers, _IN_LAYERS)
-    if parts.config.model_type != W2V_BERT:
+    if not parts.family.is_conformer:
         AttentionInterface.register(_ATTENTION_NAME, attend_packed)
         model.original_attention = parts.config._attn_implementation
         parts.config._attn_implementation = _ATTENTION_NAME
@@ -96,7 +96,7 @@ def run_layers(parts: EncoderParts, hidden: Tensor, frames: Sequence[int], first
     """Run the layers from `first_layer` on. Input and output are (clips, frames, hidden size)."""
     if first_layer == len(parts.layers):
         return hidden
-    run = _run_padded if parts.config.model_type == W2V_BERT else _run_packed
+    run = _run_padded if parts.family.is_conformer else _run_packed
     return run(parts, hidden, frames, first_layer)
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +17,12 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_numbered_lines
 from klaam_pipeline.scoring import record_lines
 from klaam_pipeline.scoring.transcript_files import read_split
-from klaam_pipeline.segment import NO_GROUP, Metadata, RowError, group_name
+from klaam_pipeline.scoring.transcripts import Line
+from klaam_pipeline.segment import NO_GROUP, RowError, group_name
 
 _LABEL_COLUMNS = ("label", DEFAULT_LABEL_COLUMN, "class", "lang", "language")
 _HYPOTHESIS_COLUMNS = ("pred_label", *text_files.HYPOTHESIS_COLUMNS, *_LABEL_COLUMNS)
 _REFERENCE_COLUMNS = (*text_files.REFERENCE_COLUMNS, *_LABEL_COLUMNS)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Labelled:
-    """One clip of a file of labels."""
-
-    id: str
-    label: str
-    probabilities: dict[str, float] | None = None
-    corpus: str = ""
-    speaker: str = ""
-    recording: str = ""
-    seconds: float | None = None
-    metadata: Metadata = field(default_factory=dict)
 
 
 def read_class_names(file: Path, encoding: str | None) -> list[str]:
@@ -57,7 +44,7 @@ def read_labels(
     class_names: Sequence[str] = (),
     encoding: str | None = None,
     split: str | None = None,
-) -> dict[str, Labelled]:
+) -> dict[str, Line]:
     """Return a file's clips by id. A bad line raises, since skipping it would change the score."""
     if not file.exists():
         raise InputError(f"{file}: file not found; check the path")
@@ -67,7 +54,7 @@ def read_labels(
     has_names = text_files.is_json(source) or text_files.keyed_layout(source)
     if column and not has_names:
         raise InputError(f"{file}: has no header, so no column is called {column}; leave that out")
-    clips: dict[tuple[str, str], Labelled] = {}
+    clips: dict[tuple[str, str], Line] = {}
     first_lines: dict[tuple[str, str], int] = {}
     for number, row in _named_rows(source) if has_names else _bare_rows(source):
         try:
@@ -101,24 +88,20 @@ def _bare_rows(source: Source) -> Iterator[tuple[int, Record | list[str]]]:
             yield number, list(filter(None, cells))
 
 
-def _from_cells(cells: list[str], class_names: Sequence[str]) -> Labelled:
+def _from_cells(cells: list[str], class_names: Sequence[str]) -> Line:
     id, *values = cells
     if not values:
         raise RowError("has no label; write an id, and then a label or a score for each class")
     if len(values) == 1 or not all(map(_is_number, values)):
-        return Labelled(id=id, label=" ".join(values), seconds=_seconds_in_name(id))
+        return Line(id=id, text=" ".join(values), seconds=_seconds_in_name(id))
     if len(values) != len(class_names):
         named = f"--labels names {len(class_names)} classes" if class_names else "nothing names their classes"
         raise RowError(f"has {len(values)} scores, and {named}; give --labels with a line for each")
     probabilities = _as_probabilities(dict(zip(class_names, values, strict=True)))
-    return Labelled(
-        id=id, label=_best(probabilities), probabilities=probabilities, seconds=_seconds_in_name(id)
-    )
+    return Line(id=id, text=_best(probabilities), probabilities=probabilities, seconds=_seconds_in_name(id))
 
 
-def _from_record(
-    record: Record, column: str | None, class_names: Sequence[str], is_hypothesis: bool
-) -> Labelled:
+def _from_record(record: Record, column: str | None, class_names: Sequence[str], is_hypothesis: bool) -> Line:
     columns = match_columns(tuple(record), CorpusOptions())
     line = record_lines.to_line({**record, "": ""}, {**columns, "text": ""}, is_hypothesis=is_hypothesis)
     if not line.id:
@@ -137,19 +120,16 @@ def _from_record(
     if label == NO_GROUP and (column or probabilities is None):
         flag = "--hypothesis_column" if is_hypothesis else "--reference_column"
         raise RowError(f"has no label among {', '.join(record)[:300]}; fill it in, or name it with {flag}")
-    return Labelled(
+    return replace(
+        line,
         id=without_direction_marks(line.id),
-        label=_best(probabilities) if probabilities and label == NO_GROUP else label,
+        text=_best(probabilities) if probabilities and label == NO_GROUP else label,
         probabilities=probabilities,
-        corpus=line.corpus,
-        speaker=line.speaker,
-        recording=line.source,
         seconds=line.seconds or _seconds_in_name(line.id),
-        metadata=line.metadata,
     )
 
 
-def _read_corpus(folder: Path, column: str, encoding: str | None, split: str | None) -> dict[str, Labelled]:
+def _read_corpus(folder: Path, column: str, encoding: str | None, split: str | None) -> dict[str, Line]:
     source = text_files.open_text(folder, CorpusOptions(encoding=encoding, label_column=column))
     segments, _ = read_split(folder, source, split)
     clips = {}
@@ -159,9 +139,9 @@ def _read_corpus(folder: Path, column: str, encoding: str | None, split: str | N
             raise InputError(
                 f"{folder}: {segment.id} has no {column}; fill it in, or give --reference_column"
             )
-        clips[segment.id] = Labelled(
+        clips[segment.id] = Line(
             id=segment.id,
-            label=label,
+            text=label,
             speaker=segment.speaker,
             recording=segment.recording,
             seconds=segment.end - segment.start if segment.end else _seconds_in_name(segment.id),

@@ -1,57 +1,45 @@
 """The metrics of predicted labels, overall and by group."""
 
+import heapq
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline.scoring import bootstrap
-from klaam_pipeline.scoring.groups import group_columns
 from klaam_pipeline.scoring.metrics_schema import FORMAT_VERSION
+from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.summary import describe_accuracy
+from klaam_pipeline.scoring.utterances import LengthGroups, Results, Row, TaskScores, Utterance, by_groups
 
-RATE_NAMES = {
-    "accuracy": "accuracy",
-    "precision": "precision",
-    "recall": "recall",
-    "f1": "F1",
-    "cavg": "Cavg",
-}
 MAX_CLASSES = 5_000
-_LENGTH_GROUPS = ("under 5 s", "5 to 20 s", "over 20 s")  # as ADI-17 has them
+
+# As ADI-17 has them.
+LABEL_LENGTHS = LengthGroups((5, math.nextafter(20, math.inf)), ("under 5 s", "5 to 20 s", "over 20 s"))
+_CLASSES_SHOWN = 20
 _Z = 1.959964  # of a 95% interval
 
-Results = dict[str, Any]  # the keys of ClassificationMetrics, unchecked
 Weights = NDArray[np.float64]  # how many times each clip counts
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Prediction:
-    """A clip's predicted label, with its right one and what it can be grouped by."""
-
-    id: str
-    label: str | None  # None where the system gave none
-    reference: str
-    probabilities: dict[str, float] | None = None
-    corpus: str = ""
-    speaker: str = ""
-    recording: str = ""
-    seconds: float | None = None
-    groups: dict[str, str] = field(default_factory=dict)  # its value of each column of group_by
-
-
-class LabelScores:
+class LabelScores(TaskScores):
     """The predictions for a test set, from which all rates are computed.
 
     Precision, recall and F1 are means over the classes that are some clip's reference or prediction.
     """
 
-    def __init__(self, predictions: Sequence[Prediction]) -> None:
-        self.predictions = predictions
+    main_rates = ("accuracy",)
+    lengths = LABEL_LENGTHS
+    max_played_seconds = 30  # keeps the report small
+    template = "labels.html"
+    loss_title = "Cross-entropy per clip"
+    curves_title = "Dev accuracy"
+    curves: ClassVar = {"accuracy": "accuracy", "f1": "F1"}
+
+    def __init__(self, predictions: Sequence[Utterance], rules: ScoringRules | None = None) -> None:
+        self.utterances = predictions
         predicted = {row.label for row in predictions if row.label is not None}
         self.labels = sorted({row.reference for row in predictions} | predicted)
         numbers = {label: number for number, label in enumerate([*self.labels, None])}
@@ -61,7 +49,7 @@ class LabelScores:
 
     def rates(self, weights: Weights | None = None) -> dict[str, float]:
         """Return the overall rates. Cavg needs probabilities, and references of two classes or more."""
-        weights = np.ones(len(self.predictions)) if weights is None else weights
+        weights = np.ones(len(self.utterances)) if weights is None else weights
         hits, references, predicted = self._counts(weights)
         occurs = references + predicted > 0
         rates = {"accuracy": hits.sum() / weights.sum()}
@@ -73,11 +61,10 @@ class LabelScores:
         return {name: float(rate) for name, rate in rates.items()}
 
     def results(self) -> Results:
-        """Return what metrics.json holds."""
-        clips = len(self.predictions)
+        clips = len(self.utterances)
         results: Results = {"format_version": FORMAT_VERSION, "task": "classification", **self.rates()}
         if clips > 1:
-            units = bootstrap.Units.of(self.predictions)
+            units = bootstrap.Units.of(self.utterances)
             results["resampled"] = units.name
             draws = bootstrap.resampled_weights(len(units))
             resampled = [self.rates(weights[units.numbers]) for weights in draws]
@@ -85,18 +72,50 @@ class LabelScores:
                 results[f"{name}_interval"] = bootstrap.interval(
                     np.array([rates[name] for rates in resampled])
                 )
-        results |= _accuracy(self.predictions)
+        results |= _accuracy(self.utterances)
         results["largest_class_share"] = float(np.bincount(self._references).max() / clips)
         results["labels"] = self.labels
         results["confusion"] = self._confusion()
         results["per_label"] = self._per_label()
-        results["by_corpus"] = self._by_group(lambda row: row.corpus)
-        results["by_speaker"] = self._by_group(lambda row: row.speaker)
-        results["by_length"] = self._by_group(_length_group, sort_key=_LENGTH_GROUPS.index)
-        for column in group_columns(row.groups for row in self.predictions):
-            results.setdefault("group_by", []).append(column)
-            results[f"by_{column}"] = self._by_group(partial(_value_of, column))
-        return results
+        return results | by_groups(
+            self.utterances, self.lengths, lambda _, rows: _accuracy([self.utterances[row] for row in rows])
+        )
+
+    def counts(self) -> list[tuple[Utterance, list[tuple[float, float]]]]:
+        return [(row, [(row.label == row.reference, 1)]) for row in self.utterances]
+
+    def worst(self, count: int) -> list[tuple[Utterance, Row]]:
+        """Return the mistakes that have the highest probability."""
+        mistakes = [row for row in self.utterances if row.label not in (None, row.reference)]
+        with_confidence = [(row, {"confidence": max((row.probabilities or {}).values())}) for row in mistakes]
+        return heapq.nlargest(count, with_confidence, key=lambda mistake: mistake[1]["confidence"])
+
+    @staticmethod
+    def as_row(utterance: Utterance) -> Row:
+        keys = (
+            "id",
+            "label",
+            "reference",
+            "probabilities",
+            "corpus",
+            "speaker",
+            "recording",
+            "seconds",
+            "groups",
+        )
+        return {key: getattr(utterance, key) for key in keys}
+
+    @staticmethod
+    def texts_of(row: Row) -> tuple[str, tuple[str, ...]]:
+        return row["label"] or "", (row["reference"],)
+
+    @staticmethod
+    def describe(metrics: Mapping[str, Any]) -> str:
+        return describe_accuracy(metrics)
+
+    @staticmethod
+    def page_values(metrics: Mapping[str, Any], rows: Iterable[Row]) -> dict[str, Any]:
+        return {"confusion": _confusion_matrix(metrics["labels"], metrics["confusion"])}
 
     def _counts(self, weights: Weights) -> tuple[Weights, Weights, Weights]:
         """Return each class's hits, references and predictions."""
@@ -113,22 +132,13 @@ class LabelScores:
         return confusion[:, :-1].tolist()
 
     def _per_label(self) -> Results:
-        hits, references, predicted = self._counts(np.ones(len(self.predictions)))
+        hits, references, predicted = self._counts(np.ones(len(self.utterances)))
         rates = _class_rates(hits, references, predicted)
         return {
             label: {"utterances": int(references[number])}
             | {name: float(values[number]) for name, values in rates.items()}
             for number, label in enumerate(self.labels)
         }
-
-    def _by_group(
-        self, group_of: Callable[[Prediction], str], sort_key: Callable[[str], Any] = str
-    ) -> Results:
-        groups = defaultdict(list)
-        for row in self.predictions:
-            groups[group_of(row)].append(row)
-        groups.pop("", None)
-        return {name: _accuracy(groups[name]) for name in sorted(groups, key=sort_key)}
 
 
 def wilson_interval(hits: int, trials: int) -> list[float]:
@@ -138,7 +148,11 @@ def wilson_interval(hits: int, trials: int) -> list[float]:
     return [max(centre - margin, 0.0), min(centre + margin, 1.0)]
 
 
-def _accuracy(predictions: Sequence[Prediction]) -> Results:
+def accuracy_of(predictions: Sequence[Utterance]) -> float:
+    return sum(row.label == row.reference for row in predictions) / len(predictions)
+
+
+def _accuracy(predictions: Sequence[Utterance]) -> Results:
     is_hit = [row.label == row.reference for row in predictions]
     low, high = wilson_interval(sum(is_hit), len(predictions))
     units = bootstrap.Units.of(predictions)
@@ -146,7 +160,7 @@ def _accuracy(predictions: Sequence[Prediction]) -> Results:
         counts = units.add_up(np.array([[(hit, 1)] for hit in is_hit], np.float64))
         unit_low, unit_high = bootstrap.interval(bootstrap.resample(counts))
         low, high = min(low, unit_low), max(high, unit_high)
-    accuracy = sum(is_hit) / len(predictions)
+    accuracy = accuracy_of(predictions)
     return {"utterances": len(predictions), "accuracy": accuracy, "accuracy_interval": [low, high]}
 
 
@@ -158,7 +172,7 @@ def _class_rates(hits: Weights, references: Weights, predicted: Weights) -> dict
     }
 
 
-def _detection_costs(predictions: Sequence[Prediction]) -> Weights | None:
+def _detection_costs(predictions: Sequence[Utterance]) -> Weights | None:
     """Return each clip's part in Cavg: a miss of its own class, and the share of the others that it sets off.
 
     A class is accepted where its probability is over the mean of the others'.
@@ -177,14 +191,14 @@ def _detection_costs(predictions: Sequence[Prediction]) -> Weights | None:
     return np.array(costs)
 
 
-def _value_of(column: str, row: Prediction) -> str:
-    return row.groups.get(column, "")
-
-
-def _length_group(row: Prediction) -> str:
-    if row.seconds is None:
-        return ""
-    short, medium, long = _LENGTH_GROUPS
-    if row.seconds < 5:
-        return short
-    return medium if row.seconds <= 20 else long
+def _confusion_matrix(labels: list[str], counts: list[list[int]]) -> Results:
+    """Return the rows of the classes with the most errors. A cell has its count and its share of the row."""
+    matrix = np.array(counts)
+    errors = matrix.sum(axis=0) + matrix.sum(axis=1) - 2 * matrix.diagonal()
+    shown = sorted(np.argsort(-errors, kind="stable")[:_CLASSES_SHOWN].tolist())
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    rows = [
+        (labels[row], [(counts[row][column], float(shares[row, column]), row == column) for column in shown])
+        for row in shown
+    ]
+    return {"labels": [labels[number] for number in shown], "rows": rows}

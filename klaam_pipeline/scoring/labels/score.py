@@ -5,10 +5,11 @@ from pathlib import Path
 
 from klaam_pipeline.corpora.named.adi5 import DIALECT_BY_NUMBER
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.scoring.groups import further_columns, groups_from_cells
-from klaam_pipeline.scoring.labels.files import Labelled, read_class_names, read_labels
-from klaam_pipeline.scoring.labels.metrics import MAX_CLASSES, LabelScores, Prediction, Results
+from klaam_pipeline.scoring.labels.files import read_class_names, read_labels
+from klaam_pipeline.scoring.labels.metrics import MAX_CLASSES, LabelScores
 from klaam_pipeline.scoring.pairing import with_reference_ids
+from klaam_pipeline.scoring.transcripts import Line
+from klaam_pipeline.scoring.utterances import Results, Utterance, further_columns, groups_from_cells
 from klaam_pipeline.segment import group_name
 
 
@@ -21,7 +22,7 @@ def score_label_lists(hypotheses: Sequence[object], references: Sequence[object]
             f"there are {len(hypotheses)} hypotheses and {len(references)} references; give equally many"
         )
     predictions = [
-        Prediction(id=str(number), label=group_name(label), reference=group_name(reference))
+        Utterance(id=str(number), text=group_name(label), references=(group_name(reference),))
         for number, (label, reference) in enumerate(zip(hypotheses, references, strict=True))
     ]
     return _results(predictions, "the lists")
@@ -70,7 +71,7 @@ def score_label_files(
     }
 
 
-def _results(predictions: list[Prediction], where: object) -> Results:
+def _results(predictions: list[Utterance], where: object) -> Results:
     classes = {row.reference for row in predictions} | {row.label for row in predictions}
     if len(classes) > MAX_CLASSES:
         raise InputError(
@@ -80,11 +81,11 @@ def _results(predictions: list[Prediction], where: object) -> Results:
 
 
 def _shared_names(
-    hypothesis: Path, hypotheses: Collection[Labelled], reference: Path, references: Collection[Labelled]
+    hypothesis: Path, hypotheses: Collection[Line], reference: Path, references: Collection[Line]
 ) -> dict[str, str]:
     """Return the dialects of ADI-5's numbers, if one side has those. Refuse unlike labels."""
-    predicted = {label for clip in hypotheses for label in clip.probabilities or [clip.label]}
-    right = {clip.label for clip in references}
+    predicted = {label for clip in hypotheses for label in clip.probabilities or [clip.text]}
+    right = {clip.text for clip in references}
     if not predicted.isdisjoint(right):
         return {}
     if (predicted | right) <= {*DIALECT_BY_NUMBER, *DIALECT_BY_NUMBER.values()}:
@@ -97,18 +98,18 @@ def _shared_names(
 
 
 def _pair(
-    hypothesis: Labelled | None, reference: Labelled, names: dict[str, str], groups: dict[str, str]
-) -> Prediction:
+    hypothesis: Line | None, reference: Line, names: dict[str, str], groups: dict[str, str]
+) -> Utterance:
     probabilities = hypothesis.probabilities if hypothesis else None
-    return Prediction(
+    return Utterance(
         id=reference.id,
-        label=names.get(hypothesis.label, hypothesis.label) if hypothesis else None,
-        reference=names.get(reference.label, reference.label),
+        text=names.get(hypothesis.text, hypothesis.text) if hypothesis else "",
+        references=(names.get(reference.text, reference.text),),
         probabilities=probabilities
         and {names.get(label, label): value for label, value in probabilities.items()},
         corpus=reference.corpus,
         speaker=reference.speaker,
-        recording=reference.recording,
+        recording=reference.source,
         seconds=reference.seconds or (hypothesis.seconds if hypothesis else None),
         groups=groups,
     )

@@ -1,67 +1,27 @@
 """Compare a command with the run that it would resume, and describe what has changed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.settings import OnResume, setting_fields
+from klaam_pipeline.config.training_arguments import ARGUMENTS_IGNORED_ON_RESUME, ARGUMENTS_REFUSED_ON_RESUME
+from klaam_pipeline.data.targets import TargetKind, target_kind
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
 from klaam_pipeline.training.checkpoints.run_settings import CorpusRecord, RunSettings, written_values
 from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
+
+def _keys_that_are(rule: OnResume) -> frozenset[str]:
+    return frozenset(key.name for key in setting_fields(Recipe) if key.metadata["on_resume"] is rule)
+
+
 # A key that is in neither set may change, if resume_from_checkpoint confirms it.
-# fmt: off
-IGNORED_ON_RESUME = frozenset({
-    # These count only through the clips, sounds and batches that they select, which are compared instead.
-    *(field.name for field in fields(Recipe) if field.name.startswith("dataset_")),
-    "train_split_name", "eval_split_name", "data_root", "noise_dir", "reverb_dir", "where", "balance_by",
-    "batch_seconds", "gradient_accumulation_steps", "max_hours", "streaming", "vocabulary_file", "auto_dev",
-    "probabilities",
-    # Folders.
-    "output_dir", "overwrite", "overwrite_output_dir", "cache_dir", "resume_from_checkpoint",
-    # The machine, and how its memory and cores are used.
-    "use_cpu", "local_rank", "mixed_precision", "preprocessing_num_workers", "torch_empty_cache_steps",
-    "activation_checkpointing", "activation_checkpointing_kwargs",
-    "gradient_checkpointing", "gradient_checkpointing_kwargs",
-    "dataloader_drop_last", "dataloader_in_order", "dataloader_multiprocessing_context",
-    "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_pin_memory",
-    "dataloader_prefetch_factor",
-    "ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters",
-    "ddp_static_graph", "ddp_timeout",
-    # Logging.
-    "logging_first_step", "logging_nan_inf_filter", "logging_steps", "logging_strategy",
-    "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "debug",
-    "include_num_input_tokens_seen", "skip_memory_metrics", "report_to", "run_name", "project",
-    "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id",
-    # Evaluating.
-    "do_eval", "eval_accumulation_steps", "eval_delay", "eval_do_concat_batches", "eval_on_start",
-    "eval_steps", "eval_strategy", "eval_use_gather_object", "per_device_eval_batch_size", "group_by",
-    # The language model, which is built after the last step.
-    "build_lm", "lm_text",
-    # Saving and pushing.
-    "save_on_each_node", "save_only_model", "save_steps", "save_strategy", "save_total_limit",
-    "average_checkpoints", "restore_callback_states_from_checkpoint",
-    "push_to_hub", "hub_always_push", "hub_model_id", "hub_private_repo", "hub_revision", "hub_strategy",
-    # Only the parts of Trainer that we replace read these.
-    "batch_eval_metrics", "include_for_metrics", "label_names", "length_column_name",
-    "prediction_loss_only", "remove_unused_columns", "train_sampling_strategy", "use_cache",
-})
-MUST_MATCH = frozenset({
-    # The order of the data.
-    "seed", "data_seed", "mix_by", "temperature", "group_by_length", "per_device_train_batch_size",
-    "speed_perturbation", "crop_seconds", "stream_cache_gb", "join_share", "weight_by_speakers",
-    # The model's shape, and which of its weights are trained.
-    "model_name_or_path", "target_lang", "num_hidden_layers", "freeze_feature_encoder", "freeze_layers",
-    "adapters_only", "adapter_attn_dim", "add_adapter", "output_hidden_size", "num_adapter_layers",
-    "adapter_kernel_size", "adapter_stride", "task", "label_column",
-    # The stored optimiser and scheduler.
-    "optim", "optim_args", "optim_target_modules", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay",
-    "lr_scheduler_type", "lr_scheduler_kwargs", "adapter_steps",
-    # What the stored scores mean.
-    "normalization", "protocol", "metric_for_best_model", "greater_is_better",
-})
-# fmt: on
+IGNORED_ON_RESUME = _keys_that_are(OnResume.IGNORED) | ARGUMENTS_IGNORED_ON_RESUME | {"dataset_options"}
+MUST_MATCH = _keys_that_are(OnResume.REFUSED) | ARGUMENTS_REFUSED_ON_RESUME
 _PRECISION_KEYS = frozenset({"dtype", "bf16", "fp16"})
 _SCHEDULERS_THAT_STORE_THE_RATE = ("reduce_lr_on_plateau", "greedy")
 
@@ -94,7 +54,7 @@ def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Cha
 
     forbidden = [phrase for key, phrase in changed.items() if key in must_match]
     forbidden += _vocabulary_changes(
-        earlier.vocabulary, _wanted_vocabulary(current, recipe), recipe.classifies
+        earlier.vocabulary, _wanted_vocabulary(current, recipe), target_kind(recipe)
     )
     forbidden += _change(
         "ranks x gradient_accumulation_steps", earlier.batches_per_step, current.batches_per_step
@@ -159,10 +119,8 @@ def _with_corrected_scored_text(earlier: RunSettings, current: RunSettings) -> l
 
 def _wanted_vocabulary(current: RunSettings, recipe: Recipe) -> list[str]:
     """Return the vocabulary with the characters of vocabulary_file, which a kept vocabulary may lack."""
-    if recipe.classifies:
-        return current.vocabulary
-    listed = set("".join(read_vocabulary_file(recipe)))
-    return current.vocabulary + sorted(listed.difference(current.vocabulary, " "))
+    needed = chain.from_iterable(map(target_kind(recipe).outputs_for, read_vocabulary_file(recipe)))
+    return current.vocabulary + sorted(set(needed).difference(current.vocabulary))
 
 
 def _changed_values(earlier: dict[str, Any], current: dict[str, Any], recipe: Recipe) -> dict[str, str]:
@@ -183,13 +141,12 @@ def _changed_values(earlier: dict[str, Any], current: dict[str, Any], recipe: Re
     return changed
 
 
-def _vocabulary_changes(earlier: list[str], current: list[str], classifies: bool) -> Iterator[str]:
+def _vocabulary_changes(earlier: list[str], current: list[str], kind: TargetKind) -> Iterator[str]:
     if earlier != current:
-        separator = ", " if classifies else ""
+        separator = ", " if kind.are_classes else ""
         gained = separator.join(token for token in current if token not in earlier)
         lost = separator.join(token for token in earlier if token not in current)
-        subject = "the list of labels" if classifies else "the vocabulary"
-        yield f"{subject} gains {gained or 'nothing'} and loses {lost or 'nothing'}"
+        yield f"{kind.outputs_name} gains {gained or 'nothing'} and loses {lost or 'nothing'}"
 
 
 def _corpus_changes(role: str, earlier: list[CorpusRecord], current: list[CorpusRecord]) -> Iterator[str]:

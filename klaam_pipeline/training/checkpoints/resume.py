@@ -104,7 +104,7 @@ def _recorded_folders(folder: Path) -> list[Path]:
 
 def kept_vocabulary(earlier: RunSettings | None) -> list[str] | None:
     """Return the vocabulary that a resumed run keeps, if other text rules than today's may have built it."""
-    if earlier is None or earlier.values.get("task") == "classification":
+    if earlier is None:
         return None
     has_older_rules = earlier.rules_version < RULES_VERSION
     # After its first resume, a run's record has today's version, and still the old vocabulary.

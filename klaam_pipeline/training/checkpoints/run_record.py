@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from klaam_pipeline.run_layout import RECORD_NAME
-from klaam_pipeline.sampling.streamed import Bookmark
+from klaam_pipeline.sampling.schedule import Bookmark
 from klaam_pipeline.storage.atomic import write_json
 from klaam_pipeline.storage.records import read_record, reporting_damage
 from klaam_pipeline.training.checkpoints.migration import migrate_version_1, migrate_version_2

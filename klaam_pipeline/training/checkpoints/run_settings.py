@@ -1,26 +1,17 @@
 """The settings and data that a run was started with, as klaam_run.json stores them."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from transformers import TrainingArguments
 
 from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.selection import text_edits
-from klaam_pipeline.data.streaming.clips import StreamedClips
-from klaam_pipeline.data.streaming.shards import digest_shards
-from klaam_pipeline.data.texts import iterate
-from klaam_pipeline.storage.fingerprints import digest_bytes
-from klaam_pipeline.text.corrections import RULES_VERSION, is_affected
+from klaam_pipeline.data.targets import target_kind
+from klaam_pipeline.text.corrections import RULES_VERSION
 from klaam_pipeline.training.loader.augmentation import Augmentation
 from klaam_pipeline.training.runtime import fsdp
 
@@ -153,61 +144,13 @@ def _record_corpora(
         if key not in corrections:
             # The whole table, since a correction may be the reason that a clip is now left out.
             table = corpus.all_columns if corpus.known_columns is None else corpus.known_columns
-            corrections[key] = _find_newest_correction(table, text_columns, recipe)
-        corrected_in = max(corrections[key], _RESELECTED_IN if corpus.is_reselected else 0)
-        records.append(replace(_record_corpus(corpus, corrected_in), is_reselected=corpus.is_reselected))
-    return records
-
-
-def _find_newest_correction(table: pa.Table, text_columns: list[str], recipe: Recipe) -> int:
-    """Return the newest version of the text rules that may have changed any of these texts, or 0."""
-    if recipe.classifies:
-        return 0
-    edits = text_edits(recipe)
-    columns = [table[name] for name in text_columns if name in table.column_names]
-    columns = [pc.list_flatten(column) if pa.types.is_nested(column.type) else column for column in columns]
-    for version in range(RULES_VERSION, 1, -1):
-        texts = filter(None, chain.from_iterable(map(iterate, columns)))
-        if any(is_affected(edits.replace(text), recipe.normalization, version - 1) for text in texts):
-            return version
-    return 0
-
-
-def _record_corpus(corpus: ClipSet, corrected_in: int) -> CorpusRecord:
-    probability = corpus.probability if corpus.share is None else corpus.share
-    if isinstance(corpus, StreamedClips):
-        numbers = corpus.unmeasured.blocks if corpus.unmeasured else corpus.blocks
-        blocks = [corpus.shards.store.blocks[number] for number in numbers]
-        return CorpusRecord(
+            corrections[key] = target_kind(recipe).newest_correction(table, text_columns)
+        record = CorpusRecord(
             name=corpus.name,
-            probability=probability,
-            clips=_hash_each(corpus.values("id")),
-            transcripts=_hash_each(corpus.known_targets),
-            audio=_hash_each(
-                [_hash(corpus.seconds.tobytes()), *(f"{block.shard.name} {block.size}" for block in blocks)]
-            ),
-            shards=_hash_each(digest_shards((block.shard for block in blocks), corpus.scratch)),
-            corrected_in=corrected_in,
+            probability=corpus.probability if corpus.share is None else corpus.share,
+            corrected_in=max(corrections[key], _RESELECTED_IN if corpus.is_reselected else 0),
+            is_reselected=corpus.is_reselected,
+            **corpus.hashes(),
         )
-    # The size of a FLAC file follows its sound, and is known without reading it.
-    audio = corpus.clips.data.column("audio")
-    flac_sizes = [pc.binary_length(chunk.field("bytes")).to_numpy() for chunk in audio.chunks]
-    return CorpusRecord(
-        name=corpus.name,
-        probability=probability,
-        clips=_hash(json.dumps(corpus.column("id")).encode()),
-        transcripts=_hash(json.dumps(corpus.targets).encode()),
-        audio=_hash(np.concatenate([corpus.seconds, *flac_sizes]).astype("<f8").tobytes()),
-        corrected_in=corrected_in,
-    )
-
-
-def _hash_each(texts: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for text in texts:
-        digest.update(f"{text}\0".encode())
-    return digest.hexdigest()[:16]
-
-
-def _hash(content: bytes) -> str:
-    return digest_bytes(content)[:16]
+        records.append(record)
+    return records

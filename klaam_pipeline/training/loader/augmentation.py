@@ -11,7 +11,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.recipe import AugmentationSettings, Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.storage.cache import cache_folder
@@ -29,7 +29,7 @@ _MU_LAW_LEVELS = 256
 class Augmentation:
     """The waveform augmentations that a recipe asks for."""
 
-    recipe: Recipe
+    settings: AugmentationSettings
     noises: NoiseBank | None = None
     rooms: NoiseBank | None = None  # impulse responses
 
@@ -45,22 +45,22 @@ class Augmentation:
 
     def __call__(self, clip: Samples, speed: float, rng: Generator) -> Samples:
         """Return the clip at `speed`, with each other augmentation applied at its probability."""
-        recipe = self.recipe
+        settings = self.settings
         clip = change_speed(clip, speed)
-        if self.rooms and rng.random() < recipe.reverb_prob:
+        if self.rooms and rng.random() < settings.reverb_prob:
             room = int(rng.integers(len(self.rooms.lengths)))
             clip = reverberate(clip, self.rooms.read(room))
-        if self.noises and rng.random() < recipe.noise_prob:
+        if self.noises and rng.random() < settings.noise_prob:
             noise = _draw_noise(self.noises, len(clip), rng)
-            snr_db = rng.uniform(recipe.noise_min_snr_db, recipe.noise_max_snr_db)
+            snr_db = rng.uniform(settings.noise_min_snr_db, settings.noise_max_snr_db)
             clip = add_noise(clip, noise, snr_db)
-        if recipe.telephone_prob and rng.random() < recipe.telephone_prob:
+        if settings.telephone_prob and rng.random() < settings.telephone_prob:
             clip = through_telephone(clip)
         return clip
 
     def draw_gain(self, rng: Generator) -> float:
         """Return an amplitude factor that is uniform in decibels, within `gain_db` either way."""
-        return 10 ** (rng.uniform(-1, 1) * self.recipe.gain_db / 20)
+        return 10 ** (rng.uniform(-1, 1) * self.settings.gain_db / 20)
 
 
 def check_gain(recipe: Recipe, featurizer: Featurizer) -> None:

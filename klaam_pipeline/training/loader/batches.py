@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -11,23 +11,20 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from klaam_pipeline import audio
-from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.data_settings import BatchSettings
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.filters import LeftOut
-from klaam_pipeline.data.joining import max_joined_seconds
+from klaam_pipeline.data.joining import joins_clips, max_joined_seconds
+from klaam_pipeline.data.left_out import LeftOut
 from klaam_pipeline.data.plan import AnySchedule
-from klaam_pipeline.data.streaming.clips import StreamedClips
-from klaam_pipeline.data.streaming.windows import measured_place
-from klaam_pipeline.modeling.masking import masks_time
+from klaam_pipeline.data.readers import ClipReader, Example
+from klaam_pipeline.modeling.features import masks_time
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
-from klaam_pipeline.sampling.schedule import PlannedBatch
-from klaam_pipeline.sampling.streamed import Bookmark, StreamedBatch, StreamedSchedule
+from klaam_pipeline.sampling.schedule import NO_BLOCK, Bookmark, PlannedBatch
 from klaam_pipeline.sampling.windows import count_windows
 from klaam_pipeline.training.loader.augmentation import Augmentation, draw_time_mask
 from klaam_pipeline.training.loader.collator import Batch, Collator
 from klaam_pipeline.training.loader.fetch_ahead import Stores, fetching_ahead
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
-from klaam_pipeline.training.loader.readers import Example, PreparedReader, StreamReader
 
 # A rank with no clips still takes part in the step, with this much silence that counts for nothing.
 _PLACEHOLDER_SAMPLES = audio.SAMPLE_RATE
@@ -40,11 +37,12 @@ class Contents:
 
     number: int  # of the batch in the schedule
     rows: Rows
+    ids: list[str]  # of joined clips, the first one's
     clips: NDArray[np.int64]  # how many each row has, which is more than one where they are joined
     corpora: Rows  # the number of each clip's corpus
     seconds: Lengths  # after speed perturbation
-    labels: NDArray[np.int64]  # how many each clip has
-    unalignable: NDArray[np.bool_]  # whether a clip has too few frames for its labels
+    tokens: NDArray[np.int64]  # how many terms each clip's loss has
+    unalignable: NDArray[np.bool_]  # whether a clip has too few frames for its tokens
     rejected: Sequence[LeftOut] = ()  # streamed clips that were planned, and are not among `rows`
     bookmark: Bookmark | None = None  # of a run that streams
 
@@ -67,18 +65,13 @@ class Batches(Dataset[Batch]):
         augmentation: Augmentation | None = None,
         seed: int = 0,
         cache: CachedFrames | None = None,
-        recipe: Recipe | None = None,
+        settings: BatchSettings | None = None,
         cached_layers: Callable[[int], int] | None = None,
     ) -> None:
         self.names = [corpus.name for corpus in corpora]
         self.collate = collate
-        self._readers = [
-            StreamReader(corpus, recipe)
-            if recipe and isinstance(corpus, StreamedClips)
-            else PreparedReader(corpus)
-            for corpus in corpora
-        ]
-        self.stores = [reader.store if isinstance(reader, StreamReader) else None for reader in self._readers]
+        self._readers = [corpus.reader() for corpus in corpora]
+        self.stores = [reader.store for reader in self._readers]
         self._first_rows = np.cumsum([0, *(len(corpus.seconds) for corpus in corpora)])
         if cache:  # it has a row for each window
             self._targets = np.array(
@@ -94,20 +87,18 @@ class Batches(Dataset[Batch]):
         self._cache = cache
         self._cached_layers = cached_layers
         # Where a run streams, its corpora's clips have not been joined already.
-        self._recipe_to_join_by = (
-            recipe if recipe and recipe.join_share and any(self.stores) and not recipe.classifies else None
-        )
+        self._join_settings = settings if settings and joins_clips(settings) and any(self.stores) else None
         self._masks_time = masks_time(collate.featurizer.config)
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
 
-    def ids(self, rows: Rows) -> list[str]:
-        """Return the clip id of each row."""
+    def ids(self, planned: PlannedBatch) -> list[str]:
+        """Return the id of each clip."""
         ids: dict[int, str] = {}
-        for reader, places, own_rows in self._by_corpus(rows):
-            ids |= zip(places, reader.ids(own_rows), strict=True)
-        return [ids[place] for place in range(len(rows))]
+        for reader, places, rows, blocks in self._by_corpus(planned):
+            ids |= zip(places, reader.ids(rows, blocks), strict=True)
+        return [ids[place] for place in range(len(planned.rows))]
 
     def __getitem__(self, planned: PlannedBatch) -> Batch:
         rngs = [
@@ -115,18 +106,20 @@ class Batches(Dataset[Batch]):
             for index in range(len(planned.rows))
         ]
         rejected: list[LeftOut] = []
+        corpora = self._corpus_numbers(planned)
+        kept = list(range(len(planned.rows)))
         layers = self._cached_layers(planned.number) if self._cached_layers else 0
         if self._cache and layers:
             batch, samples = self._from_cache(planned, rngs, self._cache, layers)
             clips = self._clip_counts[planned.rows]
+            ids = self.ids(planned)
         else:
             with _one_thread():
                 examples, rejected = self._read(planned, rngs)
-                if self._recipe_to_join_by:
-                    corpora = self._corpus_numbers(planned.rows)
-                    examples = _join_in_pairs(examples, corpora, self._recipe_to_join_by, rngs)
+                if self._join_settings:
+                    examples = _join_in_pairs(examples, corpora, self._join_settings, rngs)
                 kept = sorted(examples)
-                planned = replace(planned, rows=planned.rows[kept], speeds=planned.speeds[kept])
+                ids = [examples[place].id for place in kept]
                 rngs = [rngs[place] for place in kept]
                 batch, samples = self._from_audio([examples[place] for place in kept])
                 clips = np.array([examples[place].clips for place in kept], np.int64)
@@ -134,31 +127,31 @@ class Batches(Dataset[Batch]):
             self._augment_features(batch, samples, rngs, self._augmentation)
         batch["contents"] = Contents(
             number=planned.number,
-            rows=planned.rows,
+            rows=planned.rows[kept],
+            ids=ids,
             clips=clips,
-            corpora=self._corpus_numbers(planned.rows),
+            corpora=corpora[kept],
             seconds=samples / audio.SAMPLE_RATE,
-            labels=np.array(batch["token_counts"][: len(rngs)], np.int64),
+            tokens=np.array(batch["token_counts"][: len(rngs)], np.int64),
             unalignable=np.array(batch["unalignable"][: len(rngs)], bool),
             rejected=rejected,
-            bookmark=planned.bookmark if isinstance(planned, StreamedBatch) else None,
+            bookmark=planned.bookmark,
         )
         return batch
 
-    def _corpus_numbers(self, rows: Rows) -> Rows:
-        numbers = self._first_rows.searchsorted(rows, "right") - 1
-        for place, measured in enumerate(map(measured_place, rows.tolist())):
-            if measured:
-                numbers[place] = measured[0]
-        return numbers
+    def _corpus_numbers(self, planned: PlannedBatch) -> Rows:
+        if planned.corpora is None:
+            return self._first_rows.searchsorted(planned.rows, "right") - 1
+        return planned.corpora
 
-    def _by_corpus(self, rows: Rows) -> Iterator[tuple[PreparedReader | StreamReader, list[int], Rows]]:
-        """Yield each corpus's reader, with the places of its clips in `rows` and its own numbers for them."""
-        numbers = self._corpus_numbers(rows)
-        own_rows = np.where(rows < len(self), rows - self._first_rows[numbers], rows)
+    def _by_corpus(self, planned: PlannedBatch) -> Iterator[tuple[ClipReader, list[int], Rows, Rows]]:
+        """Yield each corpus's reader, with the places of its clips in the batch, their rows and blocks."""
+        numbers = self._corpus_numbers(planned)
+        blocks = np.full_like(planned.rows, NO_BLOCK) if planned.blocks is None else planned.blocks
+        rows = np.where(blocks == NO_BLOCK, planned.rows - self._first_rows[numbers], planned.rows)
         for number in np.unique(numbers):
             places = np.flatnonzero(numbers == number)
-            yield self._readers[number], places.tolist(), own_rows[places]
+            yield self._readers[number], places.tolist(), rows[places], blocks[places]
 
     def _read(
         self, planned: PlannedBatch, rngs: list[np.random.Generator]
@@ -166,8 +159,8 @@ class Batches(Dataset[Batch]):
         """Return the clips that can be read, augmented and by their place in the batch, and the others."""
         examples = {}
         rejected = []
-        for reader, places, own_rows in self._by_corpus(planned.rows):
-            results = reader.read(own_rows, [rngs[place] for place in places])
+        for reader, places, rows, blocks in self._by_corpus(planned):
+            results = reader.read(rows, blocks, [rngs[place] for place in places])
             for place, result in zip(places, results, strict=True):
                 if isinstance(result, LeftOut):
                     rejected.append(result)
@@ -212,7 +205,7 @@ class Batches(Dataset[Batch]):
     ) -> None:
         """Apply the gain to `batch` in place, and add its SpecAugment time mask."""
         featurizer = self.collate.featurizer
-        if augmentation.recipe.gain_db:
+        if augmentation.settings.gain_db:
             # After the extractor, whose normalisation would undo it.
             for index, rng in enumerate(rngs):
                 batch["features"][index] *= augmentation.draw_gain(rng)
@@ -226,7 +219,7 @@ class Batches(Dataset[Batch]):
 
 
 def _join_in_pairs(
-    examples: dict[int, Example], corpora: Rows, recipe: Recipe, rngs: list[np.random.Generator]
+    examples: dict[int, Example], corpora: Rows, settings: BatchSettings, rngs: list[np.random.Generator]
 ) -> dict[int, Example]:
     """Join a batch's clips two by two, in some of the batches. Each pair takes its first clip's place.
 
@@ -234,14 +227,18 @@ def _join_in_pairs(
     """
     places = sorted(examples, key=lambda place: corpora[place])
     # Half the batches have an even number of clips, and half of their clips follow another.
-    if not places or len(places) % 2 or rngs[0].random() >= 4 * recipe.join_share:
+    if not places or len(places) % 2 or rngs[0].random() >= 4 * settings.join_share:
         return examples
     pairs = {}
     for first, second in zip(places[::2], places[1::2], strict=True):
         samples = np.concatenate([examples[first].samples, examples[second].samples])
-        if corpora[first] != corpora[second] or len(samples) > max_joined_seconds(recipe) * audio.SAMPLE_RATE:
+        if (
+            corpora[first] != corpora[second]
+            or len(samples) > max_joined_seconds(settings) * audio.SAMPLE_RATE
+        ):
             return examples
-        pairs[first] = Example(samples, f"{examples[first].target} {examples[second].target}", clips=2)
+        target = f"{examples[first].target} {examples[second].target}"
+        pairs[first] = Example(examples[first].id, samples, target, clips=2)
     return pairs
 
 
@@ -272,8 +269,5 @@ class RankShare:
 
     def __iter__(self) -> Iterator[PlannedBatch]:
         first_batch = self.first_step * self.schedule.batching.step_batches + self.rank
-        if isinstance(self.schedule, StreamedSchedule):
-            skipped = first_batch - (self.bookmark.number if self.bookmark else 0)
-            batches = islice(self.schedule.batches(self.bookmark), skipped, None, self.world_size)
-            return fetching_ahead(batches, self.stores)
-        return islice(self.schedule, first_batch, None, self.world_size)
+        batches = islice(self.schedule.batches(first_batch, self.bookmark), 0, None, self.world_size)
+        return fetching_ahead(batches, self.stores) if any(self.stores) else batches

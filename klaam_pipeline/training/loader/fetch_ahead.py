@@ -20,7 +20,7 @@ from klaam_pipeline.data.streaming.blocks import BlockStore
 from klaam_pipeline.data.streaming.corpus import FETCH_THREADS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.sampling.bucketing import Rows
-from klaam_pipeline.sampling.streamed import StreamedBatch
+from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.loader.workers import START_METHOD, hiding_main_script
 
 _POLL_SECONDS = 0.2
@@ -30,7 +30,7 @@ Stores = Sequence[BlockStore | None]  # for each corpus; a prepared one has none
 Jobs = deque[tuple[BlockStore, int]]
 
 
-def fetching_ahead(batches: Iterable[StreamedBatch], stores: Stores) -> Iterator[StreamedBatch]:
+def fetching_ahead(batches: Iterable[PlannedBatch], stores: Stores) -> Iterator[PlannedBatch]:
     """Yield the batches, while the cache is filled with the blocks that they want."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     context: Any = multiprocessing.get_context(START_METHOD)

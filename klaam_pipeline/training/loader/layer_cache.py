@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from klaam_pipeline import audio, terminal
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.readers import StoredAudio
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.inference.read_ahead import read_ahead
 from klaam_pipeline.modeling.devices import (
@@ -34,7 +35,6 @@ from klaam_pipeline.modeling.precision import computing_in, dtype_name, rounded_
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Rows
 from klaam_pipeline.storage import disk_space, locks
 from klaam_pipeline.storage.cache import InUse, is_intact, is_sealed, seal
-from klaam_pipeline.training.loader.readers import StoredAudio
 from klaam_pipeline.training.tensor_files import write_tensors
 
 logger = logging.getLogger(__name__)

@@ -16,13 +16,13 @@ from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device
 from klaam_pipeline.modeling.families import parts_of
-from klaam_pipeline.modeling.masking import masks_time
+from klaam_pipeline.modeling.features import masks_time
 from klaam_pipeline.modeling.precision import computing_in
 from klaam_pipeline.sampling.bucketing import Lengths
 from klaam_pipeline.training.loader.collator import Batch
 from klaam_pipeline.training.precision import training_dtype
 from klaam_pipeline.training.runtime import fsdp, host_memory
-from klaam_pipeline.training.tasks.task import Task
+from klaam_pipeline.training.tasks.task import Pass, Task
 
 _UNMEASURED_CLIPS = 10_000
 _HOST_OVERHEAD = 1.25  # the allocator's, over the bytes of live tensors
@@ -152,18 +152,17 @@ class MemoryProbe:
         is_training = workload.is_training
         model = self._model.train(is_training)
         batch = to_device(self._make_batch(workload, clips, seconds), self.device)
-        time_mask = None
         if is_training and masks_time(model.config):
-            time_mask = self._collate.featurizer.blank_time_mask(batch["features"])
+            batch["time_mask"] = self._collate.featurizer.blank_time_mask(batch["features"])
         dtype = training_dtype(self._args) if is_training else torch.float32  # as the last evaluation is
         with torch.set_grad_enabled(is_training), computing_in(dtype, self.device):
-            logits = model(batch["features"], batch["lengths"], time_mask, first_layer=batch["first_layer"])
+            logits = self._task.logits(model, batch, Pass())
             losses = self._task.losses(logits, batch)
         if is_training:
             losses.sum().backward()
 
     def _make_batch(self, workload: Workload, clips: int, seconds: float) -> Batch:
-        """Return a batch of noise with the longest labels that its frames can hold."""
+        """Return a batch of noise with the longest targets that its frames can hold."""
         longest = round(seconds * SAMPLE_RATE)
         frames = int(self._collate.featurizer.count_frames(longest))
         sample_counts = [longest] * clips

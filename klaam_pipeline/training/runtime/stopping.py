@@ -16,7 +16,7 @@ class Interrupted(Exception):
 class GracefulStop(TrainerCallback):
     """Turns a stop request into a checkpoint, and then raises Interrupted. It must be the last callback.
 
-    A signal may reach one rank only. The trainer tells the others along with each step's label count, and
+    A signal may reach one rank only. The trainer tells the others along with each step's token count, and
     sets `agreed` from the answer, so that agreeing costs no further wait for the device.
     """
 

@@ -1,7 +1,6 @@
 """Giving a whole clip one label, such as its dialect."""
 
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +11,22 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from klaam_pipeline import terminal
+from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.tasks import DEFAULT_CROP_SECONDS
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.label_files import predictions_of, write_label_evaluation
-from klaam_pipeline.evaluation.result_files import describe_unscored
-from klaam_pipeline.modeling.classification.setup import fit_to_labels, load_checkpoint
+from klaam_pipeline.evaluation.result_files import describe_unscored, predictions_of, write_evaluation
+from klaam_pipeline.modeling.classifier import fit_to_labels, load_checkpoint
+from klaam_pipeline.modeling.families import Family
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.sampling.windows import place_windows
-from klaam_pipeline.scoring.labels.metrics import MAX_CLASSES, RATE_NAMES, LabelScores, Prediction
-from klaam_pipeline.scoring.summary import MAX_GROUPS
+from klaam_pipeline.scoring.labels.metrics import LABEL_LENGTHS, MAX_CLASSES, LabelScores, accuracy_of
+from klaam_pipeline.scoring.summary import LABEL_RATE_NAMES, MAX_GROUPS
+from klaam_pipeline.scoring.utterances import Utterance, named_groups
 from klaam_pipeline.segment import NO_GROUP
 from klaam_pipeline.training.loader.collator import Batch, Collator
-from klaam_pipeline.training.tasks.task import Task
+from klaam_pipeline.training.tasks.task import Pass, Task
 from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
 logger = logging.getLogger(__name__)
@@ -61,13 +63,15 @@ class ClassificationResult:
     """
 
     step: int
-    predictions: list[Prediction]
+    predictions: list[Utterance]
     metrics: dict[str, float]
     clips: dict[str, int]
     notes: Sequence[str] = ()
 
     def __str__(self) -> str:
-        rates = [f"{name} {self.metrics[key]:.1%}" for key, name in RATE_NAMES.items() if key in self.metrics]
+        rates = [
+            f"{name} {self.metrics[key]:.1%}" for key, name in LABEL_RATE_NAMES.items() if key in self.metrics
+        ]
         rows = [
             (name, f"{self.metrics[f'{name}_accuracy']:.1%}", f"{count:,}")
             for name, count in self.clips.items()
@@ -80,21 +84,31 @@ class ClassificationResult:
 class Classification(Task):
     """A long clip is cropped in training. Its score is the mean of its windows' logits."""
 
+    name = "classification"
     failure_metric = "error_rate"
+
+    @staticmethod
+    def supports(family: Family) -> bool:
+        return family.has_classifier
 
     def __init__(self, recipe: Recipe) -> None:
         self._listed_labels = read_vocabulary_file(recipe)
-        self._checkpoint = load_checkpoint(recipe)
+        self._checkpoint = load_checkpoint(recipe, recipe.window_seconds or DEFAULT_CROP_SECONDS)
         self.model = self._checkpoint.model
         self.featurizer = Featurizer(self.model.config, self._checkpoint.feature_extractor)
         self._smoothing = recipe.training_arguments.get("label_smoothing_factor", 0.0)
         self._group_by = recipe.group_by or []
+        # A saved classifier records these, so that it is scored as it was in training.
+        self.model.config.klaam_pipeline |= {
+            "label_column": recipe.label_column or DEFAULT_LABEL_COLUMN,
+            "window_seconds": recipe.window_seconds,
+        }
 
     def fit_head(
         self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet], kept: list[str] | None = None
     ) -> list[str]:
         found = {label for corpus in train if corpus.share != 0 for label in corpus.known_targets}
-        self._labels = kept or sorted(found.union(self._listed_labels) - {NO_GROUP})
+        self._labels = sorted(found.union(self._listed_labels) - {NO_GROUP})
         if not 2 <= len(self._labels) <= MAX_CLASSES:
             raise InputError(
                 f"the training clips have {len(self._labels):,} different label(s), such as "
@@ -119,8 +133,8 @@ class Classification(Task):
     def failures(self, logits: Tensor, batch: Batch) -> Tensor:
         return logits.argmax(-1) != batch["labels"]
 
-    def predict(self, logits: Tensor, batch: Batch) -> list[Logits]:
-        return list(logits.float().cpu().numpy())
+    def predict(self, model: nn.Module, batch: Batch, how: Pass) -> list[Logits]:
+        return list(self.logits(model, batch, how).float().cpu().numpy())
 
     def score(
         self, step: int, corpora: Sequence[ClipSet], predictions: Sequence[Logits]
@@ -130,32 +144,22 @@ class Classification(Task):
         label_ids = self.collate.encode([], [clip.reference for clip in clips[: len(logits)]])["labels"]
         loss = nn.functional.cross_entropy(torch.from_numpy(logits), label_ids)
         metrics = {"loss": float(loss), "samples": len(clips), **LabelScores(clips).rates()}
-        counts, hits = self._count_groups(clips)
-        metrics |= {f"{name}_accuracy": hits[name] / count for name, count in counts.items()}
+        groups = {
+            name: [clips[row] for row in rows]
+            for name, rows in named_groups(clips, self._group_by, LABEL_LENGTHS).items()
+        }
+        metrics |= {f"{name}_accuracy": accuracy_of(members) for name, members in groups.items()}
+        counts = {name: len(members) for name, members in groups.items()}
         notes = list(describe_unscored(corpora))
         return ClassificationResult(step=step, predictions=clips, metrics=metrics, clips=counts, notes=notes)
 
     def write_evaluation(
         self, folder: Path, evaluation: ClassificationResult, corpora: Sequence[ClipSet]
     ) -> None:
-        write_label_evaluation(folder, evaluation.predictions, corpora, {})
+        write_evaluation(folder, LabelScores(evaluation.predictions), corpora, {})
 
     def save_preprocessor(self, folder: Path) -> None:
         self.featurizer.extractor.save_pretrained(folder)
-
-    def _count_groups(self, clips: Sequence[Prediction]) -> tuple[dict[str, int], Counter[str]]:
-        """Return the clips of each corpus and then of each group, and how many of them are right."""
-        groups: dict[str, list[Prediction]] = defaultdict(list)
-        for clip in clips:
-            groups[clip.corpus].append(clip)
-        for column in self._group_by:
-            for clip in clips:
-                if value := clip.speaker if column == "speaker" else clip.groups.get(column):
-                    groups[f"{column}/{value}"].append(clip)
-        hits = Counter(
-            name for name, members in groups.items() for clip in members if clip.label == clip.reference
-        )
-        return {name: len(members) for name, members in groups.items()}, hits
 
     def _warn_of_empty_window(self, train: Sequence[ClipSet]) -> None:
         longest = max(corpus.seconds.max() for corpus in train)

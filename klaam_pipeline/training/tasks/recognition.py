@@ -7,29 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, ProcessorMixin
 
+from klaam_pipeline.config.data_settings import TextSettings
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.selection import text_edits
+from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.result_files import describe_unscored, utterances_of, write_evaluation
 from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.inference.alphabet import Alphabet
+from klaam_pipeline.modeling import mms_adapters
 from klaam_pipeline.modeling.ctc.collator import pad_token_ids
 from klaam_pipeline.modeling.ctc.loss import clip_losses
 from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint, save_processor
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, encode, read_token_to_id
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.families import blank_id
+from klaam_pipeline.modeling.families import Family, blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.training.language_model import KeptEmissions, LanguageModelStage
 from klaam_pipeline.training.loader.collator import Batch, Collator
-from klaam_pipeline.training.tasks.task import Evaluation, Task
+from klaam_pipeline.training.tasks.task import Evaluation, Pass, Task
 from klaam_pipeline.training.validation_results import ValidationResult
 from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
@@ -68,7 +70,12 @@ class _DecodedClip:
 class Recognition(Task):
     """The targets are characters, and evaluation decodes greedily."""
 
+    name = "recognition"
     failure_metric = "empty"
+
+    @staticmethod
+    def supports(family: Family) -> bool:
+        return family.has_ctc
 
     def __init__(self, recipe: Recipe) -> None:
         self._listed_texts = read_vocabulary_file(recipe)
@@ -79,6 +86,8 @@ class Recognition(Task):
         self.featurizer = Featurizer(self.model.config, self._checkpoint.feature_extractor)
         self._rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
         self._group_by = recipe.group_by or []
+        self._language = recipe.target_lang or mms_adapters.ARABIC
+        self.model.config.klaam_pipeline |= _text_settings(recipe)
 
     def fit_head(
         self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet], kept: list[str] | None = None
@@ -105,10 +114,11 @@ class Recognition(Task):
     def failures(self, logits: Tensor, batch: Batch) -> Tensor:
         """Mark the clips for which the model emits only blanks."""
         is_valid = upload(valid_frames(batch["frames"], logits.shape[1]), logits.device)
-        emits_label = (logits.argmax(-1) != blank_id(self.model.config)) & is_valid
-        return ~emits_label.any(-1)
+        emits_token = (logits.argmax(-1) != blank_id(self.model.config)) & is_valid
+        return ~emits_token.any(-1)
 
-    def predict(self, logits: Tensor, batch: Batch) -> list[_DecodedClip]:
+    def predict(self, model: nn.Module, batch: Batch, how: Pass) -> list[_DecodedClip]:
+        logits = self.logits(model, batch, how)
         losses = self.losses(logits, batch).tolist()
         best_tokens = logits.argmax(-1).cpu().numpy()
         rows = batch["contents"].rows.tolist()
@@ -129,9 +139,9 @@ class Recognition(Task):
         self._latest_emissions = {
             row: clip.emissions for row, clip in enumerate(predictions) if clip.emissions
         }
-        label_count = sum(len(text) for corpus in corpora for text in corpus.targets)
+        token_count = sum(len(text) for corpus in corpora for text in corpus.targets)
         metrics = {
-            "loss": sum(clip.loss for clip in predictions) / label_count,
+            "loss": sum(clip.loss for clip in predictions) / token_count,
             "zeroed_clips": sum(clip.is_unalignable for clip in predictions),
             "samples": len(predictions),
         }
@@ -153,3 +163,17 @@ class Recognition(Task):
 
     def save_preprocessor(self, folder: Path) -> None:
         save_processor(self.processor, folder)
+
+    def save_final_files(self, folder: Path) -> None:
+        if mms_adapters.has_adapters(self.model.config):
+            mms_adapters.write_adapter(folder, self._language)
+
+
+def _text_settings(settings: TextSettings) -> dict[str, Any]:
+    """Return what a saved model records, so that it is scored on text as it was trained on."""
+    recorded: dict[str, Any] = {"normalization": settings.normalization}
+    if settings.chars_to_ignore:
+        recorded["chars_to_ignore"] = "".join(settings.chars_to_ignore)
+    if settings.replacements:
+        recorded["replacements"] = settings.replacements
+    return recorded

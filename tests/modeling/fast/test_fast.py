@@ -8,7 +8,7 @@ from transformers import AutoModelForCTC, set_seed
 from klaam_pipeline import audio
 from klaam_pipeline.config.training_arguments import other_names
 from klaam_pipeline.modeling.ctc.loss import clip_losses
-from klaam_pipeline.modeling.encoder import ForwardPath, install_forward, set_path
+from klaam_pipeline.modeling.encoder import ForwardPath, frame_head, install_forward, set_path
 from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.fast import encoder, onednn_linear, packed_attention
 from klaam_pipeline.modeling.fast.cpu_dropout import dropout
@@ -66,7 +66,7 @@ def load(folder, path=None, device="cpu", **config):
             if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a fault
                 parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
     if path:
-        install_forward(model)
+        install_forward(model, frame_head)
         set_path(model, path)
     return model.to(device)
 
@@ -146,7 +146,7 @@ def test_base_960h_matches_transformers_on_real_speech(real_data):
     clips = [(clip - clip.mean()) / clip.std() for clip in clips]
     model = AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h").requires_grad_(False)
     expected = [model(clip[None]).logits[0] for clip in clips]
-    install_forward(model)
+    install_forward(model, frame_head)
     set_path(model, ForwardPath.FAST)
     logits = model(torch.nn.utils.rnn.pad_sequence(clips, batch_first=True), [len(clip) for clip in clips])
     assert len(expected) == 2

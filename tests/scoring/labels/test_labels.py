@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from sklearn import metrics as oracle
 
 from klaam_pipeline import ClassificationMetrics, InputError, score
-from klaam_pipeline.scoring.labels.metrics import LabelScores, Prediction, wilson_interval
+from klaam_pipeline.scoring.labels.metrics import LabelScores, wilson_interval
+from klaam_pipeline.scoring.utterances import Utterance
 from tests import miniatures
 from tests.making import write
 
@@ -31,7 +32,9 @@ def test_the_metrics_are_scikit_learns(pairs):
 def test_cavg_counts_misses_and_false_alarms():
     rows = [("a", [0.5, 0.4, 0.1]), ("a", [0.2, 0.7, 0.1]), ("b", [0, 1, 0]), ("c", [0, 0, 1])]
     predictions = [
-        Prediction(id="", label="a", reference=reference, probabilities=dict(zip("abc", values, strict=True)))
+        Utterance(
+            id="", text="a", references=(reference,), probabilities=dict(zip("abc", values, strict=True))
+        )
         for reference, values in rows
     ]
     # a is missed in half of its clips, and b is a false alarm in all of a's and none of c's.

@@ -87,6 +87,7 @@ def kill_while_saving(job, folder):
     job.process.wait()
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_after_sigkill_and_sigterm_to_the_same_weights(
     tiny_recipe, flags, unbroken, tmp_path
 ):
@@ -134,6 +135,7 @@ def test_sigterm_saves_where_nothing_else_would_and_exits_with_0(tiny_recipe, tm
     assert "Traceback" not in job.printed
 
 
+@pytest.mark.slow
 def test_a_rank_whose_launcher_is_killed_saves_and_leaves(tiny_recipe, tmp_path):
     on_any_port = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *on_any_port, "run_recognition.py"]

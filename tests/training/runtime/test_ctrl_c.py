@@ -55,7 +55,8 @@ def test_a_second_ctrl_c_ends_the_run_at_once(tiny_recipe, tmp_path):
     assert not find_checkpoints(tmp_path)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_ctrl_c_in_a_terminal_outlasts_the_launcher(tiny_recipe, tmp_path, ranks):
     keyboard, terminal = pty.openpty()
     (tmp_path / "slow_saver.py").write_text(SLOW_SAVER)

@@ -84,7 +84,8 @@ def train_on_two_machines(tmp_path, *flags):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.slow
 def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     tiny_recipe, flags, one_large_batch, tmp_path, ranks
 ):
@@ -110,10 +111,7 @@ def test_any_number_of_ranks_gives_the_gradient_of_one_large_batch(
     assert results["eval_loss"] == pytest.approx(evaluation.metrics["loss"], rel=1e-5)
 
 
-@pytest.mark.skipif(
-    "KLAAM_TEST_FSDP" not in os.environ,
-    reason="gloo can crash while it gathers the sharded optimiser; set KLAAM_TEST_FSDP to run this",
-)
+@pytest.mark.slow
 def test_fsdp_matches_one_rank_and_resumes_from_a_frozen_start(tiny_recipe, tmp_path):
     model = tiny_model(tmp_path / "model", "xls-r")
     folder = tmp_path / "two"

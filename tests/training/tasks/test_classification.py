@@ -62,6 +62,18 @@ def test_it_learns_and_ranks_by_accuracy(learnt):
     assert stored(learnt / "plan.json")["single_label_share"] == 0
     assert 0 < logs(learnt)[-1]["error_rate"] < 0.5
 
+def test_compare_gives_the_accuracy_of_classifiers(learnt, recipe, cli, tmp_path):
+    untrained = run_recipe(recipe, tmp_path / "untrained", "--max_steps=1", "--learning_rate=0")
+    code, printed, logged = cli("compare", untrained.output_dir, learnt, "--group_by=length", "--json")
+    assert code == 0, logged
+    results = json.loads(printed)
+    before, after = results["groups"]["all"]["accuracy"]
+    assert before["rate"] == untrained.metrics["eval_accuracy"] < 1
+    assert after["rate"] == 1
+    assert after["difference"] == pytest.approx(1 - before["rate"])
+    assert after["interval"][0] > 0
+    assert results["groups"]["length/under 5 s"]["utterances"] == 9
+
 
 def make_model(folder, encoder):
     if encoder == "omniasr":

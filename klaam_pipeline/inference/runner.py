@@ -1,0 +1,136 @@
+"""What every model that is run on audio needs: a device, a precision, batches and a forward pass."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from klaam_pipeline.audio import SAMPLE_RATE, Samples
+from klaam_pipeline.config.options import DecodingOptions
+from klaam_pipeline.errors import InputError
+from klaam_pipeline.modeling import devices, fast_path, precision, pretrained
+from klaam_pipeline.modeling.encoder import HeadFunction, install_forward
+from klaam_pipeline.modeling.families import family_of
+from klaam_pipeline.modeling.features import Featurizer
+from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
+
+_MIN_INPUT_SAMPLES = SAMPLE_RATE // 2  # for an architecture whose shortest input is not known
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """A padded batch, still on the host."""
+
+    arguments: dict[str, Any]  # of the model's forward pass
+    count_frames: Callable[[int], list[int]]  # each clip's frames, from those of the padded batch
+
+
+class ModelRunner:
+    """A checkpoint on its device. A subclass says what its output means.
+
+    In float32, a clip's output does not depend on its batch. In half precision, near ties may.
+
+    Attributes:
+        name: The folder or Hub id.
+    """
+
+    def __init__(self, name: str, options: DecodingOptions) -> None:
+        self.name = name
+        self._device = devices.choose_device(options.device)
+        self.reader_threads = devices.count_reader_threads(self._device)
+        self.dtype = precision.choose_dtype(options.dtype, self._device)
+        self.batch_seconds = options.batch_seconds or devices.inference_batch_seconds(self._device)
+        self._config = pretrained.load_config(name)
+        self._recorded: dict[str, Any] = getattr(self._config, "klaam_pipeline", {})  # by training
+        self._featurizer: Featurizer | None = None  # without one, transformers' forward pass runs, unpadded
+        self._can_pad = False
+
+    def _load(self, auto_class: Any) -> list[str]:
+        """Load the model onto its device, and return the names of the weights that its checkpoint lacks."""
+        model, missing = pretrained.load_model(self.name, self._config, auto_class)
+        with devices.explaining_out_of_memory(
+            self._device, "the model does not fit, so free memory or use another device"
+        ):
+            self._model = self._to_device(model).eval().requires_grad_(False)
+        devices.disable_cudnn_attention()
+        return sorted(key for key in missing if "masked_spec_embed" not in key)  # only SpecAugment uses that
+
+    def _to_device(self, model: PreTrainedModel) -> PreTrainedModel:
+        return model.to(self._device)
+
+    def _load_extractor(self) -> None:
+        self._extractor = pretrained.load_feature_extractor(self.name, self._config)
+        # The length to which every clip is padded, or else 0.
+        self._fixed_samples: int = (
+            self._extractor.n_samples if family_of(self._config).has_fixed_window else 0
+        )
+
+    def _set_up_forward_pass(self, head: HeadFunction | None, use_fast_path: bool | None) -> None:
+        """Install our forward pass with this head. With None, the model keeps transformers' own."""
+        candidates = fast_path.candidate_paths(self._model, self._device, use_fast_path)
+        if head:
+            self._featurizer = Featurizer(self._config, self._extractor)
+            self._can_pad = padding_is_neutral(self._config)
+            install_forward(self._model, head)
+            fast_path.enable_fast_path(self._model, self._featurizer, candidates, self.dtype)
+        elif use_fast_path:
+            raise InputError(
+                f"{self.name}: the fast path does not apply to this architecture; drop fast_path"
+            )
+        precision.round_matrices(self._model, self.dtype)
+
+    def _batches(
+        self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
+    ) -> Iterator[tuple[list[Item], list[Samples]]]:
+        """Yield batches of consecutive items, with their audio."""
+        batch_items: list[Item] = []
+        clips: list[Samples] = []
+        for item in items:
+            clip = audio_of(item)
+            if clips and not self._can_share_batch([*clips, clip]):
+                yield batch_items, clips
+                batch_items = []
+                clips = []
+            batch_items.append(item)
+            clips.append(clip)
+        if clips:
+            yield batch_items, clips
+
+    def _can_share_batch(self, clips: Sequence[Samples]) -> bool:
+        """Return whether the clips fit in `batch_seconds`, with no padding that would change the output."""
+        lengths = [self._fixed_samples or len(clip) for clip in clips]
+        fits = max(lengths) * len(lengths) <= self.batch_seconds * SAMPLE_RATE
+        return fits and (self._can_pad or len(set(lengths)) == 1)
+
+    def _prepare(self, clips: Sequence[Samples]) -> Inputs:
+        sample_counts = [len(clip) for clip in clips]
+        if self._featurizer:
+            features, lengths = self._featurizer(clips)
+            frame_counts = self._featurizer.count_frames(sample_counts).tolist()
+            arguments = {"features": features, "lengths": lengths}
+            return Inputs(arguments=arguments, count_frames=lambda _padded_frames: frame_counts)
+
+        padded = [np.pad(clip, (0, max(_MIN_INPUT_SAMPLES - len(clip), 0))) for clip in clips]
+        arguments = dict(self._extractor(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt"))
+
+        def count_frames(padded_frames: int) -> list[int]:
+            return [padded_frames * samples // len(padded[0]) for samples in sample_counts]
+
+        return Inputs(arguments=arguments, count_frames=count_frames)
+
+    @torch.inference_mode()
+    def _logits(self, inputs: Inputs) -> Tensor:
+        """Start the forward pass, without waiting for the device."""
+        with self._explaining_out_of_memory(), precision.computing_in(self.dtype, self._device):
+            output = self._model(**devices.to_device(inputs.arguments, self._device))
+        return output if self._featurizer else output.logits
+
+    def _explaining_out_of_memory(self) -> AbstractContextManager[None]:
+        return devices.explaining_out_of_memory(self._device, "lower batch_seconds")

@@ -1,1 +1,0 @@
-"""Giving an encoder a head that labels a whole clip."""
