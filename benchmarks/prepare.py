@@ -23,7 +23,7 @@ Result = tuple[float, float]  # seconds without the imports, and peak MiB
 
 def time_ours(recording: Path) -> Result:
     """Time the whole command, with its report."""
-    for module in ("clips.build", "report.page"):  # the command would import them once the clock runs
+    for module in ("prepare.build", "report.page"):  # the command would import them once the clock runs
         import_module(f"klaam_pipeline.{module}")
     with TemporaryDirectory() as scratch:
         started = time.monotonic()

@@ -278,7 +278,7 @@ def score(
         normalization: A text profile, such as "spoken", or "none". By default "default".
         protocol: "mgb2", "mgb3" or "leaderboard", to score by those rules instead.
         script: "buckwalter" or "native". By default it is detected.
-        encoding: The files' encoding, where it is not UTF-8 or Windows-1256 and has no byte order mark.
+        encoding: The files' encoding, where it is not Unicode and is not guessed.
         hypothesis_column, reference_column: The columns of text, where their names are not recognised.
         split: The split to score, where the references are a corpus. By default dev, or the only one.
         group_by: Columns of the files to break the rates down by.

@@ -3,10 +3,10 @@
 import codecs
 import gzip
 import logging
+import math
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from klaam_pipeline.errors import InputError
@@ -21,39 +21,21 @@ _BLOCK_BYTES = 2**24
 _UNMEASURED_BYTES = 2**27
 # Not str.splitlines, which also breaks at U+2028 and U+0085 inside a transcript.
 _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")
-# A continuation byte of UTF-8, or the second half of a surrogate pair of UTF-16 in either byte order.
-_INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)
-_LATIN_OR_ARABIC = re.compile("[\t-\u08ff]")
-_ARABIC_WORD = re.compile("[\u0621-\u064a]{3}")
 
-_EMPTY_FILES = (
-    b"",
-    codecs.BOM_UTF8,
-    codecs.BOM_UTF16_LE,
-    codecs.BOM_UTF16_BE,
-    codecs.BOM_UTF32_LE,
-    codecs.BOM_UTF32_BE,
-)
-# A named encoding applies only to files without a byte order mark.
-_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+# The confidence at which chardet's guess is taken. Nearly all Arabic text that is not Unicode is
+# Windows-1256, and chardet takes short text in the other Arabic code pages for cp864.
+_MIN_CONFIDENCE = {"cp1256": 0.01, "cp864": math.inf}
+_USUAL_MIN_CONFIDENCE = 0.2
+_SIGN_OF_UTF8 = re.compile(rb"\A\xef\xbb\xbf|(?:[\xd8\xd9][\x80-\xbf]){3}")  # its mark, or an Arabic word
+
 # Python counts these as text encodings, but they escape text instead of storing it.
 _ESCAPING_CODECS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")
 _ENCODING_ADVICE = "save it again as UTF-8, or name the transcripts' encoding with --encoding"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decoded:
-    """A file's text, and how it was obtained. Encodings have Python's canonical names."""
-
-    text: str
-    encoding: str
-    data: bytes  # without the byte order mark
-    marked_encoding: str | None = None  # what the byte order mark says, if there is one
-
-
 def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES, *, encoding: str | None = None) -> list[str]:
     """Return the lines of a text file, without their endings. See `decode` for the encodings."""
-    text = decode(read_bytes(path, max_bytes), path, encoding).text
+    text = decode(read_bytes(path, max_bytes), path, encoding)
     lines = _LINE_BREAK.split(text) if "\r" in text else text.split("\n")
     if max(map(len, lines)) > MAX_LINE_LENGTH:
         number = next(number for number, line in enumerate(lines, start=1) if len(line) > MAX_LINE_LENGTH)
@@ -74,15 +56,12 @@ def read_numbered_lines(path: Path, *, encoding: str | None = None) -> Iterator[
 def peek_lines(path: Path, *, encoding: str | None = None) -> list[str]:
     """Return the first lines of any file, to tell its format by. An unreadable file is no error here."""
     try:
-        data = _read_start(path, _PEEK_BYTES + 2)
+        data = _read_start(path, _PEEK_BYTES)
     except InputError:
         return []
-    end = _PEEK_BYTES
-    while end and _INSIDE_CHARACTER.match(data, end):
-        end -= 4  # a whole number of code units in UTF-16 and UTF-32
-    text = _to_text(data[:end], codec_name(encoding)).text
-    # Without its zeros, the header of unmarked UTF-16 is recognised, so the file is refused and not skipped.
-    return _LINE_BREAK.split(text.replace("\0", ""))
+    # Where the encoding is not known, a header in ASCII still shows, so the file is refused and not skipped.
+    text = data.decode(_choose_encoding(data, codec_name(encoding)) or "cp1256", errors="ignore")
+    return _LINE_BREAK.split(text.removeprefix("\ufeff"))
 
 
 def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
@@ -133,69 +112,42 @@ def codec_name(encoding: str | None) -> str | None:
     name = codecs.lookup(encoding).name
     if name in _ESCAPING_CODECS:
         raise unknown
-    return _WITHOUT_MARK.get(name, name)
+    return name
 
 
-def decode(data: bytes, path: Path, encoding: str | None = None) -> Decoded:
-    """Decode a file's bytes, or raise InputError where the text would be garbled.
+def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
+    """Return a file's text, or raise InputError where it would be garbled.
 
-    A byte order mark decides first. Other files are read as UTF-8 if they are valid UTF-8, and otherwise
-    as `encoding`, or with a warning as Windows-1256 if no encoding is named.
+    Unicode is read as what it is. `encoding` applies to any other file, and without it chardet guesses.
     """
-    named = codec_name(encoding)
-    decoded = _to_text(data, named)
-    if not decoded.encoding.startswith("utf"):
-        _reject_damaged_utf8(decoded.data, path)
-    expected = decoded.marked_encoding or named
-    if expected and not _was_read_as(decoded, expected):
-        raise InputError(f"{path}: is not valid {expected}; {_ENCODING_ADVICE}")
-    if "\0" in decoded.text or "\x06" in decoded.text:
+    chosen = _choose_encoding(data, codec_name(encoding))
+    is_unicode = chosen is not None and chosen.startswith(("utf", "ascii"))
+    if not is_unicode and _SIGN_OF_UTF8.search(data):
+        chosen = "utf-8"  # with damage, or joined to other text, either of which a code page would garble
+    if chosen is None:
         raise InputError(
-            f"{path}: is not a text file, or is UTF-16 or UTF-32 without a byte order mark; "
-            f"{_ENCODING_ADVICE}, such as utf-16-le or utf-16-be"
+            f"{path}: is not UTF-8, and its encoding is not clear; {_ENCODING_ADVICE}, such as cp1256"
         )
-    if not expected and decoded.encoding == "cp1256":
-        logger.warning("%s: is not UTF-8; reading it as Windows-1256 (--encoding names another)", path)
-    return decoded
-
-
-def _to_text(data: bytes, named: str | None) -> Decoded:
-    """Turn bytes into text. This is the only place that does, and it never fails."""
-    from bs4 import UnicodeDammit  # slow to import, and many processes only write files
-
-    if data in _EMPTY_FILES:  # UnicodeDammit takes an empty result for a failure
-        return Decoded(text="", encoding="utf-8", data=b"")
-    # Any bytes are valid Windows-1256, so UnicodeDammit never gets as far as guessing with chardet.
-    candidates = ["utf-8", named, "cp1256"] if named else ["utf-8", "cp1256"]
-    # UTF-16 has a byte 0 in each Latin letter and a 6 in each Arabic one, and so would pass for UTF-8.
-    if named and (b"\0" in data or b"\x06" in data):
-        candidates = [named, "cp1256"]
-    result = UnicodeDammit(data, user_encodings=candidates)
-    return Decoded(
-        text=result.unicode_markup or "",
-        encoding=codec_name(result.original_encoding) or "",
-        data=result.markup,
-        marked_encoding=codec_name(result.detector.sniffed_encoding),
-    )
-
-
-def _was_read_as(decoded: Decoded, expected: str) -> bool:
-    if decoded.marked_encoding:
-        return decoded.encoding == expected
-    if decoded.encoding.startswith("utf-16"):
-        # Almost any bytes are valid UTF-16, but the wrong byte order gives only symbols and Chinese.
-        return _LATIN_OR_ARABIC.search(decoded.text) is not None
-    return decoded.encoding in ("utf-8", expected)
-
-
-def _reject_damaged_utf8(data: bytes, path: Path) -> None:
-    """Raise if `data` is UTF-8 with some bad bytes, which a single-byte encoding would accept and garble."""
-    salvaged = str(data, "utf-8", errors="replace")
-    broken = salvaged.count("\ufffd")
-    intact = sum(not character.isascii() for character in salvaged) - broken
-    if broken and (intact > broken or _ARABIC_WORD.search(salvaged)):
-        line = salvaged.count("\n", 0, salvaged.index("\ufffd")) + 1
+    try:
+        text = data.decode(chosen)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}:{line}: is not valid utf-8, though other parts of the file are; "
-            "repair this line, since no --encoding can read a damaged or mixed file"
-        )
+            f"{path}:{line}: is not valid {error.encoding}; repair this line, or {_ENCODING_ADVICE}"
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{path}: is not a text file; if it is, {_ENCODING_ADVICE}")
+    if not (is_unicode or encoding):
+        logger.warning("%s: is not UTF-8; reading it as %s (--encoding names another)", path, chosen)
+    return text.removeprefix("\ufeff")
+
+
+def _choose_encoding(data: bytes, named: str | None) -> str | None:
+    import chardet  # many processes only write files
+
+    guess = chardet.detect(data, max_bytes=len(data) + 1)
+    guessed = guess["encoding"] and codecs.lookup(guess["encoding"]).name
+    if guessed and guessed.startswith(("utf", "ascii")) and guessed not in _ESCAPING_CODECS:
+        return guessed
+    is_sure = guess["confidence"] >= _MIN_CONFIDENCE.get(guessed or "", _USUAL_MIN_CONFIDENCE)
+    return named or (guessed if is_sure else None)

@@ -1,6 +1,5 @@
 """The Python interface, as a user's program calls it."""
 
-import inspect
 import json
 import os
 import signal
@@ -12,7 +11,7 @@ import yaml
 from transformers import TrainerCallback
 
 import klaam_pipeline as kp
-from klaam_pipeline.config.options import CorpusKeywords, CorpusOptions, DecodingOptions
+from klaam_pipeline.config.options import CorpusKeywords, CorpusOptions, DecodingKeywords, DecodingOptions
 from klaam_pipeline.training.trainer import SpeechTrainer
 from tests.making import run_process, write
 

@@ -32,12 +32,24 @@ def test_a_byte_order_mark_decides_the_encoding(tmp_path, encoding, named):
     assert read_lines(file, encoding=named) == LINES
 
 
-def test_windows_1256_gets_a_warning_unless_the_encoding_is_named(tmp_path, caplog):
-    file = write(tmp_path / "text", "فقط؟".encode("cp1256"))  # its last two bytes are valid UTF-8
-    assert read_lines(file, encoding="windows-1256") == ["فقط؟"]
+@pytest.mark.parametrize("encoding", ["cp1256", "iso8859-6"])
+def test_a_guessed_code_page_gets_a_warning_unless_it_is_named(tmp_path, caplog, encoding):
+    line = "أهلا بكم في هذه الحلقة الجديدة من البرنامج"
+    file = write(tmp_path / "text", line.encode(encoding))
+    assert read_lines(file, encoding=encoding) == [line]
     assert caplog.text == ""
-    assert read_lines(file) == ["فقط؟"]
-    assert "reading it as Windows-1256 (--encoding" in caplog.text
+    assert read_lines(file) == [line]
+    assert f"reading it as {encoding} (--encoding" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("أهلا بكم", "iso-8859-6"), ("نعم", "cp720"), ("مرحبا", "utf-16-le")]
+)
+def test_an_unsure_guess_is_refused_until_the_encoding_is_named(tmp_path, text, encoding):
+    file = write(tmp_path / "text", text.encode(encoding))
+    with pytest.raises(InputError, match=r"its encoding is not clear.*--encoding"):
+        read_lines(file)
+    assert read_lines(file, encoding=encoding) == [text]
 
 
 @pytest.mark.parametrize("encoding", ["iso-8859-6", "cp720", *WIDE_ENCODINGS])
@@ -46,28 +58,22 @@ def test_a_named_encoding_is_read_and_leaves_utf8_files_alone(tmp_path, encoding
     assert read_lines(write(tmp_path / "utf8", TEXT), encoding=encoding) == LINES
 
 
-@pytest.mark.parametrize("text", [TEXT, "مرحبا بكم", "مرحبا"])
 @pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
-def test_utf16_without_a_mark_is_refused_until_its_encoding_is_named(tmp_path, encoding, text):
-    file = write(tmp_path / "text", text.encode(encoding))
-    with pytest.raises(InputError, match=r"without a byte order mark.*--encoding"):
-        read_lines(file)
-    assert read_lines(file, encoding=encoding) == text.split("\n")
+def test_utf16_and_utf32_need_no_byte_order_mark(tmp_path, encoding):
+    assert read_lines(write(tmp_path / "text", TEXT.encode(encoding))) == LINES
 
 
 @pytest.mark.parametrize(
     ("content", "named", "expected"),
     [
-        (TEXT.encode("utf-16-be"), "utf-16", "utf-16-le"),
         (TEXT.encode("cp1256"), "utf-8", "utf-8"),
         (TEXT.encode("cp1256"), "ascii", "ascii"),
-        (TEXT.encode("cp1256"), "utf-16-le", "utf-16-le"),
         (with_mark(TEXT, "utf-16-le")[:-1], None, "utf-16-le"),
         (codecs.BOM_UTF8 + TEXT.encode("cp1256"), None, "utf-8"),
     ],
 )
 def test_a_file_that_is_not_in_its_named_or_marked_encoding_is_refused(tmp_path, content, named, expected):
-    with pytest.raises(InputError, match=f"text: is not valid {expected};.*--encoding"):
+    with pytest.raises(InputError, match=rf"text:\d: is not valid {expected};.*--encoding"):
         read_lines(write(tmp_path / "text", content), encoding=named)
 
 

@@ -1,14 +1,14 @@
 import json
 import os
 
-import numpy as np
 import jiwer
+import numpy as np
 import pytest
 import soundfile
 
 from klaam_pipeline.config.load import load_recipe, recipe_names
 from tests import miniatures
-from tests.making import read_rows, (
+from tests.making import (
     ROOT,
     TALK,
     read_rows,

@@ -26,8 +26,7 @@ FORMAT_NAMES = (
     "adi17, adi5, class_folders"
 )
 ENCODING_HELP = (
-    "the text encoding of the transcripts, such as iso-8859-6; not needed for UTF-8, Windows-1256 or a file "
-    "with a byte order mark"
+    "the text encoding of the transcripts, such as cp1256, where it is not Unicode and is not guessed"
 )
 
 OVERWRITE_HELP = "replace files that klaam-pipeline did not write, or that were edited since"

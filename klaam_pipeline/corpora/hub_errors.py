@@ -10,6 +10,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
+    LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
 )
@@ -25,7 +26,13 @@ RETRY_SECONDS = (1, 2, 4, 8, 8)  # as huggingface_hub waits for the requests tha
 MAX_RETRY_AFTER_SECONDS = 3700  # the limit on commits is hourly
 _MAX_CAUSE_LENGTH = 300  # characters
 _DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
-_NO_ANSWER = (httpx.TransportError, OfflineModeIsEnabled, ConnectionError, TimeoutError)
+_NO_ANSWER = (
+    httpx.TransportError,
+    OfflineModeIsEnabled,
+    LocalEntryNotFoundError,
+    ConnectionError,
+    TimeoutError,
+)
 
 
 def with_retries(call: Callable[[], Result]) -> Result:

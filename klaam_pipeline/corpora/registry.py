@@ -2,16 +2,13 @@
 
 import logging
 import math
-import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from klaam_pipeline.audio.tracks import track_specifier
-from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN, CorpusOptions
-from klaam_pipeline.corpora.audio_index import is_audio
+from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats import (
     arrow,
     class_folders,
@@ -47,7 +44,6 @@ from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import find_other_splits
 from klaam_pipeline.corpora.unused_options import warn_of_unused_options
-from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.segment import MAX_NAME_LENGTH, Reason, Rejection, Row, Segment
 
 logger = logging.getLogger(__name__)
@@ -84,103 +80,8 @@ FORMATS = {
     "adi5": adi5,
     "class_folders": class_folders,
 }
-# These have labels and no text. They are tried only where nothing else fits.
-_LABEL_FORMATS = ("adi17", "adi5", "class_folders")
 # Their files are named for splits, where other formats' are named for recordings or classes.
 _FORMATS_WITH_SPLIT_FILES = ("parquet", "jsonl", "table", "kaldi", "lhotse", "webdataset")
-_USUAL_LABEL_COLUMNS = (DEFAULT_LABEL_COLUMN, "label")
-_ALIASES = {
-    "qasr": "mgb2",
-    "nemo": "jsonl",
-    "csv": "table",
-    "tsv": "table",
-    **dict.fromkeys(["srt", "vtt", "json3", "sbv", "ttml", "ass"], "subtitles"),
-    "eaf": "elan",
-    "trs": "transcriber",
-    "audacity": "sidecar",
-    "shar": "lhotse",
-}
-
-
-def detect_format(source: Source) -> str:
-    """Return the name of a corpus's format: the one that its options choose, or the first that fits."""
-    format = find_format(source)
-    if format is None:
-        raise _no_transcripts_error(source)
-    return format
-
-
-def find_format(source: Source) -> str | None:
-    """Return what `detect_format` does, or None if there are no transcripts."""
-    requested = source.options.format
-    if requested is not None:
-        require_choice("format", requested, [*FORMATS, *_ALIASES])
-    elif arrow.find(source):  # its JSON files may look like manifests
-        return "arrow"
-    elif source.options.label_column and adi17.find(source):  # Kaldi's reader would miss the clips' files
-        return "adi17"
-    candidates = [_ALIASES.get(requested, requested)] if requested else list(FORMATS)
-    files_by_format: dict[str, list[Path]] = {}
-    for name in candidates:
-        if name in _LABEL_FORMATS and files_by_format:
-            break
-        if files := FORMATS[name].find(source):
-            files_by_format[name] = files
-    if not files_by_format:
-        return None
-    chosen = next(iter(files_by_format))
-    chosen_files = files_by_format.pop(chosen)
-    files_by_format.pop("webdataset", None)  # tars are where the chosen format's audio is
-    _check_other_formats(source, chosen, chosen_files, files_by_format)
-    return chosen
-
-
-def detect_labelled_format(source: Source) -> tuple[Source, str]:
-    """Return `detect_format`, and the source with a label_column if it has labels in place of text."""
-    format = find_format(source)
-    if not source.options.label_column and format in (None, *_LABEL_FORMATS):
-        for column in _USUAL_LABEL_COLUMNS:
-            labelled = source.with_options(replace(source.options, label_column=column))
-            labelled_format = find_format(labelled)
-            if labelled_format and (format or labelled_format not in _LABEL_FORMATS):
-                return labelled, labelled_format
-    if format is None:
-        raise _no_transcripts_error(source)
-    return source, format
-
-
-def _no_transcripts_error(source: Source) -> InputError:
-    tables = source.with_suffix(*table.SUFFIXES, *([".txt"] if source.path.is_file() else []))
-    if tables:
-        return InputError(table.why_unreadable(tables[0], source.encoding))
-    requested = source.options.format
-    formats = f"the format {requested}" if requested else f"any format ({', '.join(FORMATS)})"
-    kinds = Counter(file.suffix.lower() or "without a suffix" for file in source.files).most_common(8)
-    found = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds) or "none"
-    advice = "Give the folder that holds the transcripts"
-    if any(is_audio(file.name) for file in source.files):
-        advice += ", or if there are none, make some with klaam-pipeline label"
-    return InputError(f"{source.path}: found no transcripts in {formats}; its files are: {found}. {advice}")
-
-
-def _check_other_formats(
-    source: Source, chosen: str, chosen_files: list[Path], files_by_format: dict[str, list[Path]]
-) -> None:
-    """Warn of other transcripts beside the chosen ones, and refuse those elsewhere: another corpus."""
-    chosen_folder = Path(os.path.commonpath([file.parent for file in chosen_files]))
-    files_read = set(chosen_files)
-    for name, files in files_by_format.items():
-        if not files_read.isdisjoint(files):
-            continue
-        if not all(file.is_relative_to(chosen_folder) for file in files):
-            raise InputError(
-                f"{source.path}: holds corpora of several formats ({chosen}, {name}); "
-                "give the folder of one, or choose with --format"
-            )
-        example = source.relative(files[0])
-        logger.warning(
-            "%s: reading it as %s; --format %s would read %s instead", source.path, chosen, name, example
-        )
 
 
 def read_corpus(source: Source, format: str) -> Iterator[Row]:

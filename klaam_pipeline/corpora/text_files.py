@@ -1,4 +1,4 @@
-"""Tell what kind of transcript file a file is, and read its records. `score` and `lm` share this."""
+"""Read the records of one file of transcripts or labels. `score`, `lm` and metadata_file share this."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,38 +8,19 @@ from pathlib import Path
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats import table
-from klaam_pipeline.corpora.parsing import csv_rows, kaldi_files, plain_text, stm_ctm
+from klaam_pipeline.corpora.parsing import csv_rows, kaldi_files
 from klaam_pipeline.corpora.parsing.columns import Record, match_columns
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
-from klaam_pipeline.corpora.parsing.cue_files import SUBTITLE_SUFFIXES
-from klaam_pipeline.corpora.parsing.json_lines import is_list, read_objects
-from klaam_pipeline.corpora.registry import find_format
+from klaam_pipeline.corpora.parsing.json_lines import read_objects
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Origin, Rejection
-from klaam_pipeline.text.buckwalter import has_arabic_letters, is_buckwalter
 
 # Names of the column that holds a system's output, where `text` holds the reference.
 HYPOTHESIS_COLUMNS = ("pred_text", "prediction", "predictions", "predicted_text", "pred", "hypothesis", "hyp")
 REFERENCE_COLUMNS = ("reference", "ref", "ground_truth", "target", "truth")
 TRN_LINE = re.compile(r"(?P<text>.*)\((?P<id>[^()\s]+)(?: -?\d+)?\)")  # Sphinx puts a score after the id
 
-_DETECTION_LINES = 200
-_KIND_BY_SUFFIX = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
-    **dict.fromkeys(table.SUFFIXES, "table"),
-    **dict.fromkeys(SUBTITLE_SUFFIXES, "timed"),
-    **dict.fromkeys([".parquet", ".textgrid", ".xml", ".eaf", ".trs", ".tar"], "corpus"),
-    **{".ctm": "ctm", ".stm": "stm", ".trn": "trn"},
-}
-_NUMBER = r"\d+(?:[.,]\d+)?"
-# For files with another suffix. No Kaldi transcript begins with a channel and two times.
-_LINE_PATTERNS = {
-    "jsonl": re.compile(r'\{\s*"'),
-    "ctm": re.compile(rf"\S+\s+\w\s+{_NUMBER}\s+\d+[.,]\d+\s+\S+(\s+{_NUMBER})?$"),
-    "stm": re.compile(rf"\S+\s+\w\s+\S+\s+{_NUMBER}\s+\d+[.,]\d+(\s|$)"),
-}
-_ID_BEFORE_DELIMITER = re.compile(r"([^\s,;|]+)[,;|]")
 _INVISIBLE = re.compile("[\u061c\u200b-\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
 
 
@@ -50,31 +31,6 @@ def open_text(path: Path, options: CorpusOptions) -> Source:
 def without_direction_marks(text: str) -> str:
     """Return an id without the invisible marks that editors put around Latin text in an Arabic line."""
     return _INVISIBLE.sub("", text).strip()
-
-
-def detect_kind(source: Source) -> str:
-    """Return what a file is.
-
-    Returns:
-        "jsonl" or "table", which have records; "kaldi", "trn", "stm" or "ctm"; "sentences", one on each
-        line; "timed", the cues of one recording; or "corpus", which only a corpus's reader understands.
-    """
-    file = source.path
-    if file.is_dir():
-        return "corpus"
-    kind = _KIND_BY_SUFFIX.get(Path(file.name.lower().removesuffix(".gz")).suffix)
-    if kind in ("jsonl", "table", None) and _needs_its_reader(source):
-        return "corpus"
-    if kind:
-        return kind
-    peeked = source.peek_lines(file)
-    whole_lines = peeked[:-1] if len(peeked) > _DETECTION_LINES else peeked
-    lines = [without_direction_marks(line) for line in whole_lines[:_DETECTION_LINES]]
-    lines = [line for line in lines if line and not stm_ctm.is_comment(line)]
-    for kind, pattern in _LINE_PATTERNS.items():
-        if lines and all(map(pattern.match, lines)):
-            return kind
-    return _kind_of_plain_lines(source, lines)
 
 
 def read_text_records(source: Source, kind: str) -> Iterator[tuple[Origin, Record]]:
@@ -128,50 +84,9 @@ def find_column(names: Sequence[str], wanted: Sequence[str]) -> str | None:
     return None
 
 
-def _needs_its_reader(source: Source) -> bool:
-    return find_format(source) in ("lhotse", "whisper", "fleurs", "common_voice", "arabic_speech_corpus")
-
-
-def _kind_of_plain_lines(source: Source, lines: list[str]) -> str:
-    if is_list(lines):
-        return "jsonl"
-    if lines and all(map(_is_trn_line, lines)):
-        return "trn"
-    if plain_text.has_times(lines):
-        return "timed"
-    if _header_layout(source) or (lines and all(map(_begins_with_id_cell, lines))):
-        return "table"
-    return "kaldi" if _begin_with_ids(lines) else "sentences"
-
-
-def _is_trn_line(line: str) -> bool:
-    fields = TRN_LINE.fullmatch(line)
-    return fields is not None and not fields["id"].isalpha()
-
-
-def _begins_with_id_cell(line: str) -> bool:
-    cell = _ID_BEFORE_DELIMITER.match(line)
-    return cell is not None and kaldi_files.looks_like_id(cell[1])
-
-
-def _begin_with_ids(lines: list[str]) -> bool:
-    """Return whether the first word of each line is an id, and not the beginning of a sentence."""
-    split_lines = [kaldi_files.split_line(line) for line in lines]
-    first_words = [first for first, _ in split_lines]
-    certain = [word for word in first_words if kaldi_files.looks_like_id(word) or word.isdecimal()]
-    if 2 * len(certain) >= len(lines):
-        return True
-    if has_arabic_letters(first_words) or is_buckwalter(first_words):
-        return False
-    # Ids of bare Latin letters are possible. But an id does not recur, and is no word of the text.
-    later_words = {word.lower() for _, rest in split_lines for word in rest.split()}
-    long_words = [word.lower() for word in first_words if len(word) > 1]
-    return len(set(long_words)) == len(long_words) and later_words.isdisjoint(long_words)
-
-
 def _layout(source: Source) -> Layout:
     """Return the layout of a table that has a header, or that has an id and a text on each line."""
-    layout = _header_layout(source)
+    layout = header_layout(source)
     if layout:
         return layout
     layout = table.numbered_layout(source, source.path)
@@ -183,13 +98,17 @@ def _layout(source: Source) -> Layout:
         return replace(layout, names=("id", "text"))
     if len(layout.names) == 3 and layout.delimiter == "|":  # as in LJ Speech
         return replace(layout, names=("id", "written", "text"))
+    if column := source.options.text_column:
+        raise InputError(
+            f"{source.path}: has no column {column}, and begins with {first_line[:80]!r}; name one of those"
+        )
     raise InputError(
         f"{source.path}: begins with {first_line[:80]!r}, and has no header that names a column of text; "
         "add one, such as id,text"
     )
 
 
-def _header_layout(source: Source) -> Layout | None:
+def header_layout(source: Source) -> Layout | None:
     def is_header(names: Sequence[str]) -> bool:
         columns = match_columns(tuple(names), source.options)
         has_text = "text" in columns or find_column(names, [*HYPOTHESIS_COLUMNS, *REFERENCE_COLUMNS])

@@ -6,7 +6,8 @@ from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import text_files
-from klaam_pipeline.corpora.registry import find_format, read_corpus
+from klaam_pipeline.corpora.detection import find_format
+from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.run_layout import LEADERBOARD_NAME

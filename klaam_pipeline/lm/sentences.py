@@ -13,9 +13,9 @@ import pyarrow as pa
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.selection import Where, read_where
 from klaam_pipeline.corpora import text_files
+from klaam_pipeline.corpora.detection import detect_kind, find_format
 from klaam_pipeline.corpora.parsing import plain_text
 from klaam_pipeline.corpora.parsing.columns import Record, require_columns
-from klaam_pipeline.corpora.registry import find_format
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split, is_title
 from klaam_pipeline.errors import InputError
@@ -149,7 +149,7 @@ def _read_file_of_split(source: Source, split: str) -> list[str]:
 def _read_file(source: Source, split: str) -> list[str]:
     file = source.path
     options = source.options
-    kind = text_files.detect_kind(source)
+    kind = detect_kind(source)
     if options.format or _holds_out(options) or kind in ("corpus", "ctm"):
         return _read_corpus(str(file), "train", options)
     if kind in ("jsonl", "table"):

@@ -18,12 +18,11 @@ from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
-    LocalEntryNotFoundError,
-    OfflineModeIsEnabled,
     RepositoryNotFoundError,
 )
 from huggingface_hub.utils import validate_repo_id
 
+from klaam_pipeline.corpora.hub_errors import is_outage
 from klaam_pipeline.errors import HubUnreachableError, InputError
 from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, MODEL_CONFIG_NAME
 
@@ -95,7 +94,7 @@ def explain_hub_error(name: str, error: BaseException) -> InputError | None:
                 f"{name}: folder not found, and no Hub model with this id either; check the path or the id, "
                 "and for a private model run `hf auth login`"
             )
-        if _is_outage(cause):
+        if is_outage(cause):
             reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "cannot be reached"
             return HubUnreachableError(
                 f"{name}: folder not found, and the model is not cached and cannot be downloaded "
@@ -168,17 +167,6 @@ def _look_up(repo_id: str) -> Exception | None:
     except Exception as error:  # the client's errors share no base class
         return error
     return None
-
-
-def _is_outage(error: BaseException) -> bool:
-    """Return whether `error` means that the Hub gave no answer, or one that may be better later."""
-    if isinstance(error, HfHubHTTPError):
-        status = error.response.status_code
-        return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
-    if isinstance(error, (LocalEntryNotFoundError, OfflineModeIsEnabled)):
-        return True
-    # By name, because releases of huggingface_hub differ in the package that they take it from.
-    return any(base.__name__ == "TransportError" for base in type(error).__mro__)
 
 
 def _find_causes(repo_id: str, error: BaseException) -> Iterator[BaseException]:

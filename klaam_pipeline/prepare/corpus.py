@@ -11,12 +11,13 @@ import pyarrow as pa
 
 from klaam_pipeline.audio.archives import TAR_SUFFIXES
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.detection import detect_labelled_format
 from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.corpora.hub_download import Snapshot
 from klaam_pipeline.corpora.hub_listing import is_hub_id, is_tar, list_dataset
 from klaam_pipeline.corpora.metadata_file import REPLACEABLE_COLUMNS, read_metadata
-from klaam_pipeline.corpora.registry import detect_labelled_format, read_corpus
+from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError

@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import text_files
+from klaam_pipeline.corpora.detection import detect_format, detect_kind
 from klaam_pipeline.corpora.parsing import kaldi_files, plain_text, stm_ctm
 from klaam_pipeline.corpora.parsing.columns import require_columns
 from klaam_pipeline.corpora.parsing.timestamps import span_id
-from klaam_pipeline.corpora.registry import detect_format, read_corpus
+from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.corpora.text_files import without_direction_marks
@@ -39,7 +40,7 @@ def read_transcripts(
     if not file.exists():
         raise InputError(f"{file}: file not found; check the path")
     source = text_files.open_text(file, options)
-    kind = text_files.detect_kind(source)
+    kind = detect_kind(source)
     if options.text_column and kind not in ("jsonl", "table", "corpus"):
         raise InputError(f"{file}: has no columns, so none is called {options.text_column}; leave that out")
     if kind == "corpus":

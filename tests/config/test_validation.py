@@ -9,6 +9,7 @@ import pytest
 from klaam_pipeline import InputError
 from klaam_pipeline.config import options, recipe
 from klaam_pipeline.config.data_settings import CorpusEntry
+from klaam_pipeline.config.load import load_recipe, save_recipe
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.settings import validate
@@ -85,8 +86,6 @@ def test_the_choices_are_those_that_the_code_implements():
     assert get_args(recipe.RECIPE_TYPES["mix_by"]) == MIX_UNITS
     assert set(options.FORMAT_NAMES.split(", ")) == set(FORMATS)
     assert set(get_args(options.TaskName)) == set(TASK_KEYS) == set(SCORES_BY_TASK)
-
-
 
 
 def test_common_keys_import_no_torch():

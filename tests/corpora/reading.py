@@ -1,7 +1,8 @@
 """Reading a corpus without cutting its audio."""
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.registry import detect_format, read_corpus
+from klaam_pipeline.corpora.detection import detect_format
+from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Segment
 

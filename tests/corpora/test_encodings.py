@@ -16,6 +16,8 @@ from tests.corpora.reading import read, read_all
 from tests.making import write
 
 SENTENCE = "أهلا بكم"
+
+REMARK = "<!-- أهلا بكم في هذه الحلقة الجديدة من البرنامج، ونبدأ بآخر الأخبار -->"  # enough to guess by
 FORMATS = {
     "table": {"list.csv": f"الملف,النص\na.wav,{SENTENCE}"},
     "pairs": {"list.csv": f"a.wav|{SENTENCE}"},
@@ -57,9 +59,10 @@ def test_every_format_is_detected_and_read_in_a_named_encoding(tmp_path, format,
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format_asks_for_the_encoding_of_unmarked_utf16(tmp_path, format):
+def test_every_format_is_read_in_utf16_without_a_byte_order_mark(tmp_path, format):
     write_format(tmp_path, format, "utf-16-le")
-    assert "without a byte order mark" in complaints(tmp_path)
+    segments, _ = read(tmp_path)
+    assert [segment.references for segment in segments] == [(SENTENCE,)]
 
 
 @pytest.mark.parametrize("name", miniatures.CORPORA)
@@ -84,7 +87,7 @@ def test_webdataset_text_is_read_in_a_named_encoding(tmp_path):
 
 def test_a_table_in_an_unreadable_encoding_is_not_skipped_among_others(tmp_path):
     write_format(tmp_path, "table", "utf-8")
-    write(tmp_path / "more.csv", f"audio,text\r\nb.wav,{SENTENCE}".encode("utf-16-le"))
+    write(tmp_path / "more.csv", "audio,text\r\nb.wav,نعم".encode("iso-8859-6"))
     with pytest.raises(InputError, match=r"more\.csv: .*--encoding"):
         read(tmp_path)
 
@@ -114,7 +117,7 @@ def test_an_unknown_encoding_is_refused_before_any_file_is_read(tmp_path):
 )
 def test_xml_is_read_whatever_encoding_it_declares(tmp_path, declared, encoding):
     write(tmp_path / "a.wav", "")
-    write(tmp_path / "a.xml", miniatures.xml("a").replace("utf-8", declared).encode(encoding))
+    write(tmp_path / "a.xml", (miniatures.xml("a").replace("utf-8", declared) + REMARK).encode(encoding))
     segments, rejected = read(tmp_path)
     assert [segment.references[0] for segment in segments] == [text for *_, text in miniatures.LINES]
     assert rejected == []

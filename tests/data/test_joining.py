@@ -6,8 +6,8 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.joining import join_clips
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.plan import make_schedule, summarize
-from klaam_pipeline.data.readers import PreparedReader
 from klaam_pipeline.frames import wav2vec2_frames
+from klaam_pipeline.sampling.schedule import NO_BLOCK
 
 
 def joined(tiny_recipe, *flags, count_frames=wav2vec2_frames):

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import transformers
 
-from tests import making
-from klaam_pipeline.inference import chunking
 from klaam_pipeline import Recognizer, audio, build_dataset
+from klaam_pipeline.inference import chunking
 from klaam_pipeline.text import normalize
 from tests import making
 from tests.inference.speech import TrueSpan, programme, share_inside, text_of
@@ -187,7 +186,9 @@ def test_no_vad_never_looks_for_speech(speller, cli, tmp_path, monkeypatch):
     file = making.recording(tmp_path / "long.wav", making.spoken(text, rng))
     searches = []
     find_speech = chunking.speech.find_speech
-    monkeypatch.setattr(chunking.speech, "find_speech", lambda blocks: searches.append(1) or find_speech(blocks))
+    monkeypatch.setattr(
+        chunking.speech, "find_speech", lambda blocks: searches.append(1) or find_speech(blocks)
+    )
     assert cli("transcribe", file, "--model", speller, "--no_vad")[1].strip() == text
     assert not searches
     cli("transcribe", file, "--model", speller)

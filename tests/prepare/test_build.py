@@ -1,5 +1,6 @@
 import inspect
 import json
+import re
 import shutil
 import sys
 from dataclasses import fields
@@ -9,6 +10,7 @@ import datasets
 import numpy as np
 import pytest
 
+import klaam_pipeline as kp
 from klaam_pipeline import InputError, audio, build_dataset, interleave
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.prepare import build, prepared_folder

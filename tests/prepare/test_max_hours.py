@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +21,10 @@ def corpus(tmp_path_factory):
             name = f"wav/{split}{number}.wav"
             recording(folder / name, noise(2, [number, len(split)]))
             clip = {"audio": name, "recording": f"{split}-video{number // 3}", "text": "نعم"}
-            rows += [clip | {"id": f"{split}{number}_{start}", "start": start, "end": start + 1} for start in (0, 1)]
+            rows += [
+                clip | {"id": f"{split}{number}_{start}", "start": start, "end": start + 1}
+                for start in (0, 1)
+            ]
         write_rows(folder / f"{split}.jsonl", rows)
     return folder
 
@@ -36,7 +41,10 @@ def test_a_prepared_folder_gives_the_sample_of_its_corpus(corpus, splits, tmp_pa
     for seconds in (1, 7, 15):
         expected = sorted(sampled(corpus, seconds, tmp_path, train_split_name=splits).column("id"))
         assert sum(id.startswith("train") for id in expected) == seconds + 1
-        assert sorted(sampled(tmp_path / "prepared", seconds, tmp_path, train_split_name=splits).column("id")) == expected
+        assert (
+            sorted(sampled(tmp_path / "prepared", seconds, tmp_path, train_split_name=splits).column("id"))
+            == expected
+        )
 
 
 def test_a_folder_of_an_earlier_release_keeps_its_sample_by_recording(corpus, tmp_path):

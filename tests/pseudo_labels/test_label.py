@@ -1,18 +1,19 @@
 import shutil
 import sys
+from pathlib import Path
 
 import jiwer
 import numpy as np
 import pytest
 
 import klaam_pipeline as kp
-from klaam_pipeline.text import normalize
 from klaam_pipeline import audio, build_dataset
 from klaam_pipeline.inference.whisper import WhisperOutput
 from klaam_pipeline.inference.whisper_decoder import WhisperTranscript
 from klaam_pipeline.pseudo_labels import clips, thresholds
 from klaam_pipeline.pseudo_labels.hallucinations import find_hallucination
 from klaam_pipeline.segment import Word
+from klaam_pipeline.text import normalize
 from tests.making import TALK, read_rows, recording, tiny_whisper, write, write_rows
 from tests.training.running import ON_LOOPBACK, Job, stored
 
@@ -68,6 +69,7 @@ def test_an_archive_becomes_a_corpus_of_bounded_clips(label, archive, tiny_model
     assert "measures agreement with that model" in evaluated[2]
     planned = cli("plan", "--dataset_name", tmp_path / "prepared", "--model", tiny_model)
     assert "is model-labelled, by" in planned[1]
+
 
 def test_disagreement_is_the_check_models_cer_on_the_clip(label, archive, speller, tmp_path):
     assert label("--check_model", speller)[0] == 0
@@ -144,7 +146,15 @@ def test_the_suggested_threshold_is_the_lowest_that_takes_a_quarter_off():
 @pytest.mark.slow
 def test_two_ranks_share_the_recordings(label, archive, tiny_model, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file=configs/multi_gpu.yaml"]
-    command = [*launch, "--num_processes=2", "-m", "klaam_pipeline", "label", archive, f"--model={tiny_model}"]
+    command = [
+        *launch,
+        "--num_processes=2",
+        "-m",
+        "klaam_pipeline",
+        "label",
+        archive,
+        f"--model={tiny_model}",
+    ]
     with Job(
         [*command, "--dtype=float32", f"--output_dir={tmp_path}/two"], tmp_path / "log", ON_LOOPBACK
     ) as job:

@@ -75,18 +75,28 @@ def test_dataset_report_plays_its_clips_and_shows_text_as_text(corpus, tmp_path,
     assert sum(bar.rect["height"] > 1 for bar in find("rect")) == 2
 
 
-def test_evaluation_report_shows_the_reference_above_the_hypothesis_from_right_to_left(corpus, speller, tmp_path, cli, show):
+def test_evaluation_report_shows_the_reference_above_the_hypothesis_from_right_to_left(
+    corpus, speller, tmp_path, cli, show
+):
     cli("evaluate", corpus, "--model", speller, "--output_dir", tmp_path / "out", "--cache_dir", tmp_path)
     shutil.rmtree(corpus.parent)
     (tmp_path / "out/report.html").unlink()
     assert cli("report", tmp_path / "out")[0] == 0
     find = show(tmp_path / "out")
-    reference, hypothesis = (line.find_elements("css selector", "*") for line in find("#worst [dir=rtl]")[-2:])
+    reference, hypothesis = (
+        line.find_elements("css selector", "*") for line in find("#worst [dir=rtl]")[-2:]
+    )
     assert [word.text for word in reference] == ["bbc", "سلم", "بال", "لم"]
     assert [word.tag_name for word in reference] == ["mark", "span", "mark", "span"]
-    assert [(word.tag_name, word.text) for word in hypothesis] == [("span", "سلم"), ("mark", "باب"), ("span", "لم")]
+    assert [(word.tag_name, word.text) for word in hypothesis] == [
+        ("span", "سلم"),
+        ("mark", "باب"),
+        ("span", "لم"),
+    ]
     assert reference[0].rect["y"] < hypothesis[0].rect["y"]
-    assert [word.rect["x"] for word in reference] == sorted((word.rect["x"] for word in reference), reverse=True)
+    assert [word.rect["x"] for word in reference] == sorted(
+        (word.rect["x"] for word in reference), reverse=True
+    )
     assert len({word.value_of_css_property("color") for word in reference}) == 2
     assert reference[0].value_of_css_property("text-decoration-line") == "none"
     assert HOSTILE in find("#by-speaker")[0].text

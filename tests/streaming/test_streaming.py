@@ -178,7 +178,9 @@ def test_bad_rows_are_counted_and_named(layout, flags, tmp_path, caplog):
 
 def test_a_wrong_or_missing_duration_does_not_overfill_a_batch(flags, tmp_path):
     clips = [CLIPS[0] | {"audio": encoded(tone(9))}, CLIPS[1] | {"duration": None}, *CLIPS[2:8]]
-    run_recipe(None, tmp_path / "run", *flags(write_shards(tmp_path / "shards", "parquet", clips), "--max_steps=6"))
+    run_recipe(
+        None, tmp_path / "run", *flags(write_shards(tmp_path / "shards", "parquet", clips), "--max_steps=6")
+    )
     rejected = read_rows(tmp_path / "run/rejected.jsonl")
     assert {row["id"]: row["reason"] for row in rejected} == {"clip000": "bad_times", "clip001": "bad_times"}
 

@@ -71,7 +71,10 @@ def test_the_training_precision(
 
 @pytest.mark.parametrize(
     ("dtype", "flags", "message"),
-    [("float32", {"bf16": True}, "dtype is float32, but bf16 is true"), ("half", {}, "use one of auto")],
+    [
+        ("float32", {"bf16": True}, "dtype is float32, but bf16 is true"),
+        (None, {"bf16": True, "fp16": True}, "both set"),
+    ],
 )
 def test_a_contradictory_precision_is_refused(dtype, flags, message):
     with pytest.raises(InputError, match=message):

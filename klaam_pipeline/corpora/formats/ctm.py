@@ -13,12 +13,13 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Origin, Reason, Rejection, Row, RowError, Segment, Word
 from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic
 
+SUFFIXES = (".ctm",)
 _Track = list[tuple[Origin, Word]]  # the words of one channel of one recording
 _WordsByChannel = dict[int | None, list[Word]]
 
 
 def find(source: Source) -> list[Path]:
-    return source.with_suffix(".ctm")
+    return source.with_suffix(*SUFFIXES)
 
 
 def read(source: Source) -> Iterator[Row]:

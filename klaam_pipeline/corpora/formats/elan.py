@@ -19,13 +19,14 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Reason, Row, RowError
 
+SUFFIXES = (".eaf",)
 logger = logging.getLogger(__name__)
 
 _MAX_REFERENCE_DEPTH = 20  # annotations that refer to annotations
 
 
 def find(source: Source) -> list[Path]:
-    return source.with_suffix(".eaf")
+    return source.with_suffix(*SUFFIXES)
 
 
 def read(source: Source) -> Iterator[Row]:

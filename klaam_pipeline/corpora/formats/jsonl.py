@@ -11,13 +11,14 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.segment import AudioRef, Row, RowError
 
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
 _KEY = re.compile(r'"([^"\\]{1,80})"\s*:')
 # In a tarred NeMo corpus, further segments of one file are listed as name-sub1.wav and so on.
 NEMO_REPEAT = re.compile(r"-sub\d+(?=\.\w+$)")
 
 
 def find(source: Source) -> list[Path]:
-    candidates = source.with_suffix(".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
+    candidates = source.with_suffix(*SUFFIXES)
     found = [file for file in candidates if file == source.path or _is_manifest(source, file)]
     # NeMo repeats a tarred corpus's manifest in pieces.
     return [file for file in found if file.parent.name != "sharded_manifests"] or found

@@ -16,13 +16,14 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Row, Segment
 from klaam_pipeline.storage.records import require_readable_version
 
+SUFFIXES = (".parquet",)
 PUSHED_KEY = b"klaam_pipeline"  # in the metadata of the shards that `push` writes
 PUSHED_VERSION = 1
 UNHEARD_KEY = "unheard"  # under PUSHED_KEY: the rows of dev or test that had no usable audio
 
 
 def find(source: Source) -> list[Path]:
-    return in_one_config(source, source.with_suffix(".parquet"))
+    return in_one_config(source, source.with_suffix(*SUFFIXES))
 
 
 def read(source: Source) -> Iterator[Row]:

@@ -12,10 +12,12 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Reason, Row, RowError, Segment
 from klaam_pipeline.text.alternatives import first_alternatives
 
+SUFFIXES = (".stm",)
+
 
 def find(source: Source) -> list[Path]:
     """Return the STM files, and with them any CTM files, which give their word times."""
-    files = source.with_suffix(".stm")
+    files = source.with_suffix(*SUFFIXES)
     return files + ctm.find(source) if files else []
 
 
@@ -24,7 +26,7 @@ def read(source: Source) -> Iterator[Row]:
 
 
 def _read_files(source: Source) -> Iterator[Row]:
-    for file in source.with_suffix(".stm"):
+    for file in source.with_suffix(*SUFFIXES):
         yield from in_native_script(source, file, list(_read_file(source, file)))
 
 

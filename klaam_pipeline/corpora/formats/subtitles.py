@@ -8,6 +8,7 @@ from klaam_pipeline.corpora.parsing.cue_files import SUBTITLE_SUFFIXES, read_row
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Origin, Reason, Row
 
+SUFFIXES = SUBTITLE_SUFFIXES
 _NAMED_KINDS = {"srt": (".srt", ".vtt"), "vtt": (".vtt", ".srt"), "json3": (".json3",), "sbv": (".sbv",)}
 _NAMED_KINDS |= {"ttml": (".ttml", ".dfxp"), "ass": (".ass", ".ssa")}
 

@@ -13,12 +13,13 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, RowError, Segment, Word
 
+SUFFIXES = (".textgrid",)
 # "words", or "Sara - words" as the Montreal Forced Aligner writes it.
 _WORD_TIER = re.compile(r"(?:(?P<speaker>.*?)[\s_-]+)?words?", re.IGNORECASE)
 
 
 def find(source: Source) -> list[Path]:
-    return source.with_suffix(".textgrid")
+    return source.with_suffix(*SUFFIXES)
 
 
 def read(source: Source) -> Iterator[Row]:

@@ -12,9 +12,11 @@ from klaam_pipeline.corpora.parsing.xml_tree import Element, parse_xml
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Reason, Row, RowError
 
+SUFFIXES = (".trs",)
+
 
 def find(source: Source) -> list[Path]:
-    return source.with_suffix(".trs")
+    return source.with_suffix(*SUFFIXES)
 
 
 def read(source: Source) -> Iterator[Row]:

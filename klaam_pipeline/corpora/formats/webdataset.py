@@ -13,6 +13,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import decode
 from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Rejection, Row
 
+SUFFIXES = TAR_SUFFIXES
 _TEXT_SUFFIXES = (".txt", ".text", ".lab", ".json")
 
 
@@ -20,7 +21,7 @@ def find(source: Source) -> list[Path]:
     # Beside loose audio, a tar is the archive that it came from.
     if any(is_audio(file.name) for file in source.files):
         return []
-    return source.with_suffix(*TAR_SUFFIXES)
+    return source.with_suffix(*SUFFIXES)
 
 
 def read(source: Source) -> Iterator[Row]:
@@ -62,6 +63,6 @@ def _sample_fields(members: list[tuple[Member, bytes]], encoding: str | None) ->
     for member, content in members:
         name = member.name.lower()
         if name.endswith(_TEXT_SUFFIXES):
-            text = decode(content, Path(member.name), encoding).text
+            text = decode(content, Path(member.name), encoding)
             record = {**parse_object(text), **record} if name.endswith(".json") else {**record, "text": text}
     return record

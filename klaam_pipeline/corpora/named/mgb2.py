@@ -12,6 +12,7 @@ from klaam_pipeline.corpora.parsing.kaldi_files import Span, join_spans, read_en
 from klaam_pipeline.corpora.source import Source, sibling
 from klaam_pipeline.segment import AudioRef, Rejection, Row, RowError, Segment
 
+SUFFIXES = (".xml",)
 _TEXT_NAMES = ("text.non_overlap_speech", "text.verbatim.nonoverlap")
 _ID = re.compile(r"(?P<recording>.+?)(?:_(?P<speaker>spk-?\d+))?_seg-?(?P<start>\d+)[:_-](?P<end>\d+)")
 
@@ -22,7 +23,7 @@ def find(source: Source) -> list[Path]:
     splits_with_text = {source.split_of(file) for file in text_files}
     xml_files = {}
     # Each transcript comes in both scripts. The Arabic one sorts last, and so replaces the Buckwalter one.
-    for file in sorted(source.with_suffix(".xml"), key=lambda file: file.parent.name.lower() != "bw"):
+    for file in sorted(source.with_suffix(*SUFFIXES), key=lambda file: file.parent.name.lower() != "bw"):
         split = source.split_of(file, by_name=False)
         if split not in splits_with_text:
             xml_files[split, file.stem] = file

@@ -26,7 +26,7 @@ def parse_object(line: str) -> Record:
 
 def read_document(file: Path, encoding: str | None) -> Any:
     """Return the one JSON value that a file holds, or raise InputError."""
-    text = decode(read_bytes(file, MAX_DOCUMENT_BYTES), file, encoding).text
+    text = decode(read_bytes(file, MAX_DOCUMENT_BYTES), file, encoding)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

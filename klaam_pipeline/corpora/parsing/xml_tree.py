@@ -1,6 +1,7 @@
 """Parse an XML file into elements that know their line numbers, which ElementTree does not keep."""
 
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +12,11 @@ from xml.sax.xmlreader import AttributesImpl, Locator
 from defusedxml import sax
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import MAX_DOCUMENT_BYTES, Decoded, decode, read_bytes
+from klaam_pipeline.files import MAX_DOCUMENT_BYTES, decode, read_bytes
 
 MAX_DEPTH = 100
 
-# Unlike other text, XML shows its byte order without a mark, since it begins with "<".
-_UTF16_BY_FIRST_BYTES = {b"<\0": "utf-16-le", b"\0<": "utf-16-be"}
-_EXPAT_NAMES = {"utf-16-le": "UTF-16LE", "utf-16-be": "UTF-16BE"}
+_DECLARED_ENCODING = re.compile(rb"""\A(\s*<\?xml[^>]*?)\sencoding=["']([\w.-]+)["']""")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -80,21 +79,22 @@ def parse_xml(file: Path, encoding: str | None = None) -> Element:
     """Return the document, whose only child is the root element. A broken file raises InputError."""
     data = read_bytes(file, MAX_DOCUMENT_BYTES)
     # An editor that saves a file in another encoding leaves its declaration as it was. So the encoding
-    # is settled as for any text file, and the parser is told.
-    decoded = decode(data, file, encoding or _declared_encoding(data))
+    # is settled as for any text file, without the declaration, which chardet would believe.
+    text = decode(_DECLARED_ENCODING.sub(rb"\1", data), file, encoding or _declared_encoding(data))
     # The parser allows nothing before the declaration.
-    leading_space = decoded.text[: len(decoded.text) - len(decoded.text.lstrip())]
-    skipped_lines = leading_space.count("\n")
+    document = InputSource()
+    document.setCharacterStream(io.StringIO(text.lstrip()))
+    skipped_lines = text.count("\n", 0, len(text) - len(text.lstrip()))
     builder = _TreeBuilder(skipped_lines)
     try:
         # The standard parser fetches no external DTD, so a file may name one.
-        sax.parse(_parser_input(decoded, leading_space), builder, forbid_external=False)
+        sax.parse(document, builder, forbid_external=False)
     except SAXParseException as error:
         line = skipped_lines + (error.getLineNumber() or 0)
         raise InputError(
             f"{file}:{line}: is not a valid transcript ({error.getMessage()}); download it again"
         ) from None
-    except ValueError as error:  # entity definitions, or a multi-byte encoding that the parser lacks
+    except ValueError as error:  # entity definitions
         raise InputError(
             f"{file}: is not a valid transcript ({error}); download it again, or save it as plain UTF-8 XML"
         ) from None
@@ -103,24 +103,10 @@ def parse_xml(file: Path, encoding: str | None = None) -> Element:
 
 def _declared_encoding(data: bytes) -> str | None:
     """Return the encoding that the file declares, unless it is a tool's default such as UTF-8 or Latin-1."""
-    from bs4.dammit import EncodingDetector
-
-    if data[:2] in _UTF16_BY_FIRST_BYTES:
-        return _UTF16_BY_FIRST_BYTES[data[:2]]
-    declared = EncodingDetector.find_declared_encoding(data) or "utf-8"
+    declaration = _DECLARED_ENCODING.match(data)
+    declared = declaration[2].decode() if declaration else "utf-8"
     try:
         is_arabic_code_page = len("ا".encode(declared)) == 1
     except (LookupError, ValueError):
         return None
     return declared if is_arabic_code_page else None
-
-
-def _parser_input(decoded: Decoded, leading_space: str) -> InputSource:
-    parser_input = InputSource()
-    if decoded.encoding.startswith("utf-32"):  # expat cannot read its bytes
-        parser_input.setCharacterStream(io.StringIO(decoded.text.removeprefix(leading_space)))
-    else:
-        data = decoded.data.removeprefix(leading_space.encode(decoded.encoding))
-        parser_input.setByteStream(io.BytesIO(data))
-        parser_input.setEncoding(_EXPAT_NAMES.get(decoded.encoding, decoded.encoding))
-    return parser_input

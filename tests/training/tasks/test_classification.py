@@ -62,6 +62,7 @@ def test_it_learns_and_ranks_by_accuracy(learnt):
     assert stored(learnt / "plan.json")["single_label_share"] == 0
     assert 0 < logs(learnt)[-1]["error_rate"] < 0.5
 
+
 def test_compare_gives_the_accuracy_of_classifiers(learnt, recipe, cli, tmp_path):
     untrained = run_recipe(recipe, tmp_path / "untrained", "--max_steps=1", "--learning_rate=0")
     code, printed, logged = cli("compare", untrained.output_dir, learnt, "--group_by=length", "--json")
