@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import yaml
 
 import klaam_pipeline as kp
-from klaam_pipeline.scoring.labels.metrics import LabelScores
+from klaam_pipeline.scoring.accuracy import LabelScores
 from klaam_pipeline.scoring.utterances import Utterance
 from klaam_pipeline.training.tasks.classification import ClassificationResult
 

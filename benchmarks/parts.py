@@ -19,12 +19,12 @@ from benchmarks.common.turns import ratios
 from klaam_pipeline import BucketBatchSampler, terminal
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.frames import wav2vec2_frames
-from klaam_pipeline.modeling import layers
+from klaam_pipeline.modeling import families
 from klaam_pipeline.modeling.devices import describe_device, disable_cudnn_attention
 from klaam_pipeline.modeling.families import parts_of
-from klaam_pipeline.modeling.fast import conformer, cpu_dropout, encoder, onednn_linear, packed_attention
-from klaam_pipeline.modeling.fast.positional_conv import convolve_positions
-from klaam_pipeline.modeling.filterbank import Filterbank
+from klaam_pipeline.modeling.fast import conformer, cpu_layers, encoder, packed_attention
+from klaam_pipeline.modeling.fast.feature_encoder import convolve_positions
+from klaam_pipeline.modeling.features import Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.modeling.precision import computing_in, dtype_name
 
@@ -74,18 +74,18 @@ def wav2vec2_parts(shape: str, samples: list[int], device: torch.device) -> Iter
     converted = copy.deepcopy(model)
     encoder.convert(converted)
     packed = parts_of(converted)
-    timed_separately = {cpu_dropout.Dropout: nn.Dropout, onednn_linear.Linear: nn.Linear}
+    timed_separately = {cpu_layers.Dropout: nn.Dropout, cpu_layers.Linear: nn.Linear}
     for module in packed.layers.modules():
         module.__class__ = timed_separately.get(type(module), type(module))
     yield Part(
         name="a layer on packed clips",
         ours=lambda: encoder.run_layers(packed, hidden, frames, 0),
-        theirs=lambda: layers.run_layers(original, hidden, frames, 0),
+        theirs=lambda: families.run_layers(original, hidden, frames, 0),
     )
     if device.type == "cpu":
         yield Part(
             name="dropout",
-            ours=lambda: cpu_dropout.dropout(hidden, 0.1),
+            ours=lambda: cpu_layers.dropout(hidden, 0.1),
             theirs=lambda: nn.functional.dropout(hidden, 0.1),
         )
     if device.type == "cpu" and torch.is_autocast_enabled("cpu"):
@@ -97,10 +97,10 @@ def wav2vec2_parts(shape: str, samples: list[int], device: torch.device) -> Iter
             theirs=lambda: nn.functional.scaled_dot_product_attention(heads, heads, heads, scale=0.125),
         )
     dense = model.base_model.encoder.layers[0].feed_forward.intermediate_dense
-    if onednn_linear.prefers_onednn(hidden, dense.weight):
+    if cpu_layers.prefers_onednn(hidden, dense.weight):
         yield Part(
             name="oneDNN",
-            ours=lambda: onednn_linear.linear(hidden, dense.weight, dense.bias),
+            ours=lambda: cpu_layers.linear(hidden, dense.weight, dense.bias),
             theirs=lambda: dense(hidden),
         )
 

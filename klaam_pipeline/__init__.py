@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from klaam_pipeline.modeling.ctc.collator import CTCCollator as CTCCollator
     from klaam_pipeline.prepare.build import build_dataset as build_dataset
     from klaam_pipeline.sampling.bucketing import BucketBatchSampler as BucketBatchSampler
-    from klaam_pipeline.scoring.labels.schema import ClassificationMetrics as ClassificationMetrics
     from klaam_pipeline.scoring.metric import ErrorRates as ErrorRates
+    from klaam_pipeline.scoring.metrics_schema import ClassificationMetrics as ClassificationMetrics
     from klaam_pipeline.scoring.metrics_schema import Metrics as Metrics
     from klaam_pipeline.segment import Word as Word
     from klaam_pipeline.training.result import TrainingRun as TrainingRun
@@ -43,7 +43,7 @@ _MODULES = {
     "BucketBatchSampler": "sampling.bucketing",
     "CTCCollator": "modeling.ctc.collator",
     "Classification": "inference.classifier",
-    "ClassificationMetrics": "scoring.labels.schema",
+    "ClassificationMetrics": "scoring.metrics_schema",
     "Classifier": "inference.classifier",
     "DivergenceError": "errors",
     "ErrorRates": "scoring.metric",

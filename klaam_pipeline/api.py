@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from klaam_pipeline.evaluation.tune_lm import TuningResult
     from klaam_pipeline.lm.build import BuiltLM
     from klaam_pipeline.prepare.pseudo_label_folder import PseudoLabelManifest
-    from klaam_pipeline.scoring.labels.schema import ClassificationMetrics
-    from klaam_pipeline.scoring.metrics_schema import Metrics
+    from klaam_pipeline.scoring.metrics_schema import ClassificationMetrics, Metrics
     from klaam_pipeline.training.result import TrainingRun
 
 from dataclasses import asdict, replace
@@ -78,7 +77,7 @@ def prepare(
     model_pass = None
     if align_model:
         from klaam_pipeline.inference.acoustic_model import AcousticModel
-        from klaam_pipeline.inference.alignment.aligner import Aligner
+        from klaam_pipeline.inference.aligner import Aligner
         from klaam_pipeline.prepare.model_pass import ModelPass
 
         model = AcousticModel(align_model, DecodingOptions(dtype=dtype or "float32"))
@@ -208,8 +207,7 @@ def evaluate(
     Example:
         >>> evaluate("corpora/mgb3", model="runs/mgb3", split="dev")["wer"]
     """
-    from klaam_pipeline.evaluation.evaluate import evaluate_model, require_free
-    from klaam_pipeline.evaluation.settings import EvaluationSettings
+    from klaam_pipeline.evaluation.evaluate import EvaluationSettings, evaluate_model, require_free
     from klaam_pipeline.scoring.protocols import chosen_rules
 
     rules = chosen_rules(protocol, normalization)
@@ -239,7 +237,7 @@ def tune(
 ) -> TuningResult:
     """Find the best weights for a language model on a corpus, and save them with the model."""
     from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings, default_name
-    from klaam_pipeline.evaluation.settings import EvaluationSettings
+    from klaam_pipeline.evaluation.evaluate import EvaluationSettings
     from klaam_pipeline.evaluation.tune_lm import tune_model
     from klaam_pipeline.scoring.protocols import chosen_rules
 
@@ -386,7 +384,7 @@ def label(
     Example:
         >>> label("archive", model="runs/mgb5", dev="corpora/mgb5", output_dir="corpora/archive").clips
     """
-    from klaam_pipeline.audio.tracks import track_specifier
+    from klaam_pipeline.audio.ffmpeg import track_specifier
     from klaam_pipeline.prepare.slicing import Bounds
     from klaam_pipeline.pseudo_labels import run
 

@@ -41,3 +41,14 @@ def require_choice(setting: str, value: str, choices: Collection[str]) -> None:
     """Refuse a value that is not one of `choices`."""
     if value not in choices:
         raise InputError(f"{setting} is {value!r}; use one of {', '.join(choices)}")
+
+
+class AudioError(InputError):
+    """A recording that cannot be decoded to its end. `advice` says what to do, where it is not damage."""
+
+    def __init__(self, message: str, advice: str | None = None) -> None:
+        super().__init__(message)
+        self.advice = advice
+
+
+CUT_SHORT = "it is shorter than its header says"

@@ -1,4 +1,4 @@
-"""Counting frames: those that convolutions produce, and those that CTC needs."""
+"""Counting frames and windows: those that convolutions give, that CTC needs, and that cover a clip."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,6 +12,7 @@ _WINDOW_SAMPLES = 400
 _HOP_SAMPLES = 320
 
 Length = TypeVar("Length", bound=Any)  # an int, a numpy array or a torch tensor
+Counts = NDArray[np.int64]
 
 
 def convolved_length(length: Length, kernel: int, stride: int, padding: int = 0) -> Length:
@@ -46,3 +47,21 @@ def w2v_bert_frames(samples: ArrayLike) -> NDArray[np.int64]:
 def ctc_frames_needed(labels: Sequence[object]) -> int:
     """Return the fewest frames that can emit `labels`: one each, and a blank between two that are equal."""
     return len(labels) + sum(first == second for first, second in pairwise(labels))
+
+
+def count_windows(samples: Counts, window: int) -> Counts:
+    return np.maximum(-(-samples // window), 1)
+
+
+def place_windows(samples: Counts, window: int) -> tuple[Counts, Counts, NDArray[np.float64]]:
+    """Return each window's clip, first sample and weight. A clip's weights add up to 1.
+
+    The last window ends with the clip, and so overlaps the one before it. It weighs as much as it adds.
+    """
+    counts = count_windows(samples, window)
+    clips = np.repeat(np.arange(len(samples)), counts)
+    index_in_clip = np.arange(len(clips)) - (counts.cumsum() - counts)[clips]
+    lengths = np.maximum(samples[clips], 1)
+    starts = np.minimum(index_in_clip * window, np.maximum(lengths - window, 0))
+    weights = np.minimum(lengths - index_in_clip * window, window) / lengths
+    return clips, starts, weights

@@ -19,7 +19,7 @@ from transformers import (
 
 from benchmarks.common.corpora import LETTERS
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, make_tokenizer
-from klaam_pipeline.modeling.fast.onednn_linear import linear
+from klaam_pipeline.modeling.fast.cpu_layers import linear
 
 _XLS_R: dict[str, Any] = {
     "hidden_size": 1024,

@@ -15,7 +15,7 @@ from klaam_pipeline.audio.decode import (
     to_flac,
     to_pcm,
 )
-from klaam_pipeline.audio.errors import AudioError
+from klaam_pipeline.errors import AudioError
 
 __all__ = [
     "SAMPLE_RATE",

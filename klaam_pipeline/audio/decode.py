@@ -14,9 +14,8 @@ import soxr
 from numpy.typing import ArrayLike, NDArray
 
 from klaam_pipeline.audio import ffmpeg
-from klaam_pipeline.audio.errors import CUT_SHORT, AudioError
 from klaam_pipeline.audio.ffmpeg import BLOCK_FRAMES, Block, TrackListener
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import CUT_SHORT, AudioError, InputError
 
 SAMPLE_RATE = 16_000  # Hz
 MIN_SOURCE_RATE = 1_000  # Hz; a damaged header below it would be upsampled without bound

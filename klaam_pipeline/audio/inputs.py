@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 
 from klaam_pipeline import terminal
 from klaam_pipeline.audio.decode import Samples, stream, stream_array
-from klaam_pipeline.audio.errors import AudioError
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.errors import AudioError, InputError
 
 logger = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ class Options(CommandOptions):
 
 
 def run(options: Options, **decoding: Any) -> None:
-    from klaam_pipeline.audio.tracks import track_specifier
+    from klaam_pipeline.audio.ffmpeg import track_specifier
     from klaam_pipeline.evaluation.classify import classify_files, classify_prepared, find_inputs
     from klaam_pipeline.inference.classifier_model import ClassifierModel
 

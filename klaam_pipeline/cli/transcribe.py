@@ -49,7 +49,7 @@ def run(options: Options, **decoding: Any) -> None:
 
 def _identify_decoding(options: Options, decoding: DecodingOptions) -> dict[str, Any]:
     """Return all that decides a recording's transcript."""
-    from klaam_pipeline.inference.model_identity import identify_model, language_model_files
+    from klaam_pipeline.inference.model_files import identify_model, language_model_files
     from klaam_pipeline.storage.fingerprints import digest_file
 
     return {

@@ -3,11 +3,11 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields, replace
 from pathlib import Path
 
-from klaam_pipeline.audio.tracks import track_specifier
+from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats import (
     arrow,
@@ -39,11 +39,10 @@ from klaam_pipeline.corpora.named import (
     mgb5,
     sada,
 )
-from klaam_pipeline.corpora.parsing.not_speech import find_non_speech
+from klaam_pipeline.corpora.parsing.plain_text import find_non_speech
 from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import find_other_splits
-from klaam_pipeline.corpora.unused_options import warn_of_unused_options
 from klaam_pipeline.segment import MAX_NAME_LENGTH, Reason, Rejection, Row, Segment
 
 logger = logging.getLogger(__name__)
@@ -82,6 +81,15 @@ FORMATS = {
 }
 # Their files are named for splits, where other formats' are named for recordings or classes.
 _FORMATS_WITH_SPLIT_FILES = ("parquet", "jsonl", "table", "kaldi", "lhotse", "webdataset")
+_WITH_COLUMNS = ("arrow", "common_voice", "masc", "sada", "fleurs", "parquet", "jsonl", "table", "webdataset")
+_WITH_LANGUAGE_FOLDERS = ("common_voice", "fleurs", "parquet")
+# The formats that use each option. An option that is not here applies to all.
+_FORMATS_BY_OPTION = {
+    "config": ("masc", *_WITH_LANGUAGE_FOLDERS),
+    "max_wmer": ("mgb2",),
+    "tier": ("textgrid", "elan"),
+}
+_BINARY_FORMATS = ("arrow", "parquet")
 
 
 def read_corpus(source: Source, format: str) -> Iterator[Row]:
@@ -177,3 +185,24 @@ def _find_fault(segment: Segment, duplicate: Segment | None) -> Rejection | None
         message = f"starts at {segment.start:g} s and ends at {segment.end:g} s; the end must come later"
         return segment.reject(Reason.BAD_TIMES, message)
     return None
+
+
+def warn_of_unused_options(source: Source, format: str, find_files: Callable[[Source], list[Path]]) -> None:
+    for field in fields(source.options):
+        value = getattr(source.options, field.name)
+        if value != field.default and not _is_used(field.name, source, format, find_files):
+            message = "%s: %s is %s, which has no effect on this corpus in the format %s; remove it"
+            logger.warning(message, source.path, field.name, value, format)
+
+
+def _is_used(option: str, source: Source, format: str, find_files: Callable[[Source], list[Path]]) -> bool:
+    if option.endswith("_column") and option != "label_column":
+        return format in _WITH_COLUMNS
+    if option == "encoding":
+        return format not in _BINARY_FORMATS
+    if option == "revision" or (option == "config" and source.is_from_hub):
+        return source.is_from_hub
+    if option == "config" and format in _WITH_LANGUAGE_FOLDERS:
+        folders = [name.lower() for name in find_files(source)[0].parts]
+        return str(source.options.config).lower() in folders
+    return format in _FORMATS_BY_OPTION.get(option, (format,))

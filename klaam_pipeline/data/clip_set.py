@@ -17,13 +17,13 @@ from klaam_pipeline.config.selection import Balance
 from klaam_pipeline.data.left_out import LeftOut
 from klaam_pipeline.data.readers import ClipReader, PreparedReader
 from klaam_pipeline.data.texts import MappedTexts, iterate, take
+from klaam_pipeline.frames import Counts, place_windows
 from klaam_pipeline.prepare.dev_choice import Mask
 from klaam_pipeline.prepare.groups import group_names
+from klaam_pipeline.prepare.schema import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers, model_labelled
 from klaam_pipeline.prepare.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.prepare.sound_index import SoundIndex
-from klaam_pipeline.prepare.teachers import CONFIDENCE_COLUMN, TEACHER_COLUMN, count_teachers, model_labelled
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
-from klaam_pipeline.sampling.windows import Counts, place_windows
 from klaam_pipeline.segment import NO_GROUP
 from klaam_pipeline.storage.cache import InUse
 from klaam_pipeline.storage.fingerprints import digest_bytes

@@ -1,5 +1,6 @@
 """Open one split of a recipe's corpus: prepared on first use, already prepared, or streamed."""
 
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
@@ -14,13 +15,13 @@ from datasets import Dataset
 
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.hub_listing import list_dataset
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.corpora.hub_datasets import is_hub_id, list_dataset
 from klaam_pipeline.corpora.metadata_file import read_metadata
 from klaam_pipeline.corpora.parsing.columns import column_key
 from klaam_pipeline.corpora.splits import canonical_split, find_other_splits
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.concatenate import concatenate
-from klaam_pipeline.data.revisions import locate
+from klaam_pipeline.data.interleave import concatenate
 from klaam_pipeline.data.streaming.opening import open_streamed
 from klaam_pipeline.data.streaming.shards import splits_on_disk
 from klaam_pipeline.errors import InputError
@@ -29,6 +30,7 @@ from klaam_pipeline.prepare.max_hours import sample_clips
 from klaam_pipeline.prepare.metadata import add_columns
 from klaam_pipeline.prepare.slicing import EVAL_BOUNDS, LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.prepare.source_fingerprints import SourceFingerprints
+from klaam_pipeline.run_layout import RECORD_NAME
 from klaam_pipeline.sampling.bucketing import as_lengths
 from klaam_pipeline.segment import CLIP_COLUMNS, Reason, Rejection
 from klaam_pipeline.storage.cache import InUse, cache_folder, is_entry
@@ -254,3 +256,52 @@ def _with_metadata_file(
     with_cells = add_columns(everything.drop_columns("audio"), cells[: len(everything)])
     rows = pc.index_in(columns["id"], everything["id"])
     return with_cells.take(rows), unheard.with_cells(lost, cells[len(everything) :])
+
+
+def locate(entry: CorpusEntry, settings: DataSettings) -> Path | str:
+    """Return a corpus's path, or its Hub id as a string."""
+    path = Path(settings.data_root).expanduser() / Path(entry.path).expanduser()
+    return entry.path if is_hub_id(entry.path) and not path.parent.exists() else path
+
+
+def find_commits(recipe: Recipe) -> dict[str, str]:
+    """Return the commit for each Hub corpus: the one that the run in output_dir began with, or the latest."""
+    recorded = _recorded_commits(recipe)
+    entries = [*recipe.train, *recipe.eval, *filter(None, [recipe.dataset_entry()])]
+    commits: dict[str, str] = {}
+    for entry in entries:
+        key = _key(entry)
+        if key not in commits and isinstance(locate(entry, recipe), str):
+            commits[key] = recorded.get(key) or list_dataset(entry.path, entry).commit
+    return commits
+
+
+def pin(recipe: Recipe, commits: dict[str, str]) -> Recipe:
+    """Return the recipe with a commit as the revision of each Hub corpus."""
+
+    def pinned(entry: CorpusEntry) -> CorpusEntry:
+        return replace(entry, revision=commits.get(_key(entry), entry.revision))
+
+    options = recipe.dataset_options
+    if dataset := recipe.dataset_entry():
+        options = replace(options, revision=pinned(dataset).revision)
+    return replace(
+        recipe,
+        train=tuple(map(pinned, recipe.train)),
+        eval=tuple(map(pinned, recipe.eval)),
+        dataset_options=options,
+    )
+
+
+def _key(entry: CorpusEntry) -> str:
+    return f"{entry.path}@{entry.revision or 'main'}"
+
+
+def _recorded_commits(recipe: Recipe) -> dict[str, str]:
+    folder = recipe.training_arguments.get("output_dir")
+    if not folder or recipe.overwrite_output_dir:
+        return {}
+    try:
+        return dict(json.loads(Path(folder, RECORD_NAME).read_bytes())["settings"]["commits"])
+    except (OSError, ValueError, KeyError, TypeError):  # resuming reports any damage
+        return {}

@@ -11,10 +11,9 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.selection import Where, read_where, without_thresholds
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.corpus_loader import CorpusLoader
+from klaam_pipeline.data.corpus_loader import CorpusLoader, locate
 from klaam_pipeline.data.dev import Division, hold_out, usable_dev
 from klaam_pipeline.data.overlap import leave_out_held_out
-from klaam_pipeline.data.revisions import locate
 from klaam_pipeline.data.selection import matching, select, select_evaluation
 from klaam_pipeline.data.targets import target_kind, text_edits
 from klaam_pipeline.errors import InputError

@@ -10,7 +10,7 @@ from klaam_pipeline.config.data_settings import DEFAULT_BATCH_SECONDS
 from klaam_pipeline.config.defaults import Machine, ModelFacts
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.stages import Stages, Timing
-from klaam_pipeline.data import revisions
+from klaam_pipeline.data import corpus_loader
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.joining import join_clips
@@ -139,7 +139,7 @@ def plan_run(recipe: Recipe, world_size: int) -> Plan:
     """Return what a recipe would train on, without loading its model."""
     require_world_size(world_size)
     machine = Machine.guess(use_cpu=bool(recipe.training_arguments.get("use_cpu")), world_size=world_size)
-    recipe = defaults.with_task_defaults(revisions.pin(recipe, revisions.find_commits(recipe)))
+    recipe = defaults.with_task_defaults(corpus_loader.pin(recipe, corpus_loader.find_commits(recipe)))
     train, evaluation = load_data(recipe)
     if recipe.batch_seconds == "auto":
         logger.info("Only train can find batch_seconds; this plan assumes %g", assumed_batch_seconds(recipe))

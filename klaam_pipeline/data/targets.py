@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, repeat
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,21 +17,29 @@ import pyarrow.compute as pc
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings, TextSettings
+from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.corpora.parsing.json_lines import read_document
 from klaam_pipeline.data.characters import UnusualCharacter, count_characters, find_unusual, is_latin
 from klaam_pipeline.data.clip_set import AnyClipSet, ClipSet
 from klaam_pipeline.data.left_out import Fault
 from klaam_pipeline.data.texts import iterate
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.frames import ctc_frames_needed
+from klaam_pipeline.files import read_lines
+from klaam_pipeline.frames import Counts, ctc_frames_needed
 from klaam_pipeline.prepare.dev_choice import Mask
 from klaam_pipeline.prepare.groups import require_column
-from klaam_pipeline.prepare.teachers import NOT_A_TEST_SET, describe_teachers
+from klaam_pipeline.prepare.schema import NOT_A_TEST_SET, describe_teachers
 from klaam_pipeline.sampling.bucketing import Lengths
-from klaam_pipeline.sampling.windows import Counts
 from klaam_pipeline.segment import NO_GROUP, group_name
-from klaam_pipeline.text.corrections import RULES_VERSION, is_affected
 from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
-from klaam_pipeline.text.normalization import PROFILES, TextEdits, is_bare_number, is_foreign
+from klaam_pipeline.text.normalization import (
+    PROFILES,
+    RULES_VERSION,
+    TextEdits,
+    is_affected,
+    is_bare_number,
+    is_foreign,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -358,3 +367,35 @@ def _text_fault(text: str, frames: int) -> Fault | None:
         )
         return "unalignable", message
     return None
+
+
+def read_vocabulary_file(recipe: Recipe) -> list[str]:
+    """Return the file's labels, or its text as the model is to write it."""
+    if not recipe.vocabulary_file:
+        return []
+    file = Path(recipe.vocabulary_file).expanduser()
+    if file.suffix.lower() == ".json":
+        tokens = read_document(file, None)
+        if not isinstance(tokens, dict | list) or not all(isinstance(token, str) for token in tokens):
+            raise InputError(
+                f"{file}: is no vocab.json or list of strings; give one of those, or a text file"
+            )
+        lines = list(tokens)
+    else:
+        lines = read_lines(file)
+    targets = target_kind(recipe).listed(lines, are_tokens=file.suffix.lower() == ".json")
+    if not (targets and any(map(str.strip, lines))):
+        raise InputError(f"{file}: lists no characters or labels; fill it in, or remove vocabulary_file")
+    return targets
+
+
+def warn_of_unread_targets(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
+    """Warn if the head is made from a sample, because a corpus's targets lie among its audio."""
+    for corpus in corpora:
+        if corpus.known_columns is None and not recipe.vocabulary_file:
+            logger.warning(
+                "%s: the model's outputs come from a sample of %d clips, and a clip that needs another will "
+                "be left out; list them all in a vocabulary_file",
+                corpus.name,
+                len(corpus.seconds),
+            )

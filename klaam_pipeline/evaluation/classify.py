@@ -19,7 +19,7 @@ from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRec
 from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.prepared_folder import decode_clip
-from klaam_pipeline.scoring.labels.metrics import LabelScores
+from klaam_pipeline.scoring.accuracy import LabelScores
 from klaam_pipeline.scoring.utterances import Results, Row
 from klaam_pipeline.segment import CLIP_COLUMNS
 

@@ -1,28 +1,32 @@
 """Scoring a model on a corpus."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from klaam_pipeline import audio, terminal
-from klaam_pipeline.config.options import DecodingOptions
+from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
+from klaam_pipeline.config.load import make_recipe
+from klaam_pipeline.config.options import CorpusOptions, DecodingOptions, PathLike
+from klaam_pipeline.config.selection import Where
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.in_memory import as_corpus_path
 from klaam_pipeline.data.load import load_evaluation
 from klaam_pipeline.data.overlap import leave_out_trained
 from klaam_pipeline.data.readers import StoredAudio
+from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.classify import evaluate_classifier
-from klaam_pipeline.evaluation.leaderboard import write_leaderboard_manifest
-from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluation
-from klaam_pipeline.evaluation.settings import EvaluationSettings
+from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluation, write_leaderboard_manifest
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
-from klaam_pipeline.inference.any_decoder import AnyDecoder, load_decoder
 from klaam_pipeline.inference.classifier_model import ClassifierModel
-from klaam_pipeline.inference.decoder import Decoder
+from klaam_pipeline.inference.decoder import AnyDecoder, Decoder, load_decoder
 from klaam_pipeline.inference.transcript import Transcript, join_words
 from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.modeling.precision import dtype_name
@@ -30,7 +34,13 @@ from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
 from klaam_pipeline.report.page import write_report
 from klaam_pipeline.report.run_page import read_run_settings
-from klaam_pipeline.run_layout import EVALUATION_NAMES, LEADERBOARD_NAME, is_run
+from klaam_pipeline.run_layout import (
+    EVALUATION_NAMES,
+    LEADERBOARD_NAME,
+    MODEL_CONFIG_NAME,
+    RECIPE_NAME,
+    is_run,
+)
 from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.scoring.error_rates import Scores
 from klaam_pipeline.scoring.protocols import ScoringRules
@@ -39,6 +49,60 @@ from klaam_pipeline.storage.cache import cache_folder
 from klaam_pipeline.storage.outputs import require_replaceable
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings:
+    """The corpora, the model, and the scoring rules if a recipe gives them."""
+
+    data: DataSettings
+    model: str
+    rules: ScoringRules | None = None
+    where: Where | None = None  # the evaluation's own, which is in `data` too
+
+    @classmethod
+    def of(
+        cls,
+        corpus: Any,
+        recipe_file: PathLike | None,
+        model: PathLike | None,
+        split: str | None,
+        reading: CorpusOptions,
+        recipe_keys: Mapping[str, Any],
+    ) -> "EvaluationSettings":
+        """Return the settings that the arguments of `evaluate` give. Keys that are None are not given."""
+        if (corpus is None) == (recipe_file is None):
+            raise InputError("name what to evaluate on once: as a corpus, or with --recipe")
+        keys = {key: value for key, value in recipe_keys.items() if value is not None}
+        if isinstance(keys.get("group_by"), str):
+            keys["group_by"] = [keys["group_by"]]
+        if recipe_file is not None:
+            if reading != CorpusOptions():
+                raise InputError(f"{recipe_file}: says how its corpora are read; put those options in it")
+            return _of_recipe(
+                Path(recipe_file).expanduser(), model, keys | {"eval_split_name": split} if split else keys
+            )
+        if model is None:
+            raise InputError("there is no model to evaluate; give --model")
+        data = DataSettings(**keys)
+        path, name = as_corpus_path(corpus, data.cache_dir)
+        entry = CorpusEntry(path, name, split, **asdict(reading))
+        return cls(data=replace(data, eval=(entry,)), model=os.fspath(model), where=data.where)
+
+
+def _of_recipe(file: Path, model: PathLike | None, keys: Mapping[str, Any]) -> EvaluationSettings:
+    file = file / RECIPE_NAME if file.is_dir() else file
+    recipe = make_recipe(file, keys)
+    is_in_run = (file.parent / MODEL_CONFIG_NAME).is_file()  # which may have moved since
+    model = model or (file.parent if is_in_run else recipe.training_arguments.get("output_dir"))
+    if not model:
+        raise InputError(f"{file}: has no output_dir, and lies beside no model; give --model")
+    rules = None
+    if "normalization" not in recipe.task_keys.without_effect:
+        rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
+    return EvaluationSettings(
+        data=recipe, model=os.fspath(model), rules=rules, where=recipe.where if "where" in keys else None
+    )
 
 
 def require_free(folder: Path, *, for_leaderboard: bool, overwrite: bool) -> None:

@@ -9,13 +9,12 @@ from pathlib import Path
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.evaluate import clips_to_score, emit_corpus
-from klaam_pipeline.evaluation.settings import EvaluationSettings
+from klaam_pipeline.evaluation.evaluate import EvaluationSettings, clips_to_score, emit_corpus
 from klaam_pipeline.evaluation.weight_search import TuningClip, choose_weights
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights
-from klaam_pipeline.inference.own_lm import has_own_lm
+from klaam_pipeline.inference.model_files import has_own_lm
 from klaam_pipeline.inference.transcript import join_words
 from klaam_pipeline.run_layout import LM_NAME, LM_WEIGHTS_NAME
 from klaam_pipeline.scoring import edits

@@ -21,8 +21,7 @@ from klaam_pipeline.corpora.formats.parquet import PUSHED_KEY, PUSHED_VERSION, U
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub import privacy
-from klaam_pipeline.hub.cards import CARD_NAME, dataset_card
-from klaam_pipeline.hub.earlier_card import EarlierCard
+from klaam_pipeline.hub.cards import CARD_NAME, EarlierCard, dataset_card
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.prepare import prepared_folder, unheard
 from klaam_pipeline.storage.fingerprints import checksum_file, digest_value

@@ -13,9 +13,8 @@ from klaam_pipeline.config.data_settings import CORPUS_LISTS
 from klaam_pipeline.config.load import load_recipe, to_yaml
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.selection import read_balance, read_where
-from klaam_pipeline.corpora.hub_listing import is_hub_id
-from klaam_pipeline.hub.cards import CARD_NAME, CorpusResult, model_card
-from klaam_pipeline.hub.earlier_card import EarlierCard
+from klaam_pipeline.corpora.hub_datasets import is_hub_id
+from klaam_pipeline.hub.cards import CARD_NAME, CorpusResult, EarlierCard, model_card
 from klaam_pipeline.hub.privacy import is_category, without_paths
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.run_layout import (

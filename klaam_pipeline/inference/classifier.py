@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from klaam_pipeline.audio import SAMPLE_RATE, files_in
+from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.audio.inputs import AudioInput, Recording, as_recording
-from klaam_pipeline.audio.tracks import track_specifier
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions, DType, PathLike
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRecording, to_probabilities

@@ -15,10 +15,12 @@ from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, load_tuned
-from klaam_pipeline.inference.own_lm import choose_lm, has_own_lm
+from klaam_pipeline.inference.model_files import choose_lm, has_own_lm
 from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.inference.whisper_decoder import WhisperDecoder
 from klaam_pipeline.lm.profile import require_same_spelling
 from klaam_pipeline.modeling import pretrained
+from klaam_pipeline.modeling.families import family_of
 from klaam_pipeline.pauses import late_cut_seconds
 from klaam_pipeline.segment import Word
 from klaam_pipeline.storage.fingerprints import short_digest
@@ -101,6 +103,9 @@ class Decoder:
         yield from self.decode(pending, first_frame)
 
 
+AnyDecoder = Decoder | WhisperDecoder
+
+
 def _recorded_profile(model: str) -> str | None:
     """Return the text profile that a model was trained with. Only our own models record one."""
     return getattr(pretrained.load_config(model), "klaam_pipeline", {}).get("normalization")
@@ -121,3 +126,9 @@ def _tuned_for(model: str, lm: Path) -> TunedWeights | None:
     else:
         logger.info("%s: has no tuned weights, so the defaults apply; see klaam-pipeline tune", model)
     return tuned
+
+
+def load_decoder(model: str, options: DecodingOptions) -> AnyDecoder:
+    config = pretrained.load_config(model)
+    generates = family_of(config).generates_text and not pretrained.describes_classifier(config)
+    return WhisperDecoder(model, options) if generates else Decoder(model, options)

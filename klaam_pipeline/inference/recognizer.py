@@ -8,14 +8,13 @@ from typing import Literal
 import numpy as np
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, files_in
+from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.audio.inputs import AudioInput, Recording, as_recording
-from klaam_pipeline.audio.tracks import track_specifier
 from klaam_pipeline.config.options import MIN_SPOKEN_SCORE, CorpusOptions, DecodingOptions, DType, PathLike
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.inference.alignment.aligner import Aligner
-from klaam_pipeline.inference.any_decoder import load_decoder
+from klaam_pipeline.inference.aligner import Aligner
 from klaam_pipeline.inference.chunking import stream_each
-from klaam_pipeline.inference.decoder import Decoder
+from klaam_pipeline.inference.decoder import Decoder, load_decoder
 from klaam_pipeline.inference.transcript import Alignment, Transcript
 from klaam_pipeline.prepare.model_pass import UnalignableError
 from klaam_pipeline.prepare.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds

@@ -12,9 +12,14 @@ from klaam_pipeline.data.load import run_text
 from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.lm import arpa, kneser_ney
-from klaam_pipeline.lm.held_out_text import SHORTEST_PASSAGE, HeldOutText
 from klaam_pipeline.lm.profile import record_of, record_profile
-from klaam_pipeline.lm.sentences import read_held_out, read_sentences, require_within_limit
+from klaam_pipeline.lm.sentences import (
+    SHORTEST_PASSAGE,
+    HeldOutText,
+    read_held_out,
+    read_sentences,
+    require_within_limit,
+)
 from klaam_pipeline.run_layout import RECIPE_NAME, is_run
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.storage.outputs import require_replaceable

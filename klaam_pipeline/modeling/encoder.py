@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from klaam_pipeline.frames import convolved_frames
-from klaam_pipeline.modeling import layers
+from klaam_pipeline.modeling import families
 from klaam_pipeline.modeling.adapter import run_adapter, without_adapter
 from klaam_pipeline.modeling.devices import upload
 from klaam_pipeline.modeling.families import EncoderParts, first_output, parts_of
@@ -172,7 +172,7 @@ def _encode(
             return _encode_with_transformers(model, parts, features, lengths, time_mask)
     hidden, frames = fast.embed(parts, features, lengths, time_mask)
     hidden = fast.run_layers(parts, hidden, frames, 0)
-    return layers.run_above_layers(parts, hidden)
+    return families.run_above_layers(parts, hidden)
 
 
 def _encode_cached(
@@ -186,9 +186,9 @@ def _encode_cached(
     """Return the encoder's output, given the cached output of the layers below `first_layer`."""
     # The mask embedding was learnt for the input of the first layer, and means nothing here.
     hidden = spec_augment(parts.base, cached.float(), time_mask, use_embedding=False)
-    run_layers = fast.run_layers if model.forward_path is ForwardPath.FAST else layers.run_layers
+    run_layers = fast.run_layers if model.forward_path is ForwardPath.FAST else families.run_layers
     hidden = run_layers(parts, hidden, frames, first_layer)
-    return layers.run_above_layers(parts, hidden)
+    return families.run_above_layers(parts, hidden)
 
 
 def _encode_with_transformers(

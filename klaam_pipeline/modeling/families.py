@@ -1,16 +1,19 @@
 """The families of speech encoders: where each keeps its parts, and how it differs from wav2vec2."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, SequenceFeatureExtractor
 from transformers.masking_utils import create_bidirectional_mask
 
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.modeling.masking import spec_augment
+from klaam_pipeline.modeling.devices import upload
+from klaam_pipeline.modeling.masking import spec_augment, valid_frames
 
 _OMNIASR_KEYS_IN_WAV2VEC2 = (
     "activation_dropout", "attention_dropout", "conv_bias", "conv_dim", "conv_kernel", "conv_stride",
@@ -367,3 +370,29 @@ def blank_id(config: PreTrainedConfig) -> int:
 def first_output(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     """Return the hidden states of a module that may return more."""
     return output[0] if isinstance(output, tuple) else output
+
+
+def surviving_layers(parts: EncoderParts, first_layer: int) -> Iterator[nn.Module]:
+    """Yield the layers from `first_layer` on that LayerDrop does not skip in this pass."""
+    layerdrop = parts.config.layerdrop if parts.base.training else 0
+    for layer in parts.layers[first_layer:]:
+        if not (layerdrop and torch.rand([]) < layerdrop):
+            yield layer
+
+
+def run_layers(parts: EncoderParts, hidden: Tensor, frames: Sequence[int], first_layer: int) -> Tensor:
+    """Run the layers from `first_layer` on, on a padded batch."""
+    valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
+    arguments = parts.family.layer_arguments(parts, hidden, valid)
+    for layer in surviving_layers(parts, first_layer):
+        hidden = first_output(layer(hidden, **arguments))
+    return hidden
+
+
+def run_above_layers(parts: EncoderParts, hidden: Tensor) -> Tensor:
+    """Run the modules between the top layer and the adapter or the head."""
+    for module in parts.after_layers:
+        hidden = module(hidden)
+    if getattr(parts.base, "intermediate_ffn", None):
+        hidden = hidden + 0.5 * parts.base.intermediate_ffn(hidden)
+    return hidden

@@ -12,10 +12,9 @@ from huggingface_hub import hf_hub_download
 from klaam_pipeline.config.defaults import KNOWN_MODELS, Head, ModelFacts
 from klaam_pipeline.config.model_settings import ModelSettings
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.frames import convolved_frames, w2v_bert_frames, wav2vec2_frames
+from klaam_pipeline.frames import Counts, convolved_frames, w2v_bert_frames, wav2vec2_frames
 from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, has_any_file, require_model
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
-from klaam_pipeline.sampling.windows import Counts
 from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
 
 logger = logging.getLogger(__name__)

@@ -20,15 +20,14 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare import cache_key, prepared_folder, sound_prints, summary, unheard
 from klaam_pipeline.prepare.corpus import Corpus, read
 from klaam_pipeline.prepare.from_dataset import as_corpus_folder
-from klaam_pipeline.prepare.lost_audio import require_no_lost_audio
 from klaam_pipeline.prepare.max_hours import estimate_seconds, write_sample_order
 from klaam_pipeline.prepare.model_pass import ModelPass, describe_scores
-from klaam_pipeline.prepare.schema import SCORE_COLUMN
+from klaam_pipeline.prepare.schema import SCORE_COLUMN, count_teachers, describe_teachers
 from klaam_pipeline.prepare.sharding.jobs import make_jobs, run_jobs
 from klaam_pipeline.prepare.sharding.worker import SOUNDS_SUFFIX, Job, ShardStats
 from klaam_pipeline.prepare.sharding.workspace import Workspace
 from klaam_pipeline.prepare.slicing import Bounds
-from klaam_pipeline.prepare.teachers import count_teachers, describe_teachers
+from klaam_pipeline.prepare.unheard import require_no_lost_audio
 from klaam_pipeline.storage import disk_space
 from klaam_pipeline.storage.cache import InUse, cache_folder
 

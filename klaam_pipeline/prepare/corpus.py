@@ -14,8 +14,7 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.detection import detect_labelled_format
 from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
-from klaam_pipeline.corpora.hub_download import Snapshot
-from klaam_pipeline.corpora.hub_listing import is_hub_id, is_tar, list_dataset
+from klaam_pipeline.corpora.hub_datasets import Snapshot, is_hub_id, is_tar, list_dataset
 from klaam_pipeline.corpora.metadata_file import REPLACEABLE_COLUMNS, read_metadata
 from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source

@@ -20,8 +20,7 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import audio_in
 from klaam_pipeline.corpora.detection import detect_labelled_format
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
-from klaam_pipeline.corpora.hub_download import Snapshot, is_shard
-from klaam_pipeline.corpora.hub_listing import is_tar
+from klaam_pipeline.corpora.hub_datasets import Snapshot, is_shard, is_tar
 from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.prepare.prepared_folder import SAMPLE_ORDER_NAME, is_resaved, read_manifest
 from klaam_pipeline.segment import AudioRef, Segment

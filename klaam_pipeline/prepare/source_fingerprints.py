@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.hub_listing import list_dataset
+from klaam_pipeline.corpora.hub_datasets import list_dataset
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.prepare.corpus import Corpus, find_metadata_file
 from klaam_pipeline.storage.atomic import write_json

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.inference import speech
-from klaam_pipeline.inference.any_decoder import AnyDecoder
+from klaam_pipeline.inference.decoder import AnyDecoder
 from klaam_pipeline.inference.transcript import Transcript, join_words
 from klaam_pipeline.inference.whisper_decoder import MAX_PAUSE_SECONDS, WhisperDecoder, WhisperTranscript
 from klaam_pipeline.pauses import split_to_length

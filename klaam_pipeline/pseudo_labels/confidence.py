@@ -1,4 +1,4 @@
-"""How sure a teacher is of a clip's text."""
+"""A teacher's confidence in a clip, and the threshold that a dev set suggests for it."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,13 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import Samples
+from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.evaluation.evaluate import read_longest_first
 from klaam_pipeline.inference.alphabet import Emissions
-from klaam_pipeline.inference.any_decoder import AnyDecoder
 from klaam_pipeline.inference.chunking import stream_each
-from klaam_pipeline.inference.decoder import Decoder
+from klaam_pipeline.inference.decoder import AnyDecoder, Decoder
 from klaam_pipeline.inference.speech import Span
 from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.report.pseudo_label_page import DevClip, error_curve
+from klaam_pipeline.scoring import edits
 from klaam_pipeline.segment import Word
+
+_WANTED_SHARE_OF_CER = 0.75
+_MIN_KEPT_SHARE = 1 / 3  # of the dev set's characters
 
 
 @dataclass(frozen=True)
@@ -69,3 +75,24 @@ def confidence_of(transcript: Transcript, span: Span | None = None) -> float:
 
 def _surprisal(words: Sequence[Word]) -> float:
     return -sum(len(word.text) * math.log(max(word.confidence, 1e-4)) for word in words)
+
+
+def measure_dev_clips(teacher: AnyDecoder, corpus: ClipSet) -> list[DevClip]:
+    """Return the confidence and the errors of each clip for which the teacher would give a label."""
+    clips = []
+    references = corpus.column("text")
+    rows, samples = read_longest_first(corpus)
+    for row, transcript in zip(rows, transcribe_each(teacher, samples), strict=True):
+        counts = edits.count_characters(teacher.rules(references[row]), teacher.rules(transcript.text))
+        if transcript.words and counts.length:
+            clips.append((confidence_of(transcript), counts.errors, counts.length))
+    return clips
+
+
+def suggest_threshold(dev_clips: list[DevClip]) -> float | None:
+    """Return the lowest threshold that takes a quarter off the CER, or else the best that keeps a third."""
+    curve = [point for point in error_curve(dev_clips) if point.kept_share >= _MIN_KEPT_SHARE]
+    if not curve:
+        return None
+    good = [point for point in curve if point.cer <= _WANTED_SHARE_OF_CER * curve[0].cer]
+    return (good[0] if good else min(curve, key=lambda point: point.cer)).threshold

@@ -4,31 +4,35 @@ import json
 import logging
 import os
 import shutil
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from klaam_pipeline import terminal
+from klaam_pipeline.audio import SAMPLE_RATE, AudioError
+from klaam_pipeline.audio.inputs import as_recording
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings, default_name
 from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.data.load import load_for_scoring
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.inference.any_decoder import load_decoder
-from klaam_pipeline.inference.model_identity import identify_model, language_model_files
+from klaam_pipeline.inference import speech
+from klaam_pipeline.inference.decoder import load_decoder
+from klaam_pipeline.inference.model_files import identify_model, language_model_files
+from klaam_pipeline.inference.read_ahead import read_ahead
 from klaam_pipeline.prepare.prepared_folder import is_prepared
 from klaam_pipeline.prepare.pseudo_label_folder import CORPUS_NAME, PseudoLabelManifest, is_pseudo_labelled
+from klaam_pipeline.prepare.schema import TEACHER_COLUMN
 from klaam_pipeline.prepare.slicing import Bounds
-from klaam_pipeline.prepare.teachers import TEACHER_COLUMN
-from klaam_pipeline.pseudo_labels import thresholds, untranscribed
-from klaam_pipeline.pseudo_labels.clips import PseudoLabeller
+from klaam_pipeline.pseudo_labels import confidence, untranscribed
+from klaam_pipeline.pseudo_labels.clips import Piece, PseudoLabeller
 from klaam_pipeline.pseudo_labels.results import RESULTS_FOLDER, RecordingResult, ResultWriter
-from klaam_pipeline.pseudo_labels.work import Worker
 from klaam_pipeline.report.page import write_report
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, REJECTED_NAME, REPORT_NAME, is_run
 from klaam_pipeline.storage import locks, outputs
@@ -47,6 +51,8 @@ _DECIDING_OPTIONS = (
 )
 _LOCK_NAME = ".lock"
 _ADDED_COLUMNS = ("id", "audio", "recording", TEACHER_COLUMN)  # to a result's clips, in the corpus
+_PIECES_AHEAD = 64  # about a stretch's
+_CHECKED_AT_ONCE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,9 +108,9 @@ def label(paths: Sequence[Path], folder: Path, options: LabelOptions) -> PseudoL
         progress.update(task, completed=len(recordings))
 
     if dev:
-        dev_clips = thresholds.measure_dev_clips(labeller().teacher, dev)
+        dev_clips = confidence.measure_dev_clips(labeller().teacher, dev)
         manifest = replace(
-            manifest, dev_clips=dev_clips, suggested_threshold=thresholds.suggest_threshold(dev_clips)
+            manifest, dev_clips=dev_clips, suggested_threshold=confidence.suggest_threshold(dev_clips)
         )
     with locks.holding(folder / _LOCK_NAME):
         manifest = _write_corpus(folder, recordings, manifest)
@@ -278,3 +284,67 @@ def _write_corpus(
         rejected=dict(reasons.most_common()),
         notes=notes,
     )
+
+
+class Worker:
+    """One process's share of the work. Its threads decode audio and find speech while the teacher runs."""
+
+    def __init__(
+        self, labeller: PseudoLabeller[ResultWriter], track: str, on_done: Callable[[], None]
+    ) -> None:
+        self._labeller = labeller
+        self._track = track
+        self._on_done = on_done
+        self._unfinished: set[ResultWriter] = set()
+        self._unread: deque[ResultWriter] = deque()
+        speech.load_detector()
+
+    def label(self, recordings: Iterable[RecordingResult], *, wait: bool) -> None:
+        """Write the result of each recording that is not locked, or with `wait` of each that lacks one."""
+        labeller = self._labeller
+        labelled = labeller.label_each(self._all_pieces(recordings, wait))
+        try:
+            while batch := list(islice(labelled, _CHECKED_AT_ONCE if labeller.checker else 1)):
+                labeller.check([(piece, clips) for _, piece, clips in batch])
+                for writer, _, clips in batch:
+                    writer.add(clips)
+                    self._finish_part(writer)
+        except BaseException as error:
+            for writer in self._unfinished:
+                writer.abandon(error)
+            raise
+
+    def _all_pieces(
+        self, recordings: Iterable[RecordingResult], wait: bool
+    ) -> Iterator[tuple[ResultWriter, Piece]]:
+        threads = self._labeller.teacher.model.reader_threads
+        for pieces in read_ahead(self._claim_each(recordings, wait), threads, _PIECES_AHEAD):
+            writer = self._unread.popleft()
+            try:
+                for piece in pieces:
+                    writer.expect_piece()
+                    yield writer, piece
+            except AudioError as error:
+                where = f" past {writer.seconds:.1f} s" if writer.seconds else ""
+                writer.add_damage(f"cannot be decoded{where} ({error}); {error.advice or 'copy it again'}")
+            self._finish_part(writer)
+
+    def _claim_each(self, recordings: Iterable[RecordingResult], wait: bool) -> Iterator[Iterator[Piece]]:
+        for recording in recordings:
+            if writer := ResultWriter.claim(recording, wait=wait):
+                self._unfinished.add(writer)
+                self._unread.append(writer)
+                yield self._find_pieces(writer)
+
+    def _find_pieces(self, writer: ResultWriter) -> Iterator[Piece]:
+        """Decode a recording and yield its speech. This runs in a thread of its own."""
+        starts_in_speech = False
+        for stretch in speech.find_speech(as_recording(writer.recording.file, None, self._track).read()):
+            writer.seconds = (stretch.first_sample + len(stretch.samples)) / SAMPLE_RATE
+            yield from self._labeller.find_pieces(stretch, starts_in_speech)
+            starts_in_speech = stretch.ends_in_speech
+
+    def _finish_part(self, writer: ResultWriter) -> None:
+        if writer.finish_part():
+            self._unfinished.remove(writer)
+            self._on_done()

@@ -2,21 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
+
 from klaam_pipeline import audio
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.scoring.alternatives import closest_reference
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.transcripts import Line, Transcripts
 from klaam_pipeline.scoring.utterances import Results, Utterance, groups_from_cells
-from klaam_pipeline.scoring.word_assignment import assign_words_by_time
+from klaam_pipeline.text.alternatives import Choices
 
 _FOLDER_OR_SUFFIX = re.compile(rf"^.*[/\\]|(?:{'|'.join(map(re.escape, audio.SUFFIXES))})(?= at |$)", re.I)
 
 _Value = TypeVar("_Value")
+# For each prefix of the hypothesis: the fewest edits that reach it, and the options chosen on the way.
+_Row = list[tuple[int, tuple[str, ...]]]
+_LinesByChannel = dict[str, list[Line]]
 
 
 @dataclass(frozen=True)
@@ -133,3 +137,85 @@ def _to_utterance(hypothesis: str, reference_lines: list[Line], rules: ScoringRu
         recording=first.source,
         seconds=first.seconds,
     )
+
+
+def closest_reference(choices: Choices, hypothesis: str, normalize: Callable[[str], str]) -> str:
+    """Return the way to write the reference that needs the fewest word edits."""
+    hypothesis_words = normalize(hypothesis).split()
+    row: _Row = [(insertions, ()) for insertions in range(len(hypothesis_words) + 1)]
+    for options in choices:
+        rows = []
+        for option in options:
+            extended = [(edits, (*chosen, option)) for edits, chosen in row]
+            for word in normalize(option).split():
+                extended = _next_row(extended, word, hypothesis_words)
+            rows.append(extended)
+        row = [min(cells, key=_edits) for cells in zip(*rows, strict=True)]
+    _, chosen = row[-1]
+    return " ".join(chosen)
+
+
+def _next_row(above: _Row, word: str, hypothesis_words: list[str]) -> _Row:
+    """Return the next row of the edit distance table, for one more reference word."""
+    row = [(above[0][0] + 1, above[0][1])]
+    for column, hypothesis_word in enumerate(hypothesis_words):
+        substitution_cost = 0 if word == hypothesis_word else 1
+        diagonal = (above[column][0] + substitution_cost, above[column][1])
+        deletion = (above[column + 1][0] + 1, above[column + 1][1])
+        insertion = (row[column][0] + 1, row[column][1])
+        row.append(min(diagonal, deletion, insertion, key=_edits))
+    return row
+
+
+def _edits(cell: tuple[int, tuple[str, ...]]) -> int:
+    return cell[0]
+
+
+def assign_words_by_time(system: Transcripts, segments: list[Line]) -> tuple[dict[str, str], int]:
+    """Return the hypothesis of each segment by id, and how many words lie outside every segment."""
+    for segment in segments:
+        if segment.recording is None:
+            raise InputError(
+                f"{system.file}: is CTM, but the reference {segment.id} has no times; give an STM"
+            )
+    segments_by_recording = _by_recording(segments)
+    words_by_recording = _by_recording(sorted(system.lines, key=lambda word: word.start))
+    hypotheses: dict[str, str] = {}
+    words_outside = 0
+    for recording, words_by_channel in words_by_recording.items():
+        segments_by_channel = segments_by_recording.get(recording, {})
+        for channel, words in words_by_channel.items():
+            candidates = segments_by_channel.get(channel, [])
+            # Files call a recording's only channel 0, 1 or A.
+            if not candidates and len(words_by_channel) == 1:
+                candidates = [segment for lines in segments_by_channel.values() for segment in lines]
+            if not candidates:
+                hypotheses[f"{recording} {channel}"] = ""  # so that it is reported as missing in reference
+                continue
+            channel_hypotheses, channel_outside = _assign_to_nearest(words, candidates)
+            hypotheses |= channel_hypotheses
+            words_outside += channel_outside
+    return hypotheses, words_outside
+
+
+def _assign_to_nearest(words: list[Line], segments: list[Line]) -> tuple[dict[str, str], int]:
+    """Give each word to the segment that holds its middle, or else to the nearest, and count the latter."""
+    starts = np.array([segment.start for segment in segments])
+    ends = starts + np.array([segment.seconds or 0 for segment in segments])
+    assigned: dict[str, list[str]] = {segment.id: [] for segment in segments}
+    words_outside = 0
+    for word in words:
+        middle = word.start + (word.seconds or 0) / 2
+        distances = np.maximum(starts - middle, middle - ends)  # negative inside a segment
+        assigned[segments[distances.argmin()].id].append(word.text)
+        if word.text and distances.min() > 0:
+            words_outside += 1
+    return {id: " ".join(texts) for id, texts in assigned.items()}, words_outside
+
+
+def _by_recording(lines: Sequence[Line]) -> dict[str, _LinesByChannel]:
+    recordings: dict[str, _LinesByChannel] = defaultdict(lambda: defaultdict(list))
+    for line in lines:
+        if line.recording is not None:
+            recordings[line.recording][line.channel].append(line)
+    return recordings

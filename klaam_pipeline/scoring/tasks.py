@@ -1,18 +1,24 @@
 """Each task's scores, and scoring from files or lists for any task."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from klaam_pipeline.config.options import Script
+from klaam_pipeline.config.options import CorpusOptions, Script
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.scoring.accuracy import LabelScores
 from klaam_pipeline.scoring.error_rates import Scores
-from klaam_pipeline.scoring.labels.metrics import LabelScores
-from klaam_pipeline.scoring.labels.score import score_label_files, score_label_lists
+from klaam_pipeline.scoring.label_files import score_label_files, score_label_lists
+from klaam_pipeline.scoring.pairing import Pairing, pair
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.scoring.score_files import score_files
-from klaam_pipeline.scoring.score_texts import score_texts
-from klaam_pipeline.scoring.utterances import Results, TaskScores
+from klaam_pipeline.scoring.score_texts import expects_buckwalter, score_texts
+from klaam_pipeline.scoring.transcript_files import read_transcripts
+from klaam_pipeline.scoring.transcripts import Transcripts
+from klaam_pipeline.scoring.utterances import Results, TaskScores, further_columns
+from klaam_pipeline.text.buckwalter import is_buckwalter_file
+
+logger = logging.getLogger(__name__)
 
 SCORES_BY_TASK: dict[str, type[TaskScores]] = {"recognition": Scores, "classification": LabelScores}
 
@@ -43,3 +49,98 @@ def score_labels(hypotheses: Any, references: Any, labels: Path | None, reading:
     if len(files) != 1 or not isinstance(files[0], Path):
         raise InputError("a clip has one right label; give the references as one file, a pathlib.Path")
     return score_label_files(hypotheses, files[0], labels=labels, **reading)
+
+
+def score_files(
+    hypothesis: Path,
+    references: Sequence[Path],
+    rules: ScoringRules,
+    script: Script = "auto",
+    other: Path | None = None,
+    *,
+    encoding: str | None = None,
+    hypothesis_column: str | None = None,
+    reference_column: str | None = None,
+    split: str | None = None,
+    group_by: Sequence[str] | None = None,
+) -> Results:
+    """Return the error rates of a hypothesis file.
+
+    Args:
+        hypothesis: A system's output.
+        references: One file for each annotator.
+        rules: How the texts are normalised and aligned.
+        script: "buckwalter", "native", or "auto" to detect it in each file.
+        other: A second system's output, to compare with `hypothesis`.
+        encoding: The encoding of the files that are not UTF-8 and have no byte order mark.
+        hypothesis_column, reference_column: The columns of text, where their names are not recognised.
+        split: The split to read, where a reference is a corpus that has several.
+        group_by: Columns of the references, or else of the hypotheses, to break the rates down by.
+
+    Raises:
+        InputError: A file cannot be read, has a bad line, or shares too few ids with the references.
+    """
+    pairings, hypothesis_kind, converted_names = pair_files(
+        [hypothesis, other] if other else [hypothesis],
+        references,
+        rules,
+        script,
+        encoding=encoding,
+        hypothesis_column=hypothesis_column,
+        reference_column=reference_column,
+        split=split,
+        group_by=further_columns(group_by),
+    )
+    scores = Scores(pairings[0].utterances, rules)
+    results: Results = scores.results() | pairings[0].unpaired | {"read_as_buckwalter": converted_names}
+    if not results["wer"] and hypothesis_kind in ("jsonl", "table") and not hypothesis_column:
+        message = "%s: has no error at all; if its text is the reference, give --hypothesis_column"
+        logger.warning(message, hypothesis)
+    if len(references) > 1:
+        for reference_results, file in zip(results.get("by_reference", ()), references, strict=False):
+            reference_results["file"] = str(file)
+    if other:
+        comparison = scores.compare(Scores(pairings[1].utterances, rules))
+        results["comparison"] = {"file": str(other), **comparison, **pairings[1].unpaired}
+    return results
+
+
+def pair_files(
+    systems: Sequence[Path],
+    references: Sequence[Path],
+    rules: ScoringRules,
+    script: Script = "auto",
+    *,
+    encoding: str | None = None,
+    hypothesis_column: str | None = None,
+    reference_column: str | None = None,
+    split: str | None = None,
+    group_by: Sequence[str] = (),
+) -> tuple[list[Pairing], str, list[str]]:
+    """Return each system's pairing, the kind of the first's file, and the files that were Buckwalter."""
+    system_options = CorpusOptions(encoding=encoding, script=script, text_column=hypothesis_column)
+    reference_options = CorpusOptions(encoding=encoding, script=script, text_column=reference_column)
+    files = [read_transcripts(file, system_options, is_hypothesis=True, split=split) for file in systems]
+    files += [read_transcripts(file, reference_options, split=split) for file in references]
+    files, converted_names = _convert_buckwalter(files, rules, script)
+    reference_files = files[len(systems) :]
+    for file in reference_files:
+        if any(line.metadata.get("teacher") and "confidence" in line.metadata for line in file.lines):
+            logger.warning("%s: is model-labelled, so a score against it is not accuracy", file.file)
+    pairings = [pair(system, reference_files, rules, group_by) for system in files[: len(systems)]]
+    return pairings, files[0].kind, converted_names
+
+
+def _convert_buckwalter(
+    files: list[Transcripts], rules: ScoringRules, script: Script
+) -> tuple[list[Transcripts], list[str]]:
+    """Return the files with Buckwalter converted to Arabic script, and the names of those converted."""
+    is_arabic = expects_buckwalter((transcripts.texts for transcripts in files), rules)
+    native_files = []
+    converted_names = []
+    for transcripts in files:
+        if is_buckwalter_file(transcripts.file, transcripts.texts, script, expected=is_arabic):
+            transcripts = transcripts.in_arabic_script()
+            converted_names.append(str(transcripts.file))
+        native_files.append(transcripts)
+    return native_files, converted_names

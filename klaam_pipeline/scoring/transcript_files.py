@@ -19,7 +19,7 @@ from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.corpora.text_files import without_direction_marks
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_numbered_lines
-from klaam_pipeline.scoring import record_lines
+from klaam_pipeline.scoring import transcripts
 from klaam_pipeline.scoring.transcripts import Line, Transcripts
 from klaam_pipeline.segment import Reason, Rejection, RowError, Segment
 from klaam_pipeline.text.alternatives import first_alternatives, parse_alternatives
@@ -89,11 +89,11 @@ def _read_records(source: Source, kind: str, is_hypothesis: bool) -> _NumberedLi
     names = tuple(dict.fromkeys(name for _, record in records for name in record))
     if source.options.text_column:
         require_columns(source.path, names, source.options)
-    columns = record_lines.choose_columns(names, source.options, is_hypothesis=is_hypothesis)
+    columns = transcripts.choose_columns(names, source.options, is_hypothesis=is_hypothesis)
     return _parse_each(
         source.path,
         records,
-        lambda record: _with_span_from_id(record_lines.to_line(record, columns, is_hypothesis=is_hypothesis)),
+        lambda record: _with_span_from_id(transcripts.to_line(record, columns, is_hypothesis=is_hypothesis)),
     )
 
 

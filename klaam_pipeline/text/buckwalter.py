@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
-from klaam_pipeline.text.tags import LATIN_PREFIX, TAG
+from klaam_pipeline.text.spelling import LATIN_PREFIX, TAG
 
 _SYMBOLS = "'|>&<}AbptvjHxd*rzs$SDTZEg" + "_fqklmnhwYyFNKaui~o" + "`{PJVG"
 _CODE_POINTS = [

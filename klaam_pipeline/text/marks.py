@@ -4,8 +4,7 @@ import html
 import re
 
 from klaam_pipeline.text.alternatives import first_alternatives
-from klaam_pipeline.text.spelling import plain_letters
-from klaam_pipeline.text.tags import strip_tags
+from klaam_pipeline.text.spelling import plain_letters, strip_tags
 
 _UNCLEAR_WORDS = (
     r"غير[\s_ـ]*(?:واضح|مفهوم|مسموع)[ةه]?|"

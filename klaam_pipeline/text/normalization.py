@@ -8,10 +8,15 @@ from functools import cache, cached_property
 
 from klaam_pipeline.errors import require_choice
 from klaam_pipeline.text.hamza import seat_hamzas
-from klaam_pipeline.text.marks import strip_marks
+from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
 from klaam_pipeline.text.numbers import NUMBER_OR_UNIT, spell_numbers
-from klaam_pipeline.text.spelling import plain_letters, respell_uthmani
-from klaam_pipeline.text.tags import strip_tags
+from klaam_pipeline.text.spelling import plain_letters, respell_uthmani, strip_tags
+
+RULES_VERSION = 2  # 1 is every run that recorded no version
+
+# Version 2 keeps a loose hamza in every profile, reads numbers by their kind, and knows more marks.
+_COMBINING_HAMZA = re.compile("[\u0654\u0655]")
+_NUMBER_OR_MARK = re.compile(r"[\d%٪٫٬$€£\[(<{*#&]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,3 +190,15 @@ def _replacement(character: str, keep_diacritics: bool) -> str:
         return str(unicodedata.digit(character))
     is_spoken = category[0] in "LN" or category == "Sc"  # a letter, a number or a currency sign
     return character if is_spoken else " "
+
+
+# A run records the version of the rules that it began under. No old rule is kept, so these tests look only
+# for the characters that a correction concerns. They may flag too much, and never too little.
+def is_affected(raw_text: str, profile: str, version: int) -> bool:
+    """Return whether a correction since rules `version` may have changed a transcript, or left it out."""
+    if version >= RULES_VERSION:
+        return False
+    text = unicodedata.normalize("NFKC", raw_text)
+    if _COMBINING_HAMZA.search(text) or has_unclear_speech(raw_text):
+        return True
+    return PROFILES[profile].as_spoken and _NUMBER_OR_MARK.search(text) is not None

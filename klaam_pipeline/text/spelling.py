@@ -3,6 +3,15 @@
 import re
 import unicodedata
 
+LATIN_PREFIX = "@@LAT"
+
+_EVENTS = "unk|noise|spoken_noise|sil|music|laugh|laughter|applause|موسيقى|تصفيق|ضحك"
+# A word that was not understood, or a sound that is no word.
+_NON_WORD = rf"(?i:<(?:{_EVENTS})>|\[(?:{_EVENTS})\])|(?<!\S)UNK(?!\S)"
+
+# A tag, with the word that it is glued to. Both look like Buckwalter, and neither is.
+TAG = re.compile(rf"({_NON_WORD}|{LATIN_PREFIX}\S*)")
+_UNSPOKEN = re.compile(rf"{_NON_WORD}|{LATIN_PREFIX}")
 # Unicode decomposes few of the honorifics.
 _PHRASES = {
     "\ufd40": "رحمه الله",
@@ -62,6 +71,11 @@ _WITHOUT_DIACRITICS = (
     (re.compile("^([وف]?ي)-(?=[أآإ]|بني|قوم|ليت|موسى|عيسى|مريم|نوح|عباد)"), r"\1ا "),  # the vocative
     (re.compile("-"), "ا"),
 )
+
+
+def strip_tags(text: str) -> str:
+    """Return `text` without its tags. A word that is marked as Latin stays."""
+    return _UNSPOKEN.sub(" ", text)
 
 
 def plain_letters(text: str) -> str:

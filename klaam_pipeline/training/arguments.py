@@ -1,22 +1,28 @@
-"""Build the TrainingArguments for a recipe on this machine."""
+"""Build the TrainingArguments for a recipe on this machine, and give the run its defaults."""
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import joblib
 import psutil
 import torch
-from transformers import TrainingArguments
+from accelerate.utils import gather_object
+from transformers import IntervalStrategy, TrainingArguments
 
+from klaam_pipeline.config import defaults
+from klaam_pipeline.config.defaults import Machine
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.plan import AnySchedule
+from klaam_pipeline.data.run_size import RunSize
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.devices import find_accelerator
-from klaam_pipeline.training.checkpoints.resume import ResumePoint
-from klaam_pipeline.training.model_setup import COMPILE_KEYS
-from klaam_pipeline.training.precision import precision_arguments
-from klaam_pipeline.training.runtime import launch_checks, signals
+from klaam_pipeline.modeling.model_facts import describe_model
+from klaam_pipeline.training.checkpoints.resume import ResumePoint, earlier_settings
+from klaam_pipeline.training.checkpoints.run_record import RunSettings
+from klaam_pipeline.training.model_setup import COMPILE_KEYS, precision_arguments
+from klaam_pipeline.training.runtime import distributed, stopping
 from klaam_pipeline.training.trainer_internals import require_trainer_internals, use_one_gpu
 
 logger = logging.getLogger(__name__)
@@ -53,13 +59,13 @@ def make_arguments(recipe: Recipe) -> TrainingArguments:
     for key in COMPILE_KEYS:  # Trainer would compile the whole model, where prepare_model takes the layers
         values.pop(key, None)
 
-    launch_checks.refuse_deepspeed(values.get("deepspeed"))
+    distributed.refuse_deepspeed(values.get("deepspeed"))
     try:
         args = TrainingArguments(**values)
     except ValueError as error:
         raise InputError(f"the training arguments are not valid: {error}") from error
     args.do_eval = written["do_eval"]  # eval_strategy turns it on, and here it is the final evaluation
-    launch_checks.require_joined(args.world_size)
+    distributed.require_joined(args.world_size)
     if args.n_gpu > 1:
         logger.warning(
             "Training on one of %d GPUs; start with `accelerate launch` to use them all", args.n_gpu
@@ -107,10 +113,10 @@ def _launcher_chose_one_thread() -> bool:
 
     The user's own 1 looks the same from here, so this reads how the launcher itself was started.
     """
-    if signals.LAUNCHER_PID is None or torch.get_num_threads() > 1:
+    if stopping.LAUNCHER_PID is None or torch.get_num_threads() > 1:
         return False
     try:
-        launcher = psutil.Process(signals.LAUNCHER_PID)
+        launcher = psutil.Process(stopping.LAUNCHER_PID)
         has_variable = any(launcher.environ().get(name) for name in _THREAD_VARIABLES)
         has_flag = any(word.replace("-", "_").startswith("__num_cpu_threads") for word in launcher.cmdline())
     except psutil.Error:
@@ -161,3 +167,46 @@ def _require_averageable(recipe: Recipe, args: TrainingArguments) -> None:
             "average_checkpoints is set, but the run neither evaluates nor saves on its way; set "
             "eval_strategy or save_strategy to steps"
         )
+
+
+def with_starting_defaults(recipe: Recipe) -> Recipe:
+    """Return the recipe with the defaults that are known before its clips are."""
+    arguments = recipe.training_arguments
+    if not arguments.get("output_dir"):
+        return recipe  # make_arguments refuses it
+    if earlier := earlier_settings(Path(arguments["output_dir"]), recipe):
+        return defaults.with_recorded_defaults(recipe, earlier.defaults)
+    recipe = defaults.with_task_defaults(recipe)
+    if not recipe.task_keys.follows_table:
+        return recipe
+    machine = Machine(has_gpu=not arguments.get("use_cpu") and torch.cuda.is_available())
+    model = describe_model(recipe.model_name_or_path, recipe.checkpoint_script)
+    return defaults.with_model_defaults(recipe, model, machine)
+
+
+def machine_of(args: TrainingArguments) -> Machine:
+    has_gpu = args.device.type == "cuda"
+    return Machine(has_gpu=has_gpu, world_size=args.world_size, is_sharded=distributed.is_sharded(args))
+
+
+def with_remaining_defaults(recipe: Recipe, size: RunSize, earlier: RunSettings | None) -> Recipe:
+    """Return a recogniser's recipe with the defaults that follow from its clips, alike on every rank."""
+    if earlier is None:
+        choices = gather_object([size.with_defaults(recipe).defaults])
+        # The ranks can differ only in their free disk.
+        return recipe.with_defaults(min(choices, key=lambda chosen: bool(chosen.get("cache_frozen_layers"))))
+    # The run may have fewer ranks now.
+    accumulation, left_over = divmod(earlier.batches_per_step, size.machine.world_size)
+    if "gradient_accumulation_steps" in earlier.defaults and not left_over:
+        return recipe.with_defaults({"gradient_accumulation_steps": accumulation})
+    return recipe
+
+
+def update_arguments(args: TrainingArguments, recipe: Recipe) -> None:
+    """Give `args` the defaults that were chosen after it was built, which is when the ranks join."""
+    chosen = {key: value for key, value in recipe.defaults.items() if key not in recipe.given}
+    for key in chosen.keys() & recipe.training_arguments.keys():
+        value = recipe.training_arguments[key]
+        setattr(args, key, IntervalStrategy(value) if key == "eval_strategy" else value)
+    if "metric_for_best_model" in chosen:
+        args.greater_is_better = recipe.higher_is_better

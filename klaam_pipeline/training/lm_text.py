@@ -6,14 +6,13 @@ from pathlib import Path
 
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.corpora.hub_listing import is_hub_id
+from klaam_pipeline.corpora.hub_datasets import is_hub_id
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.load import run_text
 from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.lm import kneser_ney
-from klaam_pipeline.lm.held_out_text import HeldOutText
-from klaam_pipeline.lm.sentences import read_sentences
+from klaam_pipeline.lm.sentences import HeldOutText, read_sentences
 from klaam_pipeline.run_layout import is_run
 from klaam_pipeline.scoring.protocols import ScoringRules
 

@@ -13,7 +13,7 @@ from transformers import IntervalStrategy, TrainerCallback, TrainingArguments, s
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.stages import Stages
-from klaam_pipeline.data import revisions
+from klaam_pipeline.data import corpus_loader
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.joining import join_clips
@@ -22,6 +22,7 @@ from klaam_pipeline.data.overlap import record_trained
 from klaam_pipeline.data.plan import longest_seconds, make_schedule, summarize
 from klaam_pipeline.data.run_size import RunSize
 from klaam_pipeline.data.streaming.windows import Screening, require_cache_space
+from klaam_pipeline.data.targets import warn_of_unread_targets
 from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
@@ -30,26 +31,25 @@ from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.model_facts import describe_model
 from klaam_pipeline.storage.cache import cache_folder
 from klaam_pipeline.training import run_folder
-from klaam_pipeline.training.arguments import apply_schedule, make_arguments
+from klaam_pipeline.training.arguments import (
+    apply_schedule,
+    machine_of,
+    make_arguments,
+    update_arguments,
+    with_remaining_defaults,
+    with_starting_defaults,
+)
 from klaam_pipeline.training.checkpoints.resume import (
     earlier_settings,
     find_resume_point,
     kept_vocabulary,
     require_run_folder,
 )
-from klaam_pipeline.training.checkpoints.run_record import RunRecord
-from klaam_pipeline.training.checkpoints.run_settings import collect_settings
-from klaam_pipeline.training.choosing import (
-    machine_of,
-    update_arguments,
-    with_remaining_defaults,
-    with_starting_defaults,
-)
+from klaam_pipeline.training.checkpoints.run_record import RunRecord, collect_settings
 from klaam_pipeline.training.loader.augmentation import Augmentation, check_gain
 from klaam_pipeline.training.loader.batches import Batches
 from klaam_pipeline.training.loader.layer_cache import CachedFrames, LayerCache
-from klaam_pipeline.training.model_setup import place_model, prepare_model
-from klaam_pipeline.training.precision import training_dtype
+from klaam_pipeline.training.model_setup import place_model, prepare_model, training_dtype
 from klaam_pipeline.training.progress import hide_weight_bars
 from klaam_pipeline.training.rejected_clips import RejectedClips
 from klaam_pipeline.training.result import TrainingRun
@@ -59,7 +59,6 @@ from klaam_pipeline.training.tasks import load_task
 from klaam_pipeline.training.tasks.task import Task
 from klaam_pipeline.training.trainer import SpeechTrainer
 from klaam_pipeline.training.validation import Validator
-from klaam_pipeline.training.vocabulary_file import warn_of_unread_targets
 
 logger = logging.getLogger(__name__)
 
@@ -98,8 +97,8 @@ def build_trainer(
 ) -> SpeechTrainer | None:
     """Return a trainer that is ready for its next step, or None if output_dir holds this run, finished."""
     folder = Path(args.output_dir)
-    commits = gather_object([revisions.find_commits(recipe)])[0]  # the Hub may change between two ranks
-    recipe = revisions.pin(recipe, commits)
+    commits = gather_object([corpus_loader.find_commits(recipe)])[0]  # the Hub may change between two ranks
+    recipe = corpus_loader.pin(recipe, commits)
     set_seed(args.seed)
     task = load_task(recipe)
     model = task.model

@@ -31,11 +31,9 @@ from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling.devices import is_out_of_memory, to_device, upload
 from klaam_pipeline.training import learning_rates
-from klaam_pipeline.training.checkpoints.averaging import Averager
-from klaam_pipeline.training.checkpoints.best_model import BestModelTracker
-from klaam_pipeline.training.checkpoints.restoring import ApplyArgumentsOnResume
+from klaam_pipeline.training.checkpoints.final_weights import Averager, BestModelTracker
 from klaam_pipeline.training.checkpoints.run_record import RunRecord
-from klaam_pipeline.training.checkpoints.saving import save_checkpoint
+from klaam_pipeline.training.checkpoints.saving import ApplyArgumentsOnResume, save_checkpoint
 from klaam_pipeline.training.loader.batches import Batches, RankShare
 from klaam_pipeline.training.loader.collator import Batch
 from klaam_pipeline.training.loader.workers import make_loader
@@ -43,9 +41,8 @@ from klaam_pipeline.training.metrics import BatchOutcome, TrainingMetrics, copy_
 from klaam_pipeline.training.nan_guard import NanGuard
 from klaam_pipeline.training.progress import ProgressDisplay
 from klaam_pipeline.training.rejected_clips import RejectedClips
-from klaam_pipeline.training.runtime.launch_checks import require_supported_fsdp
-from klaam_pipeline.training.runtime.signals import StopRequest
-from klaam_pipeline.training.runtime.stopping import GracefulStop, Interrupted
+from klaam_pipeline.training.runtime.distributed import require_supported_fsdp
+from klaam_pipeline.training.runtime.stopping import GracefulStop, Interrupted, StopRequest
 from klaam_pipeline.training.tasks.task import Evaluation, Pass, Task
 from klaam_pipeline.training.trainer_internals import TrainerWithHooks
 from klaam_pipeline.training.validation import Validator

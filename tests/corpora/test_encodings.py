@@ -10,7 +10,7 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.parsing.plain_text import read_text
 from klaam_pipeline.lm.sentences import read_sentences
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.scoring.score_files import score_files
+from klaam_pipeline.scoring.tasks import score_files
 from tests import miniatures
 from tests.corpora.reading import read, read_all
 from tests.making import write

@@ -15,8 +15,8 @@ from klaam_pipeline.data.load import load_data, load_evaluation, run_text
 from klaam_pipeline.data.plan import make_schedule
 from klaam_pipeline.data.streaming.windows import Screening
 from klaam_pipeline.errors import InputError
+from tests.data.streaming.shards import LAYOUTS, make_clips, write_shards
 from tests.making import LETTERS, noise, read_rows, recording, sentence, write, write_rows
-from tests.streaming.shards import LAYOUTS, make_clips, write_shards
 
 
 def write_split(folder, split="train", count=60, seconds=0.5, **columns):

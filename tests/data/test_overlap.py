@@ -16,6 +16,7 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data, run_text
 from klaam_pipeline.prepare.prepared_folder import FINGERPRINTS_NAME
 from klaam_pipeline.training.lm_text import LMText
+from tests.data.streaming.shards import make_clips, write_shards
 from tests.making import (
     TALK,
     demo_speech,
@@ -27,7 +28,6 @@ from tests.making import (
     write,
     write_rows,
 )
-from tests.streaming.shards import make_clips, write_shards
 from tests.training.running import stored
 
 with (TALK.parents[3] / "talks.csv").open(encoding="utf-8") as table:

@@ -11,9 +11,9 @@ from klaam_pipeline import InputError, build_dataset
 from klaam_pipeline.hub import dataset_upload
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.storage import disk_space
+from tests.data.streaming.shards import LAYOUTS, make_clips, publish, write_shards
 from tests.hub.server import Repo
 from tests.making import spelling_corpus
-from tests.streaming.shards import LAYOUTS, make_clips, publish, write_shards
 from tests.training.running import SendSigterm, run_recipe, stored
 
 CLIPS = make_clips(48)

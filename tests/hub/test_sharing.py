@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import ModelCard, RepoCard
 
 import klaam_pipeline as kp
-from klaam_pipeline.hub.earlier_card import EarlierCard
+from klaam_pipeline.hub.cards import EarlierCard
 from klaam_pipeline.hub.privacy import without_paths
 from tests.making import read_rows, small_corpus, write, write_rows
 

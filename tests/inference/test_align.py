@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from klaam_pipeline import InputError, Recognizer, build_dataset
-from klaam_pipeline.inference.alignment import forced_alignment, viterbi
-from klaam_pipeline.inference.alignment.viterbi import WORD_BOUNDARY
+from klaam_pipeline.inference import forced_alignment
 from klaam_pipeline.inference.alphabet import Alphabet
+from klaam_pipeline.inference.forced_alignment import WORD_BOUNDARY
 from klaam_pipeline.text import to_buckwalter
 from tests.inference.speech import TrueSpan, emissions_of, programme, share_inside, text_of
 from tests.making import read_rows, recording, spelling_corpus, spoken, write, write_rows
@@ -27,7 +27,7 @@ def test_align_a_long_recording_with_untranscribed_stretches_and_strange_words(r
 
     def recording_best_path(emissions, *arguments, **keywords):
         piece_frames.append(len(emissions))
-        return viterbi.best_path(emissions, *arguments, **keywords)
+        return forced_alignment.best_path(emissions, *arguments, **keywords)
 
     monkeypatch.setattr(forced_alignment, "best_path", recording_best_path)
     samples, all_spans = programme(2000)
@@ -77,13 +77,13 @@ def collapse(path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_path_is_likelier_than_the_viterbi_path(seed, monkeypatch):
-    monkeypatch.setattr(viterbi, "_BLANK_IN_WORD_COST", 0)
+    monkeypatch.setattr(forced_alignment, "_BLANK_IN_WORD_COST", 0)
     alphabet = Alphabet({"<pad>": 0, "a": 1, "b": 2}, 3, 0.02)
     emissions = np.log(np.random.default_rng(seed).dirichlet([1, 1, 1], 8)).astype(np.float32)
     all_paths = product(range(3), repeat=8)
     valid_paths = [path for path in all_paths if path[0] == path[-1] == 0 and collapse(path) == [1, 1, 2]]
     labels = np.array([WORD_BOUNDARY, 1, 1, 2, WORD_BOUNDARY])
-    _, scores = viterbi.best_path(emissions, labels, alphabet, all_transcribed=True)
+    _, scores = forced_alignment.best_path(emissions, labels, alphabet, all_transcribed=True)
     assert scores.sum() == pytest.approx(emissions[np.arange(8), valid_paths].sum(axis=1).max())
 
 
@@ -98,8 +98,8 @@ def test_the_viterbi_path_is_the_one_that_torchaudio_finds(token_ids, spare_fram
         torch.from_numpy(emissions[None, inner]), torch.tensor([token_ids])
     )
     labels = np.array([WORD_BOUNDARY, *token_ids, WORD_BOUNDARY])
-    with mock.patch.object(viterbi, "_BLANK_IN_WORD_COST", 0):
-        label_indices, scores = viterbi.best_path(emissions, labels, alphabet, all_transcribed=True)
+    with mock.patch.object(forced_alignment, "_BLANK_IN_WORD_COST", 0):
+        label_indices, scores = forced_alignment.best_path(emissions, labels, alphabet, all_transcribed=True)
     path = np.array([0, *token_ids, 0])[label_indices]  # -1, for no label, is a blank too
     assert path[inner].tolist() == expected_paths[0].tolist()
     np.testing.assert_allclose(scores[inner], expected_scores[0], atol=1e-5)

@@ -7,7 +7,7 @@ import torch
 
 from klaam_pipeline import InputError
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.modeling.ctc.setup import load_checkpoint
+from klaam_pipeline.modeling.ctc.model import load_checkpoint
 from klaam_pipeline.modeling.fast import encoder, packed_attention
 from klaam_pipeline.modeling.fast_path import candidate_paths, enable_fast_path
 from klaam_pipeline.modeling.features import Featurizer

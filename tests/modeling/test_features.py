@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from transformers import SeamlessM4TFeatureExtractor, Wav2Vec2Config, Wav2Vec2FeatureExtractor
 
 from klaam_pipeline import audio
-from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.modeling.filterbank import Filterbank
+from klaam_pipeline.modeling.features import Featurizer, Filterbank
 from tests.making import spoken
 
 

@@ -15,7 +15,7 @@ from huggingface_hub.utils import _http
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import HubUnreachableError, InputError
 from klaam_pipeline.modeling import pretrained
-from klaam_pipeline.modeling.ctc.setup import load_checkpoint
+from klaam_pipeline.modeling.ctc.model import load_checkpoint
 from klaam_pipeline.modeling.model_facts import describe_model
 from klaam_pipeline.storage.records import NewerFormatError
 from tests.hub.server import Hub, Repo

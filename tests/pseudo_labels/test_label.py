@@ -10,7 +10,7 @@ import klaam_pipeline as kp
 from klaam_pipeline import audio, build_dataset
 from klaam_pipeline.inference.whisper import WhisperOutput
 from klaam_pipeline.inference.whisper_decoder import WhisperTranscript
-from klaam_pipeline.pseudo_labels import clips, thresholds
+from klaam_pipeline.pseudo_labels import clips, confidence
 from klaam_pipeline.pseudo_labels.hallucinations import find_hallucination
 from klaam_pipeline.segment import Word
 from klaam_pipeline.text import normalize
@@ -140,7 +140,7 @@ def test_a_dev_set_suggests_a_threshold_and_stays_out_of_the_pile(label, archive
 
 def test_the_suggested_threshold_is_the_lowest_that_takes_a_quarter_off():
     dev_clips = [(0.5, 6, 10), (0.7, 5, 10), *[(0.9, 1, 10)] * 2, *[(0.95, 1, 10)] * 2]
-    assert thresholds.suggest_threshold(dev_clips) == 0.505
+    assert confidence.suggest_threshold(dev_clips) == 0.505
 
 
 @pytest.mark.slow

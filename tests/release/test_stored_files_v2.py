@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 
 from klaam_pipeline import Recognizer, build_dataset
 from klaam_pipeline.config.load import load_recipe
-from klaam_pipeline.text.corrections import RULES_VERSION
-from klaam_pipeline.training.checkpoints.folders import find_checkpoints, step_of
-from klaam_pipeline.training.checkpoints.integrity import find_damage
+from klaam_pipeline.text.normalization import RULES_VERSION
+from klaam_pipeline.training.checkpoints.folders import find_checkpoints, find_damage, step_of
 from klaam_pipeline.training.checkpoints.run_record import FORMAT_VERSION, RunRecord
 from klaam_pipeline.training.run import run
 from tests.making import read_rows, write

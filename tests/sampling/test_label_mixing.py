@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from klaam_pipeline.frames import count_windows, place_windows
 from klaam_pipeline.sampling.schedule import Batching, Schedule
-from klaam_pipeline.sampling.windows import count_windows, place_windows
 
 
 def one_class_each(sizes, shares, batching, **options):

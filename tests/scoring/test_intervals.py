@@ -5,9 +5,9 @@ import pytest
 
 import klaam_pipeline as kp
 from klaam_pipeline.scoring import summary
+from klaam_pipeline.scoring.accuracy import LabelScores
 from klaam_pipeline.scoring.bootstrap import Units
 from klaam_pipeline.scoring.error_rates import Scores
-from klaam_pipeline.scoring.labels.metrics import LabelScores
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.utterances import Utterance
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from klaam_pipeline.text import normalize
-from klaam_pipeline.text.number_words import cardinal
+from klaam_pipeline.text.numbers import cardinal
 
 LARGE = {
     "101000": "مائة ألف وألف",

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from klaam_pipeline.text import normalize
-from klaam_pipeline.text.corrections import RULES_VERSION, is_affected
 from klaam_pipeline.text.marks import has_unclear_speech
+from klaam_pipeline.text.normalization import RULES_VERSION, is_affected
 
 
 @pytest.mark.parametrize(

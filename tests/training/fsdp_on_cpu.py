@@ -6,7 +6,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from klaam_pipeline.cli import main
-from klaam_pipeline.training.runtime import fsdp
+from klaam_pipeline.training.runtime import distributed
 
 original_init = AcceleratorState.__init__
 
@@ -22,5 +22,5 @@ def init_with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
 
 
 AcceleratorState.__init__ = init_with_fsdp
-fsdp.is_sharded = lambda _: True
+distributed.is_sharded = lambda _: True
 sys.exit(main(["train", *sys.argv[1:]]))

@@ -17,8 +17,7 @@ from transformers import TrainerCallback
 from klaam_pipeline import audio
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
-from klaam_pipeline.training.arguments import make_arguments
-from klaam_pipeline.training.choosing import with_starting_defaults
+from klaam_pipeline.training.arguments import make_arguments, with_starting_defaults
 from klaam_pipeline.training.run import build_trainer, run
 from tests.making import ROOT, recording
 

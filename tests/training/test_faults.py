@@ -14,7 +14,7 @@ from klaam_pipeline.errors import DivergenceError, OutOfMemoryError
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
-from klaam_pipeline.training.runtime import host_memory
+from klaam_pipeline.training.runtime import memory_probe
 from klaam_pipeline.training.runtime.batch_size_finder import find_batch_seconds
 from klaam_pipeline.training.runtime.memory_probe import Workload
 from tests.making import read_rows, write
@@ -125,7 +125,7 @@ def test_the_worst_batch_shapes_follow_the_clips_and_the_limits(
 def test_batch_seconds_that_is_too_large_is_refused_with_one_that_fits_and_auto_records_it(
     tiny_recipe, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(host_memory, "free_bytes", lambda: 6e6)
+    monkeypatch.setattr(memory_probe, "free_bytes", lambda: 6e6)
     with pytest.raises(OutOfMemoryError, match="too little memory for batch_seconds 50") as refusal:
         train(tiny_recipe, tmp_path, "--batch_seconds=50", "--use_cpu")
     fitting = int(re.search(r"--batch_seconds (\d+)", str(refusal.value))[1])
@@ -135,7 +135,7 @@ def test_batch_seconds_that_is_too_large_is_refused_with_one_that_fits_and_auto_
     assert found > 4
     assert found == pytest.approx(fitting, abs=1)
 
-    monkeypatch.setattr(host_memory, "free_bytes", lambda: 1e12)
+    monkeypatch.setattr(memory_probe, "free_bytes", lambda: 1e12)
     train(
         tiny_recipe,
         tmp_path,
@@ -146,7 +146,7 @@ def test_batch_seconds_that_is_too_large_is_refused_with_one_that_fits_and_auto_
     )
     assert f"batch_seconds: {found}" in (tmp_path / "recipe.yaml").read_text()
 
-    monkeypatch.setattr(host_memory, "free_bytes", lambda: 1e5)
+    monkeypatch.setattr(memory_probe, "free_bytes", lambda: 1e5)
     with pytest.raises(OutOfMemoryError, match="the model and the longest clip; lower max_seconds"):
         train(tiny_recipe, tmp_path / "small", "--use_cpu")
 
@@ -196,7 +196,7 @@ def test_peak_memory_counts_what_is_alive_at_once():
         for _ in range(5):
             (kept + 1).view(2, -1).mul_(2).exp()
 
-    assert host_memory.peak_bytes(compute) == 2 * kept.nbytes
+    assert memory_probe.peak_bytes(compute) == 2 * kept.nbytes
 
 
 def test_steps_that_only_find_the_fp16_loss_scale_are_no_divergence(tiny_recipe, tmp_path, caplog):

@@ -20,7 +20,7 @@ from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.inference import beam_search
 from klaam_pipeline.lm import arpa
-from klaam_pipeline.lm.held_out_text import HeldOutText
+from klaam_pipeline.lm.sentences import HeldOutText
 from klaam_pipeline.run_layout import LM_NAME
 from klaam_pipeline.storage import outputs
 from klaam_pipeline.training import lm_text

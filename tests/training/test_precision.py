@@ -5,7 +5,7 @@ from transformers import AutoModelForCTC
 from klaam_pipeline import InputError, Recognizer
 from klaam_pipeline.modeling import precision
 from klaam_pipeline.sampling.schedule import PlannedBatch
-from klaam_pipeline.training.precision import precision_arguments
+from klaam_pipeline.training.model_setup import precision_arguments
 from tests.inference.speech import programme, text_of
 from tests.making import recording, tiny_model, write
 from tests.training.running import stored, trainer_for

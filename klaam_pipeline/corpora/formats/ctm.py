@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from klaam_pipeline.corpora.parsing import stm_ctm
-from klaam_pipeline.corpora.parsing.word_grouping import SILENCES, group_words
+from klaam_pipeline.corpora.parsing.word_times import SILENCES, group_words
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Origin, Reason, Rejection, Row, RowError, Segment, Word
 from klaam_pipeline.text.buckwalter import is_buckwalter_file, to_arabic

@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from klaam_pipeline.corpora.formats import prepared_rows
-from klaam_pipeline.corpora.language_folders import in_one_config
 from klaam_pipeline.corpora.parsing import arrow_columns
 from klaam_pipeline.corpora.parsing.columns import Record, read_records, require_columns
-from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.source import Source, in_one_config
 from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Row, Segment
 from klaam_pipeline.storage.records import require_readable_version
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from klaam_pipeline.corpora.audio_index import is_audio, name_key
-from klaam_pipeline.corpora.parsing import audacity, plain_text
+from klaam_pipeline.corpora.parsing import plain_text
 from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs, reject_unreadable
 from klaam_pipeline.corpora.parsing.columns import in_native_script
 from klaam_pipeline.corpora.parsing.cue_files import read_rows
@@ -21,7 +21,7 @@ _TWO_TIME_CELLS = re.compile(r'\s*("?\d+\.\d+"?[\t;,]){2}')  # labels that a spr
 
 def find(source: Source) -> list[Path]:
     """Return every .lab file, and the .txt files of each folder in which one is named after a clip."""
-    if source.path.suffix.lower() == ".txt" and audacity.is_label_track(source.peek_lines(source.path)):
+    if source.path.suffix.lower() == ".txt" and plain_text.is_label_track(source.peek_lines(source.path)):
         return [source.path]
     audio_stems = {name_key(file.stem) for file in source.files if is_audio(file.name)}
     text_files = [
@@ -42,8 +42,8 @@ def _read_file(source: Source, file: Path, recording: str) -> Iterator[Row]:
     id = span_id(recording, 0, None)
     try:
         lines = source.read_lines(file)
-        if file.suffix.lower() == ".txt" and audacity.is_label_track(lines):
-            yield from read_rows(source, file, recording, lambda *_: audacity.parse_cues(lines))
+        if file.suffix.lower() == ".txt" and plain_text.is_label_track(lines):
+            yield from read_rows(source, file, recording, lambda *_: plain_text.parse_cues(lines))
             return
         if _has_times(lines):
             raise RowError("holds times among its words; save it as SRT, TextGrid or an Audacity label track")

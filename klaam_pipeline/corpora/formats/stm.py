@@ -7,7 +7,7 @@ from klaam_pipeline.corpora.formats import ctm
 from klaam_pipeline.corpora.parsing import stm_ctm
 from klaam_pipeline.corpora.parsing.columns import in_native_script
 from klaam_pipeline.corpora.parsing.timestamps import span_id
-from klaam_pipeline.corpora.parsing.word_grouping import voice_name
+from klaam_pipeline.corpora.parsing.word_times import voice_name
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import Reason, Row, RowError, Segment
 from klaam_pipeline.text.alternatives import first_alternatives

@@ -8,7 +8,7 @@ from klaam_pipeline.corpora.parsing.audio_pairs import audio_beside, read_pairs,
 from klaam_pipeline.corpora.parsing.columns import in_native_script
 from klaam_pipeline.corpora.parsing.textgrid_tiers import NON_SPEECH_TIER, Tier, parse_tiers, speaker_of_tier
 from klaam_pipeline.corpora.parsing.timestamps import span_id
-from klaam_pipeline.corpora.parsing.word_grouping import SILENCES, group_words, voice_name
+from klaam_pipeline.corpora.parsing.word_times import SILENCES, group_words, voice_name
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, RowError, Segment, Word

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from klaam_pipeline.corpora.audio_index import is_audio
-from klaam_pipeline.corpora.language_folders import in_one_language
 from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
-from klaam_pipeline.corpora.source import Source
+from klaam_pipeline.corpora.source import Source, in_one_language
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Row, Segment

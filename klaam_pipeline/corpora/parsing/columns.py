@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.parsing.channels import channel_number
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
 from klaam_pipeline.corpora.parsing.word_times import WrittenWord, complete_times
 from klaam_pipeline.corpora.source import Source
@@ -46,6 +45,8 @@ _MILLISECONDS = ("ms", "msec", "millis", "milliseconds")  # how a name such as s
 
 Record = Mapping[str, Any]
 Locator = Callable[[Any], AudioRef]  # finds the audio that a cell names
+_BY_NAME = {"a": 1, "b": 2, "l": 1, "r": 2, "left": 1, "right": 2}
+_MAX_CHANNELS = 64
 
 
 @lru_cache(maxsize=4096)
@@ -333,3 +334,12 @@ def parse_words(cell: Any, start: float, end: float | None) -> tuple[Word, ...]:
 def _optional_seconds(value: object) -> float | None:
     is_missing = value is None or (isinstance(value, float) and math.isnan(value))  # as WhisperX writes it
     return None if is_missing else parse_seconds(value)
+
+
+def channel_number(label: str, all_labels: Collection[str]) -> int | None:
+    """Return the channel, from 1, or None if the label names none. Numbers count from 0 if any is 0."""
+    if not label.isdecimal():
+        return _BY_NAME.get(label.lower())
+    if len(label) > 2 or int(label) > _MAX_CHANNELS:
+        return None
+    return int(label) + 1 if "0" in all_labels or int(label) == 0 else int(label)

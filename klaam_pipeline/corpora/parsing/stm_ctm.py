@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from klaam_pipeline.corpora.parsing.channels import channel_number
+from klaam_pipeline.corpora.parsing.columns import channel_number
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
-from klaam_pipeline.corpora.parsing.word_grouping import SILENCES
+from klaam_pipeline.corpora.parsing.word_times import SILENCES
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import AudioRef, Origin, RowError
 

@@ -1,4 +1,4 @@
-"""The clips of a streamed corpus."""
+"""The clips of a streamed corpus, and the reader of their audio."""
 
 import hashlib
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +19,10 @@ from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.config.data_settings import CorpusEntry
 from klaam_pipeline.data.clip_set import ClipSet, short_hash
 from klaam_pipeline.data.left_out import LeftOut
-from klaam_pipeline.data.readers import ClipReader
+from klaam_pipeline.data.readers import ClipReader, Example
+from klaam_pipeline.data.streaming.blocks import CachedBlock
 from klaam_pipeline.data.streaming.corpus import ShardedCorpus
-from klaam_pipeline.data.streaming.index import content_key
-from klaam_pipeline.data.streaming.light_columns import join_tables
-from klaam_pipeline.data.streaming.reader import StreamReader
+from klaam_pipeline.data.streaming.index import content_key, join_tables
 from klaam_pipeline.data.streaming.shards import digest_shards
 from klaam_pipeline.data.targets import TargetKind
 from klaam_pipeline.data.texts import MappedTexts
@@ -31,12 +30,17 @@ from klaam_pipeline.prepare.dev_choice import DEV_SHARE, MAX_DEV_SECONDS, Mask
 from klaam_pipeline.prepare.max_hours import sample_order
 from klaam_pipeline.prepare.schema import SCHEMA
 from klaam_pipeline.sampling.bucketing import Rows
+from klaam_pipeline.sampling.schedule import NO_BLOCK
 from klaam_pipeline.segment import Rejection
 from klaam_pipeline.storage.cache import compute_once
+
+if TYPE_CHECKING:
+    pass
 
 logger = logging.getLogger(__name__)
 
 POOL_SECONDS = MAX_DEV_SECONDS / DEV_SHARE  # dev comes from a pool of blocks this large, so few are fetched
+_DECODED_COLUMNS = ("id", "corpus", "recording", "start", "end", "seconds", "text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,3 +263,48 @@ def _hash_each(texts: Iterable[str]) -> str:
     for text in texts:
         digest.update(f"{text}\0".encode())
     return digest.hexdigest()[:16]
+
+
+class StreamReader(ClipReader):
+    """Reads a streamed corpus through the cache. Its audio is unchecked, so a clip may be left out."""
+
+    def __init__(self, corpus: "StreamedClips") -> None:
+        self.store = corpus.shards.store
+        self._corpus = corpus
+        self._columns = {name: corpus.all_columns[name] for name in _DECODED_COLUMNS}
+        self._columns["audio"] = corpus.addresses
+
+    def ids(self, rows: Rows, blocks: Rows) -> list[str]:
+        return [cells["id"] for _, _, cells in map(self._open, rows.tolist(), blocks.tolist())]
+
+    def read(
+        self, rows: Rows, blocks: Rows, rngs: Sequence[np.random.Generator]
+    ) -> Iterator[Example | LeftOut]:
+        crop = self._corpus.crop_samples
+        opened = map(self._open, rows.tolist(), blocks.tolist())
+        for (block, cached, cells), rng in zip(opened, rngs, strict=True):
+            samples = self._corpus.shards.decode(block, cached, cells)
+            if isinstance(samples, Rejection):
+                yield LeftOut.of(self._corpus.name, samples)
+                continue
+            held_out = self._corpus.held_out_sound
+            if held_out and (twins := held_out.find_clip(cells, samples)):
+                yield LeftOut.overlapping(self._corpus.name, cells["id"], held_out.id_of(twins[0]))
+                continue
+            if crop and len(samples) > crop:
+                start = rng.integers(len(samples) - crop + 1)
+                samples = samples[start : start + crop]
+            yield Example(cells["id"], samples, cells["target"])
+
+    def _open(self, row: int, block: int) -> tuple[int, CachedBlock, dict[str, Any]]:
+        """Return a clip's block, and its light columns with its target."""
+        corpus = self._corpus
+        if block != NO_BLOCK:
+            cached = corpus.shards.store.open(block)
+            (cells,) = corpus.shards.measured_rows(block, cached).slice(row, 1).to_pylist()
+            kind = corpus.target_kind
+            return block, cached, cells | {"target": kind.convert(cells.get(kind.column(corpus.entry)))}
+        listed = row if corpus.rows is None else int(corpus.rows[row])
+        block = int(corpus.blocks[corpus.first_rows.searchsorted(listed, "right") - 1])
+        cells = {name: values[listed].as_py() for name, values in self._columns.items()}
+        return block, corpus.shards.store.open(block), cells | {"target": corpus.targets[row]}

@@ -15,20 +15,20 @@ from numpy.typing import NDArray
 
 from klaam_pipeline import audio
 from klaam_pipeline.audio import AudioError, Samples
-from klaam_pipeline.audio.tracks import track_specifier
+from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.data.streaming import parquet_shards, tar_shards
-from klaam_pipeline.data.streaming.blocks import Block, BlockStore, CachedBlock
-from klaam_pipeline.data.streaming.cache import BlockCache
+from klaam_pipeline.data.streaming.blocks import Block, BlockCache, BlockStore, CachedBlock
 from klaam_pipeline.data.streaming.index import (
+    LIGHT_SCHEMA,
     Builder,
     Index,
     content_key,
+    join_tables,
     load_index,
     load_indexes,
     options_key,
 )
-from klaam_pipeline.data.streaming.light_columns import LIGHT_SCHEMA, join_tables
 from klaam_pipeline.data.streaming.shards import Layout, ShardSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare.max_hours import sample_order, take_hours

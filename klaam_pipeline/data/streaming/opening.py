@@ -12,7 +12,7 @@ import pyarrow as pa
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.selection import Condition, read_where
-from klaam_pipeline.data.streaming.cache import BlockCache
+from klaam_pipeline.data.streaming.blocks import BlockCache
 from klaam_pipeline.data.streaming.clips import StreamedClips, Unmeasured
 from klaam_pipeline.data.streaming.corpus import open_corpus
 from klaam_pipeline.data.streaming.index import content_key

@@ -19,8 +19,14 @@ from klaam_pipeline.corpora.parsing.columns import match_columns, require_column
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds
 from klaam_pipeline.corpora.registry import check_rows
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.data.streaming.index import BlockFacts, Facts
-from klaam_pipeline.data.streaming.light_columns import ADDRESS_TYPE, LIGHT_SCHEMA, Placed, light_table
+from klaam_pipeline.data.streaming.index import (
+    ADDRESS_TYPE,
+    LIGHT_SCHEMA,
+    BlockFacts,
+    Facts,
+    Placed,
+    light_table,
+)
 from klaam_pipeline.data.streaming.shards import REQUEST_BYTES, Shard, ShardFile, ShardSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import CLIP_COLUMNS, Origin, Reason, Rejection, RowError, Segment

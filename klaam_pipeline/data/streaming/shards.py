@@ -16,8 +16,7 @@ from klaam_pipeline.audio.archives import TAR_SUFFIXES
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.corpora.formats import jsonl, parquet
-from klaam_pipeline.corpora.hub_download import Snapshot, is_shard
-from klaam_pipeline.corpora.hub_listing import is_tar, list_dataset
+from klaam_pipeline.corpora.hub_datasets import Snapshot, is_shard, is_tar, list_dataset
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split, find_other_splits
 from klaam_pipeline.errors import HubUnreachableError, InputError

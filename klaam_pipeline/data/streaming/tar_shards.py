@@ -23,8 +23,14 @@ from klaam_pipeline.corpora.parsing.columns import read_records
 from klaam_pipeline.corpora.parsing.json_lines import read_objects
 from klaam_pipeline.corpora.registry import check_rows
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.data.streaming.index import BlockFacts, Facts
-from klaam_pipeline.data.streaming.light_columns import LIGHT_SCHEMA, Placed, join_tables, light_table
+from klaam_pipeline.data.streaming.index import (
+    LIGHT_SCHEMA,
+    BlockFacts,
+    Facts,
+    Placed,
+    join_tables,
+    light_table,
+)
 from klaam_pipeline.data.streaming.shards import REQUEST_BYTES, Shard, ShardFile, ShardSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Member, Reason, Rejection, Row, Segment

@@ -15,7 +15,7 @@ from klaam_pipeline.config.options import Script
 from klaam_pipeline.config.settings import validate
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.modeling.ctc.vocabulary import WORD_DELIMITER, encode, has_subwords, read_token_to_id
-from klaam_pipeline.modeling.filterbank import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
+from klaam_pipeline.modeling.features import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.text.normalization import PROFILES, TextEdits
 

@@ -12,7 +12,7 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
     Wav2Vec2BertSelfAttention,
 )
 
-from klaam_pipeline.modeling.fast.onednn_linear import linear
+from klaam_pipeline.modeling.fast.cpu_layers import linear
 from klaam_pipeline.modeling.fast.packed_attention import attend
 
 

@@ -16,14 +16,11 @@ from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import (
 )
 
 from klaam_pipeline.modeling.devices import upload
-from klaam_pipeline.modeling.families import EncoderParts, first_output, parts_of
+from klaam_pipeline.modeling.families import EncoderParts, first_output, parts_of, surviving_layers
 from klaam_pipeline.modeling.fast.conformer import ChannelsLastConvolution, RelativeKeyAttention
-from klaam_pipeline.modeling.fast.cpu_dropout import Dropout
-from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder, Stage
-from klaam_pipeline.modeling.fast.onednn_linear import Linear
+from klaam_pipeline.modeling.fast.cpu_layers import Dropout, Linear
+from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder, Stage, convolve_positions
 from klaam_pipeline.modeling.fast.packed_attention import Packing, attend_packed, has_flash_attention
-from klaam_pipeline.modeling.fast.positional_conv import convolve_positions
-from klaam_pipeline.modeling.layers import surviving_layers
 from klaam_pipeline.modeling.masking import spec_augment, valid_frames
 
 _ATTENTION_NAME = "klaam_packed"

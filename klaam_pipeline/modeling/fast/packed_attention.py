@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from klaam_pipeline.modeling.fast.cpu_dropout import dropout as apply_dropout
+from klaam_pipeline.modeling.fast.cpu_layers import dropout as apply_dropout
 
 _CACHED_SCORES = 2**21  # a CPU takes as many heads at once as keep their scores in its cache
 

@@ -9,10 +9,13 @@ from klaam_pipeline.config.load import absolute_if_local
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.settings import OnResume, setting_fields
 from klaam_pipeline.config.training_arguments import ARGUMENTS_IGNORED_ON_RESUME, ARGUMENTS_REFUSED_ON_RESUME
-from klaam_pipeline.data.targets import TargetKind, target_kind
-from klaam_pipeline.training.checkpoints.run_record import RunRecord
-from klaam_pipeline.training.checkpoints.run_settings import CorpusRecord, RunSettings, written_values
-from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
+from klaam_pipeline.data.targets import TargetKind, read_vocabulary_file, target_kind
+from klaam_pipeline.training.checkpoints.run_record import (
+    CorpusRecord,
+    RunRecord,
+    RunSettings,
+    written_values,
+)
 
 
 def _keys_that_are(rule: OnResume) -> frozenset[str]:

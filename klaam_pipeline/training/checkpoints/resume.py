@@ -20,12 +20,10 @@ from klaam_pipeline.run_layout import (
     is_run,
 )
 from klaam_pipeline.storage import outputs
-from klaam_pipeline.text.corrections import RULES_VERSION
+from klaam_pipeline.text.normalization import RULES_VERSION
 from klaam_pipeline.training.checkpoints.changes import find_changes
-from klaam_pipeline.training.checkpoints.folders import find_checkpoints
-from klaam_pipeline.training.checkpoints.integrity import find_damage
-from klaam_pipeline.training.checkpoints.run_record import RunRecord
-from klaam_pipeline.training.checkpoints.run_settings import RunSettings
+from klaam_pipeline.training.checkpoints.folders import find_checkpoints, find_damage
+from klaam_pipeline.training.checkpoints.run_record import RunRecord, RunSettings
 
 logger = logging.getLogger(__name__)
 

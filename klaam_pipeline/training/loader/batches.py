@@ -17,14 +17,14 @@ from klaam_pipeline.data.joining import joins_clips, max_joined_seconds
 from klaam_pipeline.data.left_out import LeftOut
 from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.data.readers import ClipReader, Example
+from klaam_pipeline.frames import count_windows
 from klaam_pipeline.modeling.features import masks_time
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.schedule import NO_BLOCK, Bookmark, PlannedBatch
-from klaam_pipeline.sampling.windows import count_windows
 from klaam_pipeline.training.loader.augmentation import Augmentation, draw_time_mask
 from klaam_pipeline.training.loader.collator import Batch, Collator
-from klaam_pipeline.training.loader.fetch_ahead import Stores, fetching_ahead
 from klaam_pipeline.training.loader.layer_cache import CachedFrames
+from klaam_pipeline.training.loader.workers import Stores, fetching_ahead
 
 # A rank with no clips still takes part in the step, with this much silence that counts for nothing.
 _PLACEHOLDER_SAMPLES = audio.SAMPLE_RATE

@@ -35,7 +35,7 @@ from klaam_pipeline.modeling.precision import computing_in, dtype_name, rounded_
 from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Rows
 from klaam_pipeline.storage import disk_space, locks
 from klaam_pipeline.storage.cache import InUse, is_intact, is_sealed, seal
-from klaam_pipeline.training.tensor_files import write_tensors
+from klaam_pipeline.training.checkpoints.folders import write_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -2,14 +2,21 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from accelerate.utils.memory import clear_device_cache
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import TrainingArguments
 
 from klaam_pipeline.audio import SAMPLE_RATE
@@ -20,12 +27,14 @@ from klaam_pipeline.modeling.features import masks_time
 from klaam_pipeline.modeling.precision import computing_in
 from klaam_pipeline.sampling.bucketing import Lengths
 from klaam_pipeline.training.loader.collator import Batch
-from klaam_pipeline.training.precision import training_dtype
-from klaam_pipeline.training.runtime import fsdp, host_memory
+from klaam_pipeline.training.model_setup import training_dtype
+from klaam_pipeline.training.runtime import distributed
 from klaam_pipeline.training.tasks.task import Pass, Task
 
 _UNMEASURED_CLIPS = 10_000
 _HOST_OVERHEAD = 1.25  # the allocator's, over the bytes of live tensors
+# A container's limit, under cgroup 2 and 1.
+_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +151,7 @@ class MemoryProbe:
 
     def _measure_longest_clip(self, workload: Workload) -> float:
         try:
-            return host_memory.peak_bytes(lambda: self._run_batch(workload, 1, workload.lengths[-1]))
+            return peak_bytes(lambda: self._run_batch(workload, 1, workload.lengths[-1]))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -184,7 +193,7 @@ class MemoryProbe:
 
     @cached_property
     def _free_ram_bytes(self) -> int:
-        return host_memory.free_bytes()
+        return free_bytes()
 
     @cached_property
     def _reserved_bytes(self) -> int:
@@ -194,7 +203,7 @@ class MemoryProbe:
         optimizer = args.optim.value
         optimizer_states = 2 if "adam" in optimizer and "bit" not in optimizer else 1
         copies = 1 + optimizer_states  # the first is the gradients
-        if fsdp.is_sharded(args):
+        if distributed.is_sharded(args):
             weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
             shard_bytes = (weight_bytes + copies * trained_bytes) // args.world_size
             return max(shard_bytes - weight_bytes, 0)
@@ -205,3 +214,54 @@ class MemoryProbe:
 
 def _discard_gradient(parameter: torch.Tensor) -> None:
     parameter.grad = None
+
+
+def free_bytes() -> int:
+    """Return this rank's share of the RAM that the machine, its container and `ulimit -v` leave free."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    process = psutil.Process()
+    used = process.memory_info()
+    bounds = [psutil.virtual_memory().available // local_ranks]
+    for file in _LIMIT_FILES:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            container_limit = int(Path(file).read_text())
+            bounds.append(container_limit // local_ranks - used.rss)
+    if hasattr(process, "rlimit"):
+        address_space_limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if address_space_limit > 0:
+            bounds.append(address_space_limit - used.vms)
+    return int(min(bounds))
+
+
+def peak_bytes(compute: Callable[[], None]) -> int:
+    """Return the most memory that the tensors made by `compute` hold at once."""
+    with _LiveTensors() as live_tensors:
+        compute()
+    return live_tensors.peak_bytes
+
+
+class _LiveTensors(TorchDispatchMode):
+    """Follows each new tensor from the operation that makes it until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak_bytes = 0
+        self._bytes_by_address: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        input_addresses = {storage.data_ptr() for storage in _storages([args, kwargs])}
+        for storage in _storages(result):
+            address = storage.data_ptr()
+            if address in input_addresses:  # a view
+                continue
+            self._bytes_by_address[address] = storage.nbytes()
+            weakref.finalize(storage, self._bytes_by_address.pop, address, None)
+            self.peak_bytes = max(self.peak_bytes, sum(self._bytes_by_address.values()))
+        return result
+
+
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    """Return the storages in `tree`. oneDNN's tensors show none, and last for one matrix multiplication."""
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return [tensor.untyped_storage() for tensor in tensors if not tensor.is_mkldnn]

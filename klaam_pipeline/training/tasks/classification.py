@@ -15,19 +15,19 @@ from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.tasks import DEFAULT_CROP_SECONDS
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.targets import read_vocabulary_file
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.result_files import describe_unscored, predictions_of, write_evaluation
+from klaam_pipeline.frames import place_windows
 from klaam_pipeline.modeling.classifier import fit_to_labels, load_checkpoint
 from klaam_pipeline.modeling.families import Family
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.sampling.windows import place_windows
-from klaam_pipeline.scoring.labels.metrics import LABEL_LENGTHS, MAX_CLASSES, LabelScores, accuracy_of
+from klaam_pipeline.scoring.accuracy import LABEL_LENGTHS, MAX_CLASSES, LabelScores, accuracy_of
 from klaam_pipeline.scoring.summary import LABEL_RATE_NAMES, MAX_GROUPS
 from klaam_pipeline.scoring.utterances import Utterance, named_groups
 from klaam_pipeline.segment import NO_GROUP
 from klaam_pipeline.training.loader.collator import Batch, Collator
 from klaam_pipeline.training.tasks.task import Pass, Task
-from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
 logger = logging.getLogger(__name__)
 

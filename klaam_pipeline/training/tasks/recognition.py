@@ -13,15 +13,14 @@ from transformers import PreTrainedModel, ProcessorMixin
 from klaam_pipeline.config.data_settings import TextSettings
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.targets import text_edits
+from klaam_pipeline.data.targets import read_vocabulary_file, text_edits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.result_files import describe_unscored, utterances_of, write_evaluation
 from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.modeling import mms_adapters
 from klaam_pipeline.modeling.ctc.collator import pad_token_ids
-from klaam_pipeline.modeling.ctc.loss import clip_losses
-from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint, save_processor
+from klaam_pipeline.modeling.ctc.model import clip_losses, fit_to_vocabulary, load_checkpoint, save_processor
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, encode, read_token_to_id
 from klaam_pipeline.modeling.devices import upload
 from klaam_pipeline.modeling.families import Family, blank_id
@@ -33,7 +32,6 @@ from klaam_pipeline.training.language_model import KeptEmissions, LanguageModelS
 from klaam_pipeline.training.loader.collator import Batch, Collator
 from klaam_pipeline.training.tasks.task import Evaluation, Pass, Task
 from klaam_pipeline.training.validation_results import ValidationResult
-from klaam_pipeline.training.vocabulary_file import read_vocabulary_file
 
 
 class TextCollator(Collator):

@@ -9,8 +9,7 @@ from transformers import AutoModelForCTC, AutoTokenizer
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.frames import wav2vec2_frames
-from klaam_pipeline.modeling.ctc.head_init import nearest_token
-from klaam_pipeline.modeling.ctc.setup import fit_to_vocabulary, load_checkpoint
+from klaam_pipeline.modeling.ctc.model import fit_to_vocabulary, load_checkpoint, nearest_token
 from klaam_pipeline.modeling.ctc.vocabulary import build_vocabulary, encode, make_tokenizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 from klaam_pipeline.training.tasks.recognition import TextCollator

@@ -7,14 +7,14 @@ from transformers import AutoModelForCTC, set_seed
 
 from klaam_pipeline import audio
 from klaam_pipeline.config.training_arguments import other_names
-from klaam_pipeline.modeling.ctc.loss import clip_losses
+from klaam_pipeline.modeling.ctc.model import clip_losses
 from klaam_pipeline.modeling.encoder import ForwardPath, frame_head, install_forward, set_path
 from klaam_pipeline.modeling.families import parts_of
-from klaam_pipeline.modeling.fast import encoder, onednn_linear, packed_attention
-from klaam_pipeline.modeling.fast.cpu_dropout import dropout
+from klaam_pipeline.modeling.fast import cpu_layers, encoder, packed_attention
+from klaam_pipeline.modeling.fast.cpu_layers import dropout
 from klaam_pipeline.modeling.fast.feature_encoder import FastFeatureEncoder
 from klaam_pipeline.modeling.fast.packed_attention import Packing, _in_one_padded_call, attend_packed
-from klaam_pipeline.training.runtime.host_memory import peak_bytes
+from klaam_pipeline.training.runtime.memory_probe import peak_bytes
 from tests import making
 
 DEVICES = [
@@ -46,8 +46,8 @@ def library(request, monkeypatch):
     """Force each library for matrix multiplications, whatever the CPU and however small the model."""
     if request.param == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    monkeypatch.setattr(onednn_linear, "_MKL_IS_SLOW", request.param == "onednn")
-    monkeypatch.setattr(onednn_linear, "_MIN_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_layers, "_MKL_IS_SLOW", request.param == "onednn")
+    monkeypatch.setattr(cpu_layers, "_MIN_WEIGHTS", 0)
     return request.param
 
 
@@ -208,13 +208,13 @@ def test_onednn_linear_with_frozen_inputs_can_be_repeated_and_measured(library, 
     def differentiate(linear):
         return torch.autograd.grad(linear(*parts).sin().sum(), wanted)
 
-    first = differentiate(onednn_linear.linear)
-    second = differentiate(onednn_linear.linear)
+    first = differentiate(cpu_layers.linear)
+    second = differentiate(cpu_layers.linear)
     reference = differentiate(torch.nn.functional.linear)
     assert all(map(torch.equal, first, second))
     assert max(map(error, first, reference)) < TOLERANCE[torch.float32]
-    assert ("OneDnnLinear" in onednn_linear.linear(*parts).grad_fn.name()) == (library == "onednn")
-    assert peak_bytes(lambda: differentiate(onednn_linear.linear)) > 2 * 300 * 80 * 4
+    assert ("OneDnnLinear" in cpu_layers.linear(*parts).grad_fn.name()) == (library == "onednn")
+    assert peak_bytes(lambda: differentiate(cpu_layers.linear)) > 2 * 300 * 80 * 4
 
 
 @pytest.mark.usefixtures("library")

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from klaam_pipeline import InputError
-from klaam_pipeline.training.checkpoints.folders import find_checkpoints
-from klaam_pipeline.training.checkpoints.integrity import CHECKSUMS_NAME
+from klaam_pipeline.training.checkpoints.folders import CHECKSUMS_NAME, find_checkpoints
 from klaam_pipeline.training.validation import Validator
 from tests.training.running import SendSigterm, logs, run_recipe, stored, train, weights
 

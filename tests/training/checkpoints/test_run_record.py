@@ -12,8 +12,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.training.arguments import make_arguments
 from klaam_pipeline.training.checkpoints.changes import IGNORED_ON_RESUME, MUST_MATCH, Changes, find_changes
-from klaam_pipeline.training.checkpoints.run_record import RunRecord
-from klaam_pipeline.training.checkpoints.run_settings import collect_settings
+from klaam_pipeline.training.checkpoints.run_record import RunRecord, collect_settings
 from klaam_pipeline.training.loader.augmentation import Augmentation
 from tests.making import ROOT
 from tests.training.running import every_augmentation, stored, trainer_for

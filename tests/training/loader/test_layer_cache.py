@@ -13,7 +13,7 @@ from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.errors import OutOfMemoryError
 from klaam_pipeline.sampling.schedule import PlannedBatch
-from klaam_pipeline.training import tensor_files
+from klaam_pipeline.training.checkpoints import folders
 from klaam_pipeline.training.loader import layer_cache
 from tests.making import ENCODERS, read_rows, recording, tiny_model, tiny_omniasr, tone
 from tests.training.running import Job, launcher, logs, stored, train, trainer_for, weights
@@ -156,7 +156,7 @@ def test_an_interrupted_cache_resumes_and_gives_the_same_bits(recipe, tmp_path, 
     train(recipe, tmp_path / "unbroken", *CACHED)
     shutil.rmtree(shards(tmp_path)[0].parent)
     computed.clear()
-    save = tensor_files.save_file
+    save = folders.save_file
 
     def interrupt_the_fourth(*arguments, **keywords):
         save(*arguments, **keywords)
@@ -164,7 +164,7 @@ def test_an_interrupted_cache_resumes_and_gives_the_same_bits(recipe, tmp_path, 
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(tensor_files, "save_file", interrupt_the_fourth)
+        patch.setattr(folders, "save_file", interrupt_the_fourth)
         train(recipe, tmp_path / "run", *CACHED)
     assert len(shards(tmp_path)) == 3
     train(recipe, tmp_path / "run", *CACHED)

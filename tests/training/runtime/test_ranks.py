@@ -12,7 +12,7 @@ from transformers import AutoModelForCTC, AutoProcessor
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.data.load import load_data
-from klaam_pipeline.training.runtime.launch_checks import require_joined
+from klaam_pipeline.training.runtime.distributed import require_joined
 from tests.making import read_rows, run_process, tiny_model, write
 from tests.training.running import (
     ON_LOOPBACK,
