@@ -61,6 +61,7 @@ def test_python_reference(clone, tiny_model):
     assert names["trainer"].state.log_history[-1]["train_loss"] > 0
 
 
+@pytest.mark.slow
 def test_notebook(clone, tiny_model):
     notebook = nbformat.read(ROOT / "notebooks/quickstart.ipynb", as_version=4)
     for cell in notebook.cells:

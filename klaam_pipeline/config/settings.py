@@ -165,7 +165,7 @@ def is_default(value: Any, default: Any) -> bool:
 
 
 def schema_of(annotation: Any) -> Schema:
-    return _adapter(annotation).json_schema()
+    return _cached_schema(annotation)
 
 
 def members(schema: Schema) -> list[Schema]:
@@ -224,3 +224,8 @@ def _show(value: Any) -> str:
 @cache
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation, config=_CHECKS)
+
+
+@cache
+def _cached_schema(annotation: Any) -> Schema:
+    return _adapter(annotation).json_schema()

@@ -81,6 +81,7 @@ def test_metadata_survives_a_push_and_a_pull(hub, tmp_path):
     assert pulled.features == pushed.features
 
 
+@pytest.mark.slow
 def test_push_load_train_and_push_the_model(hub, prepared, tiny_model, tmp_path):
     assert "which is private" in succeeded(hub.run("push", prepared, "clips", "--license", "cc-by-4.0"))
     repo = hub.repos["dataset", "me/clips"]

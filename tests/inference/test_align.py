@@ -24,10 +24,11 @@ TWO_LETTERS = Alphabet({"<pad>": 0, "|": 1, "a": 2, "b": 3}, 4, 0.02)
 
 def test_align_a_long_recording_with_untranscribed_stretches_and_strange_words(recognizer, monkeypatch):
     piece_frames = []
+    best_path = forced_alignment.best_path
 
     def recording_best_path(emissions, *arguments, **keywords):
         piece_frames.append(len(emissions))
-        return forced_alignment.best_path(emissions, *arguments, **keywords)
+        return best_path(emissions, *arguments, **keywords)
 
     monkeypatch.setattr(forced_alignment, "best_path", recording_best_path)
     samples, all_spans = programme(2000)
@@ -207,6 +208,7 @@ def test_prepare_splits_long_segments_and_filters_wrong_transcripts(speller, tmp
     assert rejected == dict.fromkeys(["latin", *swapped_ids], "misaligned")
 
 
+@pytest.mark.slow
 def test_real_aligned_words_have_their_middle_inside_the_true_span(real_data):
     folder = real_data / "english/textgrid"
     word_tier = (folder / "acoustic_corpus.TextGrid").read_text().split('"IntervalTier"')[1]

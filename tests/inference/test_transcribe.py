@@ -14,6 +14,7 @@ from tests.inference.speech import TrueSpan, programme, share_inside, text_of
 from tests.making import recording, write
 
 
+@pytest.mark.slow
 def test_an_hour_has_each_word_once_at_its_time_in_bounded_memory(recognizer, tmp_path):
     speech, speech_spans = programme(85)
     silent_samples = 60 * 16_000 - len(speech)
@@ -133,6 +134,7 @@ def test_a_checkpoint_of_any_kind_transcribes_as_it_does_in_transformers(tmp_pat
     assert recognizer.transcribe(samples).words[-1].end == pytest.approx(len(samples) / 16_000, abs=0.5)
 
 
+@pytest.mark.slow
 def test_real_clips_joined_into_one_recording_lose_under_two_points(real_data):
     folder = real_data / "english/ljspeech"
     lines = (folder / "metadata.csv").read_text().splitlines()

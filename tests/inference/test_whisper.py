@@ -12,6 +12,7 @@ def whisper(tmp_path_factory):
     return tiny_whisper(tmp_path_factory.mktemp("whisper"))
 
 
+@pytest.mark.slow
 def test_the_real_whisper_writes_what_generate_does(real_data):
     files = sorted(real_data.glob("commonvoice-ar/**/*.mp3"))[:4]
     recognizer = kp.Recognizer("openai/whisper-tiny", dtype="float32")

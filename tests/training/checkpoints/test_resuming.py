@@ -123,6 +123,7 @@ def test_two_ranks_resume_after_sigkill_and_sigterm_to_the_same_weights(
     assert_same_losses(moved, unbroken)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_where_nothing_else_would_and_exits_with_0(tiny_recipe, tmp_path):
     folder = tmp_path / "run"
     flags = ["--max_steps=9999", "--save_strategy=no", "--logging_steps=1"]
