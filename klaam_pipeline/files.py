@@ -7,6 +7,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from klaam_pipeline.errors import InputError
@@ -27,6 +28,9 @@ _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")
 _MIN_CONFIDENCE = {"cp1256": 0.01, "cp864": math.inf}
 _USUAL_MIN_CONFIDENCE = 0.2
 _SIGN_OF_UTF8 = re.compile(rb"\A\xef\xbb\xbf|(?:[\xd8\xd9][\x80-\xbf]){3}")  # its mark, or an Arabic word
+_SIGN_OF_UTF16 = re.compile(
+    rb"[\x00\x06]|\A\xff\xfe|\A\xfe\xff"
+)  # half a Latin or Arabic letter, or its mark
 
 # Python counts these as text encodings, but they escape text instead of storing it.
 _ESCAPING_CODECS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")
@@ -122,8 +126,9 @@ def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
     """
     chosen = _choose_encoding(data, codec_name(encoding))
     is_unicode = chosen is not None and chosen.startswith(("utf", "ascii"))
-    if not is_unicode and _SIGN_OF_UTF8.search(data):
-        chosen = "utf-8"  # with damage, or joined to other text, either of which a code page would garble
+    is_damaged_utf8 = not is_unicode and _SIGN_OF_UTF8.search(data)
+    if is_damaged_utf8:
+        chosen = "utf-8"  # cut short, or joined to other text, either of which a code page would garble
     if chosen is None:
         raise InputError(
             f"{path}: is not UTF-8, and its encoding is not clear; {_ENCODING_ADVICE}, such as cp1256"
@@ -132,8 +137,9 @@ def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
         text = data.decode(chosen)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
+        advice = "save the whole file as UTF-8" if is_damaged_utf8 else _ENCODING_ADVICE
         raise InputError(
-            f"{path}:{line}: is not valid {error.encoding}; repair this line, or {_ENCODING_ADVICE}"
+            f"{path}:{line}: is not valid {error.encoding}; repair this line, or {advice}"
         ) from None
     if "\0" in text:
         raise InputError(f"{path}: is not a text file; if it is, {_ENCODING_ADVICE}")
@@ -143,11 +149,18 @@ def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
 
 
 def _choose_encoding(data: bytes, named: str | None) -> str | None:
+    if not _SIGN_OF_UTF16.search(data):
+        # chardet is not asked, since it takes Buckwalter's + and ~{ for the escapes of other encodings.
+        with suppress(UnicodeDecodeError):
+            data.decode()
+            return "utf-8"
+        if named and named.startswith(("utf-16", "utf-32")):
+            return None
     import chardet  # many processes only write files
 
     guess = chardet.detect(data, max_bytes=len(data) + 1)
     guessed = guess["encoding"] and codecs.lookup(guess["encoding"]).name
-    if guessed and guessed.startswith(("utf", "ascii")) and guessed not in _ESCAPING_CODECS:
+    if guessed and guessed.startswith(("utf", "ascii")):
         return guessed
     is_sure = guess["confidence"] >= _MIN_CONFIDENCE.get(guessed or "", _USUAL_MIN_CONFIDENCE)
     return named or (guessed if is_sure else None)

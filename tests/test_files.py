@@ -58,6 +58,16 @@ def test_a_named_encoding_is_read_and_leaves_utf8_files_alone(tmp_path, encoding
     assert read_lines(write(tmp_path / "utf8", TEXT), encoding=encoding) == LINES
 
 
+@pytest.mark.parametrize("line", ["utt1 w+AlY Albyt", "a Hq~{lbyt~}", "mrHbA bkm\x1a", "# coding: cp720 نعم"])
+def test_utf8_that_resembles_another_encoding_is_read_unchanged(tmp_path, line):
+    assert read_lines(write(tmp_path / "text", f"{line}\n")) == [line, ""]
+
+
+def test_a_code_page_is_not_misread_as_the_utf16_that_is_named(tmp_path):
+    with pytest.raises(InputError, match="its encoding is not clear"):
+        read_lines(write(tmp_path / "text", "مرحبا\n".encode("cp1256")), encoding="utf-16")
+
+
 @pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
 def test_utf16_and_utf32_need_no_byte_order_mark(tmp_path, encoding):
     assert read_lines(write(tmp_path / "text", TEXT.encode(encoding))) == LINES
@@ -73,7 +83,7 @@ def test_utf16_and_utf32_need_no_byte_order_mark(tmp_path, encoding):
     ],
 )
 def test_a_file_that_is_not_in_its_named_or_marked_encoding_is_refused(tmp_path, content, named, expected):
-    with pytest.raises(InputError, match=rf"text:\d: is not valid {expected};.*--encoding"):
+    with pytest.raises(InputError, match=rf"text:\d: is not valid {expected}; repair"):
         read_lines(write(tmp_path / "text", content), encoding=named)
 
 
@@ -90,7 +100,7 @@ def test_a_name_that_is_no_text_encoding_is_refused(tmp_path, name):
     ids=["cut", "mixed"],
 )
 def test_damaged_utf8_is_not_misread_in_a_single_byte_encoding(tmp_path, content, named):
-    with pytest.raises(InputError, match=r"text:2: is not valid utf-8.*--encoding"):
+    with pytest.raises(InputError, match=r"text:2: is not valid utf-8; repair this line"):
         read_lines(write(tmp_path / "text", content), encoding=named)
 
 
