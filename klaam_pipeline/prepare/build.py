@@ -226,8 +226,9 @@ def _write_split(
     sounds = [map_arrow_file(file.with_suffix(SOUNDS_SUFFIX)) for file in shards]
     sound_prints.write(folder / prepared_folder.FINGERPRINTS_NAME, pa.concat_tables(sounds))
     if folder.name == "train":
-        ids = Dataset.load_from_disk(str(folder))["id"][:]
-        write_sample_order(folder, ids, corpus.segments, corpus.reader.root)
+        clips = Dataset.load_from_disk(str(folder))
+        clip_seconds = dict(zip(clips["id"][:], clips["seconds"][:], strict=True))
+        write_sample_order(folder, clip_seconds, corpus.segments, corpus.reader.root)
 
 
 def _alignment_notes(split_folders: list[Path], corpus: Corpus) -> list[str]:

@@ -27,8 +27,7 @@ from klaam_pipeline.segment import AudioRef, Segment
 
 _MEASURED_FOR_ESTIMATE = 32  # recordings
 
-_PLACE_DTYPE = np.dtype("<i4")
-_ALWAYS_KEPT = -1  # the place of a clip outside train
+_ORDER_DTYPE = np.dtype("<f8")
 
 Fetch = Callable[[Iterable[Path]], None]
 
@@ -68,44 +67,57 @@ def sample_segments(
 
 
 def write_sample_order(
-    split_folder: Path, ids: Iterable[str], segments: Sequence[Segment], root: Path
+    split_folder: Path, clip_seconds: Mapping[str, float], segments: Sequence[Segment], root: Path
 ) -> None:
-    """Store the place of each prepared clip's audio in its corpus's sample, since clips name no files."""
-    in_order = (
-        recording for _, recordings in _in_sample_order(segments, root) for recording in recordings.values()
-    )
-    places = {segment.id: place for place, recording in enumerate(in_order) for segment in recording}
+    """Store, for each prepared clip, the seconds that come before its recording in the corpus's sample.
+
+    The clips alone could not give that sample, since they name no files and lack the rejected rows.
+    """
+    seconds_before: dict[str, float] = {}
+    total = 0.0
+    for _, recordings in _in_sample_order(segments, root):
+        # A file that became one whole clip need not be opened again.
+        known = {
+            reference: clip_seconds[rows[0].id]
+            for reference, rows in recordings.items()
+            if _stated_seconds(rows[0]) is None and not rows[0].start and rows[0].id in clip_seconds
+        }
+        others = {reference: rows for reference, rows in recordings.items() if reference not in known}
+        lengths = known | dict(_measure(others))
+        for reference, rows in recordings.items():
+            seconds_before |= {segment.id: total for segment in rows}
+            total += lengths[reference]
     # The aligner may have split a segment into parts.
-    clip_places = [places[id if id in places else id.rpartition("_part")[0]] for id in ids]
-    np.array(clip_places, _PLACE_DTYPE).tofile(split_folder / SAMPLE_ORDER_NAME)
+    ids = [id if id in seconds_before else id.rpartition("_part")[0] for id in clip_seconds]
+    np.array([seconds_before[id] for id in ids], _ORDER_DTYPE).tofile(split_folder / SAMPLE_ORDER_NAME)
 
 
 def sample_clips(split_folders: Sequence[Path], clips: pa.Table, hours: float) -> list[int]:
     """Return the rows of prepared splits, laid end to end, that a sample of their corpus would hold."""
-    places = _read_sample_order(split_folders)
-    if places is None:
-        recordings = clips["recording"].to_pylist()
-        place_of = {name: place for place, name in enumerate(sorted(set(recordings), key=sample_order))}
-        places = np.array([place_of[name] for name in recordings])
-    is_sampled = places != _ALWAYS_KEPT
-    seconds = np.bincount(places[is_sampled], clips["seconds"].to_numpy()[is_sampled])
-    chosen = list(take_hours(enumerate(seconds.tolist()), hours))
-    return np.flatnonzero(~is_sampled | np.isin(places, chosen)).tolist()
+    seconds_before = _read_sample_order(split_folders)
+    if seconds_before is not None:
+        return np.flatnonzero(seconds_before < hours * 3600).tolist()
+    recordings = clips["recording"].to_pylist()
+    seconds: dict[str, float] = defaultdict(float)
+    for name, clip_seconds in zip(recordings, clips["seconds"].to_pylist(), strict=True):
+        seconds[name] += clip_seconds
+    chosen = set(take_hours(((name, seconds[name]) for name in sorted(seconds, key=sample_order)), hours))
+    return [row for row, name in enumerate(recordings) if name in chosen]
 
 
-def _read_sample_order(split_folders: Sequence[Path]) -> NDArray[np.int32] | None:
-    """Return each clip's place in the sample, unless an earlier release or `save_to_disk` wrote the clips."""
+def _read_sample_order(split_folders: Sequence[Path]) -> NDArray[np.float64] | None:
+    """Return the stored order, unless an earlier release or `save_to_disk` wrote the clips."""
     clip_counts = read_manifest(split_folders[0].parent).clips
     files = [folder / SAMPLE_ORDER_NAME for folder in split_folders]
     if not any(map(Path.is_file, files)) or any(map(is_resaved, split_folders)):
         return None
-    places = [
-        np.fromfile(file, _PLACE_DTYPE)
-        if file.is_file()
-        else np.full(clip_counts[file.parent.name], _ALWAYS_KEPT)
-        for file in files
-    ]
-    return np.concatenate(places)
+    # Nothing comes before a clip of another split than train, so it is always kept.
+    return np.concatenate(
+        [
+            np.fromfile(file, _ORDER_DTYPE) if file.is_file() else np.zeros(clip_counts[file.parent.name])
+            for file in files
+        ]
+    )
 
 
 def _in_sample_order(segments: Sequence[Segment], root: Path) -> Iterator[tuple[Path, _Recordings]]:

@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 _PREPARE_AGAIN = "run prepare again to repair it, or copy the folder again"
 FINGERPRINTS_NAME = "klaam_fingerprints.ipc"  # in each split's folder
 
-SAMPLE_ORDER_NAME = "klaam_sample_order.i32"  # in the folder of train
+SAMPLE_ORDER_NAME = "klaam_sample_order.f64"  # in the folder of train
 _TOP_NAMES = (MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, SPLITS_NAME)
 # What `prepare` writes for a split, and what `map` and `filter` cache beside that.
 _SPLIT_FILES = (

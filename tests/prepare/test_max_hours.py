@@ -47,9 +47,24 @@ def test_a_prepared_folder_gives_the_sample_of_its_corpus(corpus, splits, tmp_pa
         )
 
 
+@pytest.mark.parametrize("has_times", [True, False])
+def test_rejected_rows_count_in_the_sample_of_a_prepared_folder_too(has_times, tmp_path):
+    rows = []
+    for number in range(12):
+        seconds = 1 if number % 2 else 21  # too long for a clip
+        recording(tmp_path / f"talks/{number}.wav", noise(seconds, [number]))
+        times = {"start": 0, "end": seconds} if has_times else {}
+        rows.append({"id": f"clip{number}", "audio": f"{number}.wav", "text": "نعم", **times})
+    write_rows(tmp_path / "talks/train.jsonl", rows)
+    build_dataset(tmp_path / "talks", tmp_path / "prepared", num_workers=1)
+    expected = sorted(sampled(tmp_path / "talks", 24, tmp_path).column("id"))
+    assert 0 < len(expected) < 6
+    assert sorted(sampled(tmp_path / "prepared", 24, tmp_path).column("id")) == expected
+
+
 def test_a_folder_of_an_earlier_release_keeps_its_sample_by_recording(corpus, tmp_path):
     build_dataset(corpus, tmp_path / "prepared", num_workers=1)
-    (tmp_path / "prepared/train/klaam_sample_order.i32").unlink()
+    (tmp_path / "prepared/train/klaam_sample_order.f64").unlink()
     manifest = tmp_path / "prepared/klaam_dataset.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": {}}))
     first_two = sorted((f"train-video{number}" for number in range(4)), key=sample_order)[:2]
