@@ -1,6 +1,6 @@
 """The table of defaults: a run's settings, from its model, its hours of speech and its device.
 
-A default fills only a key that the user left out. docs/guides/defaults.md gives the reasons for the figures.
+A default fills only a key that the user left out. docs/guides/training.md shows the table.
 """
 
 import math
@@ -279,7 +279,9 @@ def _stage_steps(recipe: Recipe, model: ModelFacts, machine: Machine, hours: flo
     """Return the default steps for the adapter alone, and those that train pretrained layers."""
     row = _row_for(recipe, model)
     step_seconds = _table_step_seconds(row, hours)
-    if "batch_seconds" in recipe.given and recipe.batch_seconds != "auto":
+    counts_clips = "per_device_train_batch_size" in recipe.given and "batch_seconds" not in recipe.given
+    if recipe.batch_seconds != "auto" and not counts_clips:
+        # A default step is larger than the table's where many ranks each need room for the longest clip.
         step_seconds = recipe.batch_seconds * _step_batches(recipe, machine)
     tuning_steps = (row.on_gpu if machine.has_gpu else row.on_cpu).steps(hours, step_seconds)
     if not row.adapter_stage:

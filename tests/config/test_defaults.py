@@ -77,6 +77,12 @@ def test_every_rank_has_room_for_the_longest_clip():
     assert choose(machine=Machine(has_gpu=True, world_size=8), longest_clip=19.5)["batch_seconds"] == 19.5
 
 
+def test_a_step_that_many_ranks_enlarge_does_not_multiply_the_passes():
+    chosen = choose(machine=Machine(has_gpu=True, world_size=8), hours=20, longest_clip=20)
+    tuned_seconds = (chosen["max_steps"] - chosen["adapter_steps"]) * 8 * chosen["batch_seconds"]
+    assert tuned_seconds == pytest.approx(10 * 20 * 3600)
+
+
 def test_given_steps_beat_the_floor_and_cover_both_stages():
     chosen = choose("--max_steps=20")
     assert chosen["max_steps"] == 20
