@@ -201,8 +201,9 @@ class DecodingOptions(Settings):
     )
 
     def __post_init__(self) -> None:
-        if self.device is not None:  # it may be a torch.device
-            object.__setattr__(self, "device", str(self.device))
+        if self.device is not None:  # it may be a torch.device, or a GPU's number as in transformers
+            name = str(self.device)
+            object.__setattr__(self, "device", f"cuda:{name}" if name.isdigit() else name)
         super().__post_init__()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -33,9 +33,6 @@ from klaam_pipeline.sampling.bucketing import Rows
 from klaam_pipeline.sampling.schedule import NO_BLOCK
 from klaam_pipeline.segment import Rejection
 from klaam_pipeline.storage.cache import compute_once
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger(__name__)
 
@@ -268,7 +265,7 @@ def _hash_each(texts: Iterable[str]) -> str:
 class StreamReader(ClipReader):
     """Reads a streamed corpus through the cache. Its audio is unchecked, so a clip may be left out."""
 
-    def __init__(self, corpus: "StreamedClips") -> None:
+    def __init__(self, corpus: StreamedClips) -> None:
         self.store = corpus.shards.store
         self._corpus = corpus
         self._columns = {name: corpus.all_columns[name] for name in _DECODED_COLUMNS}

@@ -42,10 +42,11 @@ class PressCtrlC(TrainerCallback):
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes(tiny_recipe, tmp_path):
+    handler = signal.getsignal(signal.SIGINT)
     stopped = run_recipe(tiny_recipe, tmp_path, "--use_cpu", callbacks=[PressCtrlC(1)])
     assert not stopped.finished
     assert [step_of(checkpoint) for checkpoint in find_checkpoints(tmp_path)] == [2]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert run_recipe(tiny_recipe, tmp_path, "--use_cpu").finished
 
 
