@@ -17,6 +17,7 @@ from tempfile import TemporaryFile
 
 ROOT = Path(__file__).parents[1]
 TIME_LIMIT_SECONDS = 525
+_REHEARSAL_LIMIT_SECONDS = 1800  # a busy CPU is no fault, so this only ends a hang
 _KEPT_CHARACTERS = 12_000  # of a step's output, from its end
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -158,7 +159,8 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="rehearse with a tiny model, as on a CPU")
     arguments = parser.parse_args()
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
-    outcomes = run_all(plan(arguments.tiny), TIME_LIMIT_SECONDS, arguments.report)
+    limit_seconds = _REHEARSAL_LIMIT_SECONDS if arguments.tiny else TIME_LIMIT_SECONDS
+    outcomes = run_all(plan(arguments.tiny), limit_seconds, arguments.report)
     print(f"The report is {arguments.report}")
     return 0 if all(outcome.verdict == "passed" for outcome in outcomes) else 1
 
