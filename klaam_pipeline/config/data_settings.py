@@ -165,7 +165,7 @@ class DataSettings(TextSettings):
     )
     max_hours: Positive | None = setting(
         None,
-        "use only a fixed random sample of N hours of each training corpus, and fetch no more",
+        "use a fixed random sample of each training corpus: whole recordings, until they reach N hours",
         DATA,
         on_resume=OnResume.IGNORED,
     )

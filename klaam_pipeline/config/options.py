@@ -72,7 +72,7 @@ class CorpusOptions(Settings):
         None, "a Hub dataset's branch, tag or commit; by default the latest on main", _READING
     )
     max_hours: Positive | None = setting(
-        None, "use only a fixed random sample of this many hours of train, and fetch no more", _READING
+        None, "use a fixed random sample of train: whole recordings, until they reach these hours", _READING
     )
     channel: _Channel | None = setting(
         None, "the audio channel to keep, counted from 1; by default all are mixed to mono", _READING

@@ -121,7 +121,12 @@ class BeamSearch:
         if unspellable == len(words):
             raise InputError(f"{file}: has no word that this model can spell; give one for its language")
         if unspellable:
-            logger.info("%s: this model cannot spell %d of its %d words", file, unspellable, len(words))
+            logger.info(
+                "%s: is in use, without the %d of its %d words that have letters which the model lacks",
+                file,
+                unspellable,
+                len(words),
+            )
         trie.smear(self._flashlight.SmearingMode.MAX)
         return trie
 

@@ -19,7 +19,7 @@ _COUNTS_OF_RATE = {
 _COUNT_HEADINGS = ("errors", "of", "ins", "del", "sub", "correct")
 MAX_GROUPS = 20  # rows of one table; the JSON has all
 _IDS_SHOWN = 2
-FEW_SPEAKERS = "Under ten speakers or recordings are known, so the intervals hold for these speakers only"
+FEW_SPEAKERS = "With fewer than ten known speakers or recordings, the intervals hold for these speakers only"
 
 # Metrics or its Comparison. A TypedDict cannot be indexed by a computed key, as these functions do.
 AnyMetrics = Mapping[str, Any]
