@@ -7,11 +7,13 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 from nbclient import NotebookClient
+from safetensors.torch import load_file
 
 from tests.making import ROOT, write
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")])
 
 
 @pytest.fixture
@@ -58,7 +60,9 @@ def test_python_reference(clone, tiny_model):
         exec(shrink(code, tiny_model), names)
     assert names["run"].step == 2
     assert names["trainer"].state.global_step == 2
-    assert names["trainer"].state.log_history[-1]["train_loss"] > 0
+    started_from = load_file(names["run"].output_dir / "model.safetensors")["lm_head.weight"]
+    assert not torch.equal(names["model"].lm_head.weight, started_from)
+    assert (clone / "corpora/labelled/klaam_labels.json").is_file()
 
 
 @pytest.mark.slow

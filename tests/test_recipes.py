@@ -105,8 +105,9 @@ def test_a_round_of_self_training_by_the_guides_commands(cli, tiny_model, tmp_pa
     spelling_corpus(tmp_path / "corpora/mgb5", {"train": 8, "dev": 3}, seed=0)
     recording(tmp_path / "archive/talk.wav", *soundfile.read(TALK, frames=400_000))
     write(tmp_path / "moroccan.txt", "سلم باب\n")
-    page = (ROOT / "docs/guides/self-training.md").read_text(encoding="utf-8")
-    commands = page.split("```")[1].removeprefix("sh\n").replace("\\\n", "").splitlines()
+    page = (ROOT / "docs/guides/labelling.md").read_text(encoding="utf-8")
+    section = page.partition("## Learn from untranscribed audio")[2]
+    commands = section.split("```")[1].removeprefix("sh\n").replace("\\\n", "").splitlines()
     for command in commands:
         words = command.split()[1:]
         if words[0] == "train":

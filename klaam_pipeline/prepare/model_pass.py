@@ -13,7 +13,7 @@ from klaam_pipeline.prepare.slicing import Bounds, Clip
 from klaam_pipeline.segment import Reason, Rejection
 
 _SCORED_AT_ONCE = 64
-_POOR_MEDIAN_SCORE = 0.2  # of a recording; see docs/guides/alignment.md
+_POOR_MEDIAN_SCORE = 0.2  # of a recording; see docs/guides/labelling.md
 _MAX_NAMED = 10  # recordings in a note
 
 
