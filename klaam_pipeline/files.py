@@ -28,9 +28,8 @@ _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")
 _MIN_CONFIDENCE = {"cp1256": 0.01, "cp864": math.inf}
 _USUAL_MIN_CONFIDENCE = 0.2
 _SIGN_OF_UTF8 = re.compile(rb"\A\xef\xbb\xbf|(?:[\xd8\xd9][\x80-\xbf]){3}")  # its mark, or an Arabic word
-_SIGN_OF_UTF16 = re.compile(
-    rb"[\x00\x06]|\A\xff\xfe|\A\xfe\xff"
-)  # half a Latin or Arabic letter, or its mark
+# Half of a Latin or an Arabic letter, or a byte order mark.
+_SIGN_OF_UTF16 = re.compile(rb"[\x00\x06]|\A\xff\xfe|\A\xfe\xff")
 
 # Python counts these as text encodings, but they escape text instead of storing it.
 _ESCAPING_CODECS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")
