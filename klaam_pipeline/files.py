@@ -28,7 +28,7 @@ _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")
 _MIN_CONFIDENCE = {"cp1256": 0.01, "cp864": math.inf}
 _USUAL_MIN_CONFIDENCE = 0.2
 _SIGN_OF_UTF8 = re.compile(rb"\A\xef\xbb\xbf|(?:[\xd8\xd9][\x80-\xbf]){3}")  # its mark, or an Arabic word
-# Half of a Latin or an Arabic letter, or a byte order mark.
+# In UTF-16, a Latin letter has the byte 00 and an Arabic letter 06. The rest are byte order marks.
 _SIGN_OF_UTF16 = re.compile(rb"[\x00\x06]|\A\xff\xfe|\A\xfe\xff")
 
 # Python counts these as text encodings, but they escape text instead of storing it.

@@ -83,7 +83,8 @@ def test_utf16_and_utf32_need_no_byte_order_mark(tmp_path, encoding):
     ],
 )
 def test_a_file_that_is_not_in_its_named_or_marked_encoding_is_refused(tmp_path, content, named, expected):
-    with pytest.raises(InputError, match=rf"text:\d: is not valid {expected}; repair"):
+    advice = "save the whole file as UTF-8" if content.startswith(codecs.BOM_UTF8) else "--encoding"
+    with pytest.raises(InputError, match=rf"text:\d: is not valid {expected};.*{advice}"):
         read_lines(write(tmp_path / "text", content), encoding=named)
 
 
@@ -95,12 +96,15 @@ def test_a_name_that_is_no_text_encoding_is_refused(tmp_path, name):
 
 @pytest.mark.parametrize("named", [None, "cp720"])
 @pytest.mark.parametrize(
-    "content",
-    ["a مرحبا\nb بكم".encode()[:-1], "a نعم\n".encode() + TEXT.encode("cp1256")],
+    ("content", "advice"),
+    [
+        ("a مرحبا\nb بكم".encode()[:-1], "--encoding"),
+        ("a نعم\n".encode() + TEXT.encode("cp1256"), "save the whole file as UTF-8"),
+    ],
     ids=["cut", "mixed"],
 )
-def test_damaged_utf8_is_not_misread_in_a_single_byte_encoding(tmp_path, content, named):
-    with pytest.raises(InputError, match=r"text:2: is not valid utf-8; repair this line"):
+def test_damaged_utf8_is_not_misread_in_a_single_byte_encoding(tmp_path, content, advice, named):
+    with pytest.raises(InputError, match=rf"text:2: is not valid utf-8;.*{advice}"):
         read_lines(write(tmp_path / "text", content), encoding=named)
 
 

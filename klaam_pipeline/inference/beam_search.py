@@ -122,7 +122,7 @@ class BeamSearch:
             raise InputError(f"{file}: has no word that this model can spell; give one for its language")
         if unspellable:
             logger.info(
-                "%s: is in use, without the %d of its %d words that have letters which the model lacks",
+                "%s: %d of its %d words have letters that the model lacks; decoding uses the others",
                 file,
                 unspellable,
                 len(words),
