@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from klaam_pipeline.api import audit as audit
     from klaam_pipeline.api import build_lm as build_lm
     from klaam_pipeline.api import evaluate as evaluate
     from klaam_pipeline.api import label as label
@@ -55,6 +56,7 @@ _MODULES = {
     "TrainingRun": "training.result",
     "Transcript": "inference.transcript",
     "Word": "segment",
+    "audit": "api",
     "build_dataset": "prepare.build",
     "build_lm": "api",
     "evaluate": "api",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from klaam_pipeline.config.recipe import Recipe
     from klaam_pipeline.config.selection import Where
     from klaam_pipeline.data.plan import Plan
+    from klaam_pipeline.evaluation.audit.run import Audit
     from klaam_pipeline.evaluation.compare import Comparison
     from klaam_pipeline.evaluation.tune_lm import TuningResult
     from klaam_pipeline.lm.build import BuiltLM
@@ -86,6 +87,55 @@ def prepare(
     if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
         write_report(folder)
     return folder
+
+
+def audit(
+    corpus: PathLike | Dataset | DatasetDict,
+    output_dir: PathLike,
+    *,
+    model: PathLike | None = None,
+    split: str | None = None,
+    cache_dir: PathLike | None = None,
+    overwrite: bool = False,
+    **keywords: Unpack[_ReadingAndDecoding],
+) -> Audit:
+    """Find a corpus's doubtful clips, and list them in `audit.csv` and `report.html`, the worst first.
+
+    Type the right text or DROP into the table's `correction` column, and give it as `corrections` to `train`,
+    `evaluate` or `build_dataset`.
+
+    Args:
+        corpus: A path, a prepared folder, a Hub id or a `datasets.Dataset`.
+        output_dir: The folder for the two files.
+        model: A CTC model or Whisper. With one, each clip's text is also compared with what the model hears.
+        split: The one split to audit. By default all are.
+        cache_dir: Where the corpus is prepared. By default below `HF_HOME`.
+        overwrite: Whether to replace an `audit.csv` that has been edited.
+        **keywords: How to read the corpus, such as `text_column` or `corrections`, as for `build_dataset`.
+            And how to decode, such as `device`, as for `Recognizer`. Here decoding is greedy by default.
+
+    Returns:
+        The number of `clips`, how many have each of the `problems`, and the `shifted_recordings`.
+
+    Raises:
+        InputError: A setting, the corpus or the model is wrong, or an edited file would be replaced.
+        OutOfMemoryError: A batch does not fit on the device.
+        HubUnreachableError: The model or the corpus had to be downloaded, and the Hub did not answer.
+
+    Example:
+        >>> audit("corpora/talks", "audit", model="runs/talks").problems
+        {'poor_fit': 41, 'clipped': 3}
+    """
+    from klaam_pipeline.config.data_settings import CorpusEntry
+    from klaam_pipeline.data.in_memory import as_corpus_path
+    from klaam_pipeline.evaluation.audit.run import audit_corpus, require_free
+
+    folder = Path(output_dir).expanduser()
+    require_free(folder, overwrite=overwrite)
+    reading, decoding = _split_keywords({"lm": False, **keywords})
+    cache = os.fspath(cache_dir) if cache_dir else None
+    entry = CorpusEntry(*as_corpus_path(corpus, cache), split, **asdict(reading))
+    return audit_corpus(entry, folder, cache, os.fspath(model) if model else None, decoding)
 
 
 def plan(recipe: Recipe, world_size: int = 1) -> Plan:
@@ -261,6 +311,7 @@ def score(
     reference_column: str | None = None,
     split: str | None = None,
     group_by: Sequence[str] | None = None,
+    corrections: Path | None = None,
     task: TaskName = "recognition",
     labels: Path | None = None,
 ) -> Metrics | ClassificationMetrics:
@@ -280,6 +331,7 @@ def score(
         hypothesis_column, reference_column: The columns of text, where their names are not recognised.
         split: The split to score, where the references are a corpus. By default dev, or the only one.
         group_by: Columns of the files to break the rates down by.
+        corrections: An edited `audit.csv`, whose texts replace those of the references.
         task: With "classification", both sides hold labels, and a hypothesis may be a score for each class.
         labels: A file that names the classes of those scores, in order.
 
@@ -307,13 +359,18 @@ def score(
         "group_by": group_by,
     }
     if not isinstance(hypotheses, Path):
-        _refuse_given(reading | {"labels": labels}, "the hypotheses are not a file")
+        _refuse_given(
+            reading | {"labels": labels, "corrections": corrections}, "the hypotheses are not a file"
+        )
     if task == "classification":
         for_text = {"compare": compare, "normalization": normalization, "protocol": protocol}
-        _refuse_given(for_text | {"script": script != "auto"}, "the task is classification")
+        _refuse_given(
+            for_text | {"script": script != "auto", "corrections": corrections}, "the task is classification"
+        )
         return cast("ClassificationMetrics", score_labels(hypotheses, references, labels, reading))
     _refuse_given({"labels": labels}, "the task is not classification")
     rules = chosen_rules(protocol, normalization) or ScoringRules(None, "default")
+    reading["corrections"] = corrections
     return cast("Metrics", score_transcripts(hypotheses, references, compare, rules, script, reading))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 MANIFEST_NAME = "klaam_dataset.json"  # of prepare
 PSEUDO_LABELS_NAME = "klaam_labels.json"  # of label
 COMPARISON_NAME = "comparison.json"  # of compare
+AUDIT_NAME = "audit.csv"  # of audit
 
 # Written when a run starts.
 RECIPE_NAME = "recipe.yaml"

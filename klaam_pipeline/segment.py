@@ -1,6 +1,7 @@
 """The records that every corpus format becomes."""
 
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -22,6 +23,8 @@ CLIP_COLUMNS = (
     "text",
     "references",
 )
+BEFORE_COLUMN = "text_before_correction"  # empty for a clip that was not corrected
+DROPPED_COLUMN = "is_dropped_by_correction"
 NO_GROUP = "(none)"
 OVERLAP_REASON = "overlaps_held_out"  # for leaving a clip out of training
 
@@ -43,6 +46,22 @@ def group_name(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def label_key(label: str) -> str:
+    """Return what the spellings of one class have in common."""
+    return unicodedata.normalize("NFC", label).strip().casefold()
+
+
+def require_distinct_labels(labels: Iterable[str], where: object) -> None:
+    """Refuse two classes whose names differ only in case or in outer spaces."""
+    first_spellings: dict[str, str] = {}
+    for label in sorted(set(labels)):
+        first = first_spellings.setdefault(label_key(label), label)
+        if first != label:
+            raise InputError(
+                f"{where}: the labels {first!r} and {label!r} differ only in case or spaces; spell them alike"
+            )
+
+
 class Reason(StrEnum):
     """Why a row became no clip. The values are stored in rejected.jsonl."""
 
@@ -59,6 +78,8 @@ class Reason(StrEnum):
     REPEATED_CAPTION = "repeated_caption"
     FILTERED = "filtered"
     MISALIGNED = "misaligned"
+    LOST_LETTERS = "lost_letters"
+    DROPPED = "dropped"  # by a file of corrections
     # What Whisper makes up, which only `label` rejects.
     REPEATED_PHRASE = "repeated_phrase"
     IMPOSSIBLE_RATE = "impossible_rate"

@@ -15,7 +15,8 @@ from klaam_pipeline.data.streaming.windows import window_costs, window_size
 from klaam_pipeline.hub.dataset_upload import ROW_GROUP_CLIPS, SHARD_BYTES
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.schedule import Batching
-from klaam_pipeline.sampling.streamed import BlockedCorpus, Clips, StreamedSchedule
+from klaam_pipeline.sampling.streamed import StreamedSchedule
+from klaam_pipeline.sampling.windows import BlockedCorpus, Clips
 
 FLAC_BYTES_PER_SECOND = 19_000
 SPEAKER_CLIPS = 400
@@ -53,6 +54,7 @@ def in_blocks(lengths: Lengths, edges: Rows, corpora: int = 1, first_row: int = 
         load=load,
         clips=len(lengths),
         seconds=lengths.sum(),
+        block_clips=clips,
     )
 
 

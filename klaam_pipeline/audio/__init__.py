@@ -2,12 +2,10 @@
 
 from klaam_pipeline.audio.decode import (
     SAMPLE_RATE,
-    SUFFIXES,
     Pcm,
     Samples,
     count_seconds,
     encode_flac,
-    files_in,
     from_flac,
     is_clip_flac,
     stream,
@@ -15,6 +13,7 @@ from klaam_pipeline.audio.decode import (
     to_flac,
     to_pcm,
 )
+from klaam_pipeline.audio.folders import SUFFIXES, files_in, holds_audio
 from klaam_pipeline.errors import AudioError
 
 __all__ = [
@@ -27,6 +26,7 @@ __all__ = [
     "encode_flac",
     "files_in",
     "from_flac",
+    "holds_audio",
     "is_clip_flac",
     "stream",
     "stream_array",

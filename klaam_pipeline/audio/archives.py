@@ -5,7 +5,7 @@ import tarfile
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, cast
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -20,11 +20,28 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MAX_MEMBER_TEXT_BYTES = 2**24
 MAX_COMPRESSED_MEMBER_BYTES = 2**30  # such a member is decoded from memory
 MAX_TAR_GROWTH = 100  # times its own size, beyond one such member; audio hardly compresses
+RATE_COLUMNS = ("sampling_rate", "sample_rate", "sr")  # of samples that are a bare list
 _TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
 
 
 class ContainerError(InputError):
     """A tar, Parquet or Arrow file that cannot be read to its end."""
+
+
+class AudioCell(NamedTuple):
+    """A row's audio: an Audio feature, a file's bytes, `{"array", "sampling_rate"}`, or a bare list."""
+
+    content: pa.Scalar
+    rate: pa.Scalar | None = None  # of a bare list
+
+    def as_file(self) -> bytes:
+        """Return the audio as a file, which is empty if the cell holds none."""
+        if self.rate is not None:
+            return _samples_as_wav(self.content, self.rate)
+        if holds_samples(self.content.type) and self.content.is_valid:
+            return _samples_as_wav(self.content["array"], self.content["sampling_rate"])
+        value = self.content.as_py()
+        return (value.get("bytes") if isinstance(value, dict) else value) or b""
 
 
 def list_tar(file: Path, text_suffixes: tuple[str, ...] = ()) -> Iterator[tuple[Member, bytes]]:
@@ -83,15 +100,27 @@ def holds_samples(data_type: pa.DataType) -> bool:
     """Tell whether a column's cells are `{"array", "sampling_rate"}`, both of them numbers."""
     if not pa.types.is_struct(data_type) or not {"array", "sampling_rate"} <= set(data_type.names):
         return False
-    array_type = data_type.field("array").type
+    return is_sample_list(data_type.field("array").type) and _is_number(data_type.field("sampling_rate").type)
+
+
+def is_sample_list(array_type: pa.DataType) -> bool:
+    """Tell whether cells are lists of numbers, or a list of those for each channel."""
     sample_type = getattr(array_type, "storage_type", array_type)  # Array2D is an extension of nested lists
     if not hasattr(sample_type, "value_type"):
         return False
     while hasattr(sample_type, "value_type"):
         sample_type = sample_type.value_type
-    rate_type = data_type.field("sampling_rate").type
-    has_samples = pa.types.is_floating(sample_type) or pa.types.is_signed_integer(sample_type)
-    return has_samples and (pa.types.is_integer(rate_type) or pa.types.is_floating(rate_type))
+    return pa.types.is_floating(sample_type) or pa.types.is_signed_integer(sample_type)
+
+
+def _is_number(data_type: pa.DataType) -> bool:
+    return pa.types.is_integer(data_type) or pa.types.is_floating(data_type)
+
+
+def audio_columns(schema: pa.Schema, column: str) -> list[str]:
+    """Return a column of audio, and after it that of its sample rate if it is a bare list and has one."""
+    rates = [name for name in RATE_COLUMNS if name in schema.names and _is_number(schema.field(name).type)]
+    return [column, *rates[:1]] if is_sample_list(schema.field(column).type) else [column]
 
 
 def _tar_members(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
@@ -133,41 +162,43 @@ def _parquet_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
         for member in members:
             if member.group != group:
                 group = member.group
-                batches = parquet.iter_batches(
-                    batch_size=8, row_groups=[group], columns=[member.column], use_threads=False
-                )
-                cells = enumerate(cell for batch in batches for cell in batch.column(0))
+                cells = enumerate(cells_of_row_group(parquet, group, member.column))
                 position = None
             while position != member.position:
                 position, cell = next(cells)
-            yield io.BytesIO(encoded_audio(cell))
+            yield io.BytesIO(cell.as_file())
+
+
+def cells_of_row_group(parquet: pq.ParquetFile, group: int, column: str) -> Iterator[AudioCell]:
+    """Yield each row's audio. Few rows are read at once, since each may be a whole recording."""
+    columns = audio_columns(parquet.schema_arrow, column)
+    for batch in parquet.iter_batches(batch_size=4, row_groups=[group], columns=columns, use_threads=False):
+        yield from (cell_at(batch, row, columns) for row in range(len(batch)))
+
+
+def cell_at(table: pa.Table | pa.RecordBatch, row: int, columns: Sequence[str]) -> AudioCell:
+    """Return a row's audio. `columns` are those of `audio_columns`."""
+    return AudioCell(*(table[name][row] for name in columns))
 
 
 def _arrow_cells(file: Path, members: Sequence[Member]) -> Iterator[BinaryIO]:
-    column = map_arrow_file(file)[members[0].column]
-    read_cell = _samples_as_wav if holds_samples(column.type) else encoded_audio
+    table = map_arrow_file(file)
+    columns = audio_columns(table.schema, members[0].column)
     for member in members:
-        yield io.BytesIO(read_cell(column[member.position]))
+        yield io.BytesIO(cell_at(table, member.position, columns).as_file())
 
 
-def encoded_audio(cell: pa.Scalar) -> bytes:
-    """Return the file that a cell of an Audio column, or of a binary column, holds."""
-    value = cell.as_py()
-    content = value.get("bytes") if isinstance(value, dict) else value
-    return content or b""
-
-
-def _samples_as_wav(cell: pa.StructScalar) -> bytes:
-    """Return an array as a 16 kHz mono file. It is empty if the array has no shape that audio has."""
-    array = cell["array"]
+def _samples_as_wav(array: pa.Scalar, rate: pa.Scalar) -> bytes:
+    """Return an array as a 16 kHz file. It is empty if the array has no shape or no rate that audio has."""
+    if not (array.is_valid and rate.is_valid):
+        return b""
     if isinstance(array, pa.ExtensionScalar):
         array = array.value
     samples = array.values.to_numpy(zero_copy_only=False)
     try:
         if samples.dtype == object:  # a list for each channel, or for each frame
             samples = np.stack(samples)
-        blocks = list(stream_array(samples, cell["sampling_rate"].as_py()))
-        mono = np.concatenate(blocks)
+        mono = np.concatenate(list(stream_array(samples, rate.as_py())))
     except ValueError:
         return b""
     buffer = io.BytesIO()

@@ -1,10 +1,12 @@
 """Decoding any audio file to 16 kHz mono, and encoding clips as FLAC."""
 
 import io
-import os
+import math
+import mmap
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,11 +21,6 @@ from klaam_pipeline.errors import CUT_SHORT, AudioError, InputError
 
 SAMPLE_RATE = 16_000  # Hz
 MIN_SOURCE_RATE = 1_000  # Hz; a damaged header below it would be upsampled without bound
-# Where a recording comes in several formats, the earliest here is read.
-SUFFIXES = (
-    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".m4a", ".aac", ".mp4", ".webm", ".mkv", ".aiff"),
-    *(".aif", ".oga", ".mka", ".mov", ".m4v", ".3gp"),
-)
 
 _FULL_SCALE = 2**15
 _PCM_SCALES = {1: 2.0**7, 4: 2.0**31}  # by bytes a sample
@@ -36,13 +33,19 @@ _SPHERE_HEADER_BYTES = 1024
 _SHORTENED_MU_LAW = re.compile(
     rb"NIST_1A.*sample_coding -s\d+ (mu-law|ulaw|alaw),embedded-shorten", re.DOTALL
 )
+_FIRST_OGG_PAGE = re.compile(rb"OggS\x00\x02\x00{8}")  # of a stream
+_OGG_HEADER_BYTES = 27  # the last of them counts the bytes after it, which add up to the page's size
 
 Samples = NDArray[np.float32]
 Pcm = NDArray[np.int16]
 
 
 def stream(
-    file: Path | BinaryIO, channel: int | None = None, track: str = "", on_track: TrackListener | None = None
+    file: Path | BinaryIO,
+    channel: int | None = None,
+    track: str = "",
+    on_track: TrackListener | None = None,
+    on_rate: Callable[[int], None] | None = None,
 ) -> Generator[Samples, None, None]:
     """Decode a recording once, in blocks. What precedes any damage is yielded before AudioError.
 
@@ -50,8 +53,10 @@ def stream(
         channel: The channel to keep, from 1. Without it, and in a mono file, all channels are mixed.
         track: The audio track to read, as `choose_track` takes it.
         on_track: Is told which track is read, if there are several.
+        on_rate: Is told the file's own sample rate, and each that it changes to.
     """
     resampler = None
+    last_rate = None
     failure = None
     with closing(_decode(file, track, on_track)) as blocks:
         try:
@@ -59,27 +64,39 @@ def stream(
                 if rate < MIN_SOURCE_RATE:
                     raise AudioError(f"its sample rate is {rate} Hz")
                 mono = _mono(channels, channel)
-                if rate != SAMPLE_RATE:
-                    resampler = resampler or soxr.ResampleStream(rate, SAMPLE_RATE, 1)
-                    mono = resampler.resample_chunk(mono)
-                yield mono
+                if rate != last_rate:
+                    yield from _flush(resampler)
+                    resampler = None if rate == SAMPLE_RATE else soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+                    last_rate = rate
+                    if on_rate:
+                        on_rate(rate)
+                yield resampler.resample_chunk(mono) if resampler else mono
         except AudioError as error:
             failure = error
-    if resampler:
-        yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+    yield from _flush(resampler)
     if failure:
         raise failure
 
 
-def count_seconds(file: Path | BinaryIO, track: str = "") -> float:
-    """Return a recording's length: from its header where that is exact, or else as far as it decodes."""
-    if sound := _open_with_libsndfile(file):
+def _flush(resampler: soxr.ResampleStream | None) -> Iterator[Samples]:
+    if resampler:
+        yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def count_seconds(file: Path | BinaryIO, track: str = "", enough: float = math.inf) -> float:
+    """Return a recording's length: from its header where that is exact, or else as far as it decodes.
+
+    Decoding stops once it has passed `enough` seconds.
+    """
+    if not _chained_ogg_edges(file) and (sound := _open_with_libsndfile(file)):
         with sound:
             return sound.frames / sound.samplerate
     samples = 0
-    with suppress(AudioError):
-        for block in stream(file, track=track):
+    with suppress(AudioError), closing(stream(file, track=track)) as blocks:
+        for block in blocks:
             samples += len(block)
+            if samples > enough * SAMPLE_RATE:
+                break
     return samples / SAMPLE_RATE
 
 
@@ -105,19 +122,6 @@ def stream_array(array: ArrayLike, rate: int) -> Iterator[Samples]:
         mono = _mono(block.astype(np.float32), None)
         is_last = first + BLOCK_FRAMES >= frames
         yield mono if rate == SAMPLE_RATE else resampler.resample_chunk(mono, last=is_last)
-
-
-def files_in(path: Path) -> list[Path]:
-    """Return a file itself, or the audio files below a folder, sorted and without hidden files."""
-    if not path.is_dir():
-        return [path]
-    files = []
-    for folder, _, names in os.walk(path):
-        visible = (Path(folder, name) for name in names if not name.startswith("."))
-        files += [file for file in visible if file.suffix.lower() in SUFFIXES]
-    if not files:
-        raise InputError(f"{path}: holds no audio files; give a folder of recordings, such as WAV or MP3")
-    return sorted(files)
 
 
 def to_flac(samples: Samples) -> bytes:
@@ -182,11 +186,16 @@ def _decode(
     file: Path | BinaryIO, track: str, on_track: TrackListener | None
 ) -> Generator[Block, None, None]:
     """Decode with libsndfile where it can, and otherwise with FFmpeg."""
+    # Of a chain, libsndfile reads only the first stream, and FFmpeg only those that have its settings.
+    if edges := _chained_ogg_edges(file):
+        for start, end in pairwise(edges):
+            yield from _decode(io.BytesIO(_read(file, end - start, start)), track, on_track)
+        return
     if sound := _open_with_libsndfile(file):
         with sound:
             yield from _libsndfile_blocks(sound)
         return
-    if _SHORTENED_MU_LAW.match(_first_bytes(file, _SPHERE_HEADER_BYTES)):
+    if _SHORTENED_MU_LAW.match(_read(file, _SPHERE_HEADER_BYTES)):
         raise AudioError("it is mu-law SPHERE, compressed with shorten", "convert it with sph2pipe -p -f wav")
     yield from ffmpeg.decode_blocks(file, track, on_track)
 
@@ -205,23 +214,47 @@ def _open_with_libsndfile(file: Path | BinaryIO) -> soundfile.SoundFile | None:
     return None
 
 
-def _first_bytes(file: Path | BinaryIO, count: int) -> bytes:
-    """Return the start of a file, and leave it rewound. A file that cannot be opened gives nothing."""
+def _chained_ogg_edges(file: Path | BinaryIO) -> list[int]:
+    """Return where each Ogg file of a chain begins, and where the last ends. Any other file has none."""
+    if not _FIRST_OGG_PAGE.match(_read(file, _OGG_HEADER_BYTES)):
+        return []
+    if isinstance(file, Path):
+        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            edges = _ogg_edges(mapped)
+    else:
+        edges = _ogg_edges(_read(file, -1))
+    return edges if len(edges) > 2 else []
+
+
+def _ogg_edges(content: bytes | mmap.mmap) -> list[int]:
+    edges = []
+    page_end = None
+    for start in [page.start() for page in _FIRST_OGG_PAGE.finditer(content)]:
+        if start != page_end:  # the first pages of one file's tracks follow each other
+            edges.append(start)
+        sizes_start = start + _OGG_HEADER_BYTES
+        sizes = content[sizes_start : sizes_start + sum(content[sizes_start - 1 : sizes_start])]
+        page_end = sizes_start + len(sizes) + sum(sizes)
+    return [*edges, len(content)]
+
+
+def _read(file: Path | BinaryIO, count: int, start: int = 0) -> bytes:
+    """Return some bytes of a file, and leave it rewound. A file that cannot be opened gives nothing."""
     if isinstance(file, Path):
         with suppress(OSError), file.open("rb") as opened:
-            return opened.read(count)
+            return _read(opened, count, start)
         return b""
+    file.seek(start)
+    content = file.read(count)
     file.seek(0)
-    start = file.read(count)
-    file.seek(0)
-    return start
+    return content
 
 
 def _may_be_mp3(file: Path | BinaryIO) -> bool:
     """Tell MP3 by its name or first bytes. libsndfile's MP3 decoder prints warnings if it is asked."""
     if isinstance(file, Path):
         return file.suffix.lower() == ".mp3"
-    return _first_bytes(file, 3).startswith((b"ID3", b"\xff"))
+    return _read(file, 3).startswith((b"ID3", b"\xff"))
 
 
 def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[Block]:

@@ -99,6 +99,8 @@ def placeholder(key: SettingField) -> str:
         return "{" + ",".join(value["enum"]) + "}"
     if value["type"] in _VALUE_TYPES:
         return "N" if value["type"] == "integer" else "NUMBER"
+    if key.name == "corrections":
+        return "FILE"
     last_word = key.name.rpartition("_")[2]
     if last_word in _PLACEHOLDERS:
         return last_word.upper()

@@ -17,6 +17,7 @@ PROGRAM = "klaam-pipeline"
 COMMANDS = {
     "demo": "fine-tune a model on a small synthetic corpus, and show it before and after",
     "prepare": "cut a corpus into a dataset of 16 kHz clips",
+    "audit": "find the clips with bad audio or wrong text, and list them in a table to correct",
     "plan": "show the corpus shares, batches and steps of a run, without training",
     "train": "fine-tune a speech recognition model, or a dialect classifier",
     "evaluate": "measure a model's word and character error rates (WER, CER), or a classifier's accuracy",

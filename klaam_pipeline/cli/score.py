@@ -13,6 +13,7 @@ from klaam_pipeline.cli.flags import (
     flag,
 )
 from klaam_pipeline.config.options import (
+    CORRECTIONS_HELP,
     ENCODING_HELP,
     GROUP_BY_HELP,
     Protocol,
@@ -36,6 +37,7 @@ class Options(CommandOptions):
     reference_column: str | None = flag(None, "the column of references; by default text")
     split: str | None = flag(None, "the split of a corpus; by default dev, or the only one")
     group_by: list[str] | None = flag(None, GROUP_BY_HELP)
+    corrections: Path | None = flag(None, CORRECTIONS_HELP)
     protocol: Protocol | None = flag(None, PROTOCOL_HELP)
     normalization: ScoringNormalization | None = flag(
         None, "the text normalisation before scoring; by default the profile named default"

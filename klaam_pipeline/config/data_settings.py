@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from klaam_pipeline.config.options import (
+    CORRECTIONS_HELP,
     GROUP_BY_HELP,
     WHERE_HELP,
     CorpusOptions,
@@ -168,6 +169,9 @@ class DataSettings(TextSettings):
         "use a fixed random sample of each training corpus: whole recordings, until they reach N hours",
         DATA,
         on_resume=OnResume.IGNORED,
+    )
+    corrections: str | None = setting(
+        None, CORRECTIONS_HELP, DATA, on_resume=OnResume.IGNORED, path=PathKind.LOCAL
     )
     streaming: bool = setting(
         False,
@@ -333,6 +337,12 @@ class BatchSettings(DataSettings):
     group_by_length: bool = setting(
         True,
         "batch clips of similar length together, to reduce padding",
+        BATCHING,
+        on_resume=OnResume.REFUSED,
+    )
+    interleave_shards: bool = setting(
+        True,
+        "in streaming, read large shards side by side if they differ in the length of their clips",
         BATCHING,
         on_resume=OnResume.REFUSED,
     )

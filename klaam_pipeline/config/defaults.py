@@ -29,7 +29,7 @@ _EVAL_STEPS = (100, 2000)  # the least and the most
 _AVERAGED = 3
 
 # These are the same for every recogniser. A run records them too, so that it resumes with them.
-_CONSTANT_KEYS = ("normalization", "drop_unclear", "auto_dev", "build_lm")
+_CONSTANT_KEYS = ("normalization", "drop_unclear", "auto_dev", "build_lm", "interleave_shards")
 _BEST_MODEL_KEYS = frozenset({"early_stopping_patience", "load_best_model_at_end", "metric_for_best_model"})
 _INTERVAL_KEYS = frozenset({"eval_strategy", "eval_steps", "save_strategy", "save_steps"})
 

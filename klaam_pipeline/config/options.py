@@ -19,6 +19,11 @@ from klaam_pipeline.config.settings import (
 
 MIN_SPOKEN_SCORE = 0.05  # of an alignment: a twentieth of the best guess's probability, for every letter
 DEFAULT_LABEL_COLUMN = "dialect"
+USUAL_LABEL_COLUMNS = (
+    DEFAULT_LABEL_COLUMN,
+    "label",
+    "cls",
+)  # in a corpus without text, these are its classes
 # Only for --help: the registry of readers checks the name, and is slow to import.
 FORMAT_NAMES = (
     "arrow, mgb2, mgb5, mgb3, common_voice, masc, sada, fleurs, arabic_speech_corpus, kaldi, lhotse, "
@@ -33,6 +38,7 @@ OVERWRITE_HELP = "replace files that klaam-pipeline did not write, or that were 
 WHERE_HELP = "use only the clips that match, as in dialect=Najdi,Hijazi or 'seconds>=2'; it can be repeated"
 GROUP_BY_HELP = "the columns to break every score down by, such as dialect gender"
 
+CORRECTIONS_HELP = "an edited audit.csv, or its .xlsx, whose texts replace those of the corpus"
 AUDIO_TRACK_HELP = "the audio track of a video that has several, counted from 1; by default the Arabic one"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
@@ -115,6 +121,7 @@ class CorpusOptions(Settings):
         _READING,
         path=PathKind.LOCAL_IF_FOUND,
     )
+    corrections: str | None = setting(None, CORRECTIONS_HELP, _READING, path=PathKind.LOCAL)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -152,6 +159,7 @@ class CorpusKeywords(TypedDict, total=False):
     label_column: str | None
     keep_columns: list[str] | None
     metadata_file: str | None
+    corrections: str | None
     revision: str | None
     max_hours: float | None
 

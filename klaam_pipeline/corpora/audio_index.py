@@ -7,7 +7,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path, PurePosixPath
 
 from klaam_pipeline import audio
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # What a published manifest has in place of the user's folder: {data_folder}/, ${ROOT}/, $ROOT/ or <root>/.
 _PLACEHOLDER = re.compile(r"(?:\$?\{+[\w .-]*\}+|\$\w+|<[\w -]+>)/")
+_SUFFIX_RANKS = {suffix: rank for rank, suffix in enumerate(audio.SUFFIXES)}
 
 
 def is_audio(name: str) -> bool:
@@ -27,7 +28,12 @@ def is_audio(name: str) -> bool:
 def name_key(name: str) -> str:
     """Return the form in which file names are compared."""
     # macOS stores أ in a file name as two code points, and MGB-2's ids have _ for the - in file names.
-    return unicodedata.normalize("NFC", name).casefold().replace("-", "_")
+    return composed(name).casefold().replace("-", "_")
+
+
+def composed(name: object) -> str:
+    """Return a name or a path in Unicode's NFC."""
+    return unicodedata.normalize("NFC", str(name))
 
 
 def as_path(written: str) -> PurePosixPath:
@@ -64,10 +70,17 @@ class AudioIndex:
         """Return the audio for a path or a bare name, as it is written in the transcript."""
         path = as_path(written)
         folders = [*named_in.parents, Path.cwd()]
+        spellings = dict.fromkeys([str(path), composed(path), unicodedata.normalize("NFD", str(path))])
         for folder in folders:
-            if self._is_file(folder / path):
-                return AudioRef(Path(os.path.normpath(folder / path)))
+            for spelling in spellings:
+                if self._is_file(folder / spelling):
+                    return AudioRef(Path(os.path.normpath(folder / spelling)))
         namesakes = self._with_stem(path.stem if is_audio(path.name) else path.name)
+        if not namesakes.refs:
+            namesakes = self._of_unknown_kind(path.stem).preferring(path.suffix)
+        for folder in folders:  # each part of a path may be spelt in another form
+            if same_path := namesakes.at(folder / path).refs:
+                return same_path[0]
         # Numbered files recur in every folder, so the same name in another folder may be other speech.
         if len(path.parts) > 1:
             beside = namesakes.inside(named_in.parent)
@@ -82,17 +95,35 @@ class AudioIndex:
         """Return the audio file, with any suffix, that is called `recording` or else `otherwise`."""
         stems = [recording, otherwise]
         stems += [Path(name).stem for name in (recording, otherwise) if is_audio(name)]
-        found = (namesakes for namesakes in map(self._with_stem, stems) if namesakes.refs)
+        candidates = chain(map(self._with_stem, stems), map(self._of_unknown_kind, stems))
+        found = (namesakes for namesakes in candidates if namesakes.refs)
         return next(found, _Namesakes([])).nearest(otherwise or recording, named_in)
 
     def _with_stem(self, stem: str) -> "_Namesakes":
         # YouTube's names may differ by case alone.
         return self._by_stem.get((True, stem)) or self._by_stem.get((False, name_key(stem))) or _Namesakes([])
 
+    def _of_unknown_kind(self, stem: str) -> "_Namesakes":
+        """Return the files of this stem that hold audio under a suffix that is not known."""
+        files = self._others_by_stem.get(name_key(stem), ())
+        return _Namesakes([AudioRef(file) for file in files if audio.holds_audio(file)])
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        return sorted(self._list_files())
+
+    @cached_property
+    def _others_by_stem(self) -> dict[str, list[Path]]:
+        others = defaultdict(list)
+        for file in self._files:
+            if not is_audio(file.name):
+                others[name_key(file.stem)].append(file)
+        return others
+
     @cached_property
     def _by_stem(self) -> dict[tuple[bool, str], "_Namesakes"]:
         """The files by whether the key is their exact stem, and by that stem or its `name_key`."""
-        files = sorted(self._list_files())
+        files = self._files
         refs = [AudioRef(file) for file in files if is_audio(file.name)]
         # Beside loose audio, a tar is the archive that it came from.
         if not refs:
@@ -135,6 +166,9 @@ class _Namesakes:
         self._groupings: dict[str, dict[object, _Namesakes]] = {}
         self._unclaimed: dict[tuple[Path, str], list[AudioRef]] = {}
 
+    def at(self, path: Path) -> "_Namesakes":
+        return self._select("path", composed(os.path.normpath(path)), lambda path: [composed(path)])
+
     def inside(self, folder: Path) -> "_Namesakes":
         return self._select("folder", folder, lambda path: [path.parent])
 
@@ -159,7 +193,7 @@ class _Namesakes:
         if other_folder:
             message = f"{name} is in both {first_folder} and {other_folder}; rename or move one"
             raise RowError(message, Reason.MISSING_AUDIO)
-        return min(refs, key=lambda ref: audio.SUFFIXES.index(ref.path.suffix.lower()))
+        return min(refs, key=lambda ref: _SUFFIX_RANKS.get(ref.path.suffix.lower(), len(_SUFFIX_RANKS)))
 
     def _nearest_refs(self, named_in: Path) -> list[AudioRef]:
         if len(self.refs) == 1:  # the usual case, which needs no index

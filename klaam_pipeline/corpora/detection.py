@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN
+from klaam_pipeline.config.options import USUAL_LABEL_COLUMNS
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.formats import arrow, table
 from klaam_pipeline.corpora.named import adi17
@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 # These have labels and no text. They are tried only where nothing else fits.
 _LABEL_FORMATS = ("adi17", "adi5", "class_folders")
-_USUAL_LABEL_COLUMNS = (DEFAULT_LABEL_COLUMN, "label")
 _ALIASES = {
     "qasr": "mgb2",
     "nemo": "jsonl",
@@ -86,20 +85,24 @@ def detect_labelled_format(source: Source) -> tuple[Source, str]:
     """Return `detect_format`, and the source with a label_column if it has labels in place of text."""
     format = find_format(source)
     if not source.options.label_column and format in (None, *_LABEL_FORMATS):
-        for column in _USUAL_LABEL_COLUMNS:
+        for column in USUAL_LABEL_COLUMNS:
             labelled = source.with_options(replace(source.options, label_column=column))
             labelled_format = find_format(labelled)
             if labelled_format and (format or labelled_format not in _LABEL_FORMATS):
                 return labelled, labelled_format
     if format is None:
         raise _no_transcripts_error(source)
+    # Shards fit their format whatever their columns are.
+    find_labels = getattr(FORMATS[format], "label_column", None)
+    if find_labels and not source.options.label_column and (label_column := find_labels(source)):
+        return source.with_options(replace(source.options, label_column=label_column)), format
     return source, format
 
 
 def _no_transcripts_error(source: Source) -> InputError:
     tables = source.with_suffix(*table.SUFFIXES, *([".txt"] if source.path.is_file() else []))
     if tables:
-        return InputError(table.why_unreadable(tables[0], source.encoding))
+        return InputError(table.why_unreadable(source, tables[0]))
     requested = source.options.format
     formats = f"the format {requested}" if requested else f"any format ({', '.join(FORMATS)})"
     kinds = Counter(file.suffix.lower() or "without a suffix" for file in source.files).most_common(8)

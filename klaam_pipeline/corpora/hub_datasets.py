@@ -3,15 +3,15 @@
 import logging
 import os
 import re
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from datasets import load_dataset_builder
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download
+from huggingface_hub import DatasetInfo, HfApi, RepoFile, constants, hf_hub_download, hf_hub_url
 from huggingface_hub.file_download import repo_folder_name
 from pydantic import TypeAdapter
 
@@ -19,6 +19,8 @@ from klaam_pipeline.audio.archives import TAR_SUFFIXES
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.corpora.audio_index import is_audio
+from klaam_pipeline.corpora.configs import choose_config, config_of
+from klaam_pipeline.corpora.shard_files import Shard
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
@@ -35,9 +37,15 @@ _FILE_SUFFIXES = (
 )  # fmt: skip
 _COMMIT = re.compile("[0-9a-f]{40}")
 _NEMO_MANIFEST = re.compile(r".*manifest.*\.jsonl?")
+# On the branch refs/convert/parquet. A split of over 10,000 files is divided into parts.
+_CONVERTED_FILE = re.compile(r"[^/]+/(?:partial-|partial/)?(?P<split>[^/]+?)(?:-part\d+)?/\d{4}\.parquet")
+_PARTIAL_FOLDER = re.compile(r"(?:^|/)(partial[-/][^/]+)/")
+_COMMON_VOICE_TAR = re.compile(r"audio/(?P<language>[^/]+)/(?P<split>[^/]+)/[^/]+\.tar")
 _STORED_FOLDER = "klaam_pipeline/listings-1"  # the number is the format's version
 _THREADS = 8
 _ADVICE = "set HF_HOME to a larger disk, take a part with max_hours, or train with --streaming"
+
+_FilesBySplit = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,14 @@ class Listing:
             file: canonical_split(name) or "train" for name in chosen for file in self.files_by_split[name]
         }
 
+    def describe_partial(self, names: Iterable[str]) -> list[str]:
+        """Return a note if any of these files are of a split that the Hub converted only in part."""
+        folders = sorted({match[1] for match in filter(None, map(_PARTIAL_FOLDER.search, names))})
+        note = (
+            f"The Hub converted only the first 5 GB of {', '.join(folders)}, so that is not the whole split"
+        )
+        return [note] if folders else []
+
     @property
     def data_key(self) -> str:
         """A hash of the splits and of every file's content, but for the dataset card's."""
@@ -92,13 +108,20 @@ def is_tar(name: str) -> bool:
 
 def list_dataset(repo_id: str, options: CorpusOptions) -> Listing:
     """Return the files of the options' config and revision. A commit that was listed needs no network."""
+    listing = _list_commit(repo_id, options)
+    if options.config:
+        return listing
+    return replace(listing, files_by_split=_in_one_config(listing.files_by_split, None, repo_id))
+
+
+def _list_commit(repo_id: str, options: CorpusOptions) -> Listing:
     revision = options.revision or constants.DEFAULT_REVISION
     stored_file = partial(_stored_file, repo_id, options.config)
     earlier = _read_stored(stored_file(revision))
     if earlier and (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(revision)):
         return earlier
     try:
-        info = hub_errors.with_retries(partial(HfApi().dataset_info, repo_id, revision=options.revision))
+        info = hub_errors.with_retries(partial(_dataset_info, repo_id, options.revision))
         commit = info.sha or revision
         listing = _read_stored(stored_file(commit))
         listing = listing or hub_errors.with_retries(partial(_ask_hub, repo_id, options.config, commit))
@@ -117,23 +140,27 @@ def list_dataset(repo_id: str, options: CorpusOptions) -> Listing:
     return listing
 
 
+def _dataset_info(repo_id: str, revision: str | None) -> DatasetInfo:
+    return HfApi().dataset_info(repo_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
 def _ask_hub(repo_id: str, config: str | None, commit: str) -> Listing:
-    """List a dataset's files as `load_dataset` would find them."""
+    """List a dataset's files as `load_dataset` would find them, or else by its folders."""
     api = HfApi()
     tree = api.list_repo_tree(repo_id, recursive=True, revision=commit, repo_type="dataset")
     files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
-    if f"{PurePosixPath(repo_id).name}.py" in files:
+    by_folder = _converted_files(files) or _common_voice_files(files)
+    if f"{PurePosixPath(repo_id).name}.py" in files and not by_folder:
         raise _common_voice_error(repo_id) or InputError(
             f"{repo_id}: needs a loading script, which is never run; set revision to refs/convert/parquet if "
             "the Hub has converted it, or else download its files and give their folder"
         )
-    if api.dataset_info(repo_id, revision=commit).gated:  # anyone may list it
+    if _dataset_info(repo_id, commit).gated:  # anyone may list it
         api.auth_check(repo_id, repo_type="dataset")
-    urls_by_split = load_dataset_builder(repo_id, config, revision=commit).config.data_files
-    files_by_split = {}
-    for split, urls in urls_by_split.items():
-        names = [url.split(f"@{commit}/", 1)[1] for url in urls]  # each is hf://datasets/<id>@<commit>/<path>
-        files_by_split[str(split)] = _with_nemo_files(names, list(files))
+    if by_folder:
+        files_by_split = _in_one_config(by_folder, config, repo_id, are_alternatives=True)
+    else:
+        files_by_split = _files_of_builder(repo_id, config, commit, list(files))
     return Listing(
         repo_id=repo_id,
         commit=commit,
@@ -141,6 +168,53 @@ def _ask_hub(repo_id: str, config: str | None, commit: str) -> Listing:
         hashes={name: file.lfs.sha256 if file.lfs else file.blob_id for name, file in files.items()},
         files_by_split=files_by_split,
     )
+
+
+def _files_of_builder(repo_id: str, config: str | None, commit: str, all_names: list[str]) -> _FilesBySplit:
+    try:
+        urls_by_split = load_dataset_builder(repo_id, config, revision=commit).config.data_files
+    except ValueError:  # the card does not list this config, which may still be a folder
+        if not config or config not in map(config_of, all_names):
+            raise
+        return _in_one_config(_files_of_builder(repo_id, None, commit, all_names), config, repo_id)
+    files_by_split = {}
+    for split, urls in urls_by_split.items():
+        names = [url.split(f"@{commit}/", 1)[1] for url in urls]  # each is hf://datasets/<id>@<commit>/<path>
+        files_by_split[str(split)] = _with_nemo_files(names, all_names)
+    return files_by_split
+
+
+def _converted_files(names: Collection[str]) -> _FilesBySplit:
+    """Return the files of all configs, if they are laid out as the Hub converts a dataset, with no card."""
+    matches = [_CONVERTED_FILE.fullmatch(name) for name in sorted(names) if not name.startswith(".")]
+    files_by_split = defaultdict(list)
+    for match in filter(None, matches):
+        files_by_split[match["split"]].append(match[0])
+    return dict(files_by_split) if all(matches) else {}
+
+
+def _common_voice_files(names: Collection[str]) -> _FilesBySplit:
+    """Return the tables and the tars of all languages, if it is a copy of Common Voice."""
+    files_by_split: dict[str, set[str]] = defaultdict(set)
+    for tar in filter(None, map(_COMMON_VOICE_TAR.fullmatch, names)):
+        table = f"transcript/{tar['language']}/{tar['split']}.tsv"
+        if table in names:
+            files_by_split[tar["split"]] |= {table, tar[0]}
+    return {split: sorted(files) for split, files in sorted(files_by_split.items())}
+
+
+def _in_one_config(
+    files_by_split: _FilesBySplit, config: str | None, repo_id: str, *, are_alternatives: bool = False
+) -> _FilesBySplit:
+    """Return the files of the folder that `choose_config` takes. Folders of loose audio are classes."""
+    names = [name for names in files_by_split.values() for name in names if not is_audio(name)]
+    chosen = choose_config(map(config_of, names), config, repo_id, are_alternatives=are_alternatives)
+    if chosen is None:
+        return files_by_split
+    kept = {
+        split: [name for name in own if config_of(name) == chosen] for split, own in files_by_split.items()
+    }
+    return {split: own for split, own in kept.items() if own}
 
 
 def _with_nemo_files(names: list[str], all_names: list[str]) -> list[str]:
@@ -154,6 +228,8 @@ def _with_nemo_files(names: list[str], all_names: list[str]) -> list[str]:
     folders = {folder.parent if folder.name == "sharded_manifests" else folder for folder in folders}
     beside = [name for name in all_names if PurePosixPath(name).parent in folders]
     manifests = [name for name in beside if _NEMO_MANIFEST.fullmatch(PurePosixPath(name).name)]
+    pieces = [name for name in all_names if PurePosixPath(name).parent.name == "sharded_manifests"]
+    manifests = manifests or [name for name in pieces if PurePosixPath(name).parent.parent in folders]
     tars = [name for name in beside if is_tar(name)]
     if not (manifests and tars):
         return names
@@ -193,15 +269,34 @@ class Snapshot:
         )
         self.folder = (self._cache / "snapshots" / listing.commit).absolute()
 
+    def shard(self, name: str) -> Shard:
+        """Return a file as it is on the Hub, to be read in parts."""
+        listing = self.listing
+        return Shard(
+            corpus=listing.repo_id,
+            name=name,
+            size=listing.sizes[name],
+            version=listing.hashes[name],
+            location=hf_hub_url(listing.repo_id, name, repo_type="dataset", revision=listing.commit),
+        )
+
+    def nearest_shard(self, name: str) -> Shard:
+        """Return `shard`, or its copy if that has been downloaded."""
+        file = self.folder / name
+        return replace(self.shard(name), location=file, version=None) if file.exists() else self.shard(name)
+
     def source(self, split_of_file: dict[str, str], options: CorpusOptions) -> Source:
         """Fetch all that is needed to read these files' transcripts. Loose audio is left for `fetch`."""
         names = dict(split_of_file)
         loose_audio = [name for name in self.listing.sizes if is_audio(name)]
-        if not (loose_audio or any(map(is_shard, names))):  # the transcripts name audio that is in tars
+        if names and not (
+            loose_audio or any(map(is_shard, names))
+        ):  # the transcripts name audio that is in tars
             names |= {name: "" for name in self.listing.sizes if is_tar(name)}
         self.fetch(self.folder / name for name in names if not is_audio(name))
         listed = {self.folder / name: split for name, split in names.items()}
-        return Source(self.folder, options, listed, remote_audio=[self.folder / name for name in loose_audio])
+        remote_audio = [self.folder / name for name in loose_audio]
+        return Source(self.folder, options, listed, remote_audio=remote_audio, fetch=self.fetch)
 
     def fetch(self, files: Iterable[Path]) -> None:
         """Download those of the folder's files that are missing, if the disk has room for them."""
@@ -211,13 +306,10 @@ class Snapshot:
         self.folder.mkdir(parents=True, exist_ok=True)
         needed = sum(listing.sizes[name] for name in new)
         disk_space.require(self.folder, needed, f"downloading {listing.repo_id}", _ADVICE)
-        pool = ThreadPoolExecutor(_THREADS)
         try:
-            list(pool.map(self._download, sorted(missing)))
+            list(hub_errors.in_parallel(self._download, sorted(missing), _THREADS))
         except Exception as error:  # the client's errors share no base class
             raise hub_errors.download_error(listing.repo_id, error) from error
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _download(self, name: str) -> None:
         listing = self.listing

@@ -1,9 +1,15 @@
 """Telling the Hub's passing failures from its refusals, and trying again after the former."""
 
 import logging
+import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http import HTTPStatus
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
 from typing import TypeVar
 
 from huggingface_hub import HfApi
@@ -14,18 +20,24 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
 )
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
 from klaam_pipeline.errors import HubUnreachableError, InputError
 
 logger = logging.getLogger(__name__)
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 RETRY_SECONDS = (1, 2, 4, 8, 8)  # as huggingface_hub waits for the requests that it retries itself
 MAX_RETRY_AFTER_SECONDS = 3700  # the limit on commits is hourly
+TRAINING_OUTAGE_SECONDS = 660  # a run rides out ten minutes
+_OUTAGE_SECONDS = 30  # no try begins later; one may take 23 s, as the Hub's client retries inside it
+_MAX_RATE_LIMITS = 20  # that one request waits out
+_SLEEP_SECONDS = 10  # a longer wait is divided, so that a run can be stopped during it
+_PATIENCE_VARIABLE = "KLAAM_PIPELINE_PATIENCE"
 _MAX_CAUSE_LENGTH = 300  # characters
-_DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
+_DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError, httpx.ReadTimeout)
 _NO_ANSWER = (
     httpx.TransportError,
     OfflineModeIsEnabled,
@@ -36,17 +48,113 @@ _NO_ANSWER = (
 
 
 def with_retries(call: Callable[[], Result]) -> Result:
-    """Return what a call gives, trying again after a 429, a 5xx or a dropped connection."""
-    for default_wait in RETRY_SECONDS:
+    """Return what a call gives. A rate limit is waited out, and an outage is tried for a while."""
+    is_patient = _is_patient()
+    outage = _Outage()
+    rate_limits = 0
+    while True:
         try:
             return call()
         except Exception as error:  # the client's errors share no base class
-            wait = _wait_after(error, default_wait)
+            wait = _rate_limit_wait(error)
             if wait is None:
+                wait = outage.next_wait(error, is_patient=is_patient)
+            else:
+                rate_limits += 1
+            if wait is None or wait > MAX_RETRY_AFTER_SECONDS or rate_limits > _MAX_RATE_LIMITS:
                 raise
             logger.warning("The Hub failed (%s); trying again in %g s", describe(error), wait)
-            time.sleep(wait)
-    return call()
+            if not _sleep(wait, is_patient=is_patient):
+                raise
+            if _rate_limit_wait(error) is not None:
+                outage = _Outage()
+
+
+class _Outage:
+    """The failed tries of one request."""
+
+    def __init__(self) -> None:
+        self._began = monotonic()
+        self._waits: list[float] = []
+
+    def next_wait(self, error: Exception, *, is_patient: bool) -> float | None:
+        """Return the seconds to wait before the next try, or None to give up."""
+        seconds = max(monotonic() - self._began, sum(self._waits))
+        wait = _retry_after(error) or RETRY_SECONDS[min(len(self._waits), len(RETRY_SECONDS) - 1)]
+        if is_patient:
+            tries_again = seconds < TRAINING_OUTAGE_SECONDS
+        else:  # a refused connection is more often a mistyped path, on a machine without a network
+            was_answered = _response_error(error) or any(
+                isinstance(cause, _DROPPED) for cause in _causes(error)
+            )
+            has_time = seconds + wait <= _OUTAGE_SECONDS and len(self._waits) < len(RETRY_SECONDS)
+            tries_again = bool(was_answered) and has_time
+        if not (tries_again and is_outage(error)) or _is_offline(error):
+            return None
+        self._waits.append(wait)
+        return wait
+
+
+@contextmanager
+def riding_out_outages() -> Iterator[None]:
+    """Make requests in the block patient, also those of the processes that start in it.
+
+    They are patient while a file exists, which the environment names, so `stop_waiting` reaches them all.
+    """
+    with TemporaryDirectory() as folder:
+        marker = Path(folder, "patient")
+        marker.touch()
+        os.environ[_PATIENCE_VARIABLE] = str(marker)
+        try:
+            yield
+        finally:
+            lose_patience()
+
+
+def stop_waiting() -> None:
+    """End the patience of every process of the run. A signal handler may call this."""
+    if marker := os.environ.get(_PATIENCE_VARIABLE):
+        Path(marker).unlink(missing_ok=True)
+
+
+def lose_patience() -> None:
+    """End the patience of this process alone."""
+    os.environ.pop(_PATIENCE_VARIABLE, None)
+
+
+def _is_patient() -> bool:
+    return Path(os.environ.get(_PATIENCE_VARIABLE, "")).is_file()
+
+
+def _sleep(seconds: float, *, is_patient: bool) -> bool:
+    """Wait, and return False if the run was asked to stop meanwhile."""
+    if not is_patient:
+        time.sleep(seconds)
+        return True
+    while seconds > 0 and _is_patient():
+        time.sleep(min(seconds, _SLEEP_SECONDS))
+        seconds -= _SLEEP_SECONDS
+    return _is_patient()
+
+
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Yield the result for each item. After a failure no other begins, since each would wait again."""
+    failures: list[BaseException] = []
+
+    def call(item: Item) -> Result:
+        if failures:
+            raise failures[0]
+        try:
+            return function(item)
+        except BaseException as error:
+            failures.append(error)
+            raise
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(call, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def is_outage(error: BaseException) -> bool:
@@ -92,16 +200,24 @@ def download_error(repo_id: str, error: Exception) -> InputError:
     )
 
 
-def _wait_after(error: Exception, default: float) -> float | None:
-    """Return the seconds to wait before the next try, or None if that would not help."""
+def _rate_limit_wait(error: Exception) -> float | None:
+    """Return the seconds until a rate limit ends, if the error is one and says that."""
     answer = _response_error(error)
-    if answer is None:
-        return default if any(isinstance(cause, _DROPPED) for cause in _causes(error)) else None
-    if not is_outage(answer):
+    if answer is None or answer.response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
         return None
-    retry_after = answer.response.headers.get("Retry-After", "").strip()
-    wait = int(retry_after) if retry_after.isdecimal() else default
-    return wait if wait <= MAX_RETRY_AFTER_SECONDS else None
+    if limit := parse_ratelimit_headers(answer.response.headers):
+        return limit.reset_in_seconds + 1  # the header is rounded down
+    return _retry_after(error)
+
+
+def _retry_after(error: Exception) -> int | None:
+    answer = _response_error(error)
+    seconds = answer.response.headers.get("Retry-After", "").strip() if answer else ""
+    return int(seconds) if seconds.isdecimal() else None
+
+
+def _is_offline(error: Exception) -> bool:
+    return any(isinstance(cause, OfflineModeIsEnabled) for cause in _causes(error))
 
 
 def _response_error(error: BaseException) -> HfHubHTTPError | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.audio_index import as_path, is_audio
+from klaam_pipeline.corpora.audio_index import as_path, composed, is_audio
 from klaam_pipeline.corpora.parsing.columns import Record, column_key, match_columns, other_cells
 from klaam_pipeline.corpora.text_files import open_text, read_keyed_records
 from klaam_pipeline.errors import InputError
@@ -38,7 +38,7 @@ def read_metadata(
         ]
         if not keys:
             raise InputError(f"{file}:{origin.line}: has no id, recording or audio; give each row one")
-        key = str(record[columns[keys[0]]])
+        key = composed(record[columns[keys[0]]])
         is_id = keys[0] == "id"
         if lines.setdefault((is_id, key), origin.line) != origin.line:
             raise InputError(f"{file}:{origin.line}: {key} is also on line {lines[is_id, key]}; remove one")
@@ -52,7 +52,7 @@ def read_metadata(
 
     by_recording = _match_recordings(set(recordings), by_tail)
     pairs = zip(ids, recordings, strict=True)
-    found = [by_id.get(id) or by_recording.get(recording, {}) for id, recording in pairs]
+    found = [by_id.get(composed(id)) or by_recording.get(recording, {}) for id, recording in pairs]
     missing = [id for id, cells in zip(ids, found, strict=True) if not cells]
     if len(missing) == len(ids):
         raise InputError(
@@ -78,7 +78,7 @@ def _new_cells(
 
 def _tails(name: str) -> list[_Path]:
     """Return each ending of a path, the longest first."""
-    path: PurePosixPath = as_path(name)
+    path: PurePosixPath = as_path(composed(name))
     parts = (path.with_suffix("") if is_audio(path.name) else path).parts
     return [parts[start:] for start in range(len(parts))]
 

@@ -3,13 +3,16 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from pathlib import Path
 
+from klaam_pipeline.audio.archives import TAR_SUFFIXES
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora import workbooks
 from klaam_pipeline.corpora.audio_index import AssumedAudio, AudioIndex
+from klaam_pipeline.corpora.configs import choose_config, config_of
 from klaam_pipeline.corpora.splits import canonical_split, is_title
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import codec_name, peek_lines, read_lines, read_numbered_lines
@@ -19,10 +22,9 @@ from klaam_pipeline.text import buckwalter
 
 logger = logging.getLogger(__name__)
 
+_PEEKED_ROWS = 200
 _SKIPPED_FOLDERS = ("__MACOSX", "lost+found")
-_ARABIC = r"ar([-_]\w+)?"
-_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}([-_][a-zA-Z0-9]{2,4}){0,2}")
-_STORAGE_FOLDERS = ("data", "parquet-data", "default")
+_RANGE = re.compile(r"(?:\{|_OP_)(?P<first>\d+)\.\.(?P<last>\d+)(?:\}|_CL_)")  # WebDataset's or NeMo's
 
 
 def sibling(folder: Path, *names: str) -> Path | None:
@@ -32,11 +34,14 @@ def sibling(folder: Path, *names: str) -> Path | None:
 
 
 class Source:
-    """A folder of corpus files, or one file, with the options for reading it.
+    """A folder of corpus files, one file or a range of shards, with the options for reading it.
 
     `listed`, where it is not empty, names the only files to read and the split of each. Without
     `needs_audio`, no audio is looked for, and no row is rejected for lacking it. `remote_audio` are files
-    that count as present, though they have yet to be downloaded.
+    that count as present, though they have yet to be downloaded by `fetch`.
+
+    Attributes:
+        samples: Files with one row group each, which stand for a Hub dataset's training shards.
     """
 
     def __init__(
@@ -47,17 +52,25 @@ class Source:
         *,
         needs_audio: bool = True,
         remote_audio: Sequence[Path] = (),
+        fetch: Callable[[Iterable[Path]], None] = lambda _files: None,
     ) -> None:
+        self.fetch = fetch
+        self.samples: Sequence[Path] = ()
         self._remote_audio = remote_audio
         self.needs_audio = needs_audio
         self.options = options
         self.encoding = codec_name(options.encoding)
         self.path = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100, links keep their names
+        self._shards = [] if self.path.exists() else _files_in_range(self.path)
+        if self._shards:
+            is_in_pieces = self.path.parent.name == "sharded_manifests"
+            self.path = self.path.parents[1] if is_in_pieces else self.path.parent
         if not self.path.exists():
             raise InputError(
                 f"{path}: no such file or folder; give an unpacked corpus, or a Hub id as owner/name"
             )
         self.root = self.path if self.path.is_dir() else self.path.parent
+        self._name_roots = [self.root]
         self._listed = listed or {}
         self._folder_splits: dict[str, str | None] = {}
 
@@ -69,6 +82,12 @@ class Source:
     def files(self) -> list[Path]:
         if self._listed:
             return sorted(self._listed)
+        if self._shards:  # with the manifests that tars need, or the tars that manifests need
+            are_tars = self._shards[0].name.lower().endswith(TAR_SUFFIXES)
+            others = [
+                file for file in _walk(self.path) if file.name.lower().endswith(TAR_SUFFIXES) != are_tars
+            ]
+            return sorted([*self._shards, *others])
         return sorted(_walk(self.path)) if self.path.is_dir() else [self.path]
 
     @cached_property
@@ -89,7 +108,8 @@ class Source:
     def name_of(self, audio: AudioRef) -> str:
         """Return a recording's name. Outside the corpus it omits the path, which differs between machines."""
         path = audio.path
-        name = self.relative(path) if path.is_relative_to(self.root) else f"{path.parent.name}/{path.name}"
+        root = next((root for root in self._name_roots if path.is_relative_to(root)), None)
+        name = os.path.relpath(path, root) if root else f"{path.parent.name}/{path.name}"
         return Path(name).with_suffix("").as_posix()
 
     def split_of(self, file: Path, *, by_name: bool = True) -> str:
@@ -107,11 +127,18 @@ class Source:
 
     def read_lines(self, file: Path) -> list[str]:
         """Return the lines of a file, honouring the corpus's `encoding` option."""
+        if workbooks.is_workbook(file):
+            return workbooks.first_sheet_as_lines(file)
         return read_lines(file, encoding=self.encoding)
 
     def peek_lines(self, file: Path) -> list[str]:
         """Return the first lines of a file, to tell its format by."""
-        return peek_lines(file, encoding=self.encoding)
+        if not workbooks.is_workbook(file):
+            return peek_lines(file, encoding=self.encoding)
+        try:
+            return workbooks.first_sheet_as_lines(file, _PEEKED_ROWS)
+        except InputError:  # reading it says why
+            return []
 
     def rows(self, file: Path) -> Iterator[tuple[Origin, str]]:
         """Yield each line of a file that is not blank, stripped, with its origin."""
@@ -131,6 +158,14 @@ class Source:
         """Return the same files, to be read with other options. They are not listed again."""
         source = copy(self)
         source.options = options
+        return source
+
+    def with_samples(self, folder: Path, files: Sequence[Path]) -> "Source":
+        """Return the source with these `samples`, which lie in `folder` as their shards do in the corpus."""
+        listed = {**self._listed, **dict.fromkeys(files, "train")}
+        source = Source(self.path, self.options, listed, needs_audio=self.needs_audio)
+        source.samples = files
+        source._name_roots.append(folder)
         return source
 
     def without_audio(self) -> "Source":
@@ -183,38 +218,33 @@ def in_one_language(source: Source, files: list[Path]) -> list[Path]:
     folders = {file.parent for file in files}
     if len(folders) < 2:
         return files
-    name = _choose(source, [folder.name for folder in sorted(folders)])
-    return [file for file in files if file.parent.name == name]
+    names = [folder.name for folder in folders]
+    if len(set(names)) < len(names):
+        raise InputError(f"{source.path}: holds several corpora; give the folder of one")
+    chosen = choose_config(names, source.options.config, source.path, are_alternatives=True)
+    return [file for file in files if file.parent.name == chosen]
 
 
 def in_one_config(source: Source, files: list[Path]) -> list[Path]:
-    """Return the files of the config that is named, or of the Arabic one if the configs are languages.
-
-    Other configs, such as countries, are read together. A Hub download has only one already.
-    """
-    config_of = {file: _config_of(source, file) for file in files}
-    configs = sorted(set(config_of.values()))
-    are_languages = all(map(_LANGUAGE_CODE.fullmatch, configs)) and any(
-        re.fullmatch(f"{_ARABIC}|en([-_]\\w+)?", config) for config in configs
-    )
-    if source.is_from_hub or len(configs) < 2 or not (source.options.config or are_languages):
+    """Return the files of the config that `choose_config` takes. A Hub download has only one already."""
+    if source.is_from_hub:
         return files
-    chosen = _choose(source, configs)
-    return [file for file in files if config_of[file] == chosen]
+    configs = {file: config_of(source.relative(file)) for file in files}
+    chosen = choose_config(configs.values(), source.options.config, source.path)
+    return [file for file in files if chosen in (None, configs[file])]
 
 
-def _config_of(source: Source, file: Path) -> str:
-    """Return the outermost folder of a file that is named neither for a split nor for storage."""
-    folders = file.relative_to(source.root).parts[:-1]
-    return next((name for name in folders if name not in _STORAGE_FOLDERS and not canonical_split(name)), "")
-
-
-def _choose(source: Source, names: list[str]) -> str:
-    pattern = re.escape(source.options.config) if source.options.config else _ARABIC
-    chosen = [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
-    if len(chosen) != 1:
-        raise InputError(
-            f"{source.path}: holds several corpora ({', '.join(names[:20])}); give one's folder, or name it "
-            "with --config"
-        )
-    return chosen[0]
+def _files_in_range(pattern: Path) -> list[Path]:
+    """Return the shards that a name such as audio_{0..511}.tar stands for, or nothing if it has no range."""
+    numbers = _RANGE.search(pattern.name)
+    if numbers is None:
+        return []
+    before, after = pattern.name[: numbers.start()], pattern.name[numbers.end() :]
+    files = []
+    for number in range(int(numbers["first"]), int(numbers["last"]) + 1):
+        files.append(pattern.with_name(f"{before}{number:0{len(numbers['first'])}d}{after}"))
+        if not files[-1].is_file():
+            raise InputError(
+                f"{files[-1]}: file not found; check the range, and that the download is complete"
+            )
+    return files

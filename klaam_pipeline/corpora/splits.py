@@ -33,6 +33,11 @@ def canonical_split(name: str) -> str | None:
     return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
 
 
+def is_other_split(name: str) -> bool:
+    """Return whether a name is that of a split which is neither train, dev nor test."""
+    return name.removeprefix("partial-") in (_ALL_SPLITS_AGAIN, *_UNFIT_SPLITS)
+
+
 def find_other_splits(files: Iterable[str]) -> dict[str, str]:
     """Return the files, given as relative paths, of splits that are not to be taken for train.
 

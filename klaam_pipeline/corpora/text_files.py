@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.audio_index import composed
 from klaam_pipeline.corpora.formats import table
 from klaam_pipeline.corpora.parsing import csv_rows, kaldi_files
 from klaam_pipeline.corpora.parsing.columns import Record, match_columns
@@ -31,6 +32,11 @@ def open_text(path: Path, options: CorpusOptions) -> Source:
 def without_direction_marks(text: str) -> str:
     """Return an id without the invisible marks that editors put around Latin text in an Arabic line."""
     return _INVISIBLE.sub("", text).strip()
+
+
+def id_key(id: str) -> str:
+    """Return the form in which ids are paired. One that is made from a Mac's file name is in NFD."""
+    return composed(without_direction_marks(id))
 
 
 def read_text_records(source: Source, kind: str) -> Iterator[tuple[Origin, Record]]:

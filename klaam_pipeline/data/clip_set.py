@@ -24,7 +24,7 @@ from klaam_pipeline.prepare.schema import CONFIDENCE_COLUMN, TEACHER_COLUMN, cou
 from klaam_pipeline.prepare.slicing import LONGEST_CLIP_SECONDS, Bounds
 from klaam_pipeline.prepare.sound_index import SoundIndex
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
-from klaam_pipeline.segment import NO_GROUP
+from klaam_pipeline.segment import BEFORE_COLUMN, NO_GROUP
 from klaam_pipeline.storage.cache import InUse
 from klaam_pipeline.storage.fingerprints import digest_bytes
 
@@ -64,6 +64,7 @@ class ClipSet:
     rejected: Sequence[str] = ()  # the id, or else the file and line, of rows that became no clip
     too_long: Sequence[str] = ()  # those of them that were over max_seconds
     unheard: Sequence[dict[str, Any]] = ()  # the columns of those whose audio is missing or damaged
+    dropped: Sequence[dict[str, Any]] = ()  # the columns of the clips that corrections have dropped
     selection: Sequence[str] = ()  # how clips to score were chosen, in words, if some were left out
     is_reselected: bool = False  # whether the releases before these rules may have taken other clips
     overlapping: Sequence[tuple[str, str]] = ()  # each clip that was taken out, with its held-out twin
@@ -107,6 +108,12 @@ class ClipSet:
     def model_labelled(self) -> Mask:
         is_labelled = model_labelled(self.all_columns)
         return is_labelled if self.rows is None else is_labelled[self.rows]
+
+    @property
+    def corrected_ids(self) -> list[str]:
+        if BEFORE_COLUMN not in self.all_columns.column_names:
+            return []
+        return self.array("id").filter(self.array(BEFORE_COLUMN).is_valid()).to_pylist()
 
     @property
     def unusable_rows(self) -> Sequence[LeftOut]:

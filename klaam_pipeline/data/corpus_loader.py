@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from functools import cache, partial
 from itertools import chain, islice
@@ -11,16 +11,17 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
 
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.corpora.corrections import Corrections
 from klaam_pipeline.corpora.hub_datasets import is_hub_id, list_dataset
 from klaam_pipeline.corpora.metadata_file import read_metadata
 from klaam_pipeline.corpora.parsing.columns import column_key
 from klaam_pipeline.corpora.splits import canonical_split, find_other_splits
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.corrected import correct
 from klaam_pipeline.data.interleave import concatenate
 from klaam_pipeline.data.streaming.opening import open_streamed
 from klaam_pipeline.data.streaming.shards import splits_on_disk
@@ -43,12 +44,15 @@ _MAX_LOOKED_AT = 10_000  # files, for the names of splits
 class CorpusLoader:
     """Loads a recipe's corpora, and reads the transcripts of each only once."""
 
-    def __init__(self, settings: DataSettings, *, has_max_steps: bool = True) -> None:
-        self._has_max_steps = has_max_steps
+    def __init__(self, settings: DataSettings, *, needs_text: bool = True) -> None:
         self._settings = settings
-        self._read = cache(corpus.read)
+        self._read = cache(
+            partial(corpus.read, needs_text=needs_text and not settings.task_keys.label_column)
+        )
         self._fingerprints = cache(partial(SourceFingerprints, cache_folder(settings.cache_dir)))
         self._in_use: dict[Path, InUse] = {}
+        self._corrections: dict[str, Corrections] = {}
+        self._opened_splits: set[str] = set()
         self.scored_splits: set[tuple[Path | str, str | None]] = set()  # those that have been opened for that
 
     def splits(self, entry: CorpusEntry) -> list[str]:
@@ -73,25 +77,36 @@ class CorpusLoader:
         """Return all the clips of an entry's split, without their targets."""
         splits = self.splits_to_load(entry, for_training=for_training)
         location = self._locate(entry)
+        corrections = self.corrections_of(entry)
+        self._opened_splits |= {canonical_split(split) or "train" for split in splits}
         if for_training and self.streams(entry):
             options = _corpus_options(entry, self._settings)
-            return open_streamed(
-                location, entry, options, splits, self._settings, has_max_steps=self._has_max_steps
-            )
+            streamed = open_streamed(location, entry, options, splits, self._settings, corrections)
+            if streamed.known_columns is None:  # its ids are not known before its shards are fetched
+                self._opened_splits.discard("train")
+            return streamed
         if entry.streaming and not for_training:
             logger.warning(
                 "%s: is prepared and not streamed, since evaluation reads it many times", entry.name
             )
         if not for_training:
             self.scored_splits |= {(location, canonical_split(split)) for split in splits}
-        if isinstance(location, Path) and is_entry(location.resolve()):
-            self._in_use[location] = InUse(location.resolve())
-        loaded = [self._load_split(entry, split, for_training) for split in splits]
-        split_folders = [folder for folder, _ in loaded]
+        is_revived = corrections.gives_text if corrections else None
+        split_folders = [
+            folder
+            for split in splits
+            for folder in self.split_folders(entry, split, for_training, is_revived)
+        ]
         folders = {folder.parent for folder in split_folders}
-        clips = concatenate([dataset for _, dataset in loaded])
+        clips = concatenate([prepared_folder.load(folder.parent)[folder.name] for folder in split_folders])
         columns = clips.data.table.drop_columns("audio")
-        rejections = [] if for_training else _rejections(folders, splits)
+        rejections = _rejections(folders, splits)
+        if corrections:
+            corrections.count_rejected(rejections)
+            revived = set(columns["id"].to_pylist()) if len(split_folders) > len(splits) else set()
+            rejections = [row for row in rejections if row.id not in revived]
+        dropped = [row for each in rejections if each.reason == Reason.DROPPED for row in each.rows]
+        rejections = [] if for_training else [row for row in rejections if row.reason != Reason.DROPPED]
         lost = unheard.rows_of(rejections, [folder.name for folder in split_folders])
         if entry.metadata_file and isinstance(location, Path) and prepared_folder.is_prepared(location):
             columns, lost = _with_metadata_file(columns, lost, location, entry.metadata_file)
@@ -104,15 +119,20 @@ class CorpusLoader:
             clips=clips,
             seconds=as_lengths(columns["seconds"].to_numpy()),
             targets=[],
-            all_columns=columns,
+            all_columns=correct(columns, corrections),
             crop_seconds=self._settings.window_seconds,
             probability=entry.probability,
             in_use=[self._in_use[folder] for folder in {*folders, Path(location)} if folder in self._in_use],
             rejected=_row_names(rejections),
             too_long=too_long,
             unheard=lost,
+            dropped=dropped,
             split_folders=split_folders,
-            is_reselected=_is_read_otherwise(location, columns, entry, rejections),
+            is_reselected=_is_read_otherwise(location, columns, entry, rejections)
+            or (
+                location not in folders
+                and any(prepared_folder.read_manifest(each).is_reselected for each in folders)
+            ),
         )
         if for_training and any(folder.name != "train" for folder in split_folders):
             manifest = prepared_folder.read_manifest(split_folders[0].parent)
@@ -140,27 +160,56 @@ class CorpusLoader:
             return splits
         return ["train" if for_training else "dev"]
 
-    def _load_split(self, entry: CorpusEntry, split: str, for_training: bool) -> tuple[Path, Dataset]:
-        """Return the folder of one split, inside its prepared folder, and its clips."""
+    def split_folders(
+        self, entry: CorpusEntry, split: str, for_training: bool, is_revived: Callable[[str], bool] | None
+    ) -> list[Path]:
+        """Return the folder of one split inside its prepared folder, and any with rows that it rejected.
+
+        Args:
+            is_revived: Tells by its id whether a row that was rejected for its text is to be cut after all.
+        """
         location = self._locate(entry)
         options = _corpus_options(entry, self._settings)
-        if not (isinstance(location, Path) and prepared_folder.is_prepared(location)):
-            folder = self._prepare(location, options, split, for_training)
-            ((name, clips),) = prepared_folder.load(folder).items()
-            return folder / name, clips
-        # A prepared folder holds one config, so naming it changes nothing. The others apply later.
-        if (
-            replace(options, config=None, label_column=None, metadata_file=None, max_hours=None)
-            != CorpusOptions()
-        ):
-            raise InputError(
-                f"{location}: is already prepared; give the options that read it to prepare instead"
-            )
-        splits = prepared_folder.load(location)
-        split = canonical_split(split) or split
-        if split not in splits:
-            raise corpus.no_such_split(location, split, splits)
-        return location / split, splits[split]
+        if isinstance(location, Path) and is_entry(location.resolve()):
+            self._in_use[location] = InUse(location.resolve())
+        if isinstance(location, Path) and prepared_folder.is_prepared(location):
+            return [_split_of_prepared(location, options, split)]
+        folder = self._prepare(location, options, split, for_training)
+        manifest = prepared_folder.read_manifest(folder)
+        (name,) = manifest.clips
+        revived = []
+        if is_revived and build.revivable_ids(folder, is_revived):
+            one_split = self._read_for_split(location, options, split).only(name)
+            bounds = Bounds(manifest.min_seconds, manifest.max_seconds)
+            revived = build.prepare_revived(one_split, folder, is_revived, bounds, self._settings.cache_dir)
+            self._in_use |= {extra: InUse(extra) for extra in revived}
+        return [each / name for each in [folder, *revived]]
+
+    def corrections_of(self, entry: CorpusEntry) -> Corrections | None:
+        file = entry.corrections or self._settings.corrections
+        if file and file not in self._corrections:
+            self._corrections[file] = Corrections(file)
+        return self._corrections[file] if file else None
+
+    def report_corrections(self) -> None:
+        """Name the corrections that fit no clip. Call this once all the corpora are open."""
+        for corrections in self._corrections.values():
+            corrections.report(self._opened_splits)
+
+    def with_settings(self, settings: DataSettings) -> "CorpusLoader":
+        """Return a loader with other settings, whose corrections this one reports."""
+        other = CorpusLoader(settings)
+        other._corrections = self._corrections
+        other._opened_splits = self._opened_splits
+        return other
+
+    def _read_for_split(self, location: Path | str, options: CorpusOptions, split: str) -> corpus.Corpus:
+        """Of a Hub dataset only this split is downloaded. A local corpus is read once for all its splits."""
+        return (
+            self._read(location, options, split)
+            if isinstance(location, str)
+            else self._read(location, options)
+        )
 
     def _prepare(self, location: Path | str, options: CorpusOptions, split: str, for_training: bool) -> Path:
         """Return a split's prepared folder. It is cut, and its transcripts are read, only if need be."""
@@ -182,9 +231,7 @@ class CorpusLoader:
         self, location: Path | str, options: CorpusOptions, split: str, for_training: bool
     ) -> tuple[Path, corpus.Corpus]:
         settings = self._settings
-        # Of a Hub dataset only this split is downloaded. A local corpus is read once for all its splits.
-        is_on_hub = isinstance(location, str)
-        whole = self._read(location, options, split) if is_on_hub else self._read(location, options)
+        whole = self._read_for_split(location, options, split)
         if for_training:
             bounds = whole.default_bounds.overridden(settings.min_seconds, settings.max_seconds)
         else:
@@ -203,6 +250,21 @@ class CorpusLoader:
 
     def _locate(self, entry: CorpusEntry) -> Path | str:
         return locate(entry, self._settings)
+
+
+def _split_of_prepared(folder: Path, options: CorpusOptions, split: str) -> Path:
+    # A prepared folder holds one config, so naming it changes nothing. The others apply later.
+    if (
+        replace(options, config=None, label_column=None, metadata_file=None, max_hours=None)
+        != CorpusOptions()
+    ):
+        raise InputError(f"{folder}: is already prepared; give the options that read it to prepare instead")
+    prepared_folder.require_sound(folder)
+    splits = prepared_folder.read_manifest(folder).clips
+    split = canonical_split(split) or split
+    if split not in splits:
+        raise corpus.no_such_split(folder, split, splits)
+    return folder / split
 
 
 def _is_read_otherwise(
@@ -238,6 +300,7 @@ def _corpus_options(entry: CorpusEntry, settings: DataSettings) -> CorpusOptions
     options = {field.name: getattr(entry, field.name) for field in fields(CorpusOptions)}
     options["label_column"] = settings.label_column_of(entry)
     options["max_hours"] = entry.max_hours or settings.max_hours
+    options["corrections"] = None  # they apply to the clips, which are then not cut again
     return CorpusOptions(**options)
 
 

@@ -101,6 +101,9 @@ def _divide(
     logger.info(
         "%s: %s are held out as dev, %s%s", corpus.name, amount, choice.method, whole.held_out_caveat()
     )
+    if corpus.dropped:  # when the corpus was prepared, so it is not known which of them would be dev
+        note = f"dev is held out of clips from which corrections have dropped {len(corpus.dropped):,}"
+        dev = replace(dev, dropped=(), selection=[*dev.selection, note])
     return Division(train=whole.without(rows[choice.rows]), dev=replace(dev, probability=None))
 
 

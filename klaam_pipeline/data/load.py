@@ -34,7 +34,7 @@ _DEV_KEYS = (
 
 def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
     """Return a recipe's training corpora and its evaluation corpora."""
-    loader = CorpusLoader(recipe, has_max_steps=recipe.training_arguments["max_steps"] > 0)
+    loader = CorpusLoader(recipe)
     train_entries = _train_entries(recipe)
     corpora = [loader.open(entry, for_training=True) for entry in train_entries]
     if recipe.finds_dev:
@@ -50,10 +50,12 @@ def load_data(recipe: Recipe) -> tuple[list[ClipSet], list[ClipSet]]:
     train_corpora = zip(corpora, train_entries, strict=True)
     train = [select(corpus, entry, recipe, for_training=True) for corpus, entry in train_corpora]
     evaluation = select_evaluation(eval_corpora, eval_entries, recipe)
+    target_kind(recipe).require_consistent([*train, *evaluation])
     if recipe.finds_dev:
         evaluation = target_kind(recipe).taught(evaluation, train)
     _require_group_columns([*evaluation, *train] if recipe.finds_dev else evaluation or train, recipe)
     held_out = [*eval_corpora, *_unscored_splits(recipe, loader)]
+    loader.report_corrections()
     return leave_out_held_out(train, held_out, cache_folder(recipe.cache_dir)), evaluation
 
 
@@ -74,6 +76,7 @@ def load_evaluation(settings: DataSettings, where: Where | None = None) -> list[
     if not evaluation:
         raise InputError("the recipe has nothing to evaluate on; list a corpus under eval, or give a corpus")
     _require_group_columns(evaluation, settings)
+    loader.report_corrections()
     thresholds = [condition for condition in read_where(where) if condition.is_threshold]
     return [matching(corpus, thresholds) for corpus in evaluation]
 
@@ -214,7 +217,7 @@ def _load_found_devs(settings: DataSettings, loader: CorpusLoader) -> list[ClipS
     if not (any(lacks_dev) or kind.are_classes):
         scored = [replace(entry, where=None) for entry, dev in zip(entries, own_devs, strict=True) if dev]
         return select_evaluation(list(filter(None, own_devs)), scored, settings)
-    loader = CorpusLoader(trained)
+    loader = loader.with_settings(trained)
     corpora = [loader.open(entry, for_training=True) for entry in entries]
     divisions = hold_out(corpora, entries, lacks_dev, trained)
     evaluation = select_evaluation(*_found_devs(own_devs, divisions, entries), settings)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.selection import Condition, read_balance, read_categories, read_where
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.data.corrected import without_dropped
 from klaam_pipeline.data.targets import target_kind
 from klaam_pipeline.prepare.groups import require_column
 from klaam_pipeline.prepare.where import matching_rows, meets_all, require_known_values
@@ -44,6 +45,7 @@ def select(corpus: ClipSet, entry: CorpusEntry, settings: DataSettings, *, for_t
         if settings.max_eval_samples or any(condition.is_threshold for condition in all_conditions):
             corpus = replace(corpus, is_reselected=True)
         corpus = _limited(corpus, settings.max_eval_samples or len(corpus.seconds), is_spread=True)
+    corpus = without_dropped(corpus)
     balance = read_balance(entry.balance_by or settings.balance_by) if for_training else None
     if balance:
         require_column(corpus.all_columns, balance.column, "balance_by", corpus.name)
@@ -57,9 +59,10 @@ def matching(corpus: ClipSet, conditions: Sequence[Condition]) -> ClipSet:
     rows = matching_rows(table, conditions, corpus.name)
     logger.info("%s: where keeps %s of %s clips", corpus.name, f"{len(rows):,}", f"{len(table):,}")
     unheard = [row for row in corpus.unheard if _row_meets(row, conditions, table.schema)]
+    dropped = [row for row in corpus.dropped if _row_meets(row, conditions, table.schema)]
     described = " and ".join(str(condition)[:_MAX_DESCRIBED] for condition in conditions)
     selection = [*corpus.selection, f"{described} keeps {len(rows):,} of {len(table):,} clips"]
-    return replace(corpus.select(rows), unheard=unheard, selection=selection)
+    return replace(corpus.select(rows), unheard=unheard, dropped=dropped, selection=selection)
 
 
 def _row_meets(row: dict[str, Any], conditions: Sequence[Condition], schema: pa.Schema) -> bool:

@@ -30,7 +30,7 @@ from klaam_pipeline.prepare.dev_choice import Mask
 from klaam_pipeline.prepare.groups import require_column
 from klaam_pipeline.prepare.schema import NOT_A_TEST_SET, describe_teachers
 from klaam_pipeline.sampling.bucketing import Lengths
-from klaam_pipeline.segment import NO_GROUP, group_name
+from klaam_pipeline.segment import NO_GROUP, group_name, require_distinct_labels
 from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
 from klaam_pipeline.text.normalization import (
     PROFILES,
@@ -93,6 +93,10 @@ class TargetKind(ABC):
 
     def add_joint_faults(self, corpora: Sequence[ClipSet], faults: list[list[Fault | None]]) -> None:
         """Add the faults that show only over all the training corpora."""
+        return
+
+    def require_consistent(self, corpora: Sequence[ClipSet]) -> None:
+        """Refuse corpora that spell one target in several ways."""
         return
 
     def taught(self, evaluation: Sequence[ClipSet], train: Sequence[ClipSet]) -> list[ClipSet]:
@@ -234,6 +238,10 @@ class LabelTargets(TargetKind):
         if not has_label.all():
             logger.warning("%s: %d clips have no label, and are not scored", corpus.name, (~has_label).sum())
         return _scoring_only(corpus, has_label)
+
+    def require_consistent(self, corpora: Sequence[ClipSet]) -> None:
+        labels = chain.from_iterable(corpus.known_targets for corpus in corpora)
+        require_distinct_labels(labels, ", ".join(dict.fromkeys(corpus.name for corpus in corpora)))
 
     def taught(self, evaluation: Sequence[ClipSet], train: Sequence[ClipSet]) -> list[ClipSet]:
         labels = {label for corpus in train for label in _trained_labels(corpus)}

@@ -21,7 +21,7 @@ from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.prepared_folder import decode_clip
 from klaam_pipeline.scoring.accuracy import LabelScores
 from klaam_pipeline.scoring.utterances import Results, Row
-from klaam_pipeline.segment import CLIP_COLUMNS
+from klaam_pipeline.segment import CLIP_COLUMNS, require_distinct_labels
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ def score_clips(model: ClassifierModel, clips: Dataset, rows: Sequence[int]) -> 
 
 def _check_labels(corpus: ClipSet, model: ClassifierModel) -> None:
     references = set(corpus.targets)
+    require_distinct_labels([*references, *model.labels], f"{corpus.name} and {model.name}")
     unknown = sorted(references.difference(model.labels))
     if len(unknown) == len(references):
         raise InputError(

@@ -77,7 +77,9 @@ class EvaluationSettings:
         if isinstance(keys.get("group_by"), str):
             keys["group_by"] = [keys["group_by"]]
         if recipe_file is not None:
-            if reading != CorpusOptions():
+            if reading.corrections:
+                keys["corrections"] = reading.corrections
+            if replace(reading, corrections=None) != CorpusOptions():
                 raise InputError(f"{recipe_file}: says how its corpora are read; put those options in it")
             return _of_recipe(
                 Path(recipe_file).expanduser(), model, keys | {"eval_split_name": split} if split else keys

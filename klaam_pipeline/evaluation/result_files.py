@@ -101,7 +101,14 @@ def unscored_rows(corpora: Sequence[ClipSet]) -> Results:
         "too_long_rows": [row_id for corpus in corpora for row_id in corpus.too_long],
         "missing_audio_rows": [row["id"] for corpus in corpora for row in corpus.unheard],
         "selection": {corpus.name: list(corpus.selection) for corpus in corpora if corpus.selection},
-    }
+    } | corrected_rows(corpora)
+
+
+def corrected_rows(corpora: Sequence[ClipSet]) -> Results:
+    """Return the entries of the metrics that say what corrections have changed, if anything."""
+    corrected = [row_id for corpus in corpora for row_id in corpus.corrected_ids]
+    dropped = [row["id"] for corpus in corpora for row in corpus.dropped]
+    return {"corrected_rows": corrected, "dropped_rows": dropped} if corrected or dropped else {}
 
 
 def describe_unscored(corpora: Sequence[ClipSet]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.evaluate import EvaluationSettings, clips_to_score, emit_corpus
+from klaam_pipeline.evaluation.result_files import corrected_rows
 from klaam_pipeline.evaluation.weight_search import TuningClip, choose_weights
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.decoder import Decoder
@@ -20,6 +21,7 @@ from klaam_pipeline.run_layout import LM_NAME, LM_WEIGHTS_NAME
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.scoring.summary import caveats
+from klaam_pipeline.scoring.utterances import Results
 from klaam_pipeline.storage.fingerprints import short_digest
 from klaam_pipeline.storage.outputs import require_replaceable
 
@@ -37,6 +39,7 @@ class TuningResult:
         tuned_wer: Their WER with the language model and `weights`.
         saved_in: The model's folder, or None if the model is not local and nothing was saved.
         trained_clips: How many of the corpus's clips the model was trained on, where those were asked for.
+        corrections: The `corrected_rows` and `dropped_rows` of the corpus, if it has any.
     """
 
     weights: LMWeights
@@ -45,11 +48,12 @@ class TuningResult:
     tuned_wer: float
     saved_in: Path | None
     trained_clips: int = 0
+    corrections: Results = field(default_factory=dict)
 
     def __str__(self) -> str:
         rates = f"WER is {self.greedy_wer:.2%} greedy and {self.tuned_wer:.2%} with {self.weights}"
         lines = [f"On {self.clips:,} clips, {rates}"]
-        lines += caveats({"trained_clips_scored": self.trained_clips})
+        lines += caveats({"trained_clips_scored": self.trained_clips, **self.corrections})
         if self.weights == LMWeights():
             lines.append("These are the untuned weights: no others were better beyond noise")
         if self.saved_in is None:
@@ -125,4 +129,6 @@ def tune_model(
     (clips,), details = clips_to_score(settings, include_trained)
     decoder = Decoder(settings.model, decoding)
     result = tune(decoder, clips, settings.rules or decoder.rules, overwrite=overwrite)
-    return replace(result, trained_clips=details.get("trained_clips_scored", 0))
+    return replace(
+        result, trained_clips=details.get("trained_clips_scored", 0), corrections=corrected_rows([clips])
+    )

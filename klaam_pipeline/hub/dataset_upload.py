@@ -17,7 +17,14 @@ from datasets import Audio, Dataset, Features
 from huggingface_hub import CommitOperationAdd
 
 from klaam_pipeline.audio import SAMPLE_RATE
-from klaam_pipeline.corpora.formats.parquet import PUSHED_KEY, PUSHED_VERSION, UNHEARD_KEY
+from klaam_pipeline.corpora.formats.parquet import (
+    LIGHT_COLUMNS_KEY,
+    PUSHED_KEY,
+    PUSHED_VERSION,
+    UNHEARD_KEY,
+    encode_light_columns,
+)
+from klaam_pipeline.corpora.parsing.arrow_columns import scalar_names
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub import privacy
@@ -156,11 +163,17 @@ class DatasetUpload:
         is_first = shard.name == next(other.name for other in self.shards if other.split == shard.split)
         if shard.split != "train" and is_first and (rows := unheard.rows_of(self._rejections, [shard.split])):
             settings[UNHEARD_KEY] = privacy.without_paths(rows)
+        light_tables = []
         with pq.ParquetWriter(file, schema, write_page_index=True) as writer:
             for table in shard.clips.with_format("arrow").iter(ROW_GROUP_CLIPS):
                 shared = privacy.clips_without_paths(table, self._path_columns)
-                writer.write_table(_with_audio_file_names(shared).cast(schema))
-            writer.add_key_value_metadata({PUSHED_KEY: json.dumps(settings)})
+                rows = _with_audio_file_names(shared).cast(schema)
+                writer.write_table(rows)
+                light_tables.append(rows.select(scalar_names(schema)).replace_schema_metadata())
+            light_columns = encode_light_columns(pa.concat_tables(light_tables))
+            writer.add_key_value_metadata(
+                {PUSHED_KEY: json.dumps(settings), LIGHT_COLUMNS_KEY: light_columns}
+            )
 
 
 def _files_by_split(data_files: Any, files: Iterable[str]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from klaam_pipeline.run_layout import (
     RESULTS_NAME,
     is_run,
 )
-from klaam_pipeline.scoring.summary import evaluated_names
+from klaam_pipeline.scoring.summary import describe_corrections, evaluated_names
 from klaam_pipeline.scoring.tasks import SCORES_BY_TASK
 from klaam_pipeline.storage.atomic import as_json
 from klaam_pipeline.storage.outputs import existing
@@ -149,6 +149,8 @@ def _notes(folder: Path, results: dict[str, Any]) -> Iterator[str]:
     metrics = _read_json(folder / METRICS_NAME) if (folder / METRICS_NAME).is_file() else {}
     if selected := metrics.get("selection"):
         yield f"Only the clips that the recipe selects were scored, of {', '.join(selected)}"
+    if "corrected_rows" in metrics:
+        yield describe_corrections(metrics)
     if unheard := metrics.get("missing_audio_rows"):
         yield f"Rows whose audio is missing or damaged, which count as errors: {len(unheard):,}"
 

@@ -15,6 +15,7 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions
 from klaam_pipeline.inference.runner import Inputs, Item, ModelRunner
 from klaam_pipeline.modeling import fast_path, mms_adapters, pretrained
+from klaam_pipeline.modeling.ctc.blank import move_blank_to_pad
 from klaam_pipeline.modeling.ctc.vocabulary import read_token_to_id
 from klaam_pipeline.modeling.encoder import frame_head
 from klaam_pipeline.modeling.families import blank_id, family_of
@@ -71,6 +72,7 @@ class AcousticModel(ModelRunner):
         mms_adapters.select_language(self._model, tokenizer, options.target_lang)
         self._model.to(self._device).eval().requires_grad_(False)  # a language may bring a new head
         self._load_extractor()
+        move_blank_to_pad(self._model, tokenizer, self._extractor)
         self._set_up_forward_pass(frame_head if family.has_ctc else None, options.fast_path)
         logger.info("Decoding on %s", fast_path.describe_setup(self._model, self.dtype))
 

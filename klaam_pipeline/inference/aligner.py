@@ -17,7 +17,7 @@ from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.pauses import Words, pause_spans, split_to_length, split_where
 from klaam_pipeline.prepare.model_pass import Piece, UnalignableError
 from klaam_pipeline.prepare.slicing import Bounds
-from klaam_pipeline.text.normalization import normalize
+from klaam_pipeline.text.normalization import PROFILES, normalize
 from klaam_pipeline.text.spelling import TAG
 
 LONG_PAUSE_SECONDS = 1.5  # a longer pause ends an utterance
@@ -57,6 +57,7 @@ class Aligner:
         self, emissions: Emissions, seconds: float, text: str, bounds: Bounds, min_score: float = 0.0
     ) -> Alignment:
         """Align `text` to the emissions of a recording that lasts `seconds`."""
+        emissions = self._as_text_is_spelt(emissions)
         written_words = self._parse_text(text)
         tokenized = [word.token_ids for word in written_words]
         if all(token_ids == [ANY_WORD] for token_ids in tokenized):
@@ -90,8 +91,13 @@ class Aligner:
         shortest_first = sorted(range(len(clips)), key=lambda index: len(clips[index]))  # to pad little
         scores = [0.0] * len(clips)
         for index, emissions in self._model.emit_each(shortest_first, lambda index: clips[index]):
-            scores[index] = self._score_words(emissions, self._parse_text(texts[index]))
+            words = self._parse_text(texts[index])
+            scores[index] = self._score_words(self._as_text_is_spelt(emissions), words)
         return scores
+
+    def _as_text_is_spelt(self, emissions: Emissions) -> Emissions:
+        keeps_diacritics = PROFILES[self._model.rules.normalization].keep_diacritics
+        return emissions if keeps_diacritics else self._alphabet.without_diacritics(emissions)
 
     def _score_words(self, emissions: Emissions, words: Sequence[_WrittenWord]) -> float:
         return alignment_score(emissions, [word.token_ids for word in words], self._alphabet)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from klaam_pipeline.modeling.ctc.vocabulary import BLANK, UNKNOWN, WORD_DELIMITER, WORD_START
 from klaam_pipeline.segment import Word
 from klaam_pipeline.text.buckwalter import has_arabic_letters
+from klaam_pipeline.text.normalization import DIACRITICS
 
 Emissions = NDArray[np.float32]  # (frames, tokens), natural logs of probabilities
 TokenPath = NDArray[np.intp]  # (frames,)
@@ -52,6 +53,9 @@ class Alphabet:
         self.frame_seconds = frame_seconds
         self.has_subwords = any(token.startswith(WORD_START) for token in self.token_to_id)
         self.is_arabic = has_arabic_letters(self.token_to_id)
+        self._diacritic_ids = [
+            token_id for token, token_id in self.token_to_id.items() if DIACRITICS.issuperset(token)
+        ]
         self._longest_token = max(map(len, self.token_to_id), default=1)
 
         # These are indexed by token id. In a piece of text, a leading space begins a word.
@@ -71,6 +75,15 @@ class Alphabet:
         if self.word_delimiter is None:
             return [self.blank]
         return [self.blank, self.word_delimiter]
+
+    def without_diacritics(self, emissions: Emissions) -> Emissions:
+        """Return emissions in which a diacritic counts as a blank, to match text that has none."""
+        if not self._diacritic_ids:
+            return emissions
+        merged = emissions.copy()
+        merged[:, self.blank] = np.logaddexp.reduce(emissions[:, [self.blank, *self._diacritic_ids]], axis=1)
+        merged[:, self._diacritic_ids] = IMPOSSIBLE
+        return merged
 
     def text(self, path: TokenPath) -> str:
         """Return what `path` spells, which is the text of its `words`."""

@@ -18,6 +18,7 @@ from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Alphabet, Emissions, T
 from klaam_pipeline.inference.lm_weights import LMWeights
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
+from klaam_pipeline.text.normalization import DIACRITICS
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +61,15 @@ class BeamSearch:
         words = arpa.without_markers(unigrams)
         self._unknown_word_id = len(words)
         self._lm = _load_kenlm(file, unigrams, [*words, arpa.UNKNOWN])
+        if alphabet.is_arabic and is_buckwalter(words, expected=True):
+            words = [to_arabic(word) for word in words]
+        self._has_diacritics = not all(map(DIACRITICS.isdisjoint, words))
         self._trie = self._build_trie(file, words)
 
     def __call__(self, emissions: Emissions, weights: LMWeights) -> TokenPath:
         """Return the path of the best hypothesis, or the greedy path if the search finds none."""
+        if not self._has_diacritics:
+            emissions = self._alphabet.without_diacritics(emissions)
         is_blank = emissions[:, self._alphabet.blank] > _SURELY_BLANK
         searched_frames = np.flatnonzero(~is_blank | np.diff(is_blank, prepend=False))
         # A word is scored at the delimiter after it, which a model does not emit after the last word.
@@ -106,8 +112,6 @@ class BeamSearch:
 
     def _build_trie(self, file: Path, words: Sequence[str]) -> Any:
         """Return the lexicon: a trie of the token ids of every word that the acoustic model can spell."""
-        if self._alphabet.is_arabic and is_buckwalter(words, expected=True):
-            words = [to_arabic(word) for word in words]
         trie = self._flashlight.Trie(self._alphabet.size, self._word_delimiter)
         start_state = self._lm.start(False)
         unspellable = 0

@@ -64,21 +64,23 @@ def readable_by_kenlm(file: Path, unigrams: dict[str, float]) -> Iterator[Path]:
     The KenLM in the decoder's wheel reads no gzip, no remarks, and no spaces in place of tabs.
     `unigrams` are what `read_unigrams` gives for the file.
     """
-    lacks_unknown = unigrams.keys().isdisjoint((UNKNOWN, "<UNK>"))
-    is_canonical = not lacks_unknown and _is_canonical(file)
+    missing = [marker for marker in (UNKNOWN, START, END) if marker not in unigrams]
+    if "<UNK>" in unigrams and UNKNOWN in missing:
+        missing.remove(UNKNOWN)
+    is_canonical = not missing and _is_canonical(file)
     if is_canonical and not _is_gzipped(file):
         yield file
         return
-    # Without <unk>, KenLM gives a new word no chance. It gets that of the rarest known one.
+    # KenLM needs <s> and </s>, and without <unk> gives a new word no chance. Each gets the rarest word's.
     known = [score for word, score in unigrams.items() if word != START and score > _LOG_OF_ZERO]
-    unknown_score = min(known, default=_LOG_OF_ZERO) if lacks_unknown else None
+    added = [f"{min(known, default=_LOG_OF_ZERO):f}\t{marker}\n".encode() for marker in missing]
     with TemporaryDirectory() as folder:
         copy = Path(folder, "model.arpa")
         with _open_decompressed(file) as stream, copy.open("wb") as output:
             if is_canonical:
                 shutil.copyfileobj(stream, output)
             else:
-                output.writelines(_canonical_lines(_stripped_lines(stream), unknown_score))
+                output.writelines(_canonical_lines(_stripped_lines(stream), added))
         yield copy
 
 
@@ -128,20 +130,20 @@ def _has_unusual_line(block: bytes) -> bool:
     return any(_SCORE_ABOVE_ZERO.match(block, start) for start in unsigned_lines.tolist())
 
 
-def _canonical_lines(lines: Iterator[bytes], unknown_score: float | None) -> Iterator[bytes]:
-    """Yield the model's lines as KenLM wants them, without remarks. With `unknown_score`, <unk> is added."""
+def _canonical_lines(lines: Iterator[bytes], added_unigrams: list[bytes]) -> Iterator[bytes]:
+    """Yield the model's lines as KenLM wants them, without remarks, and with these further unigrams."""
     order = 0  # of the present section
     highest_order = 0
     for line in filter(None, dropwhile(lambda line: line != b"\\data\\", lines)):
         if not order and (count := _COUNT.fullmatch(line)):
             highest_order = int(count[1])
-            added = 1 if highest_order == 1 and unknown_score is not None else 0
+            added = len(added_unigrams) if highest_order == 1 else 0
             yield b"ngram %d=%d\n" % (highest_order, int(count[2]) + added)
         elif section := _SECTION.fullmatch(line):
             order = int(section[1])
             yield b"\n%s\n" % line
-            if order == 1 and unknown_score is not None:
-                yield b"%f\t<unk>\n" % unknown_score
+            if order == 1:
+                yield from added_unigrams
         elif line == _LAST_LINE:
             yield b"\n%s\n" % line
             return

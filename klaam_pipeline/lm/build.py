@@ -8,6 +8,8 @@ from klaam_pipeline.config.data_settings import TextSettings
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.selection import Where
+from klaam_pipeline.corpora.corrections import Corrections
+from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.data.load import run_text
 from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
@@ -90,7 +92,15 @@ def _read_sentences(
     # A run's text comes with its replacements made.
     rules_for_run = replace(rules, edits=replace(rules.edits, replacements=()))
     run_texts: dict[str, list[str]] = {}
-    held_out: set[str] = set()
+    corrections = Corrections(options.corrections) if options.corrections else None
+    learnt_split = canonical_split(split)
+    held_out_splits = {"dev", "test"} - {learnt_split}
+    corrected = (
+        [row.text for row in corrections.rows if row.text and row.split in held_out_splits]
+        if corrections
+        else []
+    )
+    held_out = {text for text in map(rules, corrected) if len(text.split()) >= SHORTEST_PASSAGE}
     for source in sources:
         if is_run(path := Path(source).expanduser()):
             trained, scored = run_text(path, where)
@@ -105,5 +115,7 @@ def _read_sentences(
             yield from run_texts[source]
         else:
             yield from held_out_text.remove_from(
-                map(rules, read_sentences(source, split, options, where)), source
+                map(rules, read_sentences(source, split, options, where, corrections)), source
             )
+    if corrections:
+        corrections.report([learnt_split])

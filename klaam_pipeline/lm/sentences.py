@@ -13,6 +13,7 @@ import pyarrow as pa
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.selection import Where, read_where
 from klaam_pipeline.corpora import text_files
+from klaam_pipeline.corpora.corrections import Corrections
 from klaam_pipeline.corpora.detection import detect_kind, find_format
 from klaam_pipeline.corpora.parsing import plain_text
 from klaam_pipeline.corpora.parsing.columns import Record, require_columns
@@ -24,6 +25,7 @@ from klaam_pipeline.lm import kneser_ney
 from klaam_pipeline.prepare import corpus, prepared_folder, summary
 from klaam_pipeline.prepare.where import matching_rows, require_known_values
 from klaam_pipeline.scoring.transcript_files import read_transcripts
+from klaam_pipeline.segment import DROPPED_COLUMN
 from klaam_pipeline.text.buckwalter import in_native_script
 
 logger = logging.getLogger(__name__)
@@ -38,7 +40,11 @@ Words = tuple[str, ...]
 
 
 def read_sentences(
-    location: str, split: str, options: CorpusOptions, where: Where | None = None
+    location: str,
+    split: str,
+    options: CorpusOptions,
+    where: Where | None = None,
+    corrections: Corrections | None = None,
 ) -> Sequence[str]:
     """Return the sentences of a prepared folder, a corpus, a text file or a folder of them.
 
@@ -51,12 +57,12 @@ def read_sentences(
         if split not in splits:
             raise corpus.no_such_split(location, split, splits)
         others = [clips.data.table for name, clips in splits.items() if name not in ("train", split)]
-        return _matching_text(splits[split].data.table, where, location, others)
+        return _matching_text(splits[split].data.table, where, location, others, corrections)
     if not path.exists():  # it may be a Hub id
-        return _read_corpus(location, split, options, where)
+        return _read_corpus(location, split, options, where, corrections)
     source = text_files.open_text(path, options)
-    if where and find_format(source):
-        return _read_corpus(location, split, options, where)
+    if (where or corrections) and find_format(source):
+        return _read_corpus(location, split, options, where, corrections)
     if where:
         logger.warning("%s: is text without a corpus's columns, so where does not apply to it", location)
     if path.is_file():
@@ -112,7 +118,13 @@ def _holds_out(options: CorpusOptions) -> bool:
     return bool(options.dev_share or options.test_share)
 
 
-def _read_corpus(location: str, split: str, options: CorpusOptions, where: Where | None = None) -> list[str]:
+def _read_corpus(
+    location: str,
+    split: str,
+    options: CorpusOptions,
+    where: Where | None = None,
+    corrections: Corrections | None = None,
+) -> list[str]:
     # A split that is held out depends on which rows have their audio, so it is made as `prepare` makes it.
     all_splits = corpus.read(location, options, split, needs_audio=_holds_out(options))
     chosen_split = all_splits.only(all_splits.resolve_split(split))
@@ -120,13 +132,20 @@ def _read_corpus(location: str, split: str, options: CorpusOptions, where: Where
         logger.warning("%s: rows left out\n%s", location, summary.by_reason(chosen_split.rejections))
     held_out = [name for name in all_splits.splits if name not in ("train", *chosen_split.splits)]
     others = [all_splits.only(name).as_table() for name in held_out]
-    return _matching_text(chosen_split.as_table(), where, location, others)
+    return _matching_text(chosen_split.as_table(), where, location, others, corrections)
 
 
 def _matching_text(
-    clips: pa.Table, where: Where | None, location: str, held_out: list[pa.Table]
+    clips: pa.Table,
+    where: Where | None,
+    location: str,
+    held_out: list[pa.Table],
+    corrections: Corrections | None,
 ) -> list[str]:
     """Return the text of the clips that match, without those that a held-out split lists too."""
+    if corrections:
+        clips = corrections.apply(clips)
+        clips = clips.filter(~clips[DROPPED_COLUMN].to_numpy())
     conditions = read_where(where)
     require_known_values([clips], conditions, location)
     clips = clips.select(_SAME_ROW).take(matching_rows(clips, conditions, location))

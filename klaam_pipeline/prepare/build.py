@@ -4,10 +4,12 @@ import logging
 import os
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Unpack
 
 import pyarrow as pa
@@ -16,18 +18,21 @@ from datasets import Dataset, DatasetDict, concatenate_datasets
 from klaam_pipeline import terminal
 from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.config.options import CorpusKeywords, CorpusOptions, PathLike
+from klaam_pipeline.corpora.corrections import Corrections
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.prepare import cache_key, prepared_folder, sound_prints, summary, unheard
-from klaam_pipeline.prepare.corpus import Corpus, read
+from klaam_pipeline.prepare import cache_key, correcting, prepared_folder, sound_prints, summary, unheard
+from klaam_pipeline.prepare.corpus import Corpus, NoClipsError, read
 from klaam_pipeline.prepare.from_dataset import as_corpus_folder
 from klaam_pipeline.prepare.max_hours import estimate_seconds, write_sample_order
 from klaam_pipeline.prepare.model_pass import ModelPass, describe_scores
+from klaam_pipeline.prepare.prepared_folder import ORIGINS_SCHEMA
 from klaam_pipeline.prepare.schema import SCORE_COLUMN, count_teachers, describe_teachers
 from klaam_pipeline.prepare.sharding.jobs import make_jobs, run_jobs
 from klaam_pipeline.prepare.sharding.worker import SOUNDS_SUFFIX, Job, ShardStats
 from klaam_pipeline.prepare.sharding.workspace import Workspace
 from klaam_pipeline.prepare.slicing import Bounds
 from klaam_pipeline.prepare.unheard import require_no_lost_audio
+from klaam_pipeline.segment import Reason
 from klaam_pipeline.storage import disk_space
 from klaam_pipeline.storage.cache import InUse, cache_folder
 
@@ -35,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 MAX_WORKERS = 1024
 _FLAC_BYTES_PER_SECOND = 19_000  # of speech; a quiet recording takes less
+_TEXT_FAULTS = (Reason.LOST_LETTERS, Reason.MISALIGNED)
 
 
 def build_dataset(
@@ -126,45 +132,89 @@ def prepare(
     corpus = corpus.split_and_join(bounds, scoring_bounds)
     if aligning and not all(segment.references for segment in corpus.segments):
         raise InputError(f"{corpus.source}: has clips without text to align; leave out align_model")
+    jobs = _make_all_jobs(corpus, bounds, scoring_bounds, aligning)
+    cut_key = cache_key.corpus_key(corpus.source, bounds, [job.file.stem for job in jobs], corpus.rejections)
+    corrections = Corrections(corpus.options.corrections) if corpus.options.corrections else None
+    fingerprint = cache_key.corrected_key(cut_key, corrections, corpus.set_aside) if corrections else cut_key
+    folder = Path(output_dir or _in_cache(cache_dir, corpus, fingerprint)).expanduser().resolve()
+    if corpus.reader.path.resolve().is_relative_to(folder):
+        raise InputError(f"{folder}: holds the corpus itself; give the clips a folder of their own")
+    workspace = Workspace(folder, fingerprint, overwrite=overwrite)
+    jobs = [replace(job, file=workspace.shards / job.file) for job in jobs]
+    workers = 1 if aligning else num_workers  # one model, which uses all cores itself
+    earlier = folder if output_dir else _in_cache(cache_dir, corpus, cut_key)
+
+    def assemble(draft: Path) -> None:
+        if corrections is None:
+            _assemble(draft, corpus, jobs, bounds, fingerprint)
+        else:
+            with TemporaryDirectory(dir=draft.parent) as scratch:
+                uncorrected = earlier if is_cut else Path(scratch)
+                if not is_cut:
+                    _assemble(uncorrected, corpus, jobs, bounds, cut_key)
+                revived = prepare_revived(corpus, uncorrected, corrections.gives_text, bounds, scratch)
+                correcting.write_corrected(draft, [uncorrected, *revived], corrections, fingerprint, aligning)
+        if not overwrite:
+            require_no_lost_audio(folder, draft, corpus.segments, prepared_folder.read_rejections(draft))
+
+    with nullcontext() if output_dir else closing(InUse(folder)), workspace.entered() as has_work:
+        if has_work:
+            is_cut = corrections is not None and correcting.can_build_on(earlier, cut_key, corrections)
+            _cut(folder, corpus.source, [] if is_cut else jobs, workers)
+            workspace.finish(assemble)
+        else:
+            prepared_folder.update_messages(folder, corpus.rejections)
+    if corrections:
+        correcting.report(folder, corrections)
+    return folder
+
+
+def prepare_revived(
+    corpus: Corpus, folder: Path, is_wanted: Callable[[str], bool], bounds: Bounds, cache_dir: PathLike | None
+) -> list[Path]:
+    """Cut the wanted ones of the rows that `folder` rejected for their text, and return their folder."""
+    ids = revivable_ids(folder, is_wanted)
+    segments = [segment for segment in [*corpus.segments, *corpus.set_aside] if segment.id in ids]
+    if not segments:
+        return []
+    try:
+        return [prepare(corpus.of_segments(segments), bounds, cache_dir=cache_dir, num_workers=1)]
+    except NoClipsError as error:  # their audio is at fault too
+        logger.warning("%s", error)
+        return []
+
+
+def revivable_ids(folder: Path, is_wanted: Callable[[str], bool]) -> set[str]:
+    rejections = prepared_folder.read_rejections(folder)
+    return {row.id for row in rejections if row.reason in _TEXT_FAULTS and is_wanted(row.id)}
+
+
+def _make_all_jobs(
+    corpus: Corpus, bounds: Bounds, scoring_bounds: Bounds, aligning: ModelPass | None
+) -> list[Job]:
     jobs: list[Job] = []
     for split in corpus.splits:
         split_bounds = bounds if split == "train" else scoring_bounds
         jobs += make_jobs(
             corpus.only(split).segments, corpus.name, split_bounds, aligning, corpus.metadata_schema
         )
-    fingerprint = cache_key.corpus_key(
-        corpus.source, bounds, [job.file.stem for job in jobs], corpus.rejections
-    )
-    folder = Path(output_dir or cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}")
-    folder = folder.expanduser().resolve()
-    if corpus.reader.path.resolve().is_relative_to(folder):
-        raise InputError(f"{folder}: holds the corpus itself; give the clips a folder of their own")
-    workspace = Workspace(folder, fingerprint, overwrite=overwrite)
-    with nullcontext() if output_dir else closing(InUse(folder)), workspace.entered() as has_work:
-        if not has_work:
-            prepared_folder.update_messages(workspace.folder, corpus.rejections)
-            return workspace.folder
-        jobs = [replace(job, file=workspace.shards / job.file) for job in jobs]
-        _require_space(workspace.folder, corpus.source, jobs)
-        run_jobs(jobs, 1 if aligning else num_workers)  # one model, which uses all cores itself
-
-        def assemble(draft: Path) -> None:
-            _assemble(draft, corpus, jobs, bounds, fingerprint)
-            if not overwrite:
-                rejections = prepared_folder.read_rejections(draft)
-                require_no_lost_audio(workspace.folder, draft, corpus.segments, rejections)
-
-        workspace.finish(assemble)
-    return workspace.folder
+    return jobs
 
 
-def _require_space(folder: Path, source: str, jobs: list[Job]) -> None:
-    """Say how much disk the clips that are still to be cut need, and refuse if there is less."""
+def _in_cache(cache_dir: PathLike | None, corpus: Corpus, fingerprint: str) -> Path:
+    return cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}"
+
+
+def _cut(folder: Path, source: str, jobs: list[Job], num_workers: int | None) -> None:
+    """Run the jobs that are not done, if the disk has room for their clips."""
+    if not jobs:
+        return
     recordings = [segments for job in jobs if not job.stats_file.exists() for segments in job.recordings]
     seconds = estimate_seconds(recordings)
     task = f"preparing about {terminal.duration(seconds)} of {source}"
     advice = "give another output_dir or cache_dir, take a part with max_hours, or train with --streaming"
     disk_space.require(folder, seconds * _FLAC_BYTES_PER_SECOND, task, advice)
+    run_jobs(jobs, num_workers)
 
 
 def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], bounds: Bounds, fingerprint: str) -> None:
@@ -186,6 +236,10 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], bounds: Bounds, fing
     tracks: dict[str, str] = {}
     for split, stats_by_file in shards.items():
         _write_split(draft / split, list(stats_by_file), settings.schema, fingerprint, corpus)
+        origins = (origin for stats in stats_by_file.values() for origin in stats.origins)
+        prepared_folder.write_origins(
+            draft / split, pa.table(list(zip(*origins, strict=True)), schema=ORIGINS_SCHEMA)
+        )
         clips[split] = sum(stats.clips for stats in stats_by_file.values())
         seconds[split] = sum(stats.seconds for stats in stats_by_file.values())
         for stats in stats_by_file.values():
@@ -213,6 +267,7 @@ def _assemble(draft: Path, corpus: Corpus, jobs: list[Job], bounds: Bounds, fing
         clips=clips,
         seconds=seconds,
         notes=notes,
+        is_reselected=corpus.is_reselected,
     )
     rejections.sort(key=lambda rejection: (rejection.file, rejection.line))
     prepared_folder.write_metadata(draft, manifest, rejections)
@@ -228,7 +283,7 @@ def _write_split(
     if folder.name == "train":
         clips = Dataset.load_from_disk(str(folder))
         clip_seconds = dict(zip(clips["id"][:], clips["seconds"][:], strict=True))
-        write_sample_order(folder, clip_seconds, corpus.segments, corpus.reader.root)
+        write_sample_order(folder, clip_seconds, [*corpus.segments, *corpus.set_aside], corpus.reader)
 
 
 def _alignment_notes(split_folders: list[Path], corpus: Corpus) -> list[str]:

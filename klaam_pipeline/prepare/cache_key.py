@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from klaam_pipeline.corpora.corrections import Corrections
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.prepare.model_pass import ModelPass
 from klaam_pipeline.prepare.slicing import Bounds
@@ -21,7 +22,7 @@ from klaam_pipeline.storage.outputs import existing
 
 # Raise this when the same segments and audio give other clips or rejections than before, as after a change to
 # decoding, cutting or the stored columns. Every corpus is then cut again.
-CACHE_KEY_VERSION = 2
+CACHE_KEY_VERSION = 3
 
 
 def settings_key(corpus: str, bounds: Bounds, aligning: ModelPass | None, schema: pa.Schema) -> str:
@@ -83,6 +84,12 @@ def corpus_key(source: str, bounds: Bounds, job_keys: Sequence[str], rejections:
             "rejected": rejected,
         }
     )
+
+
+def corrected_key(uncorrected: str, corrections: Corrections, set_aside: Sequence[Segment]) -> str:
+    """Return the key of a folder with corrections, which may bring back rows that were set aside."""
+    revived = [[segment] for segment in set_aside if corrections.gives_text(segment.id)]
+    return _hash({"cut": uncorrected, "corrections": corrections.digest, "revived": job_key(revived, "")})
 
 
 def _hash(values: Mapping[str, object]) -> str:

@@ -3,12 +3,13 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 
+from klaam_pipeline.audio import SUFFIXES
 from klaam_pipeline.audio.archives import TAR_SUFFIXES
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.detection import detect_labelled_format
@@ -16,16 +17,26 @@ from klaam_pipeline.corpora.formats import parquet
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.corpora.hub_datasets import Snapshot, is_hub_id, is_tar, list_dataset
 from klaam_pipeline.corpora.metadata_file import REPLACEABLE_COLUMNS, read_metadata
+from klaam_pipeline.corpora.parsing.columns import stated_seconds
 from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.prepare import holdout, max_hours, prepared_folder, summary, unheard
+from klaam_pipeline.prepare import holdout, hub_download, max_hours, prepared_folder, summary, unheard
 from klaam_pipeline.prepare.metadata import type_metadata
 from klaam_pipeline.prepare.schema import make_schema
-from klaam_pipeline.prepare.slicing import DEFAULT_MIN_SECONDS, EVAL_BOUNDS, LONGEST_CLIP_SECONDS, Bounds
+from klaam_pipeline.prepare.slicing import (
+    DEFAULT_MIN_SECONDS,
+    EVAL_BOUNDS,
+    LONGEST_CLIP_SECONDS,
+    Bounds,
+    describe_widened,
+)
 from klaam_pipeline.prepare.split_and_join import join_neighbours, split_at_pauses
 from klaam_pipeline.segment import Metadata, Reason, Rejection, Segment
+from klaam_pipeline.text.garbled import has_lost_letters
+
+_SUFFIXES_OF_EARLIER_RELEASES = SUFFIXES[: SUFFIXES.index(".3gp") + 1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +53,8 @@ class Corpus:
     default_bounds: Bounds  # the defaults, unless its audio was cut into clips before
     reader: Source
     notes: tuple[str, ...] = ()  # what was changed or noticed on the way
+    set_aside: Sequence[Segment] = ()  # rejected for their lost letters; a correction can bring them back
+    is_reselected: bool = False  # whether the releases before these rules may have read other clips
 
     @property
     def splits(self) -> list[str]:
@@ -60,7 +73,14 @@ class Corpus:
         other_files = {segment.origin.file for segment in self.segments}
         other_files -= {segment.origin.file for segment in segments}
         rejections = [rejection for rejection in self.rejections if rejection.file not in other_files]
-        return replace(self, segments=segments, rejections=rejections, notes=())
+        set_aside = [segment for segment in self.set_aside if segment.split == split]
+        return replace(self, segments=segments, rejections=rejections, set_aside=set_aside, notes=())
+
+    def of_segments(self, segments: Iterable[Segment]) -> "Corpus":
+        """Return a corpus of these segments alone, each of which is to be one clip."""
+        options = replace(self.options, join_seconds=None, corrections=None)
+        whole = [replace(segment, words=()) for segment in segments]
+        return replace(self, segments=whole, options=options, rejections=[], set_aside=(), notes=())
 
     def as_table(self) -> pa.Table:
         """Return the columns that are known before cutting. A whole file has no `seconds` yet."""
@@ -74,7 +94,7 @@ class Corpus:
                 "corpus": self.name,
                 "seconds": segment.end and segment.end - segment.start,
             }
-            for segment in self.segments
+            for segment in [*self.segments, *self.set_aside]
         ]
         return pa.Table.from_pylist(rows, make_schema(self.metadata_schema, aligned=False))
 
@@ -121,10 +141,14 @@ class Corpus:
         return _no_clips_error(self.source, rejections)
 
 
+class NoClipsError(InputError):
+    """No row of a corpus could be made into a clip."""
+
+
 def _no_clips_error(source: str, rejections: list[Rejection]) -> InputError:
     if not rejections:
-        return InputError(f"{source}: its transcripts are empty; check that the download is complete")
-    return InputError(f"{source}: no row could be made into a clip\n{summary.by_reason(rejections)}")
+        return NoClipsError(f"{source}: its transcripts are empty; check that the download is complete")
+    return NoClipsError(f"{source}: no row could be made into a clip\n{summary.by_reason(rejections)}")
 
 
 def no_such_split(source: object, split: str, splits: Collection[str]) -> InputError:
@@ -140,13 +164,17 @@ def read(
     split: str | None = None,
     *,
     needs_audio: bool = True,
+    needs_text: bool = False,
 ) -> Corpus:
-    """Read a corpus's transcripts. Of a Hub dataset, only `split` is downloaded where one is named."""
+    """Read a corpus's transcripts. Of a Hub dataset, only `split` is downloaded where one is named.
+
+    With `needs_text`, a Hub dataset that has only labels is refused before it is downloaded.
+    """
     shares = {"dev": options.dev_share, "test": options.test_share}
     shares = {name: share for name, share in shares.items() if share}
     snapshot = Snapshot(list_dataset(str(location), options)) if is_hub_id(location) else None
     if snapshot:
-        source = _hub_source(snapshot, options, None if shares else split)
+        source = hub_download.download(snapshot, options, None if shares else split, needs_text=needs_text)
         source_name = str(location)
         name = Path(location).name
     else:
@@ -164,6 +192,7 @@ def read(
     rejections = [row for row in rows if isinstance(row, Rejection)]
     if not segments:
         raise _no_clips_error(source_name, rejections)
+    _require_text_or_labels(segments, options, source_name)
     if not (snapshot and options.max_hours):  # there, most audio is only not downloaded
         rejections = unheard.with_missing_rows(rejections, segments, source, format)
     if options.metadata_file:
@@ -172,9 +201,15 @@ def read(
     if options.max_hours:
         segments, rejections = _sample(segments, rejections, source, snapshot)
     if snapshot and needs_audio:
-        snapshot.fetch(segment.audio.file for segment in segments)
+        snapshot.fetch({segment.audio.file for segment in segments}.difference(source.samples))
     typed = type_metadata(segments, options, source_name)
     notes = typed.notes + _reading_notes(segments, format, options)
+    if snapshot:
+        notes += snapshot.listing.describe_partial({segment.origin.file for segment in segments})
+    bounds = _default_bounds(source)
+    if wider := bounds.widened_for_long_clips(_stated_lengths(segments, options)):
+        bounds = wider
+        notes.append(describe_widened(wider))
     corpus = Corpus(
         source=source_name,
         name=name,
@@ -183,13 +218,46 @@ def read(
         segments=typed.segments,
         rejections=rejections,
         metadata_schema=typed.schema,
-        default_bounds=_default_bounds(source),
+        default_bounds=bounds,
         notes=tuple(notes),
         reader=source,
     )
     training = replace(corpus, segments=[segment for segment in corpus.segments if segment.split == "train"])
     corpus = replace(corpus, default_bounds=training.widened(corpus.default_bounds))
-    return _hold_out_and_check_leaks(corpus, shares)
+    corpus = _set_aside_lost_letters(_hold_out_and_check_leaks(corpus, shares))
+    return replace(corpus, is_reselected=bool(wider) or _is_read_otherwise(corpus))
+
+
+def _set_aside_lost_letters(corpus: Corpus) -> Corpus:
+    lost = (
+        [] if corpus.options.label_column else [row for row in corpus.segments if has_lost_letters(row.text)]
+    )
+    if not lost:
+        return corpus
+    message = (
+        "its letters have become question marks; save the file again from its original, as CSV UTF-8 or .xlsx"
+    )
+    rejections = [*corpus.rejections, *(segment.reject(Reason.LOST_LETTERS, message) for segment in lost)]
+    segments = [segment for segment in corpus.segments if not has_lost_letters(segment.text)]
+    if not segments:
+        raise _no_clips_error(corpus.source, rejections)
+    return replace(corpus, segments=segments, rejections=rejections, set_aside=lost)
+
+
+def _is_read_otherwise(corpus: Corpus) -> bool:
+    """Tell whether the releases before these rules may have made other clips of a corpus's rows."""
+    in_rows = [row for row in corpus.segments if row.audio.member and row.audio.member.column]
+    return bool(
+        corpus.set_aside
+        or (in_rows and corpus.options.max_hours)
+        or any(segment.end is not None for segment in in_rows)
+        or (corpus.format in ("table", "jsonl") and any(row.source_start for row in corpus.segments))
+        or any(
+            row.audio.path.suffix.lower() not in _SUFFIXES_OF_EARLIER_RELEASES
+            for row in corpus.segments
+            if not row.audio.member
+        )
+    )
 
 
 def _sample(
@@ -198,8 +266,22 @@ def _sample(
     """Apply max_hours."""
     if snapshot and source.with_suffix(*TAR_SUFFIXES):  # a manifest names the unfetched tars' audio too
         rejections = [row for row in rejections if row.reason != Reason.MISSING_AUDIO or is_tar(row.file)]
-    fetch = snapshot.fetch if snapshot else None
-    return max_hours.sample_segments(segments, source.options.max_hours or 0, source.root, fetch), rejections
+    return max_hours.sample_segments(segments, source.options.max_hours or 0, source), rejections
+
+
+def _require_text_or_labels(segments: list[Segment], options: CorpusOptions, where: str) -> None:
+    column = options.label_column
+    if not (options.metadata_file or any(row.references or column in row.metadata for row in segments)):
+        found = ", ".join(segments[0].metadata) or "none"
+        raise InputError(
+            f"{where}: has no text and no column {column}; give --label_column one of its columns: {found}"
+        )
+
+
+def _stated_lengths(segments: list[Segment], options: CorpusOptions) -> list[float]:
+    """Return the lengths of the training clips that come ready cut in shards, as far as a column has them."""
+    cut = (row for row in segments if row.split == "train" and row.end is None and row.audio.member)
+    return list(filter(None, (stated_seconds(segment, options) for segment in cut)))
 
 
 def _reading_notes(segments: list[Segment], format: str, options: CorpusOptions) -> list[str]:
@@ -213,13 +295,6 @@ def _reading_notes(segments: list[Segment], format: str, options: CorpusOptions)
                 "Each folder is taken for a class. To transcribe the audio, use klaam-pipeline label"
             )
     return notes
-
-
-def _hub_source(snapshot: Snapshot, options: CorpusOptions, split: str | None) -> Source:
-    split_of_file = snapshot.listing.files_of(split)
-    if options.max_hours:
-        split_of_file = max_hours.sample_shards(snapshot, split_of_file, options)
-    return snapshot.source(split_of_file, options)
 
 
 def find_metadata_file(corpus_folder: Path, name: str) -> Path:

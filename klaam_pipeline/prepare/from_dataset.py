@@ -8,6 +8,7 @@ import shutil
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.formats import arrow
+from klaam_pipeline.corpora.parsing.arrow_layout import find_layout, implied_label_column
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare import prepared_folder, unheard
@@ -58,7 +60,11 @@ def as_corpus_folder(
     splits = _splits_of(dataset)
     if options is not None:
         for rows in splits.values():
-            arrow.require_audio_and_text(Path("the dataset"), rows.data.schema, options)
+            table = rows.data.table
+            labels = options.label_column or implied_label_column(
+                table.schema, options, table.slice(0, 100).select
+            )
+            find_layout(Path("the dataset"), table.schema, replace(options, label_column=labels))
     hashes = {name: hash_batches(_batches(rows)) for name, rows in splits.items()}
     working_dir = str(Path.cwd()) if any(map(_has_relative_paths, splits.values())) else None
     lost = {name: rows for name, clips in splits.items() if (rows := _unheard_rows(clips))}

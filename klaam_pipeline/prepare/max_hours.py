@@ -1,12 +1,15 @@
 """max_hours: a fixed sample of a corpus's train split, on disk, on the Hub, prepared or streamed.
 
-Files are taken in the order of their names' hashes, so the 100-hour sample contains the 50-hour sample.
+Files and row groups are taken in an order that depends only on their names and sizes, so the 100-hour sample
+contains the 50-hour sample.
 """
 
 import hashlib
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,24 +17,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from klaam_pipeline import audio
+from klaam_pipeline import audio, terminal
 from klaam_pipeline.audio.archives import ContainerError, open_members
-from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.corpora.audio_index import audio_in
-from klaam_pipeline.corpora.detection import detect_labelled_format
+from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
-from klaam_pipeline.corpora.hub_datasets import Snapshot, is_shard, is_tar
-from klaam_pipeline.corpora.registry import read_corpus
+from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.prepare.prepared_folder import SAMPLE_ORDER_NAME, is_resaved, read_manifest
 from klaam_pipeline.segment import AudioRef, Segment
 
 _MEASURED_FOR_ESTIMATE = 32  # recordings
-
+_MAX_AT_ONCE = 16  # units that are fetched together
 _ORDER_DTYPE = np.dtype("<f8")
 
-Fetch = Callable[[Iterable[Path]], None]
-
 Unit = TypeVar("Unit")
+Result = TypeVar("Result")
 
 _Recordings = dict[AudioRef, list[Segment]]
 
@@ -51,15 +50,70 @@ def take_hours(measured: Iterable[tuple[Unit, float]], hours: float) -> Iterator
             return
 
 
-def sample_segments(
-    segments: Sequence[Segment], hours: float, root: Path, fetch: Fetch | None
-) -> list[Segment]:
+def fetch_hours(
+    units: Iterable[Unit], fetch: Callable[[Unit], tuple[Result, float]], hours: float, description: str
+) -> list[Result]:
+    """Return `take_hours` of what `fetch` gives. It runs for several units at once, while surely needed."""
+    remaining = iter(units)
+
+    def fetch_all() -> Iterator[tuple[Result, float]]:
+        lengths: list[float] = []
+        while True:
+            longest = max(lengths, default=0.0)
+            needed = int((hours * 3600 - sum(lengths)) / longest) if longest else 1
+            batch = list(islice(remaining, max(min(needed, len(lengths), _MAX_AT_ONCE), 1)))
+            if not batch:
+                return
+            for result, seconds in hub_errors.in_parallel(fetch, batch, len(batch)):
+                lengths.append(seconds)
+                progress.advance(task, seconds)
+                yield result, seconds
+
+    with terminal.progress_bar() as progress:
+        task = progress.add_task(f"{description} (seconds of audio)", total=round(hours * 3600))
+        return list(take_hours(fetch_all(), hours))
+
+
+def order_row_groups(
+    sizes: Mapping[str, int], count_groups: Callable[[str], int]
+) -> Iterator[tuple[str, int]]:
+    """Yield each shard's name with each of its row groups, so that any first few are spread over the shards.
+
+    Shards are often sorted, as by dialect. Each gives groups in proportion to its number of them.
+
+    Args:
+        sizes: The bytes of each shard, by its name.
+        count_groups: Returns a shard's number of row groups. It is called only once the shard is reached.
+    """
+    names = sorted(sizes, key=sample_order)
+    if not names:
+        return
+    group_bytes = sizes[names[0]] / max(count_groups(names[0]), 1)
+    # A shard is due when the sample has reached a certain share of the corpus.
+    due = [
+        ((rank + 0.5) / len(names) * min(group_bytes / max(sizes[name], 1), 1), rank, name)
+        for rank, name in enumerate(names)
+    ]
+    heapq.heapify(due)
+    remaining: dict[str, list[int]] = {}
+    counts: dict[str, int] = {}
+    while due:
+        share, rank, name = heapq.heappop(due)
+        if name not in remaining:
+            counts[name] = count_groups(name)
+            remaining[name] = sorted(range(counts[name]), key=lambda group: sample_order(f"{name} {group}"))
+        if remaining[name]:
+            yield name, remaining[name].pop()
+            heapq.heappush(due, (share + 1 / counts[name], rank, name))
+
+
+def sample_segments(segments: Sequence[Segment], hours: float, source: Source) -> list[Segment]:
     """Return the other splits whole, and of train the recordings that first add up to `hours`."""
 
     def measure_all() -> Iterator[tuple[AudioRef, float]]:
-        for file, recordings in _in_sample_order(segments, root):
-            if fetch:
-                fetch([file])
+        for file, recordings in _in_sample_order(segments, source):
+            if not source.samples:
+                source.fetch([file])
             yield from _measure(recordings)
 
     chosen = set(take_hours(measure_all(), hours))
@@ -67,7 +121,7 @@ def sample_segments(
 
 
 def write_sample_order(
-    split_folder: Path, clip_seconds: Mapping[str, float], segments: Sequence[Segment], root: Path
+    split_folder: Path, clip_seconds: Mapping[str, float], segments: Sequence[Segment], source: Source
 ) -> None:
     """Store, for each prepared clip, the seconds that come before its recording in the corpus's sample.
 
@@ -75,7 +129,7 @@ def write_sample_order(
     """
     seconds_before: dict[str, float] = {}
     total = 0.0
-    for _, recordings in _in_sample_order(segments, root):
+    for _, recordings in _in_sample_order(segments, source):
         # A file that became one whole clip need not be opened again.
         known = {
             reference: clip_seconds[rows[0].id]
@@ -120,26 +174,35 @@ def _read_sample_order(split_folders: Sequence[Path]) -> NDArray[np.float64] | N
     )
 
 
-def _in_sample_order(segments: Sequence[Segment], root: Path) -> Iterator[tuple[Path, _Recordings]]:
-    """Yield each audio file of train, with the segments of each recording in it as they are stored."""
-    by_file: dict[Path, _Recordings] = defaultdict(lambda: defaultdict(list))
+def _in_sample_order(segments: Sequence[Segment], source: Source) -> Iterator[tuple[Path, _Recordings]]:
+    """Yield each audio file or row group of train, with the segments of each recording as they are stored."""
+    by_file: dict[Path, dict[int, _Recordings]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    shards = set()
     for segment in segments:
         if segment.split == "train":
-            by_file[segment.audio.file][segment.audio].append(segment)
-    for file in sorted(by_file, key=lambda file: sample_order(_portable_name(file, root))):
-        yield file, dict(sorted(by_file[file].items(), key=lambda item: item[0].member or ()))
+            file, member = segment.audio.file, segment.audio.member
+            is_in_row_group = member and member.column and not source.samples
+            by_file[file][member.group if member and is_in_row_group else 0][segment.audio].append(segment)
+            if is_in_row_group:
+                shards.add(file)
+    names = {file: _portable_name(file, source.root) for file in by_file}
+    files = source.samples or sorted(by_file.keys() - shards, key=lambda file: sample_order(names[file]))
+    shard_by_name = {names[file]: file for file in shards}
+    sizes = {name: file.stat().st_size for name, file in shard_by_name.items()}
+    groups = order_row_groups(sizes, lambda name: max(by_file[shard_by_name[name]]) + 1)
+    for file, group in [
+        *((shard_by_name[name], group) for name, group in groups),
+        *((file, 0) for file in files),
+    ]:
+        yield file, dict(sorted(by_file[file][group].items(), key=lambda item: item[0].member or ()))
 
 
-def sample_shards(
-    snapshot: Snapshot, split_of_file: dict[str, str], options: CorpusOptions
-) -> dict[str, str]:
-    """Return a Hub dataset's files without the training shards that `max_hours` does not reach."""
-    shards = [name for name, split in split_of_file.items() if split == "train" and is_shard(name)]
-    kept = {name: split for name, split in split_of_file.items() if name not in shards}
-    measured = (
-        (name, _seconds_in_shard(snapshot, name, options)) for name in sorted(shards, key=sample_order)
-    )
-    return kept | dict.fromkeys(take_hours(measured, options.max_hours or 0), "train")
+def count_segment_seconds(segments: Iterable[Segment]) -> float:
+    """Return how much audio the segments of one file hold."""
+    recordings: _Recordings = defaultdict(list)
+    for segment in segments:
+        recordings[segment.audio].append(segment)
+    return sum(seconds for _, seconds in _measure(recordings))
 
 
 def estimate_seconds(recordings: Sequence[Sequence[Segment]]) -> float:
@@ -155,22 +218,11 @@ def estimate_seconds(recordings: Sequence[Sequence[Segment]]) -> float:
     return stated + sum(lengths) / max(len(lengths), 1) * len(open_ended)
 
 
-def _seconds_in_shard(snapshot: Snapshot, name: str, options: CorpusOptions) -> float:
-    source = snapshot.source({name: "train"}, options)
-    if is_tar(name):  # its transcripts may be elsewhere
-        return sum(seconds for _, seconds in _file_lengths(list(audio_in(snapshot.folder / name))))
-    by_file: dict[Path, _Recordings] = defaultdict(lambda: defaultdict(list))
-    for row in read_corpus(*detect_labelled_format(source)):
-        if isinstance(row, Segment) and row.audio.member:  # loose audio is sampled by recording
-            by_file[row.audio.file][row.audio].append(row)
-    return sum(seconds for recordings in by_file.values() for _, seconds in _measure(recordings))
-
-
 def _measure(recordings: Mapping[AudioRef, Sequence[Segment]]) -> Iterator[tuple[AudioRef, float]]:
     """Yield the seconds of the segments of each recording in one file, as they are stored."""
     references = sorted(recordings, key=lambda reference: reference.member or ())
     stated = {reference: list(map(_stated_seconds, recordings[reference])) for reference in references}
-    lengths = _file_lengths([reference for reference in references if None in stated[reference]])
+    lengths = file_lengths([reference for reference in references if None in stated[reference]])
     for reference in references:
         if None in stated[reference]:
             yield next(lengths, (reference, 0.0))
@@ -178,7 +230,7 @@ def _measure(recordings: Mapping[AudioRef, Sequence[Segment]]) -> Iterator[tuple
             yield reference, sum(filter(None, stated[reference]))
 
 
-def _file_lengths(references: Sequence[AudioRef]) -> Iterator[tuple[AudioRef, float]]:
+def file_lengths(references: Sequence[AudioRef]) -> Iterator[tuple[AudioRef, float]]:
     """Yield the length of each recording in one file. Damage ends them, and is named when they are cut."""
     members = [reference.member for reference in references if reference.member]
     if not members:

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time, timedelta
@@ -13,11 +14,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.config.options import USUAL_LABEL_COLUMNS, CorpusOptions
 from klaam_pipeline.corpora.metadata_file import REPLACEABLE_COLUMNS
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare.schema import SCHEMA
-from klaam_pipeline.segment import MAX_NAME_LENGTH, Cell, Metadata, Segment
+from klaam_pipeline.segment import MAX_NAME_LENGTH, Cell, Metadata, Segment, label_key
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,14 @@ def type_metadata(segments: list[Segment], options: CorpusOptions, where: str) -
     columns = {}
     left_out = []
     renamed = []
+    notes = []
     for name in _names_to_keep(names, options, where):
-        column = _to_array([segment.metadata.get(name) for segment in segments])
+        values = [segment.metadata.get(name) for segment in segments]
+        if name in (options.label_column, *USUAL_LABEL_COLUMNS) and (spellings := _other_spellings(values)):
+            values = [spellings.get(value, value) if isinstance(value, str) else value for value in values]
+            merged = ", ".join(f"{other!r} as {usual!r}" for other, usual in spellings.items())
+            notes.append(f"Values of {name} that are read in their commonest spelling: {merged[:500]}")
+        column = _to_array(values)
         if column is None or len(name) > MAX_NAME_LENGTH or _SURROGATE.search(name):
             left_out.append(ascii(name)[1:-1][:40] if _SURROGATE.search(name) else name[:40])
             continue
@@ -59,7 +66,6 @@ def type_metadata(segments: list[Segment], options: CorpusOptions, where: str) -
             renamed.append(f"{name} as {stored_name}")
         columns[stored_name] = column
 
-    notes = []
     if left_out:
         notes.append(f"Columns left out, as they hold more than short text or numbers: {', '.join(left_out)}")
     if renamed:
@@ -108,6 +114,15 @@ def _names_to_keep(names: list[str], options: CorpusOptions, where: str) -> list
     return kept
 
 
+def _other_spellings(labels: Sequence[Any]) -> dict[str, str]:
+    """Return the commonest spelling of each label that differs from it only in case or in outer spaces."""
+    counts = Counter(label for label in labels if isinstance(label, str))
+    by_key: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (label != label.strip(), -counts[label], label)):
+        by_key.setdefault(label_key(label), label)
+    return {label: by_key[label_key(label)] for label in counts if by_key[label_key(label)] != label}
+
+
 def _to_array(values: Sequence[Any]) -> pa.Array | None:
     """Return a column in the narrowest type that holds all its values, or None if they are not scalars."""
     types = set(map(type, values)) - {NoneType}
@@ -142,6 +157,9 @@ def _parse_cells(values: Sequence[Any]) -> Sequence[Any]:
             parsed[cell] = _CONSTANTS[cell.lower()]
         else:
             return values
+    decimals = [number for number in parsed.values() if isinstance(number, float)]
+    if len(set(decimals)) < len(decimals):  # 1.1 beside 1.10 is a code
+        return values
     return [parsed[value] if type(value) is Cell else value for value in values]
 
 

@@ -84,7 +84,11 @@ class ModelPass:
             # A copy, or else each piece that waits to be scored would keep the whole clip in memory.
             samples = clip.samples[round(piece.start * SAMPLE_RATE) : round(piece.end * SAMPLE_RATE)].copy()
             fault = bounds.fault(len(samples) / SAMPLE_RATE)
-            yield segment.reject(*fault) if fault else Clip(segment=segment, end=end, samples=samples)
+            yield (
+                segment.reject(*fault)
+                if fault
+                else replace(clip, segment=segment, end=end, samples=samples, flac=None)
+            )
 
 
 def describe_low_score(score: float, min_score: float) -> str:

@@ -2,10 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from datasets import Audio, DatasetDict, DatasetInfo, Features
@@ -32,6 +34,8 @@ from klaam_pipeline.storage.records import (
 FORMAT_VERSION = 1
 _PREPARE_AGAIN = "run prepare again to repair it, or copy the folder again"
 FINGERPRINTS_NAME = "klaam_fingerprints.ipc"  # in each split's folder
+ORIGINS_NAME = "klaam_origins.ipc"  # there too
+ORIGINS_SCHEMA = pa.schema({"file": pa.string(), "line": pa.int64(), "source_rate": pa.int32()})
 
 SAMPLE_ORDER_NAME = "klaam_sample_order.f64"  # in the folder of train
 _TOP_NAMES = (MANIFEST_NAME, REJECTED_NAME, REPORT_NAME, SPLITS_NAME)
@@ -40,6 +44,7 @@ _SPLIT_FILES = (
     STATE_NAME,
     DATASET_INFO_FILENAME,
     FINGERPRINTS_NAME,
+    ORIGINS_NAME,
     SAMPLE_ORDER_NAME,
     "data-*-of-*.arrow",
     "cache-*.arrow",
@@ -60,6 +65,8 @@ class Manifest:
     seconds: dict[str, float]  # by split
     notes: list[str]  # what was changed or noticed on the way
     checksums: dict[str, str] = field(default_factory=dict)  # of the splits' files, by their paths
+    uncorrected_fingerprint: str = ""  # if corrections were applied, its cache key without them
+    is_reselected: bool = False  # whether the releases before these rules may have read other clips
     format_version: int = FORMAT_VERSION
 
 
@@ -94,9 +101,7 @@ def find_damage(folder: Path) -> str | None:
             file = folder / split / DATASET_INFO_FILENAME
             Features.from_dict(json.loads(file.read_bytes())["features"])
             file = folder / split / STATE_NAME
-            shards = [
-                file.with_name(entry["filename"]) for entry in json.loads(file.read_bytes())["_data_files"]
-            ]
+            shards = shards_of(folder / split)
             rows = 0
             for file in shards:
                 rows += len(map_arrow_file(file))
@@ -182,14 +187,39 @@ def _row_key(rejection: Rejection) -> Rejection:
     return replace(rejection, message="", rows=())
 
 
-def load(folder: Path) -> DatasetDict:
-    """Open a prepared folder's splits, memory-mapped."""
+def require_sound(folder: Path) -> None:
     if damage := find_damage(folder):
         raise InputError(f"{damage}; {_PREPARE_AGAIN}")
+
+
+def load(folder: Path) -> DatasetDict:
+    """Open a prepared folder's splits, memory-mapped."""
+    require_sound(folder)
     try:
         return DatasetDict.load_from_disk(str(folder))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder}: is damaged ({error!r}); remove it and prepare it again") from error
+
+
+def shards_of(split_folder: Path) -> list[Path]:
+    """Return a split's Arrow files, in order."""
+    state = json.loads((split_folder / STATE_NAME).read_bytes())
+    return [split_folder / entry["filename"] for entry in state["_data_files"]]
+
+
+def write_origins(split_folder: Path, origins: pa.Table) -> None:
+    """Store where each clip was read from, and the sample rate that its recording had."""
+    with pa.ipc.new_stream(str(split_folder / ORIGINS_NAME), ORIGINS_SCHEMA) as writer:
+        writer.write_table(origins, max_chunksize=10_000)
+
+
+def read_origins(split_folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield what `write_origins` stored. An earlier release's folder, or an edited one, gives empty rows."""
+    if not is_resaved(split_folder):
+        with suppress(OSError, pa.ArrowException), pa.OSFile(str(split_folder / ORIGINS_NAME)) as file:
+            for batch in pa.ipc.open_stream(file):
+                yield from batch.to_pylist()
+    yield from repeat(dict.fromkeys(ORIGINS_SCHEMA.names))
 
 
 def decode_clip(clip_id: str, flac: bytes, first: int = 0, count: int | None = None) -> Samples:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from klaam_pipeline import audio
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
@@ -46,6 +47,14 @@ class Bounds:
             self.max_seconds if max_seconds is None else max_seconds,
         )
 
+    def widened_for_long_clips(self, lengths: ArrayLike) -> "Bounds | None":
+        """Return wider bounds if most of these ready-cut clips are too long for these, and not by far."""
+        seconds = np.asarray(lengths)
+        usable = seconds[(seconds > self.max_seconds) & (seconds <= EVAL_BOUNDS.max_seconds)]
+        if 2 * len(usable) <= len(seconds):
+            return None
+        return Bounds(self.min_seconds, float(math.ceil(usable.max()) + 1))  # a column's lengths are rounded
+
     def fault(self, seconds: float) -> tuple[Reason, str] | None:
         """Return the reason and the message for a length that is out of bounds."""
         if seconds < self.min_seconds or seconds <= 0:
@@ -65,6 +74,12 @@ class Bounds:
 EVAL_BOUNDS = Bounds(0.0, 120.0)
 
 
+def describe_widened(bounds: Bounds) -> str:
+    return (
+        f"Most clips come ready cut and last over 20 s, so max_seconds is {bounds.max_seconds:g} by default"
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Clip:
     """A segment with its audio, at 16 kHz."""
@@ -75,6 +90,7 @@ class Clip:
     align_score: float | None = None
     flac: bytes | None = None  # the samples, where they came encoded as clips are stored
     track: str = ""  # which audio track was read, where the recording has several
+    source_rate: int | None = None  # Hz, of the recording as it is stored
 
     @property
     def seconds(self) -> float:
@@ -126,12 +142,15 @@ def cut(segments: Sequence[Segment], file: Path | BinaryIO, bounds: Bounds) -> I
     """Yield a result for each segment of a recording, in time order. The longest clip bounds the memory."""
     reference = segments[0].audio
     tracks: list[str] = []
-    with closing(audio.stream(file, reference.channel, reference.track, tracks.append)) as blocks:
+    rates: list[int] = []
+    with closing(
+        audio.stream(file, reference.channel, reference.track, tracks.append, rates.append)
+    ) as blocks:
         reader = _ForwardReader(blocks)
         for segment in sorted(segments, key=lambda segment: (segment.start, segment.end or math.inf)):
             result = _cut_segment(segment, reader, bounds)
-            if isinstance(result, Clip) and tracks:
-                result = replace(result, track=tracks[0])
+            if isinstance(result, Clip):
+                result = replace(result, track=tracks[0] if tracks else "", source_rate=rates[-1])
             yield result
 
 

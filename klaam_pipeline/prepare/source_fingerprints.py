@@ -104,7 +104,11 @@ class SourceFingerprints:
         options = asdict(self._options) | {"revision": None}  # the files' hashes stand for it
         # Audio is also looked for from the working directory.
         is_local = isinstance(self._location, Path)
-        place = [str(self._source.path), str(Path.cwd())] if is_local else self._location
+        place = (
+            [str(Path(self._location).expanduser().absolute()), str(Path.cwd())]
+            if is_local
+            else self._location
+        )
         return self._folder / f"{digest_value([place, options, question])[:32]}.json"
 
 

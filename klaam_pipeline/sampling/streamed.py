@@ -5,16 +5,15 @@ Like `Schedule`, it mixes corpora by due time, and depends neither on ranks nor 
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import count, islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from klaam_pipeline.sampling import mixing
-from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows, even_order
+from klaam_pipeline.sampling.bucketing import BucketBatchSampler, Lengths, Rows
 from klaam_pipeline.sampling.label_mixing import Labels, mixed_batches
 from klaam_pipeline.sampling.schedule import (
     NO_BLOCK,
@@ -25,50 +24,9 @@ from klaam_pipeline.sampling.schedule import (
     PlannedBatch,
     require_few_batches,
 )
+from klaam_pipeline.sampling.windows import BlockedCorpus, Clips
 
 _BATCHES_FOR_EPOCH_LENGTH = 20_000  # a longer epoch's length is scaled up from so many
-
-
-@dataclass(frozen=True, kw_only=True)
-class Clips:
-    """What batching needs to know of some clips."""
-
-    rows: Rows
-    lengths: Lengths
-    max_speeds: Lengths
-    labels: Labels | None
-    blocks: Rows | None = None  # if they were measured during the run; `rows` are then places in these
-
-
-@dataclass(frozen=True, kw_only=True)
-class BlockedCorpus:
-    """A corpus whose clips come in blocks. A prepared corpus is one block."""
-
-    blocks: Rows  # their numbers
-    costs: NDArray[np.float64]  # the part of a window that each takes
-    mean_lengths: Lengths  # of each one's clips; any constant where they are not known
-    load: Callable[[Rows], Clips]  # of some blocks
-    clips: float  # in a pass; this and `seconds` may be estimates
-    seconds: float
-
-    def windows(self, seed: int, pass_number: int) -> list[Rows]:
-        """Return the blocks of each window of a pass. Every window has its share of long and short clips."""
-        rng = np.random.default_rng([seed, pass_number, 4])
-        window_count = math.ceil(self.costs.sum() - 1e-9)
-        ranks = np.lexsort([rng.random(len(self.blocks)), self.mean_lengths]).argsort()
-        # The noise gives a block other neighbours in each pass.
-        by_length = (ranks + rng.random(len(ranks)) * min(window_count, len(ranks) / 100)).argsort()
-        order = by_length[even_order(len(by_length), rng)]
-        edges: list[int] = []
-        filled = total = 0.0
-        even_cost = self.costs.sum() / max(window_count, 1)
-        for position, cost in enumerate(self.costs[order].tolist()):
-            if position and (filled + cost > 1 + 1e-9 or total + cost / 2 > (len(edges) + 1) * even_cost):
-                edges.append(position)
-                filled = 0.0
-            filled += cost
-            total += cost
-        return np.split(self.blocks[order], edges)
 
 
 class _Drawn(NamedTuple):
@@ -199,8 +157,8 @@ class StreamedSchedule:
         for pass_number in count(start.pass_number):
             windows, following = following, corpus.windows(seed, pass_number + 1)
             for window in range(start.window if pass_number == start.pass_number else 0, len(windows)):
-                wanted = np.concatenate([*windows, following[0]][window : window + 2])
-                clips = corpus.load(np.sort(windows[window]))
+                wanted = corpus.wanted_blocks(windows[window], [*windows, following[0]][window + 1])
+                clips = corpus.clips_of(windows[window], seed, pass_number)
                 rng = np.random.default_rng([seed, pass_number, window, 1])
                 speeds = self.batching.draw_speeds(clips.lengths, clips.max_speeds, rng)
                 amounts = mixing.amounts_of(clips.lengths, self.mix_by)

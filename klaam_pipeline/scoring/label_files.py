@@ -13,7 +13,7 @@ from klaam_pipeline.corpora.named.adi5 import DIALECT_BY_NUMBER
 from klaam_pipeline.corpora.parsing.clip_names import span_in_name
 from klaam_pipeline.corpora.parsing.columns import Record, match_columns
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.text_files import find_column, without_direction_marks
+from klaam_pipeline.corpora.text_files import find_column, id_key
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_numbered_lines
 from klaam_pipeline.scoring import transcripts
@@ -22,7 +22,7 @@ from klaam_pipeline.scoring.pairing import with_reference_ids
 from klaam_pipeline.scoring.transcript_files import read_split
 from klaam_pipeline.scoring.transcripts import Line
 from klaam_pipeline.scoring.utterances import Results, Utterance, further_columns, groups_from_cells
-from klaam_pipeline.segment import NO_GROUP, RowError, group_name
+from klaam_pipeline.segment import NO_GROUP, RowError, group_name, require_distinct_labels
 
 _LABEL_COLUMNS = ("label", DEFAULT_LABEL_COLUMN, "class", "lang", "language")
 _HYPOTHESIS_COLUMNS = ("pred_label", *text_files.HYPOTHESIS_COLUMNS, *_LABEL_COLUMNS)
@@ -84,8 +84,8 @@ def _named_rows(source: Source) -> Iterator[tuple[int, Record | list[str]]]:
 
 def _bare_rows(source: Source) -> Iterator[tuple[int, Record | list[str]]]:
     """Yield the cells of each line, divided by whatever follows its id."""
-    for number, line in read_numbered_lines(source.path, encoding=source.encoding):
-        line = without_direction_marks(line)
+    for number, line in enumerate(source.read_lines(source.path), start=1):
+        line = id_key(line)
         separator = next((candidate for candidate in "\t,;" if candidate in line), None)
         cells = [cell.strip(' "') for cell in line.split(separator)]
         if any(cells):
@@ -126,7 +126,7 @@ def _from_record(record: Record, column: str | None, class_names: Sequence[str],
         raise RowError(f"has no label among {', '.join(record)[:300]}; fill it in, or name it with {flag}")
     return replace(
         line,
-        id=without_direction_marks(line.id),
+        id=id_key(line.id),
         text=_best(probabilities) if probabilities and label == NO_GROUP else label,
         probabilities=probabilities,
         seconds=line.seconds or _seconds_in_name(line.id),
@@ -143,8 +143,8 @@ def _read_corpus(folder: Path, column: str, encoding: str | None, split: str | N
             raise InputError(
                 f"{folder}: {segment.id} has no {column}; fill it in, or give --reference_column"
             )
-        clips[segment.id] = Line(
-            id=segment.id,
+        clips[id_key(segment.id)] = Line(
+            id=id_key(segment.id),
             text=label,
             speaker=segment.speaker,
             recording=segment.recording,
@@ -245,6 +245,7 @@ def score_label_files(
 
 def _results(predictions: list[Utterance], where: object) -> Results:
     classes = {row.reference for row in predictions} | {row.label for row in predictions}
+    require_distinct_labels(filter(None, classes), where)
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"{where}: has {len(classes):,} classes, over the limit of {MAX_CLASSES:,}; check the labels"

@@ -181,6 +181,7 @@ class Metrics(_CommonMetrics):
         missing_audio_rows: Those whose audio is missing or damaged. Their words count as deleted.
         too_long_rows: Those that were too long to be a clip. They are not scored.
         selection: For each corpus of which only a part was scored, how that part was chosen.
+        corrected_rows, dropped_rows: Ids of the clips whose text `corrections` replaced, or that it dropped.
         trained_clips_left_out: How many clips were not scored, since the model was trained on them.
         trained_clips_scored: With `include_trained`, how many such clips were scored.
         model_settings: The recipe of the model's run, as it was when the model was scored.
@@ -211,6 +212,8 @@ class Metrics(_CommonMetrics):
     too_long_rows: NotRequired[list[str]]
     missing_audio_rows: NotRequired[list[str]]
     selection: NotRequired[dict[str, list[str]]]
+    corrected_rows: NotRequired[list[str]]
+    dropped_rows: NotRequired[list[str]]
     trained_clips_left_out: NotRequired[int]
     trained_clips_scored: NotRequired[int]
     model_settings: NotRequired[dict[str, Any]]
@@ -279,6 +282,8 @@ class ClassificationMetrics(GroupAccuracy):
     rejected_rows: NotRequired[list[str]]
     missing_audio_rows: NotRequired[list[str]]
     selection: NotRequired[dict[str, list[str]]]
+    corrected_rows: NotRequired[list[str]]
+    dropped_rows: NotRequired[list[str]]
     trained_clips_left_out: NotRequired[int]
     trained_clips_scored: NotRequired[int]
     model_settings: NotRequired[dict[str, Any]]

@@ -59,10 +59,19 @@ def caveats(metrics: AnyMetrics) -> Iterator[str]:
     """Yield a line for each reason that a score may be better than that of the whole, unseen test set."""
     for corpus, steps in metrics.get("selection", {}).items():
         yield f"Only a part of {corpus} is scored: {'; '.join(steps)}"
+    if "corrected_rows" in metrics:
+        yield describe_corrections(metrics)
     if trained := metrics.get("trained_clips_scored"):
         yield f"Clips that the model was trained on, which flatter the score: {trained:,}"
     if (metrics.get("lm") or {}).get("tuned_on_these_clips"):
         yield "The language model's weights were tuned on these clips, which flatters the score"
+
+
+def describe_corrections(metrics: AnyMetrics) -> str:
+    corrected, dropped = (len(metrics.get(key, ())) for key in ("corrected_rows", "dropped_rows"))
+    return (
+        f"Corrections, which may flatter the score: {corrected:,} clip(s) corrected, and {dropped:,} dropped"
+    )
 
 
 def notes(metrics: AnyMetrics) -> Iterator[str]:

@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions, Script
+from klaam_pipeline.corpora.corrections import Corrections
+from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.scoring.accuracy import LabelScores
 from klaam_pipeline.scoring.error_rates import Scores
@@ -63,6 +66,7 @@ def score_files(
     reference_column: str | None = None,
     split: str | None = None,
     group_by: Sequence[str] | None = None,
+    corrections: Path | None = None,
 ) -> Results:
     """Return the error rates of a hypothesis file.
 
@@ -76,6 +80,7 @@ def score_files(
         hypothesis_column, reference_column: The columns of text, where their names are not recognised.
         split: The split to read, where a reference is a corpus that has several.
         group_by: Columns of the references, or else of the hypotheses, to break the rates down by.
+        corrections: An edited audit.csv, which applies to the first file of references.
 
     Raises:
         InputError: A file cannot be read, has a bad line, or shares too few ids with the references.
@@ -90,6 +95,7 @@ def score_files(
         reference_column=reference_column,
         split=split,
         group_by=further_columns(group_by),
+        corrections=corrections,
     )
     scores = Scores(pairings[0].utterances, rules)
     results: Results = scores.results() | pairings[0].unpaired | {"read_as_buckwalter": converted_names}
@@ -116,6 +122,7 @@ def pair_files(
     reference_column: str | None = None,
     split: str | None = None,
     group_by: Sequence[str] = (),
+    corrections: Path | None = None,
 ) -> tuple[list[Pairing], str, list[str]]:
     """Return each system's pairing, the kind of the first's file, and the files that were Buckwalter."""
     system_options = CorpusOptions(encoding=encoding, script=script, text_column=hypothesis_column)
@@ -127,8 +134,37 @@ def pair_files(
     for file in reference_files:
         if any(line.metadata.get("teacher") and "confidence" in line.metadata for line in file.lines):
             logger.warning("%s: is model-labelled, so a score against it is not accuracy", file.file)
+    corrected: Results = {}
+    if corrections:
+        reference_files[0], corrected = _with_corrections(reference_files[0], Corrections(corrections), split)
     pairings = [pair(system, reference_files, rules, group_by) for system in files[: len(systems)]]
+    pairings[0] = replace(pairings[0], unpaired=pairings[0].unpaired | corrected)
     return pairings, files[0].kind, converted_names
+
+
+def _with_corrections(
+    references: Transcripts, corrections: Corrections, split: str | None
+) -> tuple[Transcripts, Results]:
+    """Return the corrected references, and the entries of the metrics that list what has changed."""
+    lines = []
+    changed: Results = {"corrected_rows": [], "dropped_rows": []}
+    for line in references.lines:
+        correction = corrections.find(line.id, line.text)
+        if correction and correction.text is None:
+            changed["dropped_rows"].append(line.id)
+            line = replace(line, ignored=True)
+        elif correction and correction.text and correction.text != line.text:
+            changed["corrected_rows"].append(line.id)
+            others = line.references[1:]
+            line = replace(
+                line,
+                text=correction.text,
+                references=(correction.text, *others) if others else (),
+                choices=(),
+            )
+        lines.append(line)
+    corrections.report([canonical_split(split or "dev")] if any(changed.values()) else SPLITS)
+    return replace(references, lines=lines), changed
 
 
 def _convert_buckwalter(

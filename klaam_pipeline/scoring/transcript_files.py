@@ -16,7 +16,7 @@ from klaam_pipeline.corpora.parsing.timestamps import span_id
 from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
-from klaam_pipeline.corpora.text_files import without_direction_marks
+from klaam_pipeline.corpora.text_files import id_key, without_direction_marks
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_numbered_lines
 from klaam_pipeline.scoring import transcripts
@@ -80,7 +80,7 @@ def _parse_each(
             line = parse(row)
         except RowError as error:
             raise InputError(f"{file}:{number}: {error}") from None
-        lines.append((number, replace(line, id=without_direction_marks(line.id))))
+        lines.append((number, replace(line, id=id_key(line.id))))
     return lines
 
 
@@ -129,7 +129,7 @@ def _read_corpus(file: Path, source: Source, split: str | None) -> Transcripts:
     segments, format = read_split(file, source, split)
     lines = [
         Line(
-            id=without_direction_marks(segment.id),
+            id=id_key(segment.id),
             text=segment.text,
             references=segment.references,
             speaker=segment.speaker,

@@ -36,13 +36,13 @@ PROFILES = {
     "spoken": Profile(as_spoken=True),
 }
 
-_DIACRITICS = frozenset(map(chr, [*range(0x064B, 0x0653), 0x0670]))
+DIACRITICS = frozenset(map(chr, [*range(0x064B, 0x0653), 0x0670]))
 _COMPOSING_MARKS = "\u0653\u0654\u0655"  # madda and hamzas, which make آ أ إ ؤ ئ
 _UNCOMPOSED_MARK = re.compile(f"[{_COMPOSING_MARKS}]")
 # Letters that Persian and Urdu keyboards put in place of Arabic ones, alef wasla, and signs.
 _VARIANTS = dict(zip("کڪیھہۃٱ٪٫٬’", "ككيههةا%.,'", strict=True))
 _FOLDS = str.maketrans("أإآةى", "اااهي")
-_FOLDS_AND_DIACRITICS = _FOLDS | {ord(diacritic): None for diacritic in _DIACRITICS}
+_FOLDS_AND_DIACRITICS = _FOLDS | {ord(diacritic): None for diacritic in DIACRITICS}
 _SILENT = frozenset("ـ\u06e5\u06e6")  # tatweel, and the small waw and yeh of Qur'anic spelling
 # These three are part of the word in "don't" and "3.5", and punctuation elsewhere.
 _SIGN_AS_PUNCTUATION = re.compile(r"(?<![a-z])'|'(?![a-z])|(?<!\d)[.,]|[.,](?!\d)")
@@ -180,7 +180,7 @@ def _replacement(character: str, keep_diacritics: bool) -> str:
     """Return what a character becomes: itself, its plain form, a space or nothing."""
     character = _VARIANTS.get(character, character)
     category = unicodedata.category(character)
-    if character in _DIACRITICS:
+    if character in DIACRITICS:
         return character if keep_diacritics else ""
     if character in _COMPOSING_MARKS or character in "%'.,":
         return character

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # About 3 GB and a few minutes, while the model is still in memory and the other ranks wait.
 MAX_WORDS = min(20_000_000, kneser_ney.MAX_WORDS // 2)
-_FILE_SUFFIXES = (".txt", ".gz", ".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt")
+_FILE_SUFFIXES = (".txt", ".gz", ".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".srt", ".vtt")
 
 
 class LMText:

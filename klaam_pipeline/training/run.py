@@ -13,6 +13,7 @@ from transformers import IntervalStrategy, TrainerCallback, TrainingArguments, s
 
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.config.stages import Stages
+from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.data import corpus_loader
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
@@ -208,7 +209,7 @@ def _measure_run(
 def _run_until_stopped(trainer: SpeechTrainer, folder: Path) -> TrainingRun:
     """Run to the end, or until SIGTERM or Ctrl-C."""
     try:
-        with trainer.stop_request.listening():
+        with trainer.stop_request.listening(), hub_errors.riding_out_outages():
             _train_and_score(trainer, folder)
     except Interrupted:
         logger.info("Stopped after step %d; the same command resumes the run", trainer.state.global_step)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from benchmarks.common.corpora import draw_lengths
 from klaam_pipeline.sampling.schedule import Batching
-from klaam_pipeline.sampling.streamed import BlockedCorpus, Clips, StreamedSchedule
+from klaam_pipeline.sampling.streamed import StreamedSchedule
+from klaam_pipeline.sampling.windows import BlockedCorpus, Clips
 
 
 def blocked(lengths, block_clips, window_blocks, first_row=0, loaded=None):
@@ -96,6 +97,6 @@ def test_shards_sorted_by_length_give_even_batches_and_shares():
 
 def test_every_pass_has_other_windows_and_none_is_overfull():
     corpus = replace(blocked(draw_lengths(3000), 10, 1), costs=np.random.default_rng(0).uniform(0, 0.2, 300))
-    first, second = (corpus.windows(0, pass_number) for pass_number in (0, 1))
+    first, second = ([window.places for window in corpus.windows(0, number)] for number in (0, 1))
     assert not {frozenset(window) for window in first} & {frozenset(window) for window in second}
     assert all(corpus.costs[window].sum() <= 1 for window in first)

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -10,12 +11,25 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from klaam_pipeline.audio.archives import ContainerError, holds_samples, map_arrow_file
+from klaam_pipeline.audio.archives import (
+    ContainerError,
+    audio_columns,
+    cell_at,
+    holds_samples,
+    is_sample_list,
+    map_arrow_file,
+)
 from klaam_pipeline.audio.decode import MIN_SOURCE_RATE
-from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora.formats import prepared_rows
 from klaam_pipeline.corpora.parsing import arrow_columns
-from klaam_pipeline.corpora.parsing.columns import Record, read_records, require_columns
+from klaam_pipeline.corpora.parsing.arrow_layout import (
+    BINARY_TYPES,
+    STRING_TYPES,
+    ArrowLayout,
+    find_layout,
+    implied_label_column,
+)
+from klaam_pipeline.corpora.parsing.columns import Record, read_records
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
@@ -28,8 +42,6 @@ SPLITS_NAME = "dataset_dict.json"
 WORKING_DIR_KEY = "klaam_working_dir"  # in a state.json of ours: where relative audio paths start
 UNHEARD_KEY = "klaam_unheard"  # there too: the rows of a prepared split that had no usable audio
 
-_STRING_TYPES = (pa.string(), pa.large_string())
-_BINARY_TYPES = (pa.binary(), pa.large_binary())
 _PREPARED_FIELDS = ("id", "text", "recording", "speaker")
 _JSON_ERRORS = (OSError, ValueError, KeyError, TypeError)
 
@@ -40,9 +52,13 @@ class _Shard:
 
     file: Path
     table: pa.Table  # memory-mapped
-    columns: dict[str, str]  # the column of each field: audio, text, start and so on
+    layout: ArrowLayout
     name_prefix: str  # for audio that has no file name; no other dataset's is the same
     working_dir: str | None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return self.layout.columns
 
     @cached_property
     def is_embedded(self) -> list[bool]:
@@ -53,14 +69,14 @@ class _Shard:
 
     @cached_property
     def content(self) -> pa.ChunkedArray | None:
-        if self.audio.type in _BINARY_TYPES:
+        if self.audio.type in BINARY_TYPES or is_sample_list(self.audio.type):
             return self.audio
         return self.audio_field("array" if holds_samples(self.audio.type) else "bytes")
 
     @cached_property
     def paths(self) -> list[str | None]:
-        paths = self.audio if self.audio.type in _STRING_TYPES else self.audio_field("path")
-        if paths is None or paths.type not in _STRING_TYPES:
+        paths = self.audio if self.audio.type in STRING_TYPES else self.audio_field("path")
+        if paths is None or paths.type not in STRING_TYPES:
             return [None] * len(self.table)
         return paths.to_pylist()
 
@@ -91,8 +107,7 @@ def read(source: Source) -> Iterator[Row]:
                 yield shard
             else:
                 shards.append(shard)
-    holds_whole_recordings = _repeats_a_recording(shards)
-    rows = (row for shard in shards for row in _read_shard(source, shard, holds_whole_recordings))
+    rows = (row for shard in shards for row in _read_shard(source, shard))
     yield from prepared_rows.number_repeats(rows)
 
 
@@ -109,26 +124,13 @@ def splits_to_read(names: Sequence[str], where: object) -> list[str]:
     return known
 
 
-def require_audio_and_text(where: Path, schema: pa.Schema, options: CorpusOptions) -> dict[str, str]:
-    """Return the column of each field, and refuse a dataset that has no readable audio or no text."""
-    columns = require_columns(where, tuple(schema.names), options, "audio", "text")
-    audio_type = schema.field(columns["audio"]).type
-    if not _is_audio_type(audio_type):
-        raise InputError(
-            f"{where}: its {columns['audio']} column holds {audio_type}; give an Audio feature, paths, or "
-            '{"array", "sampling_rate"}, or name another column with --audio_column'
-        )
-    return columns
-
-
-def _is_audio_type(data_type: pa.DataType) -> bool:
-    if not pa.types.is_struct(data_type):
-        return data_type in _STRING_TYPES + _BINARY_TYPES
-    if "array" in data_type.names:
-        return holds_samples(data_type)
-    if "bytes" in data_type.names:
-        return data_type.field("bytes").type in (*_BINARY_TYPES, pa.null())
-    return "path" in data_type.names
+def label_column(source: Source) -> str | None:
+    """Return the column of classes, if the dataset has no text."""
+    with suppress(ContainerError):
+        for file in sorted(_split_folders(source)[0].glob("data*.arrow"))[:1]:
+            table = map_arrow_file(file)
+            return implied_label_column(table.schema, source.options, table.slice(0, 100).select)
+    return None
 
 
 def _split_folders(source: Source) -> list[Path]:
@@ -160,7 +162,7 @@ def _open_shards(source: Source, folder: Path) -> Iterator[_Shard | Rejection]:
         yield _Shard(
             file=file,
             table=table,
-            columns=require_audio_and_text(folder, table.schema, source.options),
+            layout=find_layout(folder, table.schema, source.options),
             name_prefix=f"{fingerprint[:8]}_{number}",
             working_dir=state.get(WORKING_DIR_KEY),
         )
@@ -169,53 +171,45 @@ def _open_shards(source: Source, folder: Path) -> Iterator[_Shard | Rejection]:
             yield from prepared_rows.reject_unheard(origin, state.get(UNHEARD_KEY, ()), source.split_of(file))
 
 
-def _repeats_a_recording(shards: Sequence[_Shard]) -> bool:
-    """Tell whether rows with different starts hold the same audio file.
-
-    `save_to_disk` copies the file that an Audio feature names into each row. If that is a long recording,
-    the rows' times still say where to cut it.
-    """
-    first_rows: dict[tuple[str, int], tuple[object, pa.ChunkedArray, int]] = {}
-    for shard in shards:
-        content = shard.content
-        if "start" not in shard.columns or content is None or content.type not in _BINARY_TYPES:
-            continue
-        starts = shard.table[shard.columns["start"]].to_pylist()
-        sizes = pc.binary_length(content).to_pylist()
-        for row, (path, size, start) in enumerate(zip(shard.paths, sizes, starts, strict=True)):
-            if path and size:
-                first_start, first_content, first_row = first_rows.setdefault(
-                    (path, size), (start, content, row)
-                )
-                if start != first_start and content[row] == first_content[first_row]:
-                    return True
-    return False
-
-
-def _read_shard(source: Source, shard: _Shard, holds_whole_recordings: bool) -> Iterator[Row]:
+def _read_shard(source: Source, shard: _Shard) -> Iterator[Row]:
+    source = source.with_options(shard.layout.options)
     locate = cache(partial(_locate, source, shard))
     is_prepared = source.options.start_column is None and prepared_rows.are_prepared(
         shard.table.column_names, audio_is_embedded=any(shard.is_embedded)
     )
     records = list(_records(source, shard, is_prepared))
     if is_prepared:
-        rows = read_records(source, shard.file, records, locate, ready_cut=True)
+        rows = read_records(source, shard.file, (item for _, item in records), locate, ready_cut=True)
         yield from _restore_prepared(source, shard, rows)
         return
-    embedded = [record for record, flag in zip(records, shard.is_embedded, strict=True) if flag]
-    by_path = [record for record, flag in zip(records, shard.is_embedded, strict=True) if not flag]
-    yield from read_records(source, shard.file, embedded, ready_cut=not holds_whole_recordings)
+    embedded = [item for row, item in records if shard.is_embedded[row]]
+    by_path = [item for row, item in records if not shard.is_embedded[row]]
+    is_timed = bool(shard.layout.segments_column) or _holds_whole_recordings(shard)
+    yield from read_records(source, shard.file, embedded, ready_cut=not is_timed)
     yield from read_records(source, shard.file, by_path, locate)
 
 
-def _records(source: Source, shard: _Shard, is_prepared: bool) -> Iterator[tuple[Origin, Record] | Rejection]:
-    """Yield each row without reading its audio. A row's number, from 1, stands for its line."""
+def _holds_whole_recordings(shard: _Shard) -> bool:
+    """`save_to_disk` copies the file that an Audio feature names into each row, however long it is."""
+    if not (shard.layout.has_doubtful_times and any(shard.is_embedded)):
+        return False
+    columns = audio_columns(shard.table.schema, shard.layout.audio_column)
+    light = shard.table.select(shard.layout.light_names)
+    rows = (row for row, is_embedded in enumerate(shard.is_embedded) if is_embedded)
+    return shard.layout.holds_whole_recordings(
+        (light.slice(row, 1).to_pylist()[0], cell_at(shard.table, row, columns)) for row in rows
+    )
+
+
+def _records(
+    source: Source, shard: _Shard, is_prepared: bool
+) -> Iterator[tuple[int, tuple[Origin, Record] | Rejection]]:
+    """Yield each utterance with its row, without reading audio. A row's number, from 1, is its line."""
     audio_column = shard.columns["audio"]
     schema = shard.table.schema
+    wanted = shard.layout.light_names
     if is_prepared:  # its other columns are metadata, whatever they are called
         wanted = [name for field, name in shard.columns.items() if field in _PREPARED_FIELDS]
-    else:
-        wanted = [*shard.columns.values(), *arrow_columns.scalar_names(schema)]
     # The dataset's own division into splits wins over a column of splits.
     skipped = [audio_column, shard.columns.get("split", "")]
     table = shard.table.select([name for name in schema.names if name in wanted and name not in skipped])
@@ -224,13 +218,14 @@ def _records(source: Source, shard: _Shard, is_prepared: bool) -> Iterator[tuple
     file_name = source.relative(shard.file)
     for row, record in enumerate(records):
         origin = Origin(file_name, row + 1)
-        if not shard.is_embedded[row]:
-            yield origin, record | {audio_column: shard.paths[row]}
-        elif rates is not None and not (rates[row].as_py() or 0) >= MIN_SOURCE_RATE:
+        if shard.is_embedded[row] and rates is not None and not (rates[row].as_py() or 0) >= MIN_SOURCE_RATE:
             message = f"its sampling_rate is {rates[row].as_py()}; give the rate of its array in Hz"
-            yield origin.reject(str(record.get(shard.columns.get("id", ""), "")), Reason.MALFORMED, message)
-        else:
-            yield origin, record | {audio_column: _embedded_audio(shard, row)}
+            id = str(record.get(shard.columns.get("id", ""), ""))
+            yield row, origin.reject(id, Reason.MALFORMED, message)
+            continue
+        audio = _embedded_audio(shard, row) if shard.is_embedded[row] else shard.paths[row]
+        for utterance in [record] if is_prepared else shard.layout.utterances_in(record):
+            yield row, (origin, utterance | {audio_column: audio})
 
 
 def _embedded_audio(shard: _Shard, row: int) -> AudioRef:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from klaam_pipeline.audio.folders import holds_audio, report_passed_over
 from klaam_pipeline.config.options import DEFAULT_LABEL_COLUMN
-from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.parsing.clip_names import span_in_name
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Row, Segment
@@ -18,7 +18,7 @@ def find(source: Source) -> list[Path]:
     """Return the audio files. Unless labels are asked for, any other file may be an unread transcript."""
     files = audio_files(source)
     is_asked_for = source.options.format or source.options.label_column
-    others = [file for file in source.files if not is_audio(file.name)]
+    others = set(source.files).difference(files)
     if not is_asked_for and not all(_ABOUT_THE_CORPUS.match(file.name) for file in others):
         return []
     labels = {names[0] for names in class_folders(source, files).values() if names}
@@ -26,11 +26,12 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source) -> Iterator[Row]:
+    report_passed_over(source.root, set(source.files).difference(audio_files(source)))
     return read_clips(source, labels_by_name={})
 
 
 def audio_files(source: Source) -> list[Path]:
-    return [file for file in source.files if is_audio(file.name)]
+    return [file for file in source.files if holds_audio(file)]
 
 
 def read_clips(source: Source, labels_by_name: Mapping[str, str]) -> Iterator[Row]:

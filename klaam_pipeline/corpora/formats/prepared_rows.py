@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from klaam_pipeline.corpora.parsing.columns import Record
-from klaam_pipeline.segment import CLIP_COLUMNS, Origin, Reason, Rejection, Row, Segment
+from klaam_pipeline.segment import CLIP_COLUMNS, DROPPED_COLUMN, Origin, Reason, Rejection, Row, Segment
 
 _SEGMENT_FIELDS = tuple(field.name for field in fields(Segment))
 
@@ -70,7 +70,10 @@ def _number(value: object) -> float | None:
 
 def reject_unheard(origin: Origin, rows: Iterable[dict[str, Any]], split: str) -> Iterator[Rejection]:
     """Yield a rejection for each row that went along with the clips, so that a score can count it."""
-    message = "had no usable audio when the corpus was prepared"
     for row in rows:
-        rejection = origin.reject(row["id"], Reason.MISSING_AUDIO, message, split)
+        if row.get(DROPPED_COLUMN):
+            rejection = origin.reject(row["id"], Reason.DROPPED, "was dropped by corrections", split)
+        else:
+            message = "had no usable audio when the corpus was prepared"
+            rejection = origin.reject(row["id"], Reason.MISSING_AUDIO, message, split)
         yield replace(rejection, rows=(row | {"split": split},))

@@ -1,21 +1,25 @@
-"""Any CSV or TSV table of audio, text and optional times."""
+"""Any CSV, TSV or Excel table of audio, text and optional times."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from klaam_pipeline.corpora import workbooks
 from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.parsing import csv_rows, kaldi_files
-from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, read_records
+from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, match_columns, read_records
 from klaam_pipeline.corpora.parsing.csv_rows import Layout
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.files import read_lines
 from klaam_pipeline.segment import Row, RowError
 
-SUFFIXES = (".csv", ".tsv", ".psv")
+logger = logging.getLogger(__name__)
+
+SUFFIXES = (".csv", ".tsv", ".psv", workbooks.SUFFIX)
+_AUDIT_COLUMNS = {"id", "problem", "correction"}
 
 
 def find(source: Source) -> list[Path]:
@@ -25,8 +29,12 @@ def find(source: Source) -> list[Path]:
     found = [file for file in candidates if _layout(source, file)]
     if not found:
         return []
+    # People keep a workbook beside the table that they exported from it, and beside the corpus's results.
+    exported = {file.with_suffix(workbooks.SUFFIX) for file in found if not workbooks.is_workbook(file)}
+    found = [file for file in found if file not in exported]
+    candidates = [file for file in candidates if not workbooks.is_workbook(file) or file.stem.isalpha()]
     # A split that cannot be read must be refused, not skipped.
-    named_for_splits = [file for file in candidates if canonical_split(file.stem)]
+    named_for_splits = [file for file in candidates if canonical_split(file.stem) and file not in exported]
     return sorted({*found, *named_for_splits})
 
 
@@ -34,14 +42,17 @@ def read(source: Source) -> Iterator[Row]:
     for file in find(source):
         layout = _layout(source, file)
         if layout is None:
-            raise InputError(why_unreadable(file, source.encoding))
+            raise InputError(why_unreadable(source, file))
+        workbook = file.with_suffix(workbooks.SUFFIX)
+        if workbook != file and workbook in source.with_suffix(workbooks.SUFFIX):
+            logger.warning("%s: is read, and not %s; remove it to read the workbook", file, workbook.name)
         yield from read_records(source, file, csv_rows.records(source, file, layout))
 
 
-def why_unreadable(file: Path, encoding: str | None = None) -> str:
+def why_unreadable(source: Source, file: Path) -> str:
     """Return the message for a table without a usable header, which may be the fault of its encoding."""
     try:
-        first_line = next(filter(str.strip, read_lines(file, encoding=encoding)), "")
+        first_line = next(filter(str.strip, source.read_lines(file)), "")
     except InputError as error:
         return str(error)
     found = f"begins with {first_line[:80]!r}" if first_line else "is empty"
@@ -55,7 +66,10 @@ def _layout(source: Source, file: Path) -> Layout | None:
     if (source.options.audio_column or "").isdecimal():
         return numbered_layout(source, file)
     is_header = partial(has_audio_and_text, options=source.options)
-    return csv_rows.find_header(source, file, is_header) or _name_and_text_layout(source, file)
+    layout = csv_rows.find_header(source, file, is_header)
+    if layout and set(layout.names) >= _AUDIT_COLUMNS:  # an audit's findings, which may lie in its corpus
+        return None
+    return layout or _name_and_text_layout(source, file)
 
 
 def numbered_layout(source: Source, file: Path) -> Layout:
@@ -77,7 +91,11 @@ def _name_and_text_layout(source: Source, file: Path) -> Layout | None:
         layout = replace(layout, names=("audio", "written", "text"))
     else:
         return None
-    for line in source.peek_lines(file)[:10]:
+    lines = source.peek_lines(file)[:10]
+    first_cell = next(filter(str.strip, lines), "").partition(layout.delimiter)[0]
+    if "audio" in match_columns((first_cell,), source.options):  # a header, whose other column is not text
+        return None
+    for line in lines:
         name, _, text = line.partition(layout.delimiter)
         if not source.needs_audio and not _looks_like_a_name(name):
             continue

@@ -32,7 +32,7 @@ def read(source: Source) -> Iterator[Row]:
     for file in files:
         layout = csv_rows.find_header(source, file, _is_header, bare_tabs=True)
         if layout is None:
-            raise InputError(why_unreadable(file, source.encoding))
+            raise InputError(why_unreadable(source, file))
         for row in read_records(source, file, csv_rows.records(source, file, layout)):
             if isinstance(row, Segment):
                 name = row.audio.path.stem

@@ -12,8 +12,13 @@ from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Row, RowError
 
-# As in episode.ar-EG.vtt, episode.ar-orig.vtt and episode.ar-en-US.vtt.
-_LANGUAGE = re.compile(r"\.(?P<code>[a-z]{2,3})(?:[-_](?P<variant>[\w-]+))?$", re.IGNORECASE)
+_ARABIC_NAMES = "arabic|arabe|(?:ال)?عربي[ةه]?"
+# As in episode.ar-EG.vtt, episode.ar-orig.vtt, episode.ar-en-US.vtt and "episode (Arabic).srt".
+_LANGUAGE = re.compile(
+    r"(?:\.(?P<code>[a-z]{2,3})(?:[-_](?P<variant>[\w-]+))?"
+    rf"|[-._ (\[]+(?P<name>{_ARABIC_NAMES}|english|french)[])]?)$",
+    re.IGNORECASE,
+)
 _ARAB_COUNTRIES = "ar|ae|bh|dz|eg|iq|jo|kw|lb|ly|ma|om|ps|qa|sa|sd|sy|tn|ye"
 _TRANSLATED_FROM = re.compile(rf"(?!(?:{_ARAB_COUNTRIES})\b)[a-z]{{2,3}}(-[\w-]+)?")
 
@@ -107,6 +112,6 @@ def language_rank(file: Path, recording: str) -> int:
     language = _LANGUAGE.search(file.stem[len(recording) :])
     if language and language["variant"] == "orig":
         return 0
-    if language is None or language["code"].lower() in ("ar", "ara"):
+    if language is None or re.fullmatch(f"ara?|{_ARABIC_NAMES}", language["code"] or language["name"], re.I):
         return 3 if translated_from(file) else 1
     return 2

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.parsing import cut_audio
 from klaam_pipeline.corpora.parsing.timestamps import parse_seconds, span_id
 from klaam_pipeline.corpora.parsing.word_times import WrittenWord, complete_times
 from klaam_pipeline.corpora.source import Source
@@ -25,7 +26,8 @@ logger = logging.getLogger(__name__)
 _COLUMN_NAMES = {
     "audio": "audio audiofilepath audiopath audiofile path filepath file filename wav wavfilename "
     "wavpath الملف ملف الصوت",
-    "text": "text sentence transcript transcription processedtext normalizedtext rawtranscription النص نص",
+    "text": "text sentence transcript transcription processedtext normalizedtext rawtranscription "
+    "rawtext النص نص",
     "start": "start offset starttime segmentstart begin starts startsec startseconds startms starttimems "
     "offsetms beginms البداية",
     "end": "end endtime segmentend stop ends endsec endseconds endms endtimems النهاية",
@@ -111,6 +113,11 @@ def require_columns(
         is_required = is_needed or getattr(options, f"{field}_column", None)
         if is_required and field not in columns:
             found = ", ".join(names)[:300]
+            if field == "text" and options.label_column and not options.text_column:
+                raise InputError(
+                    f"{file}: has no column {options.label_column} among {found}; name the column of classes "
+                    "with --label_column"
+                )
             raise InputError(f"{file}: has no {field} column among {found}; name it with --{field}_column")
     return columns
 
@@ -151,6 +158,8 @@ def read_records(
         if "channel" in columns:
             rows = _with_channels(file, rows, cells)
         rows = _reject_shared_audio(rows, cells, has_starts="start" in columns and timed)
+        if "start" in columns and timed and source.needs_audio and not source.options.start_column:
+            rows = cut_audio.as_whole_files_if_cut(source, file, rows)
     return in_native_script(source, file, rows)
 
 
@@ -291,6 +300,29 @@ def _parse_split(value: object) -> str:
     if split is None:
         raise RowError(f"the split is {value!r}; use train, dev or test")
     return split
+
+
+def span_of(record: Record, options: CorpusOptions) -> tuple[float, float] | None:
+    """Return a record's start and end in seconds, if it has both."""
+    columns = match_columns(tuple(record), options)
+    times = {field: column for field, column in columns.items() if field in ("start", "end", "duration")}
+    try:
+        start, end = _times(_filled_fields(record, times), times)
+    except RowError:
+        return None
+    return None if end is None else (start, end)
+
+
+def stated_seconds(segment: Segment, options: CorpusOptions) -> float | None:
+    """Return a segment's length by its times, or if its audio came ready cut by its column of durations."""
+    if segment.end is not None:
+        return segment.end - segment.start
+    column = match_columns(tuple(segment.metadata), options).get("duration", "seconds")
+    try:
+        seconds = parse_seconds(segment.metadata.get(column)) / units_per_second(column)
+    except RowError:
+        return None
+    return seconds if seconds > 0 else None
 
 
 def units_per_second(column: str) -> int:

@@ -22,15 +22,17 @@ from klaam_pipeline import audio
 from klaam_pipeline.audio.archives import ContainerError, list_tar
 from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora.audio_index import is_audio
 from klaam_pipeline.corpora.formats.jsonl import NEMO_REPEAT
+from klaam_pipeline.corpora.shard_files import Shard
 from klaam_pipeline.data.streaming import parquet_shards, tar_shards
 from klaam_pipeline.data.streaming.index import content_key, light_table, options_key
-from klaam_pipeline.data.streaming.shards import Layout, Shard
+from klaam_pipeline.data.streaming.shards import Layout
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Rejection, Segment
 from klaam_pipeline.storage import locks
 from klaam_pipeline.storage.atomic import naming_full_disk
-from klaam_pipeline.storage.fingerprints import checksum_bytes
+from klaam_pipeline.storage.fingerprints import checksum_bytes, file_state
 
 _SUFFIX = ".block"
 _DRAFT_SUFFIX = ".draft"
@@ -142,7 +144,7 @@ class Block:
     size: int  # about what it takes in the cache, in bytes
     group: int = 0
     audio_column: str = ""
-    footer: Path | None = None  # a copy of a Parquet shard's
+    footers: Path | None = None  # the folder that keeps a Parquet shard's footer
 
 
 class CachedBlock:
@@ -165,9 +167,7 @@ class CachedBlock:
         """Return the audio file at a light table's address, or None if the block lacks it."""
         place = address["position"]
         if name := address["member"]:
-            place = pc.index(self.places["name"], name).as_py()
-            if place < 0:
-                place = pc.index(self.places["name"], NEMO_REPEAT.sub("", name)).as_py()
+            place = self._find_member(name)
         if not 0 <= place < len(self.places):
             return None
         offset, size, checksum = (self.places[name][place].as_py() for name in ("offset", "size", "checksum"))
@@ -175,6 +175,19 @@ class CachedBlock:
         if checksum_bytes(content) != checksum:
             raise _DamagedBlockError(f"{self._path}: is damaged as soon as it is written; check the disk")
         return content
+
+    def _find_member(self, name: str) -> int:
+        """Return the place of the file that a manifest names, or -1. NeMo may have changed its codec."""
+        names = self.places["name"]
+        spellings = [name, NEMO_REPEAT.sub("", name)]
+        for spelling in spellings:
+            if (place := pc.index(names, spelling).as_py()) >= 0:
+                return place
+        for stem in (PurePosixPath(spelling).stem for spelling in spellings):
+            for other in names.filter(pc.starts_with(names, f"{stem}.")).to_pylist():
+                if is_audio(other) and PurePosixPath(other).stem == stem:
+                    return pc.index(names, other).as_py()
+        return -1
 
     def own_rows(self) -> pa.Table:
         """Return the light columns that a WebDataset shard holds."""
@@ -200,6 +213,7 @@ class BlockStore:
     splits: frozenset[str]
     cache: BlockCache
     measures: bool  # whether lengths are known only from the audio
+    tables: tuple[Path, ...] = ()  # Common Voice's, if they hold the text of the tars
 
     def key(self, number: int) -> str:
         block = self.blocks[number]
@@ -209,7 +223,7 @@ class BlockStore:
 
     @cached_property
     def _options_key(self) -> str:
-        return options_key(self.options)
+        return content_key(options_key(self.options), [(file.name, file_state(file)) for file in self.tables])
 
     def fetch(self, number: int, *, wait: bool = True) -> None:
         """Put a block into the cache. Without `wait`, leave it to a process that is fetching it."""
@@ -261,7 +275,7 @@ class BlockStore:
     def _copy_row_group(self, block: Block, sink: BinaryIO) -> pa.Table:
         places = []
         for content in parquet_shards.read_row_group(
-            block.shard, block.footer, block.group, block.audio_column
+            block.shard, block.footers, block.group, block.audio_column
         ):
             seconds = self._measure(content) if self.measures else None
             places.append(_place(None, sink.tell(), content) | {"seconds": seconds})
@@ -282,7 +296,7 @@ class BlockStore:
 
     def _list_webdataset_tar(self, block: Block, file: Path, content: BinaryIO) -> list[pa.Table]:
         """Return the places of a tar's audio files, and its light columns."""
-        rows = tar_shards.read_webdataset(block.shard, file, self.options, self.splits)
+        rows = tar_shards.read_webdataset(block.shard, file, self.options, self.splits, self.tables)
         places = []
         placed = []
         for row in rows:

@@ -23,7 +23,7 @@ from klaam_pipeline.data.readers import ClipReader, Example
 from klaam_pipeline.data.streaming.blocks import CachedBlock
 from klaam_pipeline.data.streaming.corpus import ShardedCorpus
 from klaam_pipeline.data.streaming.index import content_key, join_tables
-from klaam_pipeline.data.streaming.shards import digest_shards
+from klaam_pipeline.data.streaming.shards import Layout, digest_shards
 from klaam_pipeline.data.targets import TargetKind
 from klaam_pipeline.data.texts import MappedTexts
 from klaam_pipeline.prepare.dev_choice import DEV_SHARE, MAX_DEV_SECONDS, Mask
@@ -154,6 +154,10 @@ class StreamedClips(ClipSet):
         """Return blocks with their shards shuffled alike on every machine."""
         all_blocks = self.shards.store.blocks
         return sorted(blocks.tolist(), key=lambda block: (sample_order(all_blocks[block].shard.name), block))
+
+    def in_order_of_max_hours(self, blocks: Rows) -> list[int]:
+        """Return blocks as max_hours takes them. Row groups have been indexed in that order."""
+        return blocks.tolist() if self.shards.store.layout == Layout.PARQUET else self.in_sample_order(blocks)
 
     def for_holding_out(self) -> Self:
         """Return the corpus with the lengths of its pool known. The pool then is its sample."""

@@ -1,8 +1,8 @@
 """A corpus that is read in place: its blocks, its light columns, and the audio of one clip."""
 
 import io
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -17,24 +17,25 @@ from klaam_pipeline import audio
 from klaam_pipeline.audio import AudioError, Samples
 from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.config.options import CorpusOptions
-from klaam_pipeline.data.streaming import parquet_shards, tar_shards
+from klaam_pipeline.corpora import hub_errors
+from klaam_pipeline.corpora.corrections import Corrections
+from klaam_pipeline.data.corrected import correct
+from klaam_pipeline.data.streaming import tar_shards
 from klaam_pipeline.data.streaming.blocks import Block, BlockCache, BlockStore, CachedBlock
-from klaam_pipeline.data.streaming.index import (
-    LIGHT_SCHEMA,
-    Builder,
-    Index,
-    content_key,
-    join_tables,
-    load_index,
-    load_indexes,
-    options_key,
-)
+from klaam_pipeline.data.streaming.index import LIGHT_SCHEMA, Index, join_tables
+from klaam_pipeline.data.streaming.parquet_shards import ParquetIndexer
 from klaam_pipeline.data.streaming.shards import Layout, ShardSet
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.prepare.max_hours import sample_order, take_hours
-from klaam_pipeline.prepare.slicing import DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECONDS, Bounds, cut
+from klaam_pipeline.prepare.slicing import (
+    DEFAULT_MIN_SECONDS,
+    LONGEST_CLIP_SECONDS,
+    Bounds,
+    cut,
+    describe_widened,
+)
 from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Segment
-from klaam_pipeline.storage.fingerprints import file_state
+
+logger = logging.getLogger(__name__)
 
 FETCH_THREADS = 8
 _LENGTH_TOLERANCE_SECONDS = 1.0  # a column may give whole seconds
@@ -52,6 +53,7 @@ class ShardedCorpus:
     bounds: Bounds  # those that apply unless a recipe sets others
     is_pushed: bool
     rejections: list[Rejection]
+    corrections: Corrections | None = None  # `table` has them, and a tar's own rows get them
 
     def listed_rows(self, block: int) -> pa.Table:
         return self.table.slice(self.first_rows[block], self.first_rows[block + 1] - self.first_rows[block])
@@ -64,7 +66,7 @@ class ShardedCorpus:
 
     def _with_lengths(self, block: int, cached: CachedBlock) -> pa.Table:
         if self.store.layout == Layout.WEBDATASET:
-            return cached.own_rows()
+            return correct(cached.own_rows(), self.corrections)
         rows = self.listed_rows(block)
         lengths = np.append(cached.places["seconds"].to_numpy(), 0.0)  # for the rows behind any damage
         positions = np.minimum(pc.struct_field(rows["audio"], "position").to_numpy(), len(lengths) - 1)
@@ -73,8 +75,8 @@ class ShardedCorpus:
 
     def measure(self, blocks: Sequence[int]) -> tuple[list[pa.Table], list[Rejection]]:
         """Fetch blocks, and return the `measured_rows` of each and the rows that they reject."""
-        with ThreadPoolExecutor(FETCH_THREADS) as pool:  # every rank does this, and each takes some
-            list(pool.map(partial(self.store.fetch, wait=False), blocks))
+        # Every rank does this, and each takes some.
+        list(hub_errors.in_parallel(partial(self.store.fetch, wait=False), blocks, FETCH_THREADS))
         tables = []
         rejections = []
         for block in blocks:
@@ -126,14 +128,14 @@ class ShardedCorpus:
 
 
 def open_corpus(shards: ShardSet, options: CorpusOptions, folder: Path, cache: BlockCache) -> ShardedCorpus:
-    """Read the light columns, which are kept in `folder`. With `max_hours`, stop at enough shards."""
+    """Read the light columns, which are kept in `folder`. With `max_hours`, stop at enough row groups."""
     for field in fields(options):
         if field.name in _UNSUPPORTED_OPTIONS and getattr(options, field.name) != field.default:
             raise InputError(
                 f"{shards.shards[0].corpus}: {field.name} does not work with streaming; remove one of them, "
                 "or give it to prepare, and push and stream the result"
             )
-    indexes = list(_load_indexes(shards, options, folder))
+    indexes = _load_indexes(shards, options, folder)
     by_name = {shard.name: shard for shard in shards.shards}
     blocks = [
         Block(
@@ -141,10 +143,9 @@ def open_corpus(shards: ShardSet, options: CorpusOptions, folder: Path, cache: B
             size=facts.size,
             group=facts.group,
             audio_column=index.facts.audio_column,
-            footer=footer,
+            footers=folder,
         )
         for index in indexes
-        for footer in [index.file.with_suffix(parquet_shards.FOOTER_SUFFIX)]
         for facts in index.facts.blocks
     ]
     counts = [facts.rows for index in indexes for facts in index.facts.blocks]
@@ -154,6 +155,11 @@ def open_corpus(shards: ShardSet, options: CorpusOptions, folder: Path, cache: B
     is_pushed = {index.facts.is_pushed for index in indexes if index.facts.blocks} == {True}
     bounds = Bounds(DEFAULT_MIN_SECONDS, LONGEST_CLIP_SECONDS) if options.label_column else Bounds()
     measures = shards.layout == Layout.WEBDATASET or not all(index.facts.has_lengths for index in indexes)
+    table = join_tables([LIGHT_SCHEMA.empty_table(), *(index.table for index in indexes)])
+    ready_cut = table["seconds"].filter(pc.invert(pc.struct_field(table["audio"], "is_span"))).drop_null()
+    if not is_pushed and (wider := bounds.widened_for_long_clips(ready_cut.to_numpy())):
+        bounds = wider
+        logger.info("%s: %s", shards.shards[0].corpus, describe_widened(wider))
     return ShardedCorpus(
         store=BlockStore(
             blocks=blocks,
@@ -162,8 +168,9 @@ def open_corpus(shards: ShardSet, options: CorpusOptions, folder: Path, cache: B
             splits=shards.splits,
             cache=cache,
             measures=measures,
+            tables=tuple(shards.manifests) if shards.layout == Layout.WEBDATASET else (),
         ),
-        table=join_tables([LIGHT_SCHEMA.empty_table(), *(index.table for index in indexes)]),
+        table=table,
         first_rows=np.cumsum([0, *counts]),
         bounds=Bounds(0.0, LONGEST_CLIP_SECONDS) if is_pushed else bounds,
         is_pushed=is_pushed,
@@ -171,28 +178,7 @@ def open_corpus(shards: ShardSet, options: CorpusOptions, folder: Path, cache: B
     )
 
 
-def _load_indexes(shards: ShardSet, options: CorpusOptions, folder: Path) -> Iterator[Index]:
-    builders: dict[str, Builder] = {}
-    splits = sorted(shards.splits)
-    if shards.layout == Layout.NEMO:
-        tars = [(shard.name, shard.version) for shard in shards.shards]
-        for manifest in shards.manifests:
-            key = content_key(
-                options_key(options), str(manifest.resolve()), file_state(manifest), tars, splits
-            )
-            builders[key] = partial(tar_shards.index_manifest, manifest, shards, options)
-    elif shards.layout == Layout.PARQUET:
-        ordered = (
-            sorted(shards.shards, key=lambda shard: sample_order(shard.name))
-            if options.max_hours
-            else shards.shards
-        )
-        for shard in ordered:
-            key = content_key(options_key(options), shard.corpus, shard.name, shard.version, splits)
-            builders[key] = partial(parquet_shards.index_shard, shard, shards, options)
-    if not (options.max_hours and shards.layout == Layout.PARQUET):
-        yield from load_indexes(folder, builders)
-        return
-    indexes = (load_index(folder, key, build) for key, build in builders.items())
-    measured = ((index, pc.sum(index.table["seconds"]).as_py() or 0.0) for index in indexes)
-    yield from take_hours(measured, options.max_hours)
+def _load_indexes(shards: ShardSet, options: CorpusOptions, folder: Path) -> list[Index]:
+    if shards.layout == Layout.PARQUET:
+        return ParquetIndexer(shards, options, folder).load()
+    return tar_shards.index_manifests(shards, options, folder) if shards.layout == Layout.NEMO else []

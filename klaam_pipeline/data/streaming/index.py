@@ -3,8 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from pydantic import TypeAdapter
 from klaam_pipeline import terminal
 from klaam_pipeline.audio.archives import map_arrow_file
 from klaam_pipeline.config.options import CorpusOptions
+from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.corpora.formats.prepared_rows import PreparedSegment
 from klaam_pipeline.prepare.metadata import type_metadata
 from klaam_pipeline.prepare.schema import SCHEMA
@@ -41,7 +41,7 @@ LIGHT_SCHEMA = pa.schema(
 
 Placed = tuple[Segment, int, float | None]  # a segment with its block and its length, if that is known
 # Raise this when the same shard gives other rows than before. Indexes and blocks are then made again.
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 _THREADS = 32  # they mostly wait for the server
 _FACTS_KEY = b"klaam_pipeline"
 _LATER_OPTIONS = ("revision", "max_hours", "config", "format")  # they choose shards, and change none
@@ -137,10 +137,9 @@ class Index:
 
     table: pa.Table
     facts: Facts
-    file: Path
 
 
-Builder = Callable[[Path], tuple[pa.Table, Facts]]  # is given the index's file, and may write beside it
+Builder = Callable[[], tuple[pa.Table, Facts]]
 
 
 def options_key(options: CorpusOptions) -> str:
@@ -158,7 +157,7 @@ def load_index(folder: Path, key: str, build: Builder) -> Index:
     file = folder / f"{key}.arrow"
 
     def write(draft: Path) -> None:
-        table, facts = build(file)
+        table, facts = build()
         table = table.combine_chunks().replace_schema_metadata({_FACTS_KEY: json.dumps(asdict(facts))})
         with pa.ipc.new_stream(os.fspath(draft), table.schema) as writer:
             writer.write_table(table)
@@ -166,10 +165,10 @@ def load_index(folder: Path, key: str, build: Builder) -> Index:
     compute_once(file, write)
     table = map_arrow_file(file)
     facts = TypeAdapter(Facts).validate_json(table.schema.metadata[_FACTS_KEY])
-    return Index(table=table.replace_schema_metadata(), facts=facts, file=file)
+    return Index(table=table.replace_schema_metadata(), facts=facts)
 
 
-def load_indexes(folder: Path, builders: dict[str, Builder]) -> list[Index]:
+def load_indexes(folder: Path, builders: Mapping[str, Builder]) -> list[Index]:
     """Return the index for each key, in order. Each rank begins at another one, to share the work."""
     keys = list(builders)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -183,12 +182,10 @@ def load_indexes(folder: Path, builders: dict[str, Builder]) -> list[Index]:
 
 
 def _build_all(jobs: Sequence[Callable[[], Index]], threads: int) -> None:
-    pool = ThreadPoolExecutor(threads)
     try:
         with terminal.progress_bar() as progress:
-            done: Iterator[Index] = pool.map(lambda job: job(), jobs)
+            done = hub_errors.in_parallel(lambda job: job(), jobs, threads)
             for _ in progress.track(done, total=len(jobs), description="Reading the shards' text"):
                 pass
     finally:
-        pool.shutdown(cancel_futures=True)
         pa.default_memory_pool().release_unused()  # the indexes are mapped from their files

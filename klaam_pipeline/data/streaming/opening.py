@@ -8,21 +8,25 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.selection import Condition, read_where
+from klaam_pipeline.corpora.corrections import Corrections
+from klaam_pipeline.data.corrected import correct
 from klaam_pipeline.data.streaming.blocks import BlockCache
 from klaam_pipeline.data.streaming.clips import StreamedClips, Unmeasured
-from klaam_pipeline.data.streaming.corpus import open_corpus
+from klaam_pipeline.data.streaming.corpus import ShardedCorpus, open_corpus
 from klaam_pipeline.data.streaming.index import content_key
-from klaam_pipeline.data.streaming.shards import find_shards
+from klaam_pipeline.data.streaming.shards import Layout, find_shards
 from klaam_pipeline.data.targets import target_kind
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare import summary
 from klaam_pipeline.prepare.max_hours import sample_order, take_hours
+from klaam_pipeline.prepare.slicing import DEFAULT_MAX_SECONDS, LONGEST_CLIP_SECONDS
 from klaam_pipeline.prepare.where import matching_rows, meets_all, require_known_values
-from klaam_pipeline.segment import Rejection
+from klaam_pipeline.segment import Reason, Rejection
 from klaam_pipeline.storage.cache import BLOCKS_FOLDER, InUse, cache_folder
 
 logger = logging.getLogger(__name__)
@@ -39,8 +43,7 @@ def open_streamed(
     options: CorpusOptions,
     splits: Sequence[str],
     settings: DataSettings,
-    *,
-    has_max_steps: bool,
+    corrections: Corrections | None,
 ) -> StreamedClips:
     """Return a corpus's clips without their targets, or a sample of them if their lengths are not known."""
     root = cache_folder(settings.cache_dir)
@@ -48,6 +51,7 @@ def open_streamed(
     in_use = (InUse(folder), InUse(root / BLOCKS_FOLDER))
     cache = BlockCache(root / BLOCKS_FOLDER, int(settings.stream_cache_gb * 1e9 * _BLOCKS_SHARE))
     shards = open_corpus(find_shards(location, options, splits), options, folder, cache)
+    shards = replace(shards, table=correct(shards.table, corrections), corrections=corrections)
     if not shards.store.blocks:
         raise _no_clips_error(location, shards.rejections)
     corpus = StreamedClips(
@@ -67,29 +71,37 @@ def open_streamed(
         addresses=shards.table["audio"],
         blocks=np.arange(len(shards.store.blocks)),
         first_rows=shards.first_rows,
+        is_reselected=_is_read_otherwise(shards, options),
     )
     if shards.rejections:
         count = len(shards.rejections)
         logger.warning("%s: rejected rows: %d\n%s", entry.name, count, summary.by_reason(shards.rejections))
     if shards.store.measures:
-        _require_measurable(corpus, settings, has_max_steps)
+        _require_measurable(corpus, settings)
         return _sample(corpus, options.max_hours, settings)
     if options.max_hours and corpus.seconds.sum() > options.max_hours * 3600:
         return _first_hours(corpus, options.max_hours)
     return corpus
 
 
+def _is_read_otherwise(shards: ShardedCorpus, options: CorpusOptions) -> bool:
+    """Tell whether the releases before these rules may have taken other clips."""
+    is_parquet = shards.store.layout == Layout.PARQUET
+    has_spans = is_parquet and pc.any(pc.struct_field(shards.table["audio"], "is_span")).as_py()
+    has_repeats = any(rejection.reason == Reason.DUPLICATE for rejection in shards.rejections)
+    is_widened = DEFAULT_MAX_SECONDS < shards.bounds.max_seconds < LONGEST_CLIP_SECONDS
+    return bool((is_parquet and options.max_hours) or has_spans or has_repeats or is_widened)
+
+
 def _first_hours(corpus: StreamedClips, hours: float) -> StreamedClips:
-    """Return the clips that first add up to `hours`, with the shards in the order of a sample."""
-    block_ranks = np.argsort(corpus.in_sample_order(corpus.blocks))
+    """Return the clips that first add up to `hours`, with the blocks in the order of a sample."""
+    block_ranks = np.argsort(corpus.in_order_of_max_hours(corpus.blocks))
     order = np.repeat(block_ranks, np.diff(corpus.first_rows)).argsort(kind="stable")
     return corpus.select(sorted(take_hours(zip(order, corpus.seconds[order], strict=True), hours)))
 
 
-def _require_measurable(corpus: StreamedClips, settings: DataSettings, has_max_steps: bool) -> None:
+def _require_measurable(corpus: StreamedClips, settings: DataSettings) -> None:
     cause = f"{corpus.name}: its shards give no clip lengths apart from their audio"
-    if not has_max_steps:
-        raise InputError(f"{cause}, so an epoch's length is not known; set max_steps")
     if corpus.entry.balance_by or settings.balance_by:
         raise InputError(
             f"{cause}, which balance_by needs; list it once for each value, with where and probability"
@@ -107,7 +119,7 @@ def _sample(corpus: StreamedClips, max_hours: float | None, settings: DataSettin
     if limit and settings.finds_dev:
         limit += math.ceil(limit * _SPARE_FOR_DEV)
     shuffled = sorted(blocks.tolist(), key=lambda block: sample_order(str(block)))
-    order = corpus.in_sample_order(blocks) if max_hours else shuffled
+    order = corpus.in_order_of_max_hours(blocks) if max_hours else shuffled
 
     tables: list[pa.Table] = []
     rejections: list[Rejection] = []

@@ -21,7 +21,8 @@ from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.prepare.where import meets_all
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.label_mixing import Labels
-from klaam_pipeline.sampling.streamed import BlockedCorpus, Clips
+from klaam_pipeline.sampling.windows import BlockedCorpus, Clips
+from klaam_pipeline.segment import DROPPED_COLUMN
 from klaam_pipeline.storage import disk_space
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ def block_corpora(
                 blocks=blocks,
                 costs=np.maximum(sizes / window_bytes, np.minimum(sizes / _MEASURED_WINDOW_BYTES, 1 / 2)),
                 mean_lengths=np.zeros(len(blocks)),
+                block_clips=None,
                 load=partial(_measure_window, corpus, settings, screening),
             )
         blocked.append(known)
@@ -126,6 +128,7 @@ def _known_clips(
         load=load,
         clips=len(lengths) * corpus.scale,
         seconds=float(lengths.sum()) * corpus.scale,
+        block_clips=np.diff(edges) if settings.interleave_shards else None,
     )
 
 
@@ -151,6 +154,8 @@ def _measure_window(
     window = corpus.with_blocks(blocks, tables)
     conditions = read_where(corpus.entry.where) + read_where(settings.where)
     is_wanted = meets_all(window.all_columns, conditions, corpus.name)
+    if DROPPED_COLUMN in window.all_columns.column_names:
+        is_wanted &= ~window.all_columns[DROPPED_COLUMN].to_numpy()
     for block, first_row in zip(blocks.tolist(), window.first_rows[:-1], strict=True):
         if corpus.unmeasured and block in corpus.unmeasured.held_out:
             is_wanted[first_row + corpus.unmeasured.held_out[block]] = False

@@ -19,6 +19,7 @@ from transformers import (
 from klaam_pipeline.config.model_settings import ModelSettings
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling import mms_adapters, pretrained
+from klaam_pipeline.modeling.ctc.blank import move_blank_to_pad
 from klaam_pipeline.modeling.ctc.vocabulary import BLANK, UNKNOWN, make_tokenizer, read_token_to_id
 from klaam_pipeline.modeling.encoder import frame_head, install_forward
 from klaam_pipeline.modeling.families import blank_id, family_of, parts_of
@@ -61,6 +62,7 @@ def load_checkpoint(settings: ModelSettings) -> Checkpoint:
         missing = {key for key in missing if ".adapter." not in key}
     initialize_missing_weights(model, missing, settings)
 
+    extractor = pretrained.load_feature_extractor(name, config)
     tokenizer = None
     token_to_id = {}
     # A new adapter changes what the head receives, so the old head is of no use.
@@ -68,13 +70,14 @@ def load_checkpoint(settings: ModelSettings) -> Checkpoint:
         tokenizer = pretrained.load_tokenizer(name)
         mms_adapters.select_language(model, tokenizer, settings.target_lang)
         token_to_id = _read_head_tokens(model, tokenizer, settings)
+    if tokenizer is not None and token_to_id:
+        move_blank_to_pad(model, tokenizer, extractor)
 
     encoder = parts_of(model).base
     if getattr(encoder, "adapter", None):
         encoder.adapter.layerdrop = 0  # skipping a strided layer would change the frame rate
     freeze(model, settings)
     install_forward(model, frame_head)
-    extractor = pretrained.load_feature_extractor(name, config)
     # The model is trained with a mask, so whoever loads it should pass one too.
     extractor.return_attention_mask = True
     return Checkpoint(model=model, head_rows=token_to_id, feature_extractor=extractor, tokenizer=tokenizer)

@@ -34,6 +34,9 @@ class ShardStats:
     seconds: float = 0.0
     clamped: int = 0
     tracks: dict[str, str] = field(default_factory=dict)  # the audio track of each file that has several
+    origins: list[tuple[str, int, int | None]] = field(
+        default_factory=list
+    )  # a file, line and rate for each clip
     rejections: list[Rejection] = field(default_factory=list)
 
 
@@ -103,6 +106,7 @@ def _write_shard(job: Job) -> ShardStats:
             prints.append(sound_prints.describe(result.samples, pcm, result.segment.text))
             row = _to_row(result, result.flac or audio.encode_flac(pcm), job.corpus)
             rows.append(row)
+            stats.origins.append((result.segment.origin.file, result.segment.origin.line, result.source_rate))
             stats.clips += 1
             stats.seconds += row["seconds"]
             if result.clamped:

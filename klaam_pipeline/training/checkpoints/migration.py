@@ -103,6 +103,7 @@ _VERSION_2_CLASSIFIER_DEFAULTS: dict[str, Any] = {"learning_rate": 5e-5}
 _ADDED_IN_VERSION_3: dict[str, Any] = {
     "auto_dev": False,
     "join_share": 0.0,
+    "interleave_shards": False,
     "weight_by_speakers": False,
     "adapter_steps": 0,
     "encoder_learning_rate": None,

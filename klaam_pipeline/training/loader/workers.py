@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 
+from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.data.streaming.blocks import BlockStore
 from klaam_pipeline.data.streaming.corpus import FETCH_THREADS
 from klaam_pipeline.errors import InputError
@@ -133,6 +134,7 @@ def _serve(stores: Stores, receiver: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "nice"):  # Windows has none
         os.nice(_NICENESS)
+    hub_errors.lose_patience()  # or else a batch would wait for this process first, and then for the Hub
     parent = os.getppid()
     jobs: Jobs = deque()
     threads: list[threading.Thread] = []

@@ -13,6 +13,7 @@ import torch
 from accelerate import Accelerator
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.training.runtime import terminal_relay
 
 _UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ  # as the ranks of `accelerate launch` are too
@@ -65,6 +66,7 @@ class StopRequest:
 
     def _handle_sigterm(self, *_: object) -> None:
         self._signalled = True
+        hub_errors.stop_waiting()
 
     def _handle_ctrl_c(self, *_: object) -> None:
         if _UNDER_TORCHRUN:  # it passes the first Ctrl-C on as SIGINT, and the second as SIGTERM
@@ -75,7 +77,7 @@ class StopRequest:
             with suppress(OSError):
                 os.write(_STDERR, _NOTICE)  # logging could be inside a write of its own
         self._interrupted = True
-        self._signalled = True
+        self._handle_sigterm()
 
 
 def _discard_unread_output() -> None:

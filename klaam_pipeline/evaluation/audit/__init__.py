@@ -1,0 +1,1 @@
+"""Finding the clips of a corpus that a person should check."""
