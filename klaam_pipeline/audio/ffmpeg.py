@@ -167,7 +167,9 @@ def _decode_track(container: av.container.InputContainer, track: av.AudioStream)
     # An MP3 has a start delay only where it has a length header; otherwise its duration is a guess.
     has_length = container.format.name == "mp3" and track.start_time
     promised_seconds = (container.duration or 0) / av.time_base
-    if has_length and seconds < promised_seconds - 0.25:
+    # Where more follows than the header says, as in joined files, FFmpeg guesses from the size instead.
+    seconds_by_size = 8 * container.size / (track.bit_rate or math.inf)
+    if has_length and max(seconds, seconds_by_size) < promised_seconds - 0.25:
         raise AudioError(CUT_SHORT)
 
 

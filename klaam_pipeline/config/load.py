@@ -57,7 +57,12 @@ _FOLDER = Path(__file__).parents[1] / "recipes"
 
 def load_recipe(file: str | os.PathLike[str] | None, flags: Sequence[str] = ()) -> Recipe:
     """Return the recipe in `file`, overridden by command-line flags."""
-    if not file and flags and flags[0].lower().endswith((".json", ".yaml", ".yml")):
+    if (
+        not file
+        and flags
+        and not flags[0].startswith("--")
+        and flags[0].lower().endswith((".json", ".yaml", ".yml"))
+    ):
         file, *flags = flags  # as Hugging Face scripts take a file of arguments
     base = _read_recipe(find_recipe(file)) if file else {}
     return _merge(base, read_flags(flags))

@@ -137,7 +137,8 @@ class Corrections:
                 cells["text"][row] = correction.text
                 cells[BEFORE_COLUMN][row] = (text or "") if before is None else before
                 if "references" in clips.column_names:  # other annotators' text stays
-                    cells["references"][row] = [correction.text, *clips["references"][row].as_py()[1:]]
+                    references = clips["references"][row].as_py() or []
+                    cells["references"][row] = [correction.text, *references[1:]]
         for name, values in cells.items():
             clips = with_cells(clips, name, values)
         return clips.append_column(DROPPED_COLUMN, pa.array(is_dropped))

@@ -92,9 +92,10 @@ def detect_labelled_format(source: Source) -> tuple[Source, str]:
                 return labelled, labelled_format
     if format is None:
         raise _no_transcripts_error(source)
-    # Shards fit their format whatever their columns are.
+    # Shards and manifests fit their format whatever their columns are.
     find_labels = getattr(FORMATS[format], "label_column", None)
-    if find_labels and not source.options.label_column and (label_column := find_labels(source)):
+    is_named = source.options.label_column or source.options.text_column
+    if find_labels and not is_named and (label_column := find_labels(source)):
         return source.with_options(replace(source.options, label_column=label_column)), format
     return source, format
 

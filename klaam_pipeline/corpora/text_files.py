@@ -35,8 +35,8 @@ def without_direction_marks(text: str) -> str:
 
 
 def id_key(id: str) -> str:
-    """Return the form in which ids are paired. One that is made from a Mac's file name is in NFD."""
-    return composed(without_direction_marks(id))
+    """Return the form in which ids are paired. One that is a file's name may have spaces, or be in NFD."""
+    return "_".join(composed(without_direction_marks(id)).split())
 
 
 def read_text_records(source: Source, kind: str) -> Iterator[tuple[Origin, Record]]:

@@ -153,7 +153,7 @@ def _json_rows(transcript: Transcript, audio: Path) -> list[dict[str, Any]]:
 
 def _recording_row(transcript: Transcript, audio: Path) -> dict[str, Any]:
     return {
-        "id": _recording_id(audio),
+        "id": audio.stem,
         "audio": _absolute_path(audio),
         "seconds": transcript.seconds,
         "text": transcript.text,

@@ -271,7 +271,8 @@ def _sample(
 
 def _require_text_or_labels(segments: list[Segment], options: CorpusOptions, where: str) -> None:
     column = options.label_column
-    if not (options.metadata_file or any(row.references or column in row.metadata for row in segments)):
+    has_targets = any(row.references or column in row.metadata for row in segments)
+    if column and not (has_targets or options.metadata_file):
         found = ", ".join(segments[0].metadata) or "none"
         raise InputError(
             f"{where}: has no text and no column {column}; give --label_column one of its columns: {found}"

@@ -13,7 +13,7 @@ from klaam_pipeline.corpora.named.adi5 import DIALECT_BY_NUMBER
 from klaam_pipeline.corpora.parsing.clip_names import span_in_name
 from klaam_pipeline.corpora.parsing.columns import Record, match_columns
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.text_files import find_column, id_key
+from klaam_pipeline.corpora.text_files import find_column, id_key, without_direction_marks
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_numbered_lines
 from klaam_pipeline.scoring import transcripts
@@ -85,7 +85,7 @@ def _named_rows(source: Source) -> Iterator[tuple[int, Record | list[str]]]:
 def _bare_rows(source: Source) -> Iterator[tuple[int, Record | list[str]]]:
     """Yield the cells of each line, divided by whatever follows its id."""
     for number, line in enumerate(source.read_lines(source.path), start=1):
-        line = id_key(line)
+        line = without_direction_marks(line)
         separator = next((candidate for candidate in "\t,;" if candidate in line), None)
         cells = [cell.strip(' "') for cell in line.split(separator)]
         if any(cells):
@@ -93,7 +93,7 @@ def _bare_rows(source: Source) -> Iterator[tuple[int, Record | list[str]]]:
 
 
 def _from_cells(cells: list[str], class_names: Sequence[str]) -> Line:
-    id, *values = cells
+    id, values = id_key(cells[0]), cells[1:]
     if not values:
         raise RowError("has no label; write an id, and then a label or a score for each class")
     if len(values) == 1 or not all(map(_is_number, values)):

@@ -180,7 +180,7 @@ def test_corpus_options_apply_to_dataset_name_and_are_saved(tmp_path):
 
 def test_no_corpus_option_has_the_name_of_another_key():
     shared = {field.name for field in fields(CorpusOptions)} & {*RECIPE_TYPES, *DECLARED_TYPES}
-    assert shared == {"label_column", "max_hours"}  # the recipe's is the default of each corpus's
+    assert shared == {"corrections", "label_column", "max_hours"}  # the recipe's is each corpus's default
 
 
 def test_make_recipe_gives_what_flags_give(tmp_path):
@@ -233,7 +233,7 @@ def test_a_train_list_and_dataset_name_replace_each_other():
         (None, {"noise_prob": 7}, "keyword argument: noise_prob is 7; give a number from 0 to 1"),
         (None, {"max_steps": True}, "max_steps is true; give a whole number"),
         (None, {"learning_rate": None}, "learning_rate is empty"),
-        (None, {"lr_scheduler_kwargs": {"rate": object()}}, "give a mapping of JSON values"),
+        (None, {"lr_scheduler_kwargs": {"rate": object()}}, "a mapping of JSON values"),
         (None, {"eval": [object()]}, "path is <object"),
         ({"epochs": 3}, {}, "recipe: epochs is not a setting; did you mean 'num_train_epochs'"),
         (["a.yaml"], {}, "the recipe is a list"),

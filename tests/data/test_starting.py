@@ -20,7 +20,7 @@ def start(tmp_path, monkeypatch):
     """Load a corpus, and return its training texts and how often its transcripts were read."""
     reads = []
     read = corpus.read
-    monkeypatch.setattr(corpus, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    monkeypatch.setattr(corpus, "read", lambda *args, **keys: reads.append(1) or read(*args, **keys))
 
     def load(location, *flags):
         reads.clear()

@@ -89,7 +89,11 @@ def test_max_hours_downloads_only_enough_shards(layout, hub, tmp_path):
     publish(hub, write_shards(tmp_path / "shards", layout, CLIPS))
     clips = prepare(tmp_path, max_hours=12 / 3600, output_dir=tmp_path / "out")["train"]
     assert 12 <= sum(clips["seconds"][:]) < 14
-    assert len(set(audio_downloads(hub))) == 2
+    if layout.startswith("parquet"):
+        assert len({int(id[-3:]) // 8 for id in clips["id"][:]}) >= 3  # shards
+        assert len(list(tmp_path.rglob("*.group*.parquet"))) <= 4
+    else:
+        assert len(set(audio_downloads(hub))) == 2
     assert not prepared_folder.read_rejections(tmp_path / "out")
     assert set(clips["id"][:]) < set(prepare(tmp_path, max_hours=20 / 3600)["train"]["id"][:])
 
@@ -125,7 +129,7 @@ def test_a_small_disk_is_refused_before_any_work(hub, repo, tiny_model, monkeypa
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000))
         with pytest.raises(InputError, match=r"0\.5 MiB free, and downloading them/clips needs 1\.\d MiB"):
             prepare(tmp_path)
-        assert not audio_downloads(hub)
+        assert hub.bytes_sent <= 2**16  # one footer
         with pytest.raises(InputError, match=r"preparing about .* needs"):
             build_dataset(tmp_path / "shards", tmp_path / "out")
         assert not list(tmp_path.rglob("*.arrow"))

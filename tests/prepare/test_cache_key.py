@@ -66,8 +66,8 @@ def key(segment=SEGMENT, rejections=(REJECTION,), bounds=(0.3, 20), aligning=Non
 
 def test_cache_key_of_a_known_input():
     # If this fails, every user's corpora will be cut again. That is right only with a new CACHE_KEY_VERSION.
-    assert cache_key.CACHE_KEY_VERSION == 2
-    assert key() == "c77ca6f38dc30b696d0467166ac57c7448345125ddb179733408bdd1e178ccda"
+    assert cache_key.CACHE_KEY_VERSION == 3
+    assert key() == "7e26207a5d5af5ca117ff29c9ccd27622bfcc95398b281a159e5d5029bbbacd4"
 
 
 def test_cache_key_changes_with_its_version(monkeypatch):

@@ -226,7 +226,7 @@ def test_a_dataset_dict_keeps_its_splits(clips, build, tmp_path, caplog, from_di
         (Dataset.from_dict({"audio": ["a.wav"], "text": ["a"]}).to_iterable_dataset(), "without streaming"),
         (Dataset.from_dict({"audio": ["a.wav"], "line": ["a"]}), "the dataset: has no text column among"),
         (Dataset.from_dict({"text": ["a"]}), "the dataset: has no audio column among text"),
-        (Dataset.from_dict({"audio": [[0.0]], "text": ["a"]}), "its audio column holds list"),
+        (Dataset.from_dict({"audio": [[0.0]], "text": ["a"]}), "no column gives their rate"),
         (Dataset.from_dict({"audio": [], "text": []}), "has no rows"),
         (DatasetDict(train=Dataset.from_dict({}), other=Dataset.from_dict({"text": ["a"]})), "has no rows"),
         (DatasetDict(), "has no rows"),

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.bucketing import describe_batches
 from benchmarks.common.corpora import draw_lengths
+from benchmarks.streaming.evenness import in_blocks
 from klaam_pipeline.sampling.schedule import Batching
 from klaam_pipeline.sampling.streamed import StreamedSchedule
 from klaam_pipeline.sampling.windows import BlockedCorpus, Clips
@@ -100,3 +102,37 @@ def test_every_pass_has_other_windows_and_none_is_overfull():
     first, second = ([window.places for window in corpus.windows(0, number)] for number in (0, 1))
     assert not {frozenset(window) for window in first} & {frozenset(window) for window in second}
     assert all(corpus.costs[window].sum() <= 1 for window in first)
+
+
+def large_shards(lengths, shards, window_shards):
+    """Return shards that each hold equally many seconds, as tars of one size do."""
+    edges = np.unique(lengths.cumsum() // (lengths.sum() * 1.0001 / shards), return_index=True)[1]
+    seconds = np.add.reduceat(lengths, edges)
+    corpus = in_blocks(lengths, edges)
+    return replace(corpus, costs=seconds / seconds.max() / window_shards)
+
+
+def test_large_tars_that_are_sorted_by_length_drift_by_under_a_tenth():
+    lengths = np.sort(draw_lengths(100_000))
+    corpus = large_shards(lengths, 137, 5)
+    for own, is_even in ((corpus, True), (replace(corpus, block_clips=None), False)):
+        batches = [lengths[batch.rows] for batch in StreamedSchedule([own], None, Batching(200), epochs=1)]
+        assert (describe_batches(batches)["drift"] < 0.1) == is_even
+
+
+@settings(max_examples=25)
+@given(
+    size=st.integers(50, 900),
+    shards=st.integers(2, 40),
+    window_shards=st.integers(1, 6),
+    stop=st.integers(0, 59),
+)
+def test_interleaved_shards_give_each_clip_once_fit_the_cache_and_resume(size, shards, window_shards, stop):
+    corpus = large_shards(np.sort(draw_lengths(size)), shards, window_shards)
+    batches = list(StreamedSchedule([corpus], None, Batching(40), epochs=1))
+    assert sorted(np.concatenate([batch.rows for batch in batches])) == list(range(size))
+    assert max(corpus.costs[batch.wanted[0]].sum() for batch in batches) <= 3.6
+    schedule = StreamedSchedule([corpus], None, Batching(40), max_steps=60)
+    whole = list(schedule)
+    bookmark = whole[stop].bookmark
+    assert contents(schedule.batches(bookmark.number, bookmark)) == contents(whole[bookmark.number :])

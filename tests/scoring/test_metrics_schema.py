@@ -73,7 +73,10 @@ def test_metrics_schema_declares_exactly_the_keys_of_score_and_evaluate(scored, 
     del evaluated["by_recording"]
     assert list(schema_errors(evaluated, Metrics)) == []
     of_trained_clips = {"trained_clips_left_out", "trained_clips_scored"}  # this run recorded none
-    assert scored.keys() | evaluated.keys() | of_trained_clips == get_type_hints(Metrics).keys()
+    of_corrections = {"corrected_rows", "dropped_rows"}
+    assert (
+        scored.keys() | evaluated.keys() | of_trained_clips | of_corrections == get_type_hints(Metrics).keys()
+    )
 
 
 def test_metrics_schema_describes_a_comparison_and_a_group_without_words(scored):

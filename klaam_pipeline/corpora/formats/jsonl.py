@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, read_records
+from klaam_pipeline.config.options import USUAL_LABEL_COLUMNS
+from klaam_pipeline.corpora.parsing.columns import has_audio_and_text, match_columns, read_records
 from klaam_pipeline.corpora.parsing.json_lines import is_list, read_objects
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
@@ -28,6 +29,14 @@ def read(source: Source) -> Iterator[Row]:
     for file in find(source):
         locate = cache(partial(_locate, source, file))
         yield from read_records(source, file, read_objects(source, file), locate)
+
+
+def label_column(source: Source) -> str | None:
+    """Return the key of classes, if the first rows have no text."""
+    keys = tuple(dict.fromkeys(_KEY.findall(" ".join(source.peek_lines(find(source)[0])))))
+    if "text" in match_columns(keys, source.options):
+        return None
+    return next((name for name in USUAL_LABEL_COLUMNS if name in keys), None)
 
 
 def _is_manifest(source: Source, file: Path) -> bool:

@@ -29,6 +29,7 @@ from klaam_pipeline.corpora.parsing.columns import (
 )
 from klaam_pipeline.corpora.parsing.cut_audio import Measured, are_whole_recordings
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.storage.fingerprints import checksum_bytes
 from klaam_pipeline.text.buckwalter import has_arabic_letters
 
 STRING_TYPES = (pa.string(), pa.large_string())
@@ -79,8 +80,8 @@ class ArrowLayout:
             for row, cell in rows:
                 span = span_of(next(self.utterances_in(row)), self.options)
                 if span and (content := cell.as_file()):
-                    enough = 2 * span[1] + 1
-                    yield Measured(*span, audio.count_seconds(io.BytesIO(content), enough=enough))
+                    seconds = audio.count_seconds(io.BytesIO(content), enough=span[1] + 2)
+                    yield Measured(*span, seconds, checksum_bytes(content))
 
         return are_whole_recordings(measured())
 

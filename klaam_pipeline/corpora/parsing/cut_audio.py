@@ -24,6 +24,7 @@ class Measured(NamedTuple):
     start: float
     end: float
     seconds: float
+    checksum: int = 0  # of the audio
 
     @property
     def holds_span(self) -> bool:
@@ -37,10 +38,12 @@ class Measured(NamedTuple):
 def are_whole_recordings(rows: Iterable[Measured]) -> bool:
     """Tell whether the audio that is stored in these rows is longer than their spans, and holds them."""
     votes = 0
+    first_starts: dict[int, float] = {}
     for row in islice(rows, MEASURED_ROWS):
+        is_repeated = first_starts.setdefault(row.checksum, row.start) != row.start
         if not row.holds_span:
             votes -= 1
-        elif not row.is_as_long_as_span:
+        elif is_repeated or row.seconds > row.end - row.start + 2 * _MARGIN_SECONDS:
             votes += 1
     return votes > 0
 

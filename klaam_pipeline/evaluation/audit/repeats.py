@@ -43,7 +43,7 @@ def find_held_out_in_train(findings: Findings) -> None:
 def find_duplicates(findings: Findings) -> None:
     """Find each later copy of a clip, among the training clips and among the others."""
     for side in ("split = 'train'", "split != 'train'"):
-        by_samples = findings.query(f"{_HEARD} AND {side} ORDER BY samples_hash, number")
+        by_samples = findings.query(f"{_HEARD} AND {side} ORDER BY samples_hash, file, line, number")
         for _, equal in groupby(by_samples, lambda clip: clip["samples_hash"]):
             first, *copies = equal
             for clip in copies:
@@ -52,7 +52,7 @@ def find_duplicates(findings: Findings) -> None:
         by_time = findings.query(f"{_HEARD} AND {side} ORDER BY corpus, recording, speaker, start")
         for pairs in (_alike_in_text_and_peaks(by_text), _overlapping_in_time(by_time)):
             for pair in pairs:
-                first, later = sorted(pair, key=lambda clip: clip["number"])
+                first, later = sorted(pair, key=lambda clip: (clip["file"] or "", clip["line"] or 0))
                 if first["samples_hash"] != later["samples_hash"] and any(
                     _index([first]).find_all(_prints([later]))
                 ):

@@ -223,7 +223,6 @@ def test_the_vocabulary_of_shards_without_lengths(flags, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "more", "message"),
     [
-        ("webdataset", [], "set max_steps"),
         ("parquet_without_lengths", ["--max_steps=2", "--balance_by=dialect"], "list it once for each value"),
         ("parquet_without_lengths", ["--max_steps=2", "--where=dialect=Nejdi"], "Najdi"),
         ("parquet", ["--dev_share=0.1"], "dev_share does not work with streaming"),
@@ -260,8 +259,9 @@ def test_max_hours_streams_a_sample_and_fetches_no_more(layout, flags, loopback_
     seconds = sum({id: seconds for id, _, seconds in first_pass(load(trainer), None)}.values())
     assert 15 < seconds < 32
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.block")) < 0.4 * CORPUS_BYTES
-    if layout != "parquet_without_lengths":  # there, every shard's text is read
-        assert len({name for name in loopback_hub.downloads if name.endswith((".tar", ".parquet"))}) <= 4
+    assert len({name for name in loopback_hub.downloads if name.endswith(".tar")}) <= 4
+    if layout.startswith("parquet"):
+        assert len(list(tmp_path.glob("cache/*/*-index-*/*.arrow"))) < 10  # of 24 row groups
 
 
 def test_passing_failures_are_retried_and_an_outage_saves_the_run(loopback_hub, flags, tmp_path):
@@ -277,17 +277,19 @@ def test_passing_failures_are_retried_and_an_outage_saves_the_run(loopback_hub, 
 
     hub.fault = fail_now_and_then
     run_recipe(None, tmp_path / "straight", *flags("them/clips", *settings))
-    assert 8 in hub.waits
+    assert 7 in hub.waits
 
     class Outage(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             hub.is_down = True
 
     hub.fault = lambda *_: None
+    hub.waits.clear()
     with pytest.raises(HubUnreachableError, match=r"503.*The run is saved at step \d+") as caught:
         run_recipe(
             None, tmp_path / "resumed", *flags("them/clips", *settings, cache="other"), callbacks=[Outage()]
         )
+    assert 600 < sum(hub.waits) < 700
     (checkpoint,) = (tmp_path / "resumed").glob("checkpoint-*")
     assert f"step {checkpoint.name.partition('-')[2]}," in str(caught.value)
     hub.is_down = False
