@@ -22,7 +22,8 @@ _SEAM_FRAMES = 3  # that should be blank on each side of a seam
 _MARGIN_SECONDS = 1.0  # of a long pause, kept with the speech on each side
 _MIN_GAP_SECONDS = 1.0  # the shortest rest of a pause that is decoded apart
 _PAUSE = np.empty(0, np.float32)  # stands between a recording's blocks where it is cut
-_BLOCKS_AHEAD = 48  # half are pauses, so this is 2 to 8 minutes of audio
+_BLOCK_SAMPLES = 5 * SAMPLE_RATE
+_BLOCKS_AHEAD = 48  # up to half are pauses, so this is at most 4 minutes of audio
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +139,10 @@ def _mark_pauses(blocks: Iterable[Samples], window_seconds: float) -> Iterator[S
     for stretch in speech.find_speech(blocks):
         cuts = _choose_cuts(stretch, window_seconds)
         for start, end in pairwise([0.0, *cuts, stretch.seconds]):
-            yield stretch.cut(start, end)
+            samples = stretch.cut(start, end)  # music has no pause, and would be read ahead by the hour
+            yield from (
+                samples[first : first + _BLOCK_SAMPLES] for first in range(0, len(samples), _BLOCK_SAMPLES)
+            )
             follows_speech = bool(stretch.runs) and not stretch.ends_in_speech
             if end < stretch.seconds or (
                 follows_speech and stretch.seconds - stretch.runs[-1].end < _MARGIN_SECONDS

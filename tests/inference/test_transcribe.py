@@ -35,6 +35,12 @@ def test_an_hour_has_each_word_once_at_its_time_in_bounded_memory(recognizer, tm
     assert share_inside(hour.words, spans) == 1
 
 
+def test_audio_without_pauses_is_read_ahead_in_short_blocks():
+    blocks = list(chunking._mark_pauses([making.tone(60)], window_seconds=20))
+    assert sum(map(len, blocks)) == 60 * 16_000
+    assert max(map(len, blocks)) <= 5 * 16_000
+
+
 @pytest.mark.parametrize("window_seconds", [4, 5.3, 120])
 def test_words_across_window_seams_come_once_with_times_and_confidence(speller, window_seconds):
     samples, spans = programme(150)

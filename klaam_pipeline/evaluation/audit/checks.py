@@ -11,12 +11,14 @@ from klaam_pipeline.text.garbled import has_lost_word, is_mojibake
 Finding = tuple[Problem, float, str]  # with its amount and its detail
 
 _MIN_CLIPPED_SHARE = 0.002  # of the samples
-_FULL_SCALE = 0.85  # resampling and lossy coding ripple a flat top by about this much
+_FULL_SCALE = 0.85
+_RIPPLE = 0.15  # of a flat top, after resampling or lossy coding
+_MIN_HEAP = 1.2
 _FRAME = np.hanning(512).astype(np.float32)
 _MAX_FRAMES = 64  # of a clip, evenly spread, for its spectrum
 _BELOW_CUT = (2_400, 3_400)  # Hz
 _ABOVE_CUT = (4_600, 7_000)
-_MIN_CLIFF_DB = 35.0
+_MIN_CLIFF_DB = 38.0
 _TELEPHONE_RATE = 8_000
 # Letters a second, without spaces or diacritics. Arabic speech has about 6 to 12.
 _MAX_RATE = 22.0
@@ -67,10 +69,14 @@ def _clipped_share(samples: Samples) -> float:
     peak = float(magnitudes.max())
     is_at_peak = magnitudes >= peak * 0.9995
     flat = np.count_nonzero(is_at_peak[2:] & is_at_peak[1:-1] & is_at_peak[:-2])
+    if peak < _FULL_SCALE:
+        return int(flat) / len(samples)
     # Louder samples of speech are ever rarer, so more of them at the top than just below it means a ceiling.
-    loudest = np.count_nonzero(magnitudes >= _FULL_SCALE * peak) if peak >= _FULL_SCALE else 0
-    below = np.count_nonzero(magnitudes >= (2 * _FULL_SCALE - 1) * peak) - loudest if loudest else 0
-    return int(max(flat, loudest if loudest > below else 0)) / len(samples)
+    ceiling = np.quantile(magnitudes, 1 - _MIN_CLIPPED_SHARE)  # ripples rise above it
+    loudest = np.count_nonzero(magnitudes >= (1 - _RIPPLE) * ceiling)
+    below = np.count_nonzero(magnitudes >= (1 - 2 * _RIPPLE) * ceiling) - loudest
+    is_heaped = ceiling >= _FULL_SCALE - _RIPPLE and loudest > _MIN_HEAP * below
+    return int(max(flat, loudest if is_heaped else 0)) / len(samples)
 
 
 def _cliff_db(samples: Samples) -> float:
