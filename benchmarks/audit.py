@@ -1,10 +1,17 @@
-"""How many planted errors `audit` ranks among the worst tenth of a corpus."""
+"""How many planted errors `audit` ranks among the worst tenth of a corpus, and its speed without a model."""
 
 import argparse
+import csv
 import json
 import random
+import resource
+import subprocess
+import sys
+import time
+from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 KINDS = ("swapped", "missing", "added", "shifted")
 PLANTED_SHARE = 0.05
@@ -81,6 +88,42 @@ def plant(arguments: argparse.Namespace) -> None:
     print(f"Planted errors in {len(planted)} of {len(train)} training clips")
 
 
+def count(arguments: argparse.Namespace) -> None:
+    """Count the planted errors among the first rows of an audit of the training split."""
+    planted = json.loads((arguments.folder / "planted.json").read_bytes())
+    clips = len((arguments.folder / "corpus/train.jsonl").read_text().splitlines())
+    with arguments.table.open(encoding="utf-8-sig", newline="") as table:
+        listed = [row["id"] for row in csv.DictReader(table) if row["split"] == "train"]
+    for name, ids in {"the worst tenth": listed[: clips // 10], "the whole table": listed}.items():
+        found = Counter(planted[id] for id in ids if id in planted)
+        by_kind = ", ".join(f"{kind} {found[kind]}/{Counter(planted.values())[kind]}" for kind in KINDS)
+        print(f"In {name}, {len(ids)} of {clips} clips: {found.total()} of {len(planted)} ({by_kind})")
+
+
+def speed(arguments: argparse.Namespace) -> None:
+    """Time the whole command without a model. Pin it to one core, as with taskset."""
+    hours = (
+        sum(json.loads((arguments.prepared / "klaam_dataset.json").read_bytes())["seconds"].values()) / 3600
+    )
+    with TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        command = [
+            sys.executable,
+            "-m",
+            "klaam_pipeline",
+            "audit",
+            arguments.prepared,
+            "--output_dir",
+            folder,
+        ]
+        subprocess.run(command, check=True, capture_output=True)
+        seconds = time.perf_counter() - began
+    peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+    print(
+        f"{hours:.1f} h in {seconds:.1f} s: {3600 * hours / seconds:,.0f} times real time, in {peak_mib:.0f} MiB"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
@@ -91,6 +134,13 @@ def main() -> None:
     planting.add_argument("--dev_clips", type=int, default=25, help="of each reader")
     planting.add_argument("--seed", type=int, default=0)
     planting.set_defaults(run=plant)
+    counting = commands.add_parser("count", help=count.__doc__)
+    counting.add_argument("folder", type=Path, help="the folder that plant wrote")
+    counting.add_argument("table", type=Path, help="the audit.csv of its corpus")
+    counting.set_defaults(run=count)
+    timing = commands.add_parser("speed", help=speed.__doc__)
+    timing.add_argument("prepared", type=Path, help="a prepared folder")
+    timing.set_defaults(run=speed)
     arguments = parser.parse_args()
     arguments.run(arguments)
 
