@@ -120,7 +120,8 @@ def speed(arguments: argparse.Namespace) -> None:
         seconds = time.perf_counter() - began
     peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
     print(
-        f"{hours:.1f} h in {seconds:.1f} s: {3600 * hours / seconds:,.0f} times real time, in {peak_mib:.0f} MiB"
+        f"{hours:.1f} h in {seconds:.1f} s: {3600 * hours / seconds:,.0f} times real time, "
+        f"in {peak_mib:.0f} MiB"
     )
 
 

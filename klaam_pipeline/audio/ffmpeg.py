@@ -168,7 +168,7 @@ def _decode_track(container: av.container.InputContainer, track: av.AudioStream)
     has_length = container.format.name == "mp3" and track.start_time
     promised_seconds = (container.duration or 0) / av.time_base
     # Where more follows than the header says, as in joined files, FFmpeg guesses from the size instead.
-    seconds_by_size = 8 * container.size / (track.bit_rate or math.inf)
+    seconds_by_size = 8 * (container.size or 0) / (track.bit_rate or math.inf)
     if has_length and max(seconds, seconds_by_size) < promised_seconds - 0.25:
         raise AudioError(CUT_SHORT)
 

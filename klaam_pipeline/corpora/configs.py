@@ -1,5 +1,6 @@
 """Choose one of a corpus's configs by the names of its folders, so that languages are never mixed."""
 
+import logging
 import re
 from collections.abc import Iterable
 
@@ -7,8 +8,13 @@ from klaam_pipeline.audio.ffmpeg import ARABIC_LANGUAGE
 from klaam_pipeline.corpora.splits import canonical_split, is_other_split
 from klaam_pipeline.errors import InputError
 
-_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}([-_][a-zA-Z0-9]{2,8}){0,2}|[Aa]rabic|[Ee]nglish")
-_SURELY_LANGUAGE = re.compile(r"(ar|en|[Aa]rabic|[Ee]nglish)([-_]\w+)?|[a-z]{3}_[A-Z][a-z]{3}(_\w+)?")
+logger = logging.getLogger(__name__)
+
+_LANGUAGE_NAMES = "(?i:arabic|english|french|german|spanish|turkish|persian|urdu)"
+_LANGUAGE_CODE = re.compile(rf"[a-z]{{2,3}}([-_][a-zA-Z0-9]{{2,8}}){{0,2}}|{_LANGUAGE_NAMES}")
+_SURELY_LANGUAGE = re.compile(
+    rf"(ara?|eng?|fra?|deu?|es|spa|{_LANGUAGE_NAMES})([-_]\w+)?|[a-z]{{3}}_[A-Z][a-z]{{3}}(_\w+)?"
+)
 _STORAGE_FOLDERS = ("data", "parquet-data", "default", "audio", "transcript")
 _MAX_NAMED = 40
 
@@ -45,4 +51,7 @@ def choose_config(
         names = ", ".join(name or "default" for name in arabic_first[:_MAX_NAMED])
         found = f"has no config {wanted}, but" if wanted else "holds several corpora:"
         raise InputError(f"{where}: {found} {names}; name one with --config")
+    if not wanted:
+        others = ", ".join(name for name in configs if name not in chosen)
+        logger.warning("%s: reading %s, and not %.200s; --config names another", where, chosen[0], others)
     return chosen[0]

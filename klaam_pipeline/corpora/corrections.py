@@ -4,7 +4,8 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.corpora import text_files
 from klaam_pipeline.corpora.parsing import csv_rows
 from klaam_pipeline.corpora.parsing.columns import column_key
-from klaam_pipeline.corpora.splits import canonical_split
+from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import BEFORE_COLUMN, DROPPED_COLUMN, Rejection
 from klaam_pipeline.storage.fingerprints import digest_value
-from klaam_pipeline.text.buckwalter import has_arabic_letters
+from klaam_pipeline.text.buckwalter import in_native_script
 from klaam_pipeline.text.garbled import has_lost_letters, is_mojibake
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,12 @@ _NOT_TEXT = re.compile(
 _PLAIN_NUMBER = re.compile(r"[1-9]\d{0,10}|0", re.ASCII)  # it comes back as it was written
 _SPACE_OR_CONTROL = re.compile(r"[\s\x00-\x1f\x7f]+")
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[?!]?|Err:\d+|=.*")
+_REMARK = re.compile(r"[a-z]+\W*|(drop|delete|remove)\b.*|[اإيت]?حذف", re.IGNORECASE)
+_SPLIT_PREFIX = rf"^({'|'.join(SPLITS)})/"  # of an id that recurs in another split
 _MAX_NAMED = 20
+_OUTDATED = "their text has changed since the audit; audit again, or empty their text cell"
+_UNKNOWN = "no clip that was read has their id, split and recording; check the options that read the corpus"
+_AWAITED = "their clips have not been read yet; they are applied if a later tar has their id and their text"
 
 
 def as_cell(text: str) -> str:
@@ -51,6 +57,15 @@ def _from_cell(cell: str) -> str:
     return text[1:] if text.startswith("'") and _NOT_TEXT.fullmatch(text[1:]) else text
 
 
+def _last_name(recording: str) -> str:
+    """Return a recording's name without its folders, which depend on how its corpus was given."""
+    return _comparable(recording.rpartition("/")[2])
+
+
+def _may_be_equal(first: str, second: str) -> bool:
+    return first == second or not (first and second)
+
+
 def _comparable(text: str) -> str:
     return text_files.id_key(_SPACE_OR_CONTROL.sub(" ", text)).lstrip("'")
 
@@ -62,53 +77,92 @@ class Correction:
     line: int
     id: str
     split: str | None  # if the row says
+    recording: str  # its last name; empty if the row does not say
     text_before: str  # as the audit saw it; empty if the row does not say
     text: str | None  # None drops the clip
 
+    @property
+    def has_only_id(self) -> bool:
+        """Whether nothing but its id and its split tells its clip, as in a row that a person has added."""
+        return not (self.recording or self.text_before)
+
+    def may_share_clip(self, other: "Correction") -> bool:
+        """Tell whether two rows with one id may be of the same clip."""
+        if self.has_only_id and not _may_be_equal(self.split or "", other.split or ""):
+            return False
+        return _may_be_equal(self.recording, other.recording)
+
 
 class Corrections:
-    """The corrections in one file. It remembers which of them have found their clips."""
+    """The corrections in one file. It remembers which of them have found their clips.
+
+    Attributes:
+        awaits_clips: Whether some ids are known only once their tars are fetched.
+    """
 
     def __init__(self, file: str | Path) -> None:
         self.file = Path(file).expanduser()
-        self.rows = list(_read(self.file))
+        self.awaits_clips = False
+        self.rows = _in_native_script(self.file, list(_read(self.file)))
+        self._splits: Collection[str] = SPLITS
         self._by_id: dict[str, list[Correction]] = defaultdict(list)  # corpora may share ids
         for row in self.rows:
             same_id = self._by_id[_comparable(row.id)]
-            for other in same_id:
-                may_be_one_clip = other.text_before == row.text_before or "" in (
-                    other.text_before,
-                    row.text_before,
-                )
-                if may_be_one_clip and other.text != row.text:
+            alike = [other for other in same_id if row.may_share_clip(other)]
+            for other in alike:
+                if _may_be_equal(other.text_before, row.text_before) and other.text != row.text:
                     raise InputError(
                         f"{self.file}:{row.line}: {row.id} has another correction on line {other.line}; "
                         "keep one"
                     )
-            if not any(other.text_before == row.text_before for other in same_id):
+            if not any(other.text_before == row.text_before for other in alike):
                 same_id.append(row)
         self.rows = sorted((row for rows in self._by_id.values() for row in rows), key=lambda row: row.line)
         self._applied: set[Correction] = set()
         self._needless: set[Correction] = set()
         self._outdated: set[Correction] = set()
+        self._misplaced: set[Correction] = set()  # their id was met in another split
+        self._clip_of: dict[Correction, tuple[str, str]] = {}
         if not self.rows:
             logger.warning("%s: has no correction; type a text or %s into that column", self.file, DROP)
 
     @property
     def digest(self) -> str:
-        return digest_value(sorted([row.id, row.text_before, row.text or DROP] for row in self.rows))
+        return digest_value(
+            sorted(
+                [row.id, row.split or "", row.recording, row.text_before, row.text or DROP]
+                for row in self.rows
+            )
+        )
 
     @property
     def without_clip(self) -> list[Correction]:
         return [row for row in self.rows if row not in self._applied]
 
-    def gives_text(self, id: str) -> bool:
-        return any(row.text for row in self._by_id.get(_comparable(id), ()))
+    def within(self, *splits: str) -> "Corrections":
+        """Return a view for the clips of some splits. What it applies is remembered here too."""
+        view = copy(self)
+        view._splits = [canonical_split(split) or "train" for split in splits]
+        return view
 
-    def find(self, id: str, text: str, text_before: str | None = None) -> Correction | None:
+    def gives_text(self, id: str) -> bool:
+        return any(row.text for row in self._rows_of(id))
+
+    def find(
+        self, id: str, text: str, text_before: str | None = None, recording: str = ""
+    ) -> Correction | None:
         """Return a clip's correction. `text_before` is its first text, if it has been corrected before."""
         texts = {"", _comparable(text), _comparable(text_before or "")}
-        for row in self._by_id.get(_comparable(id), ()):
+        name = _last_name(recording)
+        for row in self._rows_of(id):
+            # An id that is not made of its recording's name may number a sentence, which many have read.
+            if not (_may_be_equal(row.recording, name) or _last_name(id).startswith(f"{name}_")):
+                continue
+            if row.has_only_id and self._clip_of.setdefault(row, (id, name)) != (id, name):
+                raise InputError(
+                    f"{self.file}:{row.line}: several clips have the id {row.id}; fill in the split, the "
+                    "recording or the text of the one that you mean"
+                )
             if _comparable(row.text_before) in texts or _comparable(row.text or DROP) == _comparable(text):
                 self._applied.add(row)
                 return row
@@ -118,9 +172,7 @@ class Corrections:
     def count_rejected(self, rejections: Collection[Rejection]) -> None:
         """Take note of the drops of rows that became no clip anyway."""
         for rejection in rejections:
-            self._needless.update(
-                row for row in self._by_id.get(_comparable(rejection.id), ()) if not row.text
-            )
+            self._needless.update(row for row in self._rows_of(rejection.id) if not row.text)
 
     def apply(self, clips: pa.Table) -> pa.Table:
         """Return the same rows with their corrected text, and with BEFORE_COLUMN and DROPPED_COLUMN."""
@@ -130,7 +182,9 @@ class Corrections:
         is_dropped = np.zeros(len(clips), bool)
         for row in self._named_rows(clips["id"]):
             text, before = (clips[name][row].as_py() for name in ("text", BEFORE_COLUMN))
-            correction = self.find(clips["id"][row].as_py(), text or "", before)
+            correction = self.find(
+                clips["id"][row].as_py(), text or "", before, clips["recording"][row].as_py()
+            )
             if correction and correction.text is None:
                 is_dropped[row] = True
             elif correction and correction.text != text:
@@ -146,13 +200,13 @@ class Corrections:
     def report(self, splits: Collection[str | None]) -> None:
         """Name the corrections of these splits that no clip has taken."""
         unapplied = [
-            row for row in self.without_clip if row.split in (None, *splits) and row not in self._needless
+            row
+            for row in self.without_clip
+            if (row.split in (None, *splits) or row in self._misplaced) and row not in self._needless
         ]
         problems = {
-            "their text has changed since the audit; audit again, or empty their text cell": [
-                row for row in unapplied if row in self._outdated
-            ],
-            "no clip that was read has their id; check the corpus and the options that read it": [
+            _OUTDATED: [row for row in unapplied if row in self._outdated],
+            _AWAITED if self.awaits_clips else _UNKNOWN: [
                 row for row in unapplied if row not in self._outdated
             ],
         }
@@ -166,10 +220,25 @@ class Corrections:
         dropped = len(self._applied | self._needless) - corrected
         logger.info("%s: %d clip(s) corrected, and %d dropped", self.file, corrected, dropped)
 
+    def _rows_of(self, id: str) -> Iterator[Correction]:
+        """Yield the rows that name a clip. A person who adds one takes the id from the corpus's own files."""
+        prefix = re.match(_SPLIT_PREFIX, id)
+        splits = [prefix[1]] if prefix else self._splits
+        rows = self._by_id.get(_comparable(id), [])
+        if prefix:
+            unprefixed = self._by_id.get(_comparable(id[prefix.end() :]), [])
+            rows = rows + [row for row in unprefixed if row.has_only_id]
+        for row in rows:
+            if not row.has_only_id or row.split in (None, *splits):
+                yield row
+            else:
+                self._misplaced.add(row)
+
     def _named_rows(self, ids: pa.ChunkedArray) -> list[int]:
         """Return the rows that may have a correction, without a loop over all of them."""
 
         def letters_and_digits(names: pa.Array | pa.ChunkedArray) -> Any:
+            names = pc.replace_substring_regex(names, _SPLIT_PREFIX, "")
             return pc.replace_substring_regex(pc.utf8_normalize(names, "NFKD"), r"[^\pL\pN]", "")
 
         known = letters_and_digits(pa.array(list(self._by_id), pa.string()))
@@ -192,7 +261,7 @@ def _read(file: Path) -> Iterator[Correction]:
     layout = csv_rows.find_header(source, source.path, lambda names: {"id", "correction"} <= _keys(names))
     if layout is None:
         source.read_lines(source.path)  # it says why, if the file cannot be read at all
-        raise InputError(f"{file}: has no header with id and correction; give an edited audit.csv")
+        raise InputError(f"{file}: has no header with id and correction; edit audit.csv, opened as UTF-8")
     if sum(column_key(name) == "correction" for name in layout.names) > 1:
         raise InputError(f"{file}: has two columns called correction; keep one")
     for item in csv_rows.records(source, source.path, layout):
@@ -202,6 +271,11 @@ def _read(file: Path) -> Iterator[Correction]:
         cells = {column_key(name): cell for name, cell in record.items()}
         if text_files.without_direction_marks(cells["correction"]):
             yield _to_correction(cells, file, origin.line)
+
+
+def _in_native_script(file: Path, rows: list[Correction]) -> list[Correction]:
+    texts = in_native_script(file, [row.text or "" for row in rows], "auto")
+    return [replace(row, text=text or None) for row, text in zip(rows, texts, strict=True)]
 
 
 def _keys(names: Collection[str]) -> set[str]:
@@ -222,16 +296,17 @@ def _to_correction(cells: Mapping[str, str], file: Path, line: int) -> Correctio
         raise InputError(
             f"{file}:{line}: its correction is the formula or error {text[:40]!r}; type the text"
         )
-    is_note = len(text.split()) == 1 and text.isascii() and not text.isdecimal() and not is_drop
-    if is_note and has_arabic_letters([before]):
+    is_foreign_clip = before.isascii() and any(map(str.isalpha, before))
+    if _REMARK.fullmatch(text) and not (is_drop or is_foreign_clip):
         raise InputError(
-            f"{file}:{line}: its correction is {text[:40]!r}, which is no Arabic text; type what is said, or "
-            f"{DROP}, or leave the cell empty if the text is right"
+            f"{file}:{line}: its correction is {text[:40]!r}, which looks like a remark; type {DROP}, or "
+            "what is said, in Arabic and with a full stop, or leave the cell empty if the text is right"
         )
     return Correction(
         line=line,
         id=id,
         split=canonical_split(cells.get("split", "")),
+        recording=_last_name(_from_cell(cells.get("recording", ""))),
         text_before=before,
         text=None if is_drop else text,
     )

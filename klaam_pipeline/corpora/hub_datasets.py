@@ -207,12 +207,17 @@ def _in_one_config(
     files_by_split: _FilesBySplit, config: str | None, repo_id: str, *, are_alternatives: bool = False
 ) -> _FilesBySplit:
     """Return the files of the folder that `choose_config` takes. Folders of loose audio are classes."""
+
+    def own_config(name: str) -> str:
+        is_converted = are_alternatives and _CONVERTED_FILE.fullmatch(name)
+        return name.partition("/")[0] if is_converted else config_of(name)
+
     names = [name for names in files_by_split.values() for name in names if not is_audio(name)]
-    chosen = choose_config(map(config_of, names), config, repo_id, are_alternatives=are_alternatives)
+    chosen = choose_config(map(own_config, names), config, repo_id, are_alternatives=are_alternatives)
     if chosen is None:
         return files_by_split
     kept = {
-        split: [name for name in own if config_of(name) == chosen] for split, own in files_by_split.items()
+        split: [name for name in own if own_config(name) == chosen] for split, own in files_by_split.items()
     }
     return {split: own for split, own in kept.items() if own}
 

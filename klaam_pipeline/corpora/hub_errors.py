@@ -33,7 +33,8 @@ RETRY_SECONDS = (1, 2, 4, 8, 8)  # as huggingface_hub waits for the requests tha
 MAX_RETRY_AFTER_SECONDS = 3700  # the limit on commits is hourly
 TRAINING_OUTAGE_SECONDS = 660  # a run rides out ten minutes
 _OUTAGE_SECONDS = 30  # no try begins later; one may take 23 s, as the Hub's client retries inside it
-_MAX_RATE_LIMITS = 20  # that one request waits out
+_TRANSFER_SECONDS = 120  # a try that lasted longer was a download under way, and no outage
+_MAX_FRESH_STARTS = 20  # of one request, after a rate limit or a broken download
 _SLEEP_SECONDS = 10  # a longer wait is divided, so that a run can be stopped during it
 _PATIENCE_VARIABLE = "KLAAM_PIPELINE_PATIENCE"
 _MAX_CAUSE_LENGTH = 300  # characters
@@ -51,30 +52,30 @@ def with_retries(call: Callable[[], Result]) -> Result:
     """Return what a call gives. A rate limit is waited out, and an outage is tried for a while."""
     is_patient = _is_patient()
     outage = _Outage()
-    rate_limits = 0
+    fresh_starts = 0
     while True:
+        began = monotonic()
         try:
             return call()
         except Exception as error:  # the client's errors share no base class
             wait = _rate_limit_wait(error)
+            if wait is not None or monotonic() - began > _TRANSFER_SECONDS:
+                outage = _Outage(delay=wait or 0)
+                fresh_starts += 1
             if wait is None:
                 wait = outage.next_wait(error, is_patient=is_patient)
-            else:
-                rate_limits += 1
-            if wait is None or wait > MAX_RETRY_AFTER_SECONDS or rate_limits > _MAX_RATE_LIMITS:
+            if wait is None or wait > MAX_RETRY_AFTER_SECONDS or fresh_starts > _MAX_FRESH_STARTS:
                 raise
             logger.warning("The Hub failed (%s); trying again in %g s", describe(error), wait)
             if not _sleep(wait, is_patient=is_patient):
                 raise
-            if _rate_limit_wait(error) is not None:
-                outage = _Outage()
 
 
 class _Outage:
     """The failed tries of one request."""
 
-    def __init__(self) -> None:
-        self._began = monotonic()
+    def __init__(self, delay: float = 0) -> None:
+        self._began = monotonic() + delay
         self._waits: list[float] = []
 
     def next_wait(self, error: Exception, *, is_patient: bool) -> float | None:

@@ -158,9 +158,10 @@ def open_parquet(
             pq.ParquetFile(remote, metadata=metadata, buffer_size=buffer_size, pre_buffer=False) as opened,
         ):
             if footer and metadata is None:
-                footer.parent.mkdir(parents=True, exist_ok=True)
-                with atomic_write(footer) as draft:
-                    opened.metadata.write_metadata_file(str(draft))
+                with suppress(OSError):  # the cache may be only for reading
+                    footer.parent.mkdir(parents=True, exist_ok=True)
+                    with atomic_write(footer) as draft:
+                        opened.metadata.write_metadata_file(str(draft))
             yield opened, remote
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # of our disk, and not of the shard

@@ -9,6 +9,7 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["dev", "devel", "development", "val", "valid", "validation"], "dev"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+ARABIC_SHEET_NAMES = {"تدريب": "train", "تطوير": "dev", "تحقق": "dev", "اختبار": "test"}
 _ALL_SPLITS_AGAIN = "validated"  # Common Voice's
 _UNFIT_SPLITS = (
     "invalidated",

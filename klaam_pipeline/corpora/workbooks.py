@@ -96,6 +96,8 @@ def _cell_text(cell: Any, written: Any) -> str:
         from openpyxl.utils.escape import unescape
 
         return unescape(value).strip()  # Excel stores a carriage return as _x000D_
+    if isinstance(value, int | float) and cell.number_format.endswith("%"):  # 50% is stored as 0.5
+        return f"{value * 100:.12g}%"
     if isinstance(value, float):
         return f"{value:.15g}"  # as Excel shows it
     if isinstance(value, timedelta):

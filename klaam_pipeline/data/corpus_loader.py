@@ -77,13 +77,14 @@ class CorpusLoader:
         """Return all the clips of an entry's split, without their targets."""
         splits = self.splits_to_load(entry, for_training=for_training)
         location = self._locate(entry)
-        corrections = self.corrections_of(entry)
+        all_corrections = self.corrections_of(entry)
+        corrections = all_corrections and all_corrections.within(*splits)
         self._opened_splits |= {canonical_split(split) or "train" for split in splits}
         if for_training and self.streams(entry):
             options = _corpus_options(entry, self._settings)
             streamed = open_streamed(location, entry, options, splits, self._settings, corrections)
-            if streamed.known_columns is None:  # its ids are not known before its shards are fetched
-                self._opened_splits.discard("train")
+            if all_corrections and streamed.known_columns is None:
+                all_corrections.awaits_clips = True
             return streamed
         if entry.streaming and not for_training:
             logger.warning(

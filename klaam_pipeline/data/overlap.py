@@ -13,12 +13,14 @@ import pyarrow as pa
 from datasets import Dataset
 
 from klaam_pipeline import audio, terminal
+from klaam_pipeline.corpora.corrections import with_cells
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare import sound_prints
 from klaam_pipeline.prepare.prepared_folder import FINGERPRINTS_NAME, decode_clip, is_resaved, read_manifest
 from klaam_pipeline.prepare.sound_index import PLACE_COLUMNS, SoundIndex
 from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, TRAINED_CLIPS_NAME
+from klaam_pipeline.segment import BEFORE_COLUMN
 from klaam_pipeline.storage import outputs
 from klaam_pipeline.storage.cache import InUse, compute_once
 from klaam_pipeline.storage.fingerprints import digest_value, file_state
@@ -132,6 +134,12 @@ def _prints_of(corpus: ClipSet, cache: Path) -> pa.Table:
         prints = prints if corpus.rows is None else prints.take(corpus.rows)
     else:
         prints = _compute_prints(corpus.clips)
+    if (
+        not corpus.is_streamed and BEFORE_COLUMN in corpus.all_columns.column_names
+    ):  # its keys are of the old text
+        rows = np.flatnonzero(corpus.array(BEFORE_COLUMN).is_valid())
+        keys = map(sound_prints.stored_keys, corpus.array("text").take(rows).to_pylist())
+        prints = with_cells(prints, "text_keys", dict(zip(rows.tolist(), keys, strict=True)))
     for name in PLACE_COLUMNS:
         prints = prints.append_column(name, corpus.array(name))
     return prints

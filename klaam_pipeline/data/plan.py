@@ -119,6 +119,9 @@ class Plan:
             if corpus.sampled_clips:
                 basis = f"its figures are estimated from {corpus.sampled_clips:,} clips"
                 lines.append(terminal.printable(f"{corpus.name} lists no lengths, so {basis}"))
+            if corpus.is_streamed:
+                later = "its audio is checked against dev as it loads, and may then give fewer clips"
+                lines.append(terminal.printable(f"{corpus.name} is streamed, so {later}"))
             if corpus.teachers:
                 lines.append(
                     terminal.printable(f"{corpus.name} is model-labelled, by {', '.join(corpus.teachers)}")

@@ -25,12 +25,14 @@ from klaam_pipeline.corpora.formats.parquet import (
     encode_light_columns,
 )
 from klaam_pipeline.corpora.parsing.arrow_columns import scalar_names
+from klaam_pipeline.corpora.parsing.columns import holds_transcripts
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.hub import privacy
 from klaam_pipeline.hub.cards import CARD_NAME, EarlierCard, dataset_card
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.prepare import prepared_folder, unheard
+from klaam_pipeline.segment import BEFORE_COLUMN, DROPPED_COLUMN
 from klaam_pipeline.storage.fingerprints import checksum_file, digest_value
 
 logger = logging.getLogger(__name__)
@@ -162,7 +164,7 @@ class DatasetUpload:
         }
         is_first = shard.name == next(other.name for other in self.shards if other.split == shard.split)
         if shard.split != "train" and is_first and (rows := unheard.rows_of(self._rejections, [shard.split])):
-            settings[UNHEARD_KEY] = privacy.without_paths(rows)
+            settings[UNHEARD_KEY] = privacy.without_paths(list(map(_without_dropped_text, rows)))
         light_tables = []
         with pq.ParquetWriter(file, schema, write_page_index=True) as writer:
             for table in shard.clips.with_format("arrow").iter(ROW_GROUP_CLIPS):
@@ -174,6 +176,15 @@ class DatasetUpload:
             writer.add_key_value_metadata(
                 {PUSHED_KEY: json.dumps(settings), LIGHT_COLUMNS_KEY: light_columns}
             )
+
+
+def _without_dropped_text(row: dict[str, Any]) -> dict[str, Any]:
+    """A clip may have been dropped because it is private, and a score needs only to count it."""
+    if not row.get(DROPPED_COLUMN):
+        return row
+    return {
+        name: cell for name, cell in row.items() if not (holds_transcripts(name) or name == BEFORE_COLUMN)
+    }
 
 
 def _files_by_split(data_files: Any, files: Iterable[str]) -> dict[str, Any]:

@@ -57,6 +57,7 @@ def read_sentences(
         if split not in splits:
             raise corpus.no_such_split(location, split, splits)
         others = [clips.data.table for name, clips in splits.items() if name not in ("train", split)]
+        corrections = corrections and corrections.within(split)
         return _matching_text(splits[split].data.table, where, location, others, corrections)
     if not path.exists():  # it may be a Hub id
         return _read_corpus(location, split, options, where, corrections)
@@ -132,6 +133,7 @@ def _read_corpus(
         logger.warning("%s: rows left out\n%s", location, summary.by_reason(chosen_split.rejections))
     held_out = [name for name in all_splits.splits if name not in ("train", *chosen_split.splits)]
     others = [all_splits.only(name).as_table() for name in held_out]
+    corrections = corrections and corrections.within(*chosen_split.splits)
     return _matching_text(chosen_split.as_table(), where, location, others, corrections)
 
 

@@ -129,6 +129,7 @@ def prepare(
     if num_workers is not None and not 1 <= num_workers <= MAX_WORKERS:
         raise InputError(f"the number of workers is {num_workers}; give 1 or more, up to {MAX_WORKERS:,}")
     scoring_bounds = bounds if same_bounds else corpus.scoring_bounds(bounds)
+    uncut = corpus
     corpus = corpus.split_and_join(bounds, scoring_bounds)
     if aligning and not all(segment.references for segment in corpus.segments):
         raise InputError(f"{corpus.source}: has clips without text to align; leave out align_model")
@@ -136,13 +137,14 @@ def prepare(
     cut_key = cache_key.corpus_key(corpus.source, bounds, [job.file.stem for job in jobs], corpus.rejections)
     corrections = Corrections(corpus.options.corrections) if corpus.options.corrections else None
     fingerprint = cache_key.corrected_key(cut_key, corrections, corpus.set_aside) if corrections else cut_key
-    folder = Path(output_dir or _in_cache(cache_dir, corpus, fingerprint)).expanduser().resolve()
-    if corpus.reader.path.resolve().is_relative_to(folder):
-        raise InputError(f"{folder}: holds the corpus itself; give the clips a folder of their own")
+    folder = _own_folder(corpus, output_dir or cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}")
     workspace = Workspace(folder, fingerprint, overwrite=overwrite)
     jobs = [replace(job, file=workspace.shards / job.file) for job in jobs]
     workers = 1 if aligning else num_workers  # one model, which uses all cores itself
-    earlier = folder if output_dir else _in_cache(cache_dir, corpus, cut_key)
+    earlier = folder
+    if corrections and not output_dir:  # the cache keeps the clips as they were cut, for every later edit
+        as_cut = replace(uncut, options=replace(corpus.options, corrections=None))
+        earlier = prepare(as_cut, bounds, None, cache_dir, num_workers, aligning, same_bounds=same_bounds)
 
     def assemble(draft: Path) -> None:
         if corrections is None:
@@ -166,6 +168,13 @@ def prepare(
             prepared_folder.update_messages(folder, corpus.rejections)
     if corrections:
         correcting.report(folder, corrections)
+    return folder
+
+
+def _own_folder(corpus: Corpus, path: PathLike) -> Path:
+    folder = Path(path).expanduser().resolve()
+    if corpus.reader.path.resolve().is_relative_to(folder):
+        raise InputError(f"{folder}: holds the corpus itself; give the clips a folder of their own")
     return folder
 
 
@@ -199,10 +208,6 @@ def _make_all_jobs(
             corpus.only(split).segments, corpus.name, split_bounds, aligning, corpus.metadata_schema
         )
     return jobs
-
-
-def _in_cache(cache_dir: PathLike | None, corpus: Corpus, fingerprint: str) -> Path:
-    return cache_folder(cache_dir) / f"{corpus.name}-{fingerprint[:16]}"
 
 
 def _cut(folder: Path, source: str, jobs: list[Job], num_workers: int | None) -> None:

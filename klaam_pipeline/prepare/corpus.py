@@ -183,7 +183,8 @@ def read(
         name = source.path.name if source.path.is_dir() else source.path.stem
     if prepared_folder.is_prepared(source.path):
         raise InputError(
-            f"{location}: is already prepared; train on it, or open it with datasets.load_from_disk"
+            f"{location}: is already prepared; train on it, open it with datasets.load_from_disk, or give "
+            "the corpus that it was made from"
         )
     source, format = detect_labelled_format(source)
     options = source.options

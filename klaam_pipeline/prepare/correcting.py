@@ -19,6 +19,7 @@ from klaam_pipeline.prepare.model_pass import ModelPass
 from klaam_pipeline.prepare.prepared_folder import FINGERPRINTS_NAME, ORIGINS_SCHEMA, SAMPLE_ORDER_NAME
 from klaam_pipeline.prepare.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.segment import BEFORE_COLUMN, DROPPED_COLUMN, Origin, Reason, Rejection
+from klaam_pipeline.storage import disk_space
 
 _NOTE = "Corrections: "
 
@@ -35,14 +36,16 @@ def can_build_on(folder: Path, uncorrected_fingerprint: str, corrections: Correc
     for rejection in prepared_folder.read_rejections(folder):
         if rejection.reason == Reason.DROPPED:
             (clip,) = rejection.rows
-            correction = corrections.find(rejection.id, clip["text"], clip.get(BEFORE_COLUMN))
+            correction = corrections.within(rejection.split).find(
+                rejection.id, clip["text"], clip.get(BEFORE_COLUMN), clip["recording"]
+            )
             if correction is None or correction.text:
                 return False
-    for clips in prepared_folder.load(folder).values():
+    for split, clips in prepared_folder.load(folder).items():
         if BEFORE_COLUMN in clips.column_names:
-            table = clips.data.table.select(["id", "text", BEFORE_COLUMN])
+            table = clips.data.table.select(["id", "text", BEFORE_COLUMN, "recording"])
             corrected = table.filter(table[BEFORE_COLUMN].is_valid()).to_pylist()
-            if not all(corrections.find(*row.values()) for row in corrected):
+            if not all(corrections.within(split).find(*row.values()) for row in corrected):
                 return False
     return True
 
@@ -50,8 +53,8 @@ def can_build_on(folder: Path, uncorrected_fingerprint: str, corrections: Correc
 def report(folder: Path, corrections: Corrections) -> None:
     """Name the corrections that a corrected folder does not hold."""
     splits = prepared_folder.load(folder)
-    for clips in splits.values():
-        corrections.apply(clips.data.table.drop_columns("audio"))
+    for split, clips in splits.items():
+        corrections.within(split).apply(clips.data.table.drop_columns("audio"))
     corrections.count_rejected(prepared_folder.read_rejections(folder))
     corrections.report(list(splits))
 
@@ -71,6 +74,8 @@ def write_corrected(
 ) -> None:
     """Fill `draft` with the clips of prepared folders. A second one has rows that the first rejected."""
     manifests = list(map(prepared_folder.read_manifest, sources))
+    size = sum(file.stat().st_size for source in sources for file in source.glob("*/data-*.arrow"))
+    disk_space.require(draft, size, "writing the corrected clips", "give the corrections to train instead")
     writer = _SplitWriter(corrections, aligning)
     clips = {}
     seconds = {}
@@ -125,7 +130,7 @@ class _SplitWriter:
         for folder in folders:
             own_origins = prepared_folder.read_origins(folder)
             for shard in prepared_folder.shards_of(folder):
-                table = self._correct(map_arrow_file(shard), schema)
+                table = self._correct(map_arrow_file(shard), schema, target.name)
                 shard_origins = list(islice(own_origins, len(table)))
                 self._count(table, shard_origins, target.name, is_revived=folder != folders[0])
                 origins.append(pa.Table.from_pylist(shard_origins, ORIGINS_SCHEMA))
@@ -143,11 +148,11 @@ class _SplitWriter:
             file.unlink()
         return lengths
 
-    def _correct(self, shard: pa.Table, schema: pa.Schema | None) -> pa.Table:
+    def _correct(self, shard: pa.Table, schema: pa.Schema | None, split: str) -> pa.Table:
         """Apply the corrections, and score the clips that they change. Revived rows may lack columns."""
         if schema is not None:
             shard = pa.concat_tables([schema.empty_table(), shard], promote_options="default")
-        table = self._corrections.apply(shard)
+        table = self._corrections.within(split).apply(shard)
         changed = np.flatnonzero(pc.not_equal(shard["text"], table["text"])).tolist()
         if not (changed and has_scores(table.schema)):
             return table

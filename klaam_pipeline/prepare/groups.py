@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from klaam_pipeline import terminal
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.prepare.schema import SCHEMA
-from klaam_pipeline.segment import NO_GROUP, group_name
+from klaam_pipeline.segment import BEFORE_COLUMN, NO_GROUP, group_name
 
 MAX_SHOWN = 20  # groups in one table
 _ALWAYS_SHOWN = ("dialect", "gender", "age", "environment", "label")
@@ -86,7 +86,7 @@ def find_categories(table: pa.Table) -> list[str]:
     filled = [name for name in scalar_columns(table) if table[name].null_count < len(table)]
     columns = [name for name in _ALWAYS_SHOWN if name in filled]
     for name in filled:
-        if name not in SCHEMA.names and name not in columns and pa.types.is_string(table[name].type):
+        if name not in (*SCHEMA.names, BEFORE_COLUMN, *columns) and pa.types.is_string(table[name].type):
             distinct = pc.count_distinct(table[name]).as_py()
             if 1 < distinct <= min(MAX_SHOWN, len(table) / 2):
                 columns.append(name)

@@ -114,7 +114,11 @@ class BlockedCorpus:
             lane = lane[even_order(len(lane), rng)]
             edges = np.cumsum([0, *clips[lane]]) / clips[lane].sum()
             starts[lane], ends[lane] = edges[:-1], edges[1:]
-        moments = np.linspace(0, 1, math.ceil(self.costs.sum() / _NEW_COST) + 1)
+        moments = [0.0]
+        for begin, end in pairwise(np.linspace(0, 1, math.ceil(self.costs.sum() / _NEW_COST) + 1).tolist()):
+            if self.costs[(starts < end) & (ends > begin)].sum() > _MAX_WANTED_COST:
+                moments += np.sort(ends[(ends > begin) & (ends < end)]).tolist()  # a block of each lane fits
+            moments.append(end)
         read = (np.rint(((moment - starts) / (ends - starts)).clip(0, 1) * clips) for moment in moments)
         windows = []
         for before, after in pairwise(read):

@@ -135,7 +135,7 @@ def _from_record(record: Record, column: str | None, class_names: Sequence[str],
 
 def _read_corpus(folder: Path, column: str, encoding: str | None, split: str | None) -> dict[str, Line]:
     source = text_files.open_text(folder, CorpusOptions(encoding=encoding, label_column=column))
-    segments, _ = read_split(folder, source, split)
+    segments, _, _ = read_split(folder, source, split)
     clips = {}
     for segment in segments:
         label = group_name(segment.metadata.get(column))

@@ -19,6 +19,7 @@ from klaam_pipeline.scoring.score_texts import expects_buckwalter, score_texts
 from klaam_pipeline.scoring.transcript_files import read_transcripts
 from klaam_pipeline.scoring.transcripts import Transcripts
 from klaam_pipeline.scoring.utterances import Results, TaskScores, further_columns
+from klaam_pipeline.segment import BEFORE_COLUMN, DROPPED_COLUMN
 from klaam_pipeline.text.buckwalter import is_buckwalter_file
 
 logger = logging.getLogger(__name__)
@@ -134,37 +135,44 @@ def pair_files(
     for file in reference_files:
         if any(line.metadata.get("teacher") and "confidence" in line.metadata for line in file.lines):
             logger.warning("%s: is model-labelled, so a score against it is not accuracy", file.file)
-    corrected: Results = {}
     if corrections:
-        reference_files[0], corrected = _with_corrections(reference_files[0], Corrections(corrections), split)
+        reference_files[0] = _with_corrections(reference_files[0], Corrections(corrections), split)
     pairings = [pair(system, reference_files, rules, group_by) for system in files[: len(systems)]]
-    pairings[0] = replace(pairings[0], unpaired=pairings[0].unpaired | corrected)
+    changed = _changed_rows(reference_files[0])
+    if corrections or any(changed.values()):
+        pairings[0] = replace(pairings[0], unpaired=pairings[0].unpaired | changed)
     return pairings, files[0].kind, converted_names
 
 
-def _with_corrections(
-    references: Transcripts, corrections: Corrections, split: str | None
-) -> tuple[Transcripts, Results]:
-    """Return the corrected references, and the entries of the metrics that list what has changed."""
+def _with_corrections(references: Transcripts, corrections: Corrections, split: str | None) -> Transcripts:
+    """Return the corrected references, marked as those of a corrected folder are."""
+    of_split = corrections.within(split or "dev") if references.file.is_dir() else corrections
     lines = []
-    changed: Results = {"corrected_rows": [], "dropped_rows": []}
     for line in references.lines:
-        correction = corrections.find(line.id, line.text)
+        correction = None if line.ignored else of_split.find(line.id, line.text)
         if correction and correction.text is None:
-            changed["dropped_rows"].append(line.id)
-            line = replace(line, ignored=True)
+            line = replace(line, ignored=True, metadata={**line.metadata, DROPPED_COLUMN: True})
         elif correction and correction.text and correction.text != line.text:
-            changed["corrected_rows"].append(line.id)
             others = line.references[1:]
             line = replace(
                 line,
                 text=correction.text,
                 references=(correction.text, *others) if others else (),
                 choices=(),
+                metadata={**line.metadata, BEFORE_COLUMN: line.text},
             )
         lines.append(line)
-    corrections.report([canonical_split(split or "dev")] if any(changed.values()) else SPLITS)
-    return replace(references, lines=lines), changed
+    corrections.report([canonical_split(split or "dev")] if lines != references.lines else SPLITS)
+    return replace(references, lines=lines)
+
+
+def _changed_rows(references: Transcripts) -> Results:
+    """Return the entries of the metrics that list what corrections have changed."""
+    kept = [line for line in references.lines if not line.ignored]
+    return {
+        "corrected_rows": [line.id for line in kept if line.metadata.get(BEFORE_COLUMN) is not None],
+        "dropped_rows": [line.id for line in references.lines if line.metadata.get(DROPPED_COLUMN)],
+    }
 
 
 def _convert_buckwalter(

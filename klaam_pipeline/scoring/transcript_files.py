@@ -1,5 +1,6 @@
 """Read the files that are scored: whatever `prepare` reads, sclite's trn, and bare sentences."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -19,9 +20,10 @@ from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.corpora.text_files import id_key, without_direction_marks
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.files import read_numbered_lines
+from klaam_pipeline.run_layout import REJECTED_NAME
 from klaam_pipeline.scoring import transcripts
 from klaam_pipeline.scoring.transcripts import Line, Transcripts
-from klaam_pipeline.segment import Reason, Rejection, RowError, Segment
+from klaam_pipeline.segment import DROPPED_COLUMN, Reason, Rejection, RowError, Segment
 from klaam_pipeline.text.alternatives import first_alternatives, parse_alternatives
 
 logger = logging.getLogger(__name__)
@@ -110,10 +112,14 @@ def _read_lines(source: Source, kind: str) -> _NumberedLines:
     return lines
 
 
-def read_split(file: Path, source: Source, split: str | None) -> tuple[list[Segment], str]:
-    """Return the segments of a corpus's split, which by default is dev or the only one, and its format."""
+def read_split(file: Path, source: Source, split: str | None) -> tuple[list[Segment], list[str], str]:
+    """Return a split's segments, the ids that corrections dropped from it, and the corpus's format.
+
+    By default the split is dev, or the only one.
+    """
     format = detect_format(source)
-    segments = list(_segments(file, source, format))
+    rows = list(_segments_and_dropped(file, source, format))
+    segments = [row for row in rows if isinstance(row, Segment)]
     splits = list(dict.fromkeys(segment.split for segment in segments))
     chosen = (
         splits[0] if len(splits) == 1 and not (split and file.is_dir()) else canonical_split(split or "dev")
@@ -122,11 +128,12 @@ def read_split(file: Path, source: Source, split: str | None) -> tuple[list[Segm
         raise InputError(
             f"{file}: has no {split or 'dev'} split; give --split with one of {', '.join(splits)}"
         )
-    return [segment for segment in segments if segment.split == chosen], format
+    dropped = [row.id for row in rows if isinstance(row, Rejection) and row.split == chosen]
+    return [segment for segment in segments if segment.split == chosen], dropped, format
 
 
 def _read_corpus(file: Path, source: Source, split: str | None) -> Transcripts:
-    segments, format = read_split(file, source, split)
+    segments, dropped, format = read_split(file, source, split)
     lines = [
         Line(
             id=id_key(segment.id),
@@ -141,14 +148,19 @@ def _read_corpus(file: Path, source: Source, split: str | None) -> Transcripts:
         )
         for segment in segments
     ]
+    lines += [Line(id=id_key(id), text="", ignored=True, metadata={DROPPED_COLUMN: True}) for id in dropped]
     is_one_recording = file.is_file() and format in _ONE_RECORDING_FORMATS
     return Transcripts(file=file, kind="corpus", lines=lines, is_one_recording=is_one_recording)
 
 
-def _segments(file: Path, source: Source, format: str) -> Iterator[Segment]:
+def _segments_and_dropped(file: Path, source: Source, format: str) -> Iterator[Segment | Rejection]:
+    if format == "arrow" and (file / REJECTED_NAME).is_file():  # a prepared folder
+        lines = (file / REJECTED_NAME).read_bytes().splitlines()
+        rejections = (Rejection.from_json(json.loads(line)) for line in lines if line)
+        yield from (row for row in rejections if row.reason == Reason.DROPPED)
     skipped: list[Rejection] = []
     for row in read_corpus(source, format):
-        if isinstance(row, Segment):
+        if isinstance(row, Segment) or row.reason == Reason.DROPPED:
             yield row
         elif row.reason in _HARMLESS_REJECTIONS:
             skipped.append(row)

@@ -15,7 +15,7 @@ from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.sharding import worker
 from tests.data.streaming.shards import LAYOUTS, make_clips, write_shards
 from tests.data.streaming.test_streaming import first_pass, load
-from tests.making import read_rows, small_corpus, spelling_corpus, write, write_rows
+from tests.making import demo_speech, read_rows, recording, small_corpus, spelling_corpus, write, write_rows
 from tests.training.running import trainer_for
 
 HEADER = ["id", "text", "correction", "split"]
@@ -153,6 +153,8 @@ def test_every_score_says_what_was_corrected_and_dropped(way, corpus, speller, t
     if way == "pushed":
         assert cli("push", source, "me/clips")[0] == 0
         source = "me/clips"
+        footers = [content[-20_000:] for content in loopback_hub.repos["dataset", source].files.values()]
+        assert not any(json.dumps("سال").encode() in footer for footer in footers)
     metrics = kp.evaluate(
         source, model=speller, cache_dir=tmp_path, output_dir=tmp_path / "scores", corrections=corrections
     )
@@ -188,6 +190,37 @@ def test_score_and_lm_take_corrections(corpus, tmp_path):
     metrics = kp.score(references=corpus, hypotheses=hypotheses, corrections=corrections)
     assert (metrics["wer"], metrics["corrected_rows"], metrics["dropped_rows"]) == (0, ["dev0"], ["dev1"])
     assert kp.build_lm(corpus, tmp_path / "lm.arpa", order=2, corrections=corrections).words == 4
+
+
+def test_a_score_against_a_corrected_folder_says_so(corpus, tmp_path):
+    kp.build_dataset(corpus, tmp_path / "clips", corrections=table(tmp_path / "a.csv"), num_workers=1)
+    hypotheses = write(tmp_path / "h.txt", "dev0 مل\ndev1 لا\ndev2 بال\n")
+    metrics = kp.score(references=tmp_path / "clips", hypotheses=hypotheses)
+    assert (metrics["wer"], metrics["corrected_rows"], metrics["dropped_rows"]) == (0, ["dev0"], ["dev1"])
+
+
+@pytest.fixture
+def numbered(corpus):
+    for split in ("train", "dev"):
+        rows = read_rows(corpus / f"{split}.jsonl")[:3]
+        write_rows(corpus / f"{split}.jsonl", [row | {"id": str(id)} for id, row in enumerate(rows, start=1)])
+    return corpus
+
+
+def test_an_added_row_goes_to_its_own_split_where_ids_recur(numbered, tmp_path):
+    rows = [["1", "", "لام", "train"], ["2", "", "DROP", "train"], ["1", "", "مل", "dev"]]
+    corrections = table(tmp_path / "a.csv", rows)
+    expected = {"train": ["لام", "بل"], "dev": ["مل", "سال", "بال"]}
+    splits = kp.build_dataset(numbered, tmp_path / "clips", corrections=corrections, num_workers=1)
+    assert {split: clips["text"][:] for split, clips in splits.items()} == expected
+    (train,), (dev,) = loaded(tmp_path, "--dataset_name", numbered, "--corrections", corrections)
+    assert {"train": train.column("text"), "dev": dev.column("text")} == expected
+
+
+def test_an_added_row_that_fits_two_clips_is_refused(numbered, tmp_path):
+    corrections = table(tmp_path / "a.csv", [["2", "", "DROP", ""]])
+    with pytest.raises(InputError, match=r"a.csv:2: several clips have the id 2; fill in the split"):
+        loaded(tmp_path, "--dataset_name", numbered, "--corrections", corrections)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -232,7 +265,10 @@ def test_unknown_ids_and_changed_texts_are_named_and_not_applied(corpus, tmp_pat
     ("rows", "message"),
     [
         ([["a", "????", "?? ???", ""]], "a.csv:2: .* not saved as Unicode"),
-        ([["a", "نعم", "ok", ""]], "a.csv:2: .* no Arabic text"),
+        ([["a", "نعم", "ok", ""]], "a.csv:2: .* like a remark"),
+        ([["a", "نعم", "حذف", ""]], "a.csv:2: .* like a remark"),
+        ([["a", "", "DORP", ""]], "a.csv:2: .* like a remark"),
+        ([["a", "????", "drop it", ""]], "a.csv:2: .* like a remark"),
         ([["a", "نعم", "#NAME?", ""]], "a.csv:2: .* formula or error"),
         ([["", "نعم", "لا", ""]], "a.csv:2: has a correction and no id"),
         ([["a", "نعم", "لا", ""], ["a", "نعم", "DROP", ""]], "a.csv:3: a has another correction on line 2"),
@@ -249,3 +285,45 @@ def test_any_id_and_text_come_back_from_the_table(tmp_path_factory, id, text):
     assert not any(cell.startswith(tuple("=+-@\t")) for cell in cells)
     corrections = Corrections(table(tmp_path_factory.getbasetemp() / "round.csv", [cells]))
     assert corrections.find(id, text)
+
+
+def test_a_streamed_dev_follows_the_corrections(tmp_path):
+    flags = [
+        "--dataset_name",
+        write_shards(tmp_path / "shards", "parquet", make_clips(400), 100),
+        "--streaming",
+    ]
+    _, (dev,) = loaded(tmp_path, *flags)
+    first, second, *others = dev.column("id")
+    corrections = table(tmp_path / "a.csv", [[first, "", "لا", ""], [second, "", "DROP", ""]])
+    _, (corrected,) = loaded(tmp_path, *flags, "--corrections", corrections)
+    assert corrected.column("id") == [first, *others]
+    assert corrected.targets[0] == "لا"
+    assert loaded(tmp_path, *flags)[1][0].targets == dev.targets
+
+
+def test_a_correction_is_for_its_own_recording_where_ids_recur(tmp_path):
+    corrections = Corrections(
+        write(tmp_path / "a.csv", "id,text,correction,recording\n5,نعم,DROP,data/reader1\n")
+    )
+    assert corrections.find("5", "نعم", recording="reader1")
+    assert not corrections.find("5", "نعم", recording="data/reader2")
+
+
+def test_a_corrected_clip_is_found_to_be_a_copy_of_dev(tmp_path):
+    text = "هذا هو النص الصحيح"
+    for split, gain, own_text in (("train", 0.5, "كلام آخر تماما"), ("dev", 1, text)):
+        recording(tmp_path / f"talks/{split}.wav", gain * demo_speech(0, 4))
+        write_rows(tmp_path / f"talks/{split}.jsonl", [{"audio": f"{split}.wav", "text": own_text}])
+    corrections = table(tmp_path / "a.csv", [["train", "", text, ""]])
+    (train,), _ = loaded(tmp_path, "--dataset_name", tmp_path / "talks", "--corrections", corrections)
+    assert train.overlapping == [("train", "dev")]
+
+
+def test_the_cache_keeps_the_clips_for_every_edit(corpus, cut_ids, tmp_path):
+    for rows in (ROWS[:2], ROWS[:1]):
+        cut_ids.clear()
+        kp.build_dataset(
+            corpus, cache_dir=tmp_path, num_workers=1, corrections=table(tmp_path / "a.csv", rows)
+        )
+    assert not cut_ids

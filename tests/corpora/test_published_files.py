@@ -62,11 +62,20 @@ def test_a_workbook_is_a_table(corpus, prepare, caplog):
     assert "'notes' is hidden or lacks the header" in caplog.text
 
 
-def test_sheets_that_are_named_for_splits_stay_apart(corpus):
+def test_a_percentage_reads_as_it_is_shown(corpus):
+    book = openpyxl.Workbook()
+    for row in (["audio", "text"], ["a.wav", 0.5]):
+        book.active.append(row)
+    book.active["B2"].number_format = "0%"
+    book.save(corpus / "all.xlsx")
+    assert [row.text for row in read_all(corpus)] == ["50%"]
+
+
+@pytest.mark.parametrize("titles", [("Train", "dev"), ("تدريب", "التحقق")])
+def test_sheets_that_are_named_for_splits_stay_apart(corpus, titles):
     header = ["audio", "text"]
-    workbook(
-        corpus / "all.xlsx", Train=[header, ["a.wav", TEXTS[0]]], dev=[header[::-1], [TEXTS[1], "b.wav"]]
-    )
+    sheets = [[header, ["a.wav", TEXTS[0]]], [header[::-1], [TEXTS[1], "b.wav"]]]
+    workbook(corpus / "all.xlsx", **dict(zip(titles, sheets, strict=True)))
     assert [(row.split, row.text) for row in read_all(corpus)] == list(
         zip(["train", "dev"], TEXTS, strict=True)
     )

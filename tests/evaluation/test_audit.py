@@ -12,6 +12,7 @@ import klaam_pipeline as kp
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.evaluation.audit.fit import misfit
 from tests import making
+from tests.hub.test_published_datasets import card, foreign, plain, put
 from tests.making import demo_speech, recording, sentence, spoken, write_rows
 
 TEXT = "هذا نص طوله يناسب ثلاث ثوان"
@@ -182,3 +183,17 @@ def test_an_edited_table_is_not_replaced_and_a_second_audit_keeps_its_correction
         "text_too_short": ("لا", "DROP"),
         "gone": ("نعم", "DROP"),
     }
+
+
+def test_a_split_that_is_all_question_marks_is_listed(tmp_path):
+    corpus = making.small_corpus(tmp_path / "talks", train=["باب سلم"], dev=["??? ??"], test=["باب سلم"])
+    assert kp.audit(corpus, tmp_path / "audit", cache_dir=tmp_path).problems == {"lost_letters": 1}
+
+
+def test_two_training_splits_of_a_hub_dataset_are_read_once(loopback_hub, tmp_path):
+    put(
+        loopback_hub,
+        card(default={"clean_train": "a.parquet", "noisy_train": "b.parquet"})
+        | {"a.parquet": plain(), "b.parquet": foreign()},
+    )
+    assert kp.audit("them/clips", tmp_path / "audit", cache_dir=tmp_path).clips == 4

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from klaam_pipeline import HubUnreachableError, InputError, audio, build_dataset
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.corpora import hub_errors
+from klaam_pipeline.corpora.configs import choose_config
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.hub import dataset_upload
 from klaam_pipeline.prepare.max_hours import order_row_groups
@@ -301,6 +302,21 @@ def test_shards_without_lengths_train_with_no_flag_and_tags_are_not_learnt(
     assert "h" not in json.loads((tmp_path / "run/vocab.json").read_bytes())
 
 
+def test_a_repeated_recording_without_a_name_stays_in_one_split(tmp_path):
+    rows = [
+        {"audio": cell(hertz, hertz + 50, hertz + 100), "start": start, "end": start + 1, "text": "نعم"}
+        for start in range(3)
+        for hertz in (300, 500, 700, 900)
+    ]
+    (tmp_path / "talks").mkdir()
+    (tmp_path / "talks" / "train.parquet").write_bytes(parquet(rows, row_group_size=5))
+    splits = build_dataset(tmp_path / "talks", tmp_path / "clips", dev_share=0.25, num_workers=1)
+    assert {split: sorted(Counter(clips["recording"][:]).values()) for split, clips in splits.items()} == {
+        "train": [3, 3, 3],
+        "dev": [3],
+    }
+
+
 def test_rows_that_last_a_minute_are_kept(loopback_hub):
     put(
         loopback_hub,
@@ -468,3 +484,10 @@ def test_a_range_in_a_path_names_shards(pattern, loopback_hub, tmp_path):
     assert [hertz for hertz, *_ in heard(streamed(folder / pattern))] == [400, 600]
     with pytest.raises(InputError, match=r"_3\.\w+: file not found"):
         prepared(folder / pattern.replace("..1", "..3"))
+
+
+@pytest.mark.parametrize("folders", ["ara eng fra", "arz eng", "Arabic French German"])
+def test_only_the_arabic_folder_is_read_and_the_others_are_named(folders, caplog):
+    arabic, *others = folders.split()
+    assert choose_config(folders.split(), None, "corpus") == arabic
+    assert ", ".join(others) in caplog.text

@@ -131,7 +131,7 @@ def test_interleaved_shards_give_each_clip_once_fit_the_cache_and_resume(size, s
     corpus = large_shards(np.sort(draw_lengths(size)), shards, window_shards)
     batches = list(StreamedSchedule([corpus], None, Batching(40), epochs=1))
     assert sorted(np.concatenate([batch.rows for batch in batches])) == list(range(size))
-    assert max(corpus.costs[batch.wanted[0]].sum() for batch in batches) <= 3.6
+    assert max(corpus.costs[batch.wanted[0]].sum() for batch in batches) <= 3.2
     schedule = StreamedSchedule([corpus], None, Batching(40), max_steps=60)
     whole = list(schedule)
     bookmark = whole[stop].bookmark

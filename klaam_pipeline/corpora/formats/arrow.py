@@ -30,6 +30,7 @@ from klaam_pipeline.corpora.parsing.arrow_layout import (
     implied_label_column,
 )
 from klaam_pipeline.corpora.parsing.columns import Record, read_records
+from klaam_pipeline.corpora.parsing.cut_audio import with_recordings_by_sound
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.corpora.splits import canonical_split
 from klaam_pipeline.errors import InputError
@@ -184,8 +185,14 @@ def _read_shard(source: Source, shard: _Shard) -> Iterator[Row]:
         return
     embedded = [item for row, item in records if shard.is_embedded[row]]
     by_path = [item for row, item in records if not shard.is_embedded[row]]
-    is_timed = bool(shard.layout.segments_column) or _holds_whole_recordings(shard)
-    yield from read_records(source, shard.file, embedded, ready_cut=not is_timed)
+    is_whole = _holds_whole_recordings(shard)
+    rows = read_records(
+        source, shard.file, embedded, ready_cut=not (is_whole or shard.layout.segments_column)
+    )
+    if is_whole and "recording" not in shard.columns:
+        columns = audio_columns(shard.table.schema, shard.layout.audio_column)
+        rows = with_recordings_by_sound(rows, lambda member: cell_at(shard.table, member.position, columns))
+    yield from rows
     yield from read_records(source, shard.file, by_path, locate)
 
 

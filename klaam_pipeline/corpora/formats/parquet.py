@@ -4,6 +4,7 @@ import base64
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -22,7 +23,7 @@ from klaam_pipeline.corpora.parsing.arrow_layout import (
     implied_label_column,
 )
 from klaam_pipeline.corpora.parsing.columns import Record, read_records
-from klaam_pipeline.corpora.parsing.cut_audio import MEASURED_ROWS
+from klaam_pipeline.corpora.parsing.cut_audio import MEASURED_ROWS, with_recordings_by_sound
 from klaam_pipeline.corpora.source import Source, in_one_config
 from klaam_pipeline.segment import AudioRef, Member, Origin, Reason, Row, Segment
 from klaam_pipeline.storage.records import require_readable_version
@@ -168,7 +169,11 @@ def read_other(
     if is_embedded and is_whole is None:
         is_whole = holds_whole_recordings(parquet, layout)
     is_timed = not is_embedded or layout.segments_column or is_whole
-    return read_records(source, file, records, ready_cut=not is_timed)
+    rows = read_records(source, file, records, ready_cut=not is_timed)
+    if not is_whole or "recording" in layout.columns or groups is not None:  # an index fetches no audio
+        return rows
+    cells = lru_cache(1)(lambda group: list(cells_of_row_group(parquet, group, column)))
+    return with_recordings_by_sound(rows, lambda member: cells(member.group)[member.position])
 
 
 def holds_whole_recordings(parquet: pq.ParquetFile, layout: ArrowLayout) -> bool:

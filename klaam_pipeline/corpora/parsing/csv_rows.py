@@ -9,7 +9,7 @@ from pathlib import Path
 from klaam_pipeline.corpora import workbooks
 from klaam_pipeline.corpora.parsing.columns import Record, column_key
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.corpora.splits import canonical_split, is_title
+from klaam_pipeline.corpora.splits import ARABIC_SHEET_NAMES, canonical_split, is_title
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.segment import Cell, Origin, Reason, Rejection
 
@@ -116,7 +116,8 @@ def _sheet_records(
     sheet: workbooks.Sheet, layout: Layout, file_name: str, *, names_split: bool
 ) -> Iterator[tuple[Origin, Record] | Rejection]:
     has_split_column = "split" in map(column_key, layout.names)
-    split = names_split and not (has_split_column or is_title(sheet.title)) and canonical_split(sheet.title)
+    title = ARABIC_SHEET_NAMES.get(sheet.title.strip().removeprefix("ال"), sheet.title)
+    split = names_split and not (has_split_column or is_title(title)) and canonical_split(title)
     for number, cells in enumerate(sheet.rows[layout.first_row :], start=layout.first_row + 1):
         origin = Origin(file_name, number)
         item = _to_record(origin, cells, layout.names, "give every column a name")

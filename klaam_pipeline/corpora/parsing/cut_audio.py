@@ -1,15 +1,17 @@
 """Tell whether rows' times say where to cut their audio, or where audio that is already cut came from."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from klaam_pipeline import audio
+from klaam_pipeline.audio.archives import AudioCell
 from klaam_pipeline.corpora.source import Source
-from klaam_pipeline.segment import Row, Segment
+from klaam_pipeline.segment import Member, Row, Segment
+from klaam_pipeline.storage.fingerprints import checksum_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,15 @@ def are_whole_recordings(rows: Iterable[Measured]) -> bool:
         elif is_repeated or row.seconds > row.end - row.start + 2 * _MARGIN_SECONDS:
             votes += 1
     return votes > 0
+
+
+def with_recordings_by_sound(rows: Iterable[Row], cell_of: Callable[[Member], AudioCell]) -> Iterator[Row]:
+    """Name each repeated recording that has no name after its audio, so that its clips stay in one split."""
+    for row in rows:
+        if isinstance(row, Segment) and (member := row.audio.member) and member.name.endswith(".audio"):
+            checksum = checksum_bytes(cell_of(member).as_file() or b"")
+            row = replace(row, recording=f"sound_{checksum % 2**64:016x}")
+        yield row
 
 
 def as_whole_files_if_cut(source: Source, file: Path, rows: list[Row]) -> list[Row]:

@@ -206,7 +206,8 @@ class StreamedClips(ClipSet):
         blocks = self.clip_blocks()
         table = self.all_columns.append_column("audio", self.addresses).take(self.rows)
         block_keys = list(map(self.shards.store.key, np.unique(blocks).tolist()))
-        file = self.scratch / f"dev-{content_key(block_keys, self.column('id'))}.arrow"
+        corrections = self.shards.corrections and self.shards.corrections.digest
+        file = self.scratch / f"dev-{content_key(block_keys, self.column('id'), corrections)}.arrow"
         compute_once(file, lambda draft: _write_clips(draft, self, table, blocks))
         if not len(map_arrow_file(file)):
             return None

@@ -3,7 +3,7 @@
 import io
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ from klaam_pipeline.segment import AudioRef, Origin, Reason, Rejection, Segment
 logger = logging.getLogger(__name__)
 
 FETCH_THREADS = 8
+_CORRECTED_BLOCKS = 256
 _LENGTH_TOLERANCE_SECONDS = 1.0  # a column may give whole seconds
 # These need all of a corpus's rows at once.
 _UNSUPPORTED_OPTIONS = ("dev_share", "test_share", "join_seconds", "word_times", "metadata_file")
@@ -54,6 +55,7 @@ class ShardedCorpus:
     is_pushed: bool
     rejections: list[Rejection]
     corrections: Corrections | None = None  # `table` has them, and a tar's own rows get them
+    _corrected: dict[int, pa.Table] = field(default_factory=dict)
 
     def listed_rows(self, block: int) -> pa.Table:
         return self.table.slice(self.first_rows[block], self.first_rows[block + 1] - self.first_rows[block])
@@ -66,12 +68,21 @@ class ShardedCorpus:
 
     def _with_lengths(self, block: int, cached: CachedBlock) -> pa.Table:
         if self.store.layout == Layout.WEBDATASET:
-            return correct(cached.own_rows(), self.corrections)
+            return self._corrected_rows(block, cached) if self.corrections else cached.own_rows()
         rows = self.listed_rows(block)
         lengths = np.append(cached.places["seconds"].to_numpy(), 0.0)  # for the rows behind any damage
         positions = np.minimum(pc.struct_field(rows["audio"], "position").to_numpy(), len(lengths) - 1)
         seconds = pc.if_else(pc.struct_field(rows["audio"], "is_span"), rows["seconds"], lengths[positions])
         return rows.set_column(rows.schema.get_field_index("seconds"), "seconds", seconds)
+
+    def _corrected_rows(self, block: int, cached: CachedBlock) -> pa.Table:
+        """Return a tar's own rows, corrected. The latest are kept, since every clip asks for them."""
+        if block not in self._corrected:
+            if len(self._corrected) >= _CORRECTED_BLOCKS:
+                del self._corrected[next(iter(self._corrected))]
+            rows = cached.own_rows()
+            self._corrected[block] = correct(rows.take(np.arange(len(rows))), self.corrections)  # a copy
+        return self._corrected[block]
 
     def measure(self, blocks: Sequence[int]) -> tuple[list[pa.Table], list[Rejection]]:
         """Fetch blocks, and return the `measured_rows` of each and the rows that they reject."""
@@ -129,10 +140,10 @@ class ShardedCorpus:
 
 def open_corpus(shards: ShardSet, options: CorpusOptions, folder: Path, cache: BlockCache) -> ShardedCorpus:
     """Read the light columns, which are kept in `folder`. With `max_hours`, stop at enough row groups."""
-    for field in fields(options):
-        if field.name in _UNSUPPORTED_OPTIONS and getattr(options, field.name) != field.default:
+    for key in fields(options):
+        if key.name in _UNSUPPORTED_OPTIONS and getattr(options, key.name) != key.default:
             raise InputError(
-                f"{shards.shards[0].corpus}: {field.name} does not work with streaming; remove one of them, "
+                f"{shards.shards[0].corpus}: {key.name} does not work with streaming; remove one of them, "
                 "or give it to prepare, and push and stream the result"
             )
     indexes = _load_indexes(shards, options, folder)

@@ -14,7 +14,7 @@ from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.options import CorpusOptions
 from klaam_pipeline.config.selection import Condition, read_where
 from klaam_pipeline.corpora.corrections import Corrections
-from klaam_pipeline.data.corrected import correct
+from klaam_pipeline.data.corrected import correct, without_dropped
 from klaam_pipeline.data.streaming.blocks import BlockCache
 from klaam_pipeline.data.streaming.clips import StreamedClips, Unmeasured
 from klaam_pipeline.data.streaming.corpus import ShardedCorpus, open_corpus
@@ -163,7 +163,7 @@ def _listed_matches(corpus: StreamedClips, conditions: Sequence[Condition]) -> S
     known = [condition for condition in conditions if condition.column not in ("seconds", "end")]
     if not meets_all(corpus.all_columns, known, corpus.name).any():
         require_known_values([corpus.all_columns], known, corpus.name)
-    return corpus.select(matching_rows(corpus.all_columns, known, corpus.name))
+    return without_dropped(corpus.select(matching_rows(corpus.all_columns, known, corpus.name)))
 
 
 def _no_clips_error(location: object, rejections: Sequence[Rejection]) -> InputError:

@@ -36,9 +36,7 @@ def add_rejected(findings: Findings, rejections: Sequence[Rejection]) -> int:
     for row in lost:
         if row.id not in revived:
             number = findings.add_clip(id=row.id, split=row.split, file=row.file, line=row.line, text="")
-            findings.add(
-                number, Problem.LOST_LETTERS, 1, "is no clip of this folder; prepare it with --corrections"
-            )
+            findings.add(number, Problem.LOST_LETTERS, 1, "has become no clip")
     return len(rejections) - len(lost)
 
 
@@ -59,10 +57,12 @@ def _add_clip(
     findings: Findings, clip: dict[str, Any], place: dict[str, Any], corrections: Corrections | None
 ) -> None:
     text = clip["text"] or ""
+    before = clip.get(BEFORE_COLUMN)
     source_rate = place.pop("source_rate")
     cells = {name: clip[name] for name in _PLAIN_COLUMNS} | place
-    if correction := corrections and corrections.find(clip["id"], text, clip.get(BEFORE_COLUMN)):
-        cells |= {"text_before": text, "correction": correction.text or DROP}
+    of_split = corrections and corrections.within(place["split"])
+    if correction := of_split and of_split.find(clip["id"], text, before, clip["recording"]):
+        cells |= {"text_before": text if before is None else before, "correction": correction.text or DROP}
         if correction.text is None:
             findings.add_clip(**cells | {"shard": None, "text": text})
             return

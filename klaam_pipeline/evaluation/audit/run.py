@@ -2,7 +2,7 @@
 
 import base64
 import csv
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from klaam_pipeline import audio, terminal
 from klaam_pipeline.config.data_settings import CorpusEntry, DataSettings
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.corpora.corrections import DROP, Corrections, as_cell
-from klaam_pipeline.corpora.splits import canonical_split
+from klaam_pipeline.corpora.splits import SPLITS, canonical_split
 from klaam_pipeline.data.corpus_loader import CorpusLoader
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.audit import checks, fit, reading, repeats
@@ -22,12 +22,13 @@ from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
 from klaam_pipeline.report.page import render
 from klaam_pipeline.run_layout import AUDIT_NAME, METRICS_NAME, REJECTED_NAME, REPORT_NAME, is_run
+from klaam_pipeline.segment import Rejection
 from klaam_pipeline.storage import outputs
 from klaam_pipeline.text.normalization import normalize
 
 COLUMNS = (
-    "id", "problem", "text", "heard", "correction", "detail", "split", "recording", "start", "end",
-    "file", "line",
+    "id", "problem", "text", "heard", "correction", "split", "recording", "start", "end", "file", "line",
+    "detail",  # it is never empty, so an unquoted comma in a correction shows as a cell too many
 )  # fmt: skip
 _PLAYED_CLIPS = 6  # for each problem
 _MAX_PLAYED_SECONDS = 30
@@ -100,18 +101,24 @@ def audit_corpus(
         from klaam_pipeline.inference.decoder import load_decoder  # it imports torch
 
         decoder = load_decoder(model, decoding)
+    splits = entry.split.split("+") if entry.split else loader.splits(entry) or ["train"]
     split_folders = [
         split_folder
-        for split in ([entry.split] if entry.split else loader.splits(entry))
+        for split in {canonical_split(name) or name: name for name in splits}.values()
         for split_folder in loader.split_folders(
-            entry, split, canonical_split(split) == "train", lambda _id: True
+            entry, split, canonical_split(split) in ("train", None), lambda _id: True
         )
     ]
     folder.mkdir(parents=True, exist_ok=True)
     was_edited = outputs.Ledgers().is_foreign(folder / AUDIT_NAME)
     with TemporaryDirectory() as scratch, closing(Findings(Path(scratch, "findings.sqlite"))) as findings:
         reading.read_clips(findings, split_folders, corrections)
-        notes = _add_rejected(findings, split_folders, corrections)
+        audited_splits = [each.name for each in split_folders] if entry.split else SPLITS
+        notes = _add_rejected(
+            findings, dict.fromkeys(each.parent for each in split_folders), audited_splits, corrections
+        )
+        if entry.split:
+            notes.append("A leak into a split that --split does not name is not found")
         checks.check_text_lengths(findings)
         repeats.find_held_out_in_train(findings)
         repeats.find_duplicates(findings)
@@ -146,13 +153,15 @@ def audit_corpus(
 
 
 def _add_rejected(
-    findings: Findings, split_folders: list[Path], corrections: Corrections | None
+    findings: Findings, folders: Collection[Path], splits: Collection[str], corrections: Corrections | None
 ) -> list[str]:
     """Add the rows that were rejected for lost letters, and return notes on the other rejected rows."""
-    splits = {split_folder.name for split_folder in split_folders}
     notes = []
-    for folder in dict.fromkeys(split_folder.parent for split_folder in split_folders):
-        rejections = [row for row in prepared_folder.read_rejections(folder) if row.split in ("", *splits)]
+    seen: set[Rejection] = set()  # a file that gave no clip at all is listed in each split's folder
+    for folder in folders:
+        rejections = prepared_folder.read_rejections(folder)
+        rejections = [row for row in rejections if row.split in ("", *splits) and row not in seen]
+        seen.update(rejections)
         if corrections:
             corrections.count_rejected(rejections)
         if others := reading.add_rejected(findings, rejections):
@@ -184,7 +193,7 @@ def _rows(findings: Findings, corrections: Corrections | None) -> Iterator[dict[
             **{name: clip[name] and round(clip[name], 3) for name in ("start", "end")},
             "problem": " ".join(problems) or "corrected",
             "text": clip["text"] if clip["text_before"] is None else clip["text_before"],
-            "detail": ". ".join(problems.values()),
+            "detail": ". ".join(problems.values()) or "has been corrected",
             "line": clip["line"] or None,
         }
     for other in corrections.without_clip if corrections else ():
@@ -193,6 +202,7 @@ def _rows(findings: Findings, corrections: Corrections | None) -> Iterator[dict[
             "text": other.text_before,
             "correction": other.text or DROP,
             "split": other.split,
+            "recording": other.recording,
         }
         yield cells | {"problem": "corrected", "detail": "fits none of the clips that were audited"}
 
