@@ -287,6 +287,9 @@ def _to_correction(cells: Mapping[str, str], file: Path, line: int) -> Correctio
     is_drop = text_files.without_direction_marks(text).upper() == DROP
     if not id:
         raise InputError(f"{file}:{line}: has a correction and no id; put the clip's id back")
+    split = cells.get("split", "").strip()
+    if split and not canonical_split(split):
+        raise InputError(f"{file}:{line}: its split is {split[:40]!r}; write {', '.join(SPLITS)} or nothing")
     if has_lost_letters(text) or is_mojibake(text):
         raise InputError(
             f"{file}:{line}: its correction is {text[:40]!r}, so the file was not saved as Unicode; type it "
@@ -305,7 +308,7 @@ def _to_correction(cells: Mapping[str, str], file: Path, line: int) -> Correctio
     return Correction(
         line=line,
         id=id,
-        split=canonical_split(cells.get("split", "")),
+        split=canonical_split(split),
         recording=_last_name(_from_cell(cells.get("recording", ""))),
         text_before=before,
         text=None if is_drop else text,

@@ -267,6 +267,7 @@ def test_unknown_ids_and_changed_texts_are_named_and_not_applied(corpus, tmp_pat
         ([["a", "????", "?? ???", ""]], "a.csv:2: .* not saved as Unicode"),
         ([["a", "نعم", "ok", ""]], "a.csv:2: .* like a remark"),
         ([["a", "نعم", "حذف", ""]], "a.csv:2: .* like a remark"),
+        ([["a", "", "DROP", "trian"]], "a.csv:2: its split is 'trian'"),
         ([["a", "", "DORP", ""]], "a.csv:2: .* like a remark"),
         ([["a", "????", "drop it", ""]], "a.csv:2: .* like a remark"),
         ([["a", "نعم", "#NAME?", ""]], "a.csv:2: .* formula or error"),

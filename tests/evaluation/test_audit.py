@@ -166,6 +166,7 @@ def test_missing_words_fit_worse_than_scattered_errors():
     scattered = "تعتبل المديلة رابغ اكبر مدينه في محافضة ديالا والأكبل كسافة"
     assert misfit(text, text.replace("أ", "ا")) == 0
     assert 2 * misfit(text, scattered) < misfit(text, text.replace("مدينة في محافظة", ""))
+    assert misfit(text, text.replace("كثافة", "")) > misfit(text, text.replace("ديالى", "")) == 5
 
 
 def test_an_edited_table_is_not_replaced_and_a_second_audit_keeps_its_corrections(faulty, tmp_path):

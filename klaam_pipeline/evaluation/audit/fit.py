@@ -17,7 +17,9 @@ from klaam_pipeline.text.normalization import fold, normalize
 if TYPE_CHECKING:
     from klaam_pipeline.inference.decoder import AnyDecoder
 
-_RIGHT_LETTER_CREDIT = 0.3  # against a wrong letter's 1, so that a model's scattered errors add up to little
+# A model mostly mistakes single letters, so those cost little, and right letters make up for them.
+_COST_PER_LETTER = {"insert": 1.0, "delete": 1.0, "replace": 0.5, "equal": -0.3}
+_EDGE_WEIGHT = 1.5  # wrong times cost a clip only a few letters, at its start or its end
 _MIN_MISFIT = 2.5
 _MIN_SHIFT_SECONDS = 0.5
 _MAX_SHIFT_SECONDS = 60.0
@@ -32,20 +34,19 @@ def comparable_words(text: str) -> list[str]:
 
 
 def misfit(text: str, heard: str) -> float:
-    """Return about how many letters are wrong in the worst stretch of a text.
+    """Return the cost of the worst stretch of a text, which is roughly its number of wrong letters.
 
     Missing words are one stretch, where the errors that a model makes by itself are scattered.
     """
     written, recognised = ("".join(comparable_words(side)) for side in (text, heard))
-    worst = 0.0
-    stretch = 0.0
-    for block in Levenshtein.opcodes(written, recognised):
-        letters = max(block.src_end - block.src_start, block.dest_end - block.dest_start)
-        stretch = (
-            max(stretch - _RIGHT_LETTER_CREDIT * letters, 0) if block.tag == "equal" else stretch + letters
-        )
-        worst = max(worst, stretch)
-    return worst
+    costs = [
+        _COST_PER_LETTER[block.tag] * max(block.src_end - block.src_start, block.dest_end - block.dest_start)
+        for block in Levenshtein.opcodes(written, recognised)
+    ]
+    so_far = np.cumsum([0.0, *costs])
+    anywhere = (so_far - np.minimum.accumulate(so_far)).max()
+    at_an_edge = max(so_far.max(), so_far[-1] - so_far.min())
+    return float(max(anywhere, _EDGE_WEIGHT * at_an_edge))
 
 
 def listen(findings: Findings, decoder: "AnyDecoder") -> None:
@@ -75,8 +76,8 @@ def listen(findings: Findings, decoder: "AnyDecoder") -> None:
         _MIN_MISFIT,
         min(2 * upper_quartile - median, 2 * median + 1),
     )
-    for number, letters in doubtful:
-        findings.add(number, Problem.POOR_FIT, letters, f"about {letters:.0f} letters in a row do not fit")
+    for number, cost in doubtful:
+        findings.add(number, Problem.POOR_FIT, cost, f"misfit {cost:.1f}, where {median:.1f} is usual")
 
 
 def find_shifted(findings: Findings) -> dict[str, float]:
