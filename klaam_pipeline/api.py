@@ -409,6 +409,7 @@ def label(
     dev: PathLike | None = None,
     exclude: PathLike | Sequence[PathLike] | None = None,
     audio_track: int | None = None,
+    channel: int | None = None,
     window_seconds: float | None = None,
     cache_dir: PathLike | None = None,
     overwrite: bool = False,
@@ -425,6 +426,7 @@ def label(
         dev: A transcribed corpus, whose dev split suggests a confidence threshold. It is also excluded.
         exclude: One or more corpora, whose dev and test recordings are not labelled.
         audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
+        channel: The channel to label, from 1. By default each side of a call, and other stereo mixed.
         window_seconds: The length of the windows that the teacher hears, as for `Recognizer`.
         cache_dir: Where the clips of `dev` and `exclude` are prepared. By default below `HF_HOME`.
         overwrite: Whether to replace labels that have other settings, and files that were edited.
@@ -451,6 +453,7 @@ def label(
         bounds=Bounds(min_seconds, max_seconds),
         check_model=os.fspath(check_model) if check_model else None,
         track=track_specifier(CorpusOptions(audio_track=audio_track).audio_track),
+        channel=CorpusOptions(channel=channel).channel,
         dev=os.fspath(dev) if dev else None,
         exclude=_as_paths(exclude or ()),
         cache_dir=os.fspath(cache_dir) if cache_dir else None,

@@ -65,16 +65,6 @@ def split_to_length(words: Words, min_seconds: float, max_seconds: float) -> Ite
     return split_until(words, fits, partial(_longest_pause, min_seconds=min_seconds))
 
 
-def longest_central_pause(run: Words) -> int:
-    """Return the index of the word after the longest pause in the middle half. Ties go to the centre."""
-
-    def rank(cut: int) -> tuple[float, int, int]:
-        return round(pause_before(run, cut), 2), -abs(2 * cut - len(run)), cut
-
-    quarter = len(run) // 4
-    return max(range(max(quarter, 1), len(run) - quarter), key=rank)
-
-
 def late_cut_seconds(words: Words, seconds: float) -> float:
     """Return where to cut the first `seconds` of a recording that goes on: in its longest late pause.
 

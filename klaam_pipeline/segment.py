@@ -82,6 +82,7 @@ class Reason(StrEnum):
     DROPPED = "dropped"  # by a file of corrections
     # What Whisper makes up, which only `label` rejects.
     REPEATED_PHRASE = "repeated_phrase"
+    STOCK_CREDIT = "stock_credit"
     IMPOSSIBLE_RATE = "impossible_rate"
     OTHER_LANGUAGE = "other_language"
 

@@ -66,11 +66,6 @@ def test_split_to_length_takes_the_longest_pause_that_leaves_enough_on_both_side
     assert [len(run) for run in pauses.split_to_length(words, min_seconds, 5)] == lengths
 
 
-def test_longest_central_pause_passes_over_a_longer_one_near_an_end():
-    words = words_of((pause, 10) for pause in [0, 90, 10, 30, 10, 10, 10, 90])
-    assert pauses.longest_central_pause(words) == 3
-
-
 @quickly
 @given(TIMINGS)
 def test_pause_spans_and_words_tile_the_recording(timings):

@@ -55,10 +55,17 @@ def stream(
         on_track: Is told which track is read, if there are several.
         on_rate: Is told the file's own sample rate, and each that it changes to.
     """
+    return to_mono(decode_channels(file, track, on_track), channel, on_rate)
+
+
+def to_mono(
+    blocks: Generator[Block, None, None], channel: int | None, on_rate: Callable[[int], None] | None = None
+) -> Generator[Samples, None, None]:
+    """Yield one channel of a recording, or their mix, at 16 kHz."""
     resampler = None
     last_rate = None
     failure = None
-    with closing(_decode(file, track, on_track)) as blocks:
+    with closing(blocks):
         try:
             for channels, rate in blocks:
                 if rate < MIN_SOURCE_RATE:
@@ -101,7 +108,12 @@ def count_seconds(file: Path | BinaryIO, track: str = "", enough: float = math.i
 
 
 def stream_array(array: ArrayLike, rate: int) -> Iterator[Samples]:
-    """Yield an array of floats or PCM integers as `stream` does. Of two axes, the shorter is the channels."""
+    """Yield an array of floats or PCM integers as `stream` does."""
+    return to_mono(array_channels(array, rate), None)
+
+
+def array_channels(array: ArrayLike, rate: int) -> Generator[Block, None, None]:
+    """Yield an array as `decode_channels` does. Of two axes, the shorter is the channels."""
     samples = np.asarray(array)
     if samples.ndim not in (1, 2) or samples.dtype.kind not in "fi" or not rate >= MIN_SOURCE_RATE:
         raise InputError(
@@ -115,13 +127,8 @@ def stream_array(array: ArrayLike, rate: int) -> Iterator[Samples]:
         channels = samples.T
     # A list of Python integers becomes 64 bits wide, and is 16-bit PCM.
     scale = 1.0 if samples.dtype.kind == "f" else _PCM_SCALES.get(samples.itemsize, _FULL_SCALE)
-    resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
-    frames = channels.shape[1]
-    for first in range(0, frames, BLOCK_FRAMES):
-        block = channels[:, first : first + BLOCK_FRAMES] / scale
-        mono = _mono(block.astype(np.float32), None)
-        is_last = first + BLOCK_FRAMES >= frames
-        yield mono if rate == SAMPLE_RATE else resampler.resample_chunk(mono, last=is_last)
+    for first in range(0, channels.shape[1], BLOCK_FRAMES):
+        yield (channels[:, first : first + BLOCK_FRAMES] / scale).astype(np.float32), rate
 
 
 def to_flac(samples: Samples) -> bytes:
@@ -182,14 +189,14 @@ def _mono(channels: Samples, channel: int | None) -> Samples:
     return np.ascontiguousarray(channels[channel - 1])
 
 
-def _decode(
-    file: Path | BinaryIO, track: str, on_track: TrackListener | None
+def decode_channels(
+    file: Path | BinaryIO, track: str, on_track: TrackListener | None = None
 ) -> Generator[Block, None, None]:
-    """Decode with libsndfile where it can, and otherwise with FFmpeg."""
+    """Yield all channels at their own rate: through libsndfile where it can, and otherwise FFmpeg."""
     # Of a chain, libsndfile reads only the first stream, and FFmpeg only those that have its settings.
     if edges := _chained_ogg_edges(file):
         for start, end in pairwise(edges):
-            yield from _decode(io.BytesIO(_read(file, end - start, start)), track, on_track)
+            yield from decode_channels(io.BytesIO(_read(file, end - start, start)), track, on_track)
         return
     if sound := _open_with_libsndfile(file):
         with sound:

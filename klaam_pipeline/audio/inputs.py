@@ -1,24 +1,27 @@
-"""Every form in which a recording is taken: a file, an array, or a dataset row's audio."""
+"""Every form in which a recording is taken: a file, its bytes, an array, or a dataset row's audio."""
 
 import io
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from klaam_pipeline import terminal
-from klaam_pipeline.audio.decode import Samples, stream, stream_array
+from klaam_pipeline.audio.channels import channels_to_hear
+from klaam_pipeline.audio.decode import Samples, array_channels, decode_channels, to_mono
+from klaam_pipeline.audio.ffmpeg import Block
 from klaam_pipeline.errors import AudioError, InputError
 
 logger = logging.getLogger(__name__)
 
-AudioInput = str | os.PathLike[str] | ArrayLike | Mapping[str, Any]
+AudioInput = str | os.PathLike[str] | bytes | BinaryIO | ArrayLike | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +29,19 @@ class Recording:
     """Audio that has not been decoded yet."""
 
     name: str  # for messages
-    decode: Callable[[], Iterable[Samples]]
+    decode: Callable[[], Generator[Block, None, None]]
     file: Path | None = None
 
-    def read(self) -> Iterator[Samples]:
+    def choose_channels(self, channel: int | None) -> list[int | None]:
+        """Return the channels to hear one by one: that which is asked for, both of a call, or the mix."""
+        if channel:
+            return [channel]
+        with closing(self.decode()) as blocks:
+            return channels_to_hear(blocks)
+
+    def read(self, channel: int | None = None) -> Iterator[Samples]:
         """Yield blocks of 16 kHz mono, or raise AudioError."""
-        for block in self.decode():
+        for block in to_mono(self.decode(), channel):
             if not np.isfinite(block).all():
                 raise AudioError("it holds NaN or infinite samples", "export it again")
             yield block
@@ -48,6 +58,13 @@ def as_recording(audio: AudioInput, sampling_rate: int | None, track: str = "") 
     """Return the recording that `audio` stands for. `sampling_rate` applies only to a bare array."""
     if isinstance(audio, str | os.PathLike):
         return _from_file(audio, track)
+    if isinstance(audio, bytes | bytearray):
+        return _from_row({"bytes": audio}, track)
+    if hasattr(audio, "read") and hasattr(audio, "close"):  # an upload cannot always be rewound
+        content = audio.read()
+        if not isinstance(content, bytes):
+            raise _unsupported("a file that is not open in binary mode")
+        return _from_row({"bytes": content}, track)
     if isinstance(audio, Mapping):
         return _from_row(audio, track)
     if hasattr(audio, "get_all_samples"):  # the AudioDecoder of datasets' Audio(decode=True)
@@ -63,8 +80,8 @@ def _from_file(path: str | os.PathLike[str], track: str) -> Recording:
     if file.is_dir():
         raise InputError(f"{path}: is a folder; use transcribe_all")
     name = terminal.one_line(os.fspath(path))
-    say_track = partial(logger.info, "%s: reading audio %s", name)
-    return Recording(name=name, decode=partial(stream, file, track=track, on_track=say_track), file=file)
+    say_track = cache(partial(logger.info, "%s: reading audio %s", name))  # once, however often it is read
+    return Recording(name=name, decode=partial(decode_channels, file, track, say_track), file=file)
 
 
 def _from_row(audio: Mapping[str, Any], track: str) -> Recording:
@@ -77,7 +94,7 @@ def _from_row(audio: Mapping[str, Any], track: str) -> Recording:
     path = audio.get("path")
     if isinstance(content, bytes | bytearray):
         name = str(path or "the audio bytes")
-        return Recording(name=name, decode=lambda: stream(io.BytesIO(content), track=track))
+        return Recording(name=name, decode=lambda: decode_channels(io.BytesIO(content), track))
     if content is None and isinstance(path, str | os.PathLike):
         return _from_file(path, track)
     entries = ", ".join(f"{key!r}: {type(value).__name__}" for key, value in audio.items())
@@ -96,11 +113,11 @@ def _from_array(array: Any, sampling_rate: Any) -> Recording:
         rate = round(float(sampling_rate))  # a dataset in torch format holds it as a tensor
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"sampling_rate is {sampling_rate!r}; give a number of Hz, such as 16000") from None
-    return Recording(name="the array", decode=partial(stream_array, samples, rate))
+    return Recording(name="the array", decode=partial(array_channels, samples, rate))
 
 
 def _unsupported(found: str) -> InputError:
     return InputError(
-        f"audio is {found}; give a file's path, an array of samples, "
+        f"audio is {found}; give a file's path or bytes, an array of samples, "
         '{"array": ..., "sampling_rate": ...} or {"bytes": ..., "path": ...}'
     )

@@ -51,6 +51,7 @@ class Options(CommandOptions):
 
 def run(options: Options, **decoding: Any) -> None:
     from klaam_pipeline.cli.outputs import Outputs
+    from klaam_pipeline.corpora.parsing.cue_files import SUBTITLE_SUFFIXES
     from klaam_pipeline.corpora.parsing.plain_text import read_text
 
     if not options.audio.is_file():
@@ -64,18 +65,22 @@ def run(options: Options, **decoding: Any) -> None:
         overwrite=options.overwrite,
     )
     outputs.require_replaceable()
-    text = "\n".join(read_text(options.text, options.script, encoding=options.encoding))
+    lines = read_text(options.text, options.script, encoding=options.encoding)
     from klaam_pipeline.inference.recognizer import Recognizer
+    from klaam_pipeline.inference.resync import resync
 
     # Aligning needs no language model, so the model's own is not loaded.
     recognizer = Recognizer(options.model, lm=False, audio_track=options.audio_track, **decoding)
     alignment = recognizer.align(
-        options.audio, text, max_seconds=options.max_seconds, min_score=options.min_align_score
+        options.audio, "\n".join(lines), max_seconds=options.max_seconds, min_score=options.min_align_score
     )
     if unspoken := [utterance for utterance in alignment.utterances if not utterance.is_spoken]:
         message = "%s: %d utterances seem never to be spoken, such as %r; JSON lines mark them with _skipme"
         logger.warning(message, options.text, len(unspoken), unspoken[0].text[:80])
-    outputs.write_all([(options.audio, alignment)])
+    if options.format in ("srt", "vtt") and options.text.suffix.lower() in SUBTITLE_SUFFIXES:
+        outputs.write(options.audio, resync(options.text, options.encoding, lines, alignment, options.format))
+    else:
+        outputs.write_all([(options.audio, alignment)])
 
 
 COMMAND = Command(

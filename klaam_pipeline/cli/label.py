@@ -14,6 +14,7 @@ from klaam_pipeline.cli.flags import (
 )
 from klaam_pipeline.config.options import (
     AUDIO_TRACK_HELP,
+    CHANNEL_HELP,
     OVERWRITE_HELP,
     DecodingOptions,
 )
@@ -32,6 +33,7 @@ class Options(CommandOptions):
     exclude: list[str] | None = flag(None, "leave out this corpus's dev and test recordings", repeats=True)
     cache_dir: str | None = flag(None, "the folder for --dev's clips; by default under HF_HOME")
     audio_track: int | None = flag(None, AUDIO_TRACK_HELP)
+    channel: int | None = flag(None, CHANNEL_HELP)
     strict: bool = flag(False, "exit with code 2 if a recording is corrupt")
     overwrite: bool = flag(False, f"{OVERWRITE_HELP}, and labels that have other settings")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from klaam_pipeline import audio, terminal
+from klaam_pipeline.config.options import CueLimits
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.inference.writers import render
@@ -32,11 +33,13 @@ class Outputs:
         ctm_channel: str | None,
         *,
         overwrite: bool,
+        limits: CueLimits | None = None,
     ) -> None:
         if ctm_channel is not None and format != "ctm":
             raise InputError("--ctm_channel is a field of CTM; give --format ctm too")
         self._format = format
-        self._ctm_channel = ctm_channel or "1"
+        self._ctm_channel = ctm_channel
+        self._limits = limits
         relative_names = _find_recordings(paths)
         self.files = list(relative_names)
         if folder is None and format in ("srt", "vtt") and len(self.files) > 1:
@@ -55,7 +58,7 @@ class Outputs:
     def skip_finished(self, settings: object) -> None:
         """Leave out the recordings whose transcript is someone's, or was made with these `settings`."""
         for file in self.files:
-            made_from = [str(file.absolute()), file_state(file), settings, self._ctm_channel]
+            made_from = [str(file.absolute()), file_state(file), settings, self._ctm_channel or "1"]
             self._sources[file] = digest_value(made_from)[:16]
         unfinished = [
             file
@@ -79,8 +82,6 @@ class Outputs:
 
     def write_all(self, results: Iterable[tuple[Path, Transcript | InputError]]) -> None:
         """Write each transcript as it comes. Unreadable recordings are named, and raise at the end."""
-        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         failed = 0
         for file, result in results:
             if isinstance(result, InputError):
@@ -89,19 +90,21 @@ class Outputs:
                 logger.warning("%s", result)
                 failed += 1
             else:
-                self._write(file, render(result, self._format, file, self._ctm_channel))
+                self.write(file, render(result, self._format, file, self._ctm_channel, self._limits))
         if failed:
             raise InputError(
                 f"{failed:,} of {len(self.files):,} recordings could not be read; they are named above"
             )
 
-    def _write(self, file: Path, content: str) -> None:
+    def write(self, file: Path, content: str) -> None:
         if target := self._targets.get(file):
             if self._may_write(target):  # an editor may have been at work since the start
                 target.parent.mkdir(parents=True, exist_ok=True)
                 outputs.write_text(target, content, self._sources.get(file, ""))
                 logger.info("%s", terminal.one_line(str(target)))
         else:
+            if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
             if self._format == "txt" and len(self.files) > 1:
                 content = f"{terminal.one_line(str(file))}\t{content}"
             print(terminal.printable(content), end="", flush=True)

@@ -1,6 +1,6 @@
 """`transcribe`: turn audio into text or subtitles."""
 
-from dataclasses import MISSING, asdict, dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,13 @@ from klaam_pipeline.cli.flags import (
     flag,
     shared_flags,
 )
-from klaam_pipeline.config.options import AUDIO_TRACK_HELP, OVERWRITE_HELP, DecodingOptions
+from klaam_pipeline.config.options import (
+    AUDIO_TRACK_HELP,
+    CHANNEL_HELP,
+    OVERWRITE_HELP,
+    CueLimits,
+    DecodingOptions,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +30,16 @@ class Options(CommandOptions):
     output_dir: Path | None = flag(None, "write one file for each recording here; by default print")
     ctm_channel: CTMChannel | None = flag(None, CTM_CHANNEL_HELP)
     audio_track: int | None = flag(None, AUDIO_TRACK_HELP)
+    channel: int | None = flag(None, CHANNEL_HELP)
     overwrite: bool = flag(False, OVERWRITE_HELP)
 
 
 def run(options: Options, **decoding: Any) -> None:
     from klaam_pipeline.cli.outputs import Outputs
 
+    limits = CueLimits(
+        **{key.name: decoding.pop(key.name) for key in fields(CueLimits) if key.name in decoding}
+    )
     outputs = Outputs(
         options.audio,
         options.format,
@@ -37,17 +47,20 @@ def run(options: Options, **decoding: Any) -> None:
         None,
         options.ctm_channel,
         overwrite=options.overwrite,
+        limits=limits,
     )
     if options.output_dir:
-        outputs.skip_finished(_identify_decoding(options, DecodingOptions(**decoding)))
+        outputs.skip_finished(_identify_decoding(options, DecodingOptions(**decoding), limits))
     if outputs.files:
         from klaam_pipeline.inference.recognizer import Recognizer
 
-        recognizer = Recognizer(options.model, audio_track=options.audio_track, **decoding)
+        recognizer = Recognizer(
+            options.model, audio_track=options.audio_track, channel=options.channel, **decoding
+        )
         outputs.write_all(recognizer.transcribe_all(outputs.files))
 
 
-def _identify_decoding(options: Options, decoding: DecodingOptions) -> dict[str, Any]:
+def _identify_decoding(options: Options, decoding: DecodingOptions, limits: CueLimits) -> dict[str, Any]:
     """Return all that decides a recording's transcript."""
     from klaam_pipeline.inference.model_files import identify_model, language_model_files
     from klaam_pipeline.storage.fingerprints import digest_file
@@ -57,6 +70,8 @@ def _identify_decoding(options: Options, decoding: DecodingOptions) -> dict[str,
         "model": identify_model(options.model),
         "lm": list(map(digest_file, language_model_files(options.model, decoding))),
         "audio_track": options.audio_track,
+        "channel": options.channel,
+        "cues": asdict(limits) if options.format in ("srt", "vtt") else None,
     }
 
 
@@ -68,5 +83,5 @@ COMMAND = Command(
         "episode.mp3 --model runs/mgb3",
         "archive/ --model runs/mgb3 --format srt --output_dir subtitles",
     ],
-    shared=shared_flags(DecodingOptions),
+    shared=[*shared_flags(CueLimits), *shared_flags(DecodingOptions)],
 )

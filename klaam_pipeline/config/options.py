@@ -40,6 +40,7 @@ GROUP_BY_HELP = "the columns to break every score down by, such as dialect gende
 
 CORRECTIONS_HELP = "an edited audit.csv, or its .xlsx, whose texts replace those of the corpus"
 AUDIO_TRACK_HELP = "the audio track of a video that has several, counted from 1; by default the Arabic one"
+CHANNEL_HELP = "the channel to hear, from 1; by default each side of a call by itself, and other stereo mixed"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Script = Literal["auto", "buckwalter", "native"]
@@ -58,6 +59,7 @@ _READING = "reading the corpus"
 _COLUMNS = "column names (found automatically; give a number, from 1, where a table has no header)"
 _LANGUAGE_MODEL = "language model"
 _DECODING = "device and batching"
+_SUBTITLES = "subtitles"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +215,17 @@ class DecodingOptions(Settings):
             name = str(self.device)
             object.__setattr__(self, "device", f"cuda:{name}" if name.isdigit() else name)
         super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CueLimits(Settings):
+    """What one subtitle may hold. A bad value raises InputError."""
+
+    max_line_length: PositiveCount = setting(42, "the characters in each of a cue's two lines", _SUBTITLES)
+    max_cue_seconds: Positive = setting(7.0, "the longest that a cue is shown", _SUBTITLES)
+    reading_speed: Positive = setting(
+        17.0, "the characters a second for which a cue stays, if the next leaves time", _SUBTITLES
+    )
 
 
 class DecodingKeywords(TypedDict, total=False):

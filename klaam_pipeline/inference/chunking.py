@@ -111,7 +111,7 @@ def stream_each(
     return (EmissionStream(windows, model) for _, windows in by_recording)
 
 
-def read_start(blocks: Iterable[Samples], samples: int) -> tuple[bool, Iterator[Samples]]:
+def _read_start(blocks: Iterable[Samples], samples: int) -> tuple[bool, Iterator[Samples]]:
     """Return whether a recording has more than so many samples, and all its blocks again."""
     remaining = iter(blocks)
     start: list[Samples] = []
@@ -132,7 +132,7 @@ def _raising(error: AudioError) -> Iterator[Samples]:
 
 def _mark_pauses(blocks: Iterable[Samples], window_seconds: float) -> Iterator[Samples]:
     """Yield a recording's samples, with `_PAUSE` wherever it is to be cut."""
-    is_long, blocks = read_start(blocks, round(window_seconds * SAMPLE_RATE))
+    is_long, blocks = _read_start(blocks, round(window_seconds * SAMPLE_RATE))
     if not is_long:
         yield from blocks
         return

@@ -1,13 +1,17 @@
 """The Python interface for transcribing and aligning recordings of any length."""
 
+import logging
 import os
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from klaam_pipeline.audio import SAMPLE_RATE, AudioError, files_in
+from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples, files_in
 from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.audio.inputs import AudioInput, Recording, as_recording
 from klaam_pipeline.config.options import MIN_SPOKEN_SCORE, CorpusOptions, DecodingOptions, DType, PathLike
@@ -15,15 +19,18 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.aligner import Aligner
 from klaam_pipeline.inference.chunking import stream_each
 from klaam_pipeline.inference.decoder import Decoder, load_decoder
-from klaam_pipeline.inference.transcript import Alignment, Transcript
+from klaam_pipeline.inference.transcript import Alignment, Transcript, join_channels
+from klaam_pipeline.inference.whisper_decoder import WhisperTranscript
 from klaam_pipeline.prepare.model_pass import UnalignableError
 from klaam_pipeline.prepare.slicing import DEFAULT_MAX_SECONDS, DEFAULT_MIN_SECONDS, Bounds
+
+logger = logging.getLogger(__name__)
 
 
 class Recognizer:
     """A CTC model or Whisper, which transcribes recordings of any length. A CTC model also aligns text.
 
-    The keywords are the flags of `klaam-pipeline transcribe`.
+    The keywords are the flags of `klaam-pipeline transcribe`. Threads may share one, and take turns at it.
 
     Args:
         model: A checkpoint fine-tuned for CTC, or of Whisper: a folder, or an id on the Hugging Face Hub.
@@ -38,11 +45,14 @@ class Recognizer:
         batch_seconds: The audio in one batch. By default 240 on a GPU and 20 on a CPU.
         window_seconds: The length, from 4 to 120, of the overlapping windows that long audio is cut into.
             By default that of the model's longest training clip, kept between 6 and 20.
-        vad: Whether to cut long audio at its pauses. Without it, all of it goes through plain windows.
+        vad: Whether to cut long audio at its pauses. Without it, all of it goes through plain windows,
+            and Whisper also hears what is not speech.
         target_lang: The language adapter of an MMS model, or Whisper's language. By default Arabic.
         fast_path: Whether to use the faster forward pass, which gives the same output. By default it is
             used where it applies.
         audio_track: The track of a video that has several, counted from 1. By default the Arabic one.
+        channel: The channel to hear, counted from 1. By default each side of a call is heard by itself, and
+            other stereo is mixed.
 
     Raises:
         InputError: If the model or the language model cannot be loaded, or a keyword has a wrong value.
@@ -70,8 +80,12 @@ class Recognizer:
         target_lang: str | None = None,
         fast_path: bool | None = None,
         audio_track: int | None = None,
+        channel: int | None = None,
     ) -> None:
-        self._track = track_specifier(CorpusOptions(audio_track=audio_track).audio_track)
+        reading = CorpusOptions(audio_track=audio_track, channel=channel)
+        self._track = track_specifier(reading.audio_track)
+        self._channel = reading.channel
+        self._lock = threading.Lock()
         self._options = DecodingOptions(
             lm=os.fspath(lm) if isinstance(lm, os.PathLike) else lm,
             lm_weight=lm_weight,
@@ -92,9 +106,9 @@ class Recognizer:
         """Transcribe one recording of any length.
 
         Args:
-            audio: The recording, in one of these forms. Its channels are mixed and it is resampled.
+            audio: The recording, in one of these forms, at any sample rate.
 
-                - The path of an audio file.
+                - The path of an audio file, its bytes, or the file opened in binary mode.
                 - An array of floats or signed PCM integers, with or without an axis of channels.
                 - `{"array": ..., "sampling_rate": ...}`.
                 - `{"bytes": ..., "path": ...}`, the `audio` of a prepared dataset's row. The bytes are
@@ -183,9 +197,12 @@ class Recognizer:
         decoder = self._decoder
         if not isinstance(decoder, Decoder):
             raise InputError(f"{decoder.model.name}: is a Whisper model, and aligning needs a CTC model")
-        stream = next(stream_each(decoder.model, [recording.read()], decoder.window_seconds, vad=False))
+        channels = recording.choose_channels(self._channel)
+        samples = recording.read(channels[0] if len(channels) == 1 else None)  # a call's text has both sides
         try:
-            emissions = np.concatenate(list(stream))
+            with self._lock:
+                stream = next(stream_each(decoder.model, [samples], decoder.window_seconds, vad=False))
+                emissions = np.concatenate(list(stream))
             return Aligner(decoder.model).align(emissions, stream.seconds, text, bounds, min_score)
         except AudioError as error:
             raise recording.explain(error) from None
@@ -193,7 +210,33 @@ class Recognizer:
             raise InputError(f"{recording.name}: {error}") from None
 
     def _transcribe_each(self, recordings: Sequence[Recording]) -> Iterator[Transcript | InputError]:
-        samples = (recording.read() for recording in recordings)
-        results = self._decoder.transcribe_each(samples, vad=self._options.vad)
-        for recording, result in zip(recordings, results, strict=True):
-            yield recording.explain(result) if isinstance(result, AudioError) else result
+        chosen: deque[list[int | None]] = deque()  # of the recordings that the decoder has begun
+
+        def all_channels() -> Iterator[Iterator[Samples]]:
+            for recording in recordings:
+                channels = recording.choose_channels(self._channel)
+                chosen.append(channels)
+                yield from map(recording.read, channels)
+
+        results = self._decoder.transcribe_each(all_channels(), vad=self._options.vad)
+        for recording in recordings:
+            with self._lock:
+                sides = [next(results)]
+                channels = chosen.popleft()
+                sides += islice(results, len(channels) - 1)
+            yield _join(recording, dict(zip(channels, sides, strict=True)))
+        next(results, None)  # so that the decoder's threads end
+
+
+def _join(recording: Recording, sides: dict[int | None, Transcript | AudioError]) -> Transcript | InputError:
+    by_channel = {}
+    for channel, side in sides.items():
+        if isinstance(side, AudioError):
+            return recording.explain(side)
+        if isinstance(side, WhisperTranscript) and side.loop_starts:
+            message = "%s: Whisper repeats itself after %s s; that is cut out, and words may be missing"
+            logger.warning(message, recording.name, ", ".join(f"{start:.0f}" for start in side.loop_starts))
+        if channel is None:
+            return side
+        by_channel[channel] = side
+    return join_channels(by_channel)

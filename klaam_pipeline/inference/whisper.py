@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _ARABIC = "ar"
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
+_COPY_TOKENIZER = "copy in the tokenizer's files of the multilingual Whisper that it was trained from"
 _TOKENS_PER_SECOND = 20  # fast speech with diacritics needs about 15
 _SPARE_TOKENS = 20
 _WINDOWS_IN_BATCH = {"cpu": 8}  # the decoder reads all its weights for each token, however small the batch
@@ -57,8 +58,12 @@ class WhisperModel(ModelRunner):
         super().__init__(name, options)
         lacking = self._load(AutoModelForSpeechSeq2Seq)
         tokenizer = pretrained.load_tokenizer(name)
-        if tokenizer is None or lacking:
-            raise InputError(f"{name}: lacks Whisper's decoder or its tokenizer; download it again")
+        if lacking:
+            raise InputError(
+                f"{name}: lacks some of Whisper's weights, such as {lacking[0]}; download it again"
+            )
+        if tokenizer is None:
+            raise InputError(f"{name}: has no tokenizer; {_COPY_TOKENIZER}")
         self._tokenizer = tokenizer
         # Later releases of transformers renamed it.
         self._cache_keyword = (
@@ -86,8 +91,10 @@ class WhisperModel(ModelRunner):
         matches = filter(None, map(_LANGUAGE_TOKEN.fullmatch, vocabulary))
         languages = {match[1]: vocabulary[match[0]] for match in matches}
         generation = self._model.generation_config
-        if not getattr(generation, "is_multilingual", True) or not languages:
+        if not getattr(generation, "is_multilingual", True):
             raise InputError(f"{self.name}: knows only English; give a multilingual Whisper")
+        if not languages:
+            raise InputError(f"{self.name}: its tokenizer knows no languages; {_COPY_TOKENIZER}")
         language = _ARABIC if target_lang in (None, "ara") else str(target_lang)
         if language not in languages:
             raise InputError(f"{self.name}: has no language {language!r}; {suggestion(language, languages)}")

@@ -10,7 +10,7 @@ from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference import speech
-from klaam_pipeline.inference.chunking import read_start
+from klaam_pipeline.inference.inventions import without_loops
 from klaam_pipeline.inference.speech import Run, Stretch
 from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.inference.whisper import WhisperModel, WhisperOutput
@@ -30,6 +30,7 @@ class WhisperTranscript(Transcript):
 
     outputs: tuple[WhisperOutput, ...] = field(repr=False)  # of each window
     is_arabic: bool = True  # whether that is the language that was set
+    loop_starts: tuple[float, ...] = ()  # in seconds, of the windows whose text was cut down
 
 
 @dataclass
@@ -39,13 +40,15 @@ class _Progress:
     samples: int = 0
     outputs: list[WhisperOutput] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
+    loop_starts: list[float] = field(default_factory=list)
     error: AudioError | None = None
 
     def result(self, is_arabic: bool) -> Transcript | AudioError:
         seconds = self.samples / SAMPLE_RATE
         if self.error:
             return AudioError(f"cannot be decoded past {seconds:.1f} s ({self.error})")
-        return WhisperTranscript(tuple(self.words), seconds, tuple(self.outputs), is_arabic)
+        outputs = tuple(self.outputs)
+        return WhisperTranscript(tuple(self.words), seconds, outputs, is_arabic, tuple(self.loop_starts))
 
 
 class WhisperDecoder:
@@ -89,14 +92,17 @@ class WhisperDecoder:
             while unfinished[0] is not progress:
                 yield unfinished.popleft().result(self.model.is_arabic)
             progress.outputs.append(output)
-            progress.words += _spread_words(output, window)
+            text = without_loops(output.text, is_complete=output.is_complete)
+            if text != output.text:
+                progress.loop_starts.append(window.first_sample / SAMPLE_RATE)
+            progress.words += _spread_words(replace(output, text=text), window)
         for progress in unfinished:
             yield progress.result(self.model.is_arabic)
 
     def _windows(self, blocks: Iterable[Samples], progress: _Progress, vad: bool) -> Iterator[Stretch]:
-        """Yield the parts of a recording that Whisper is given. One that fits the window is given whole."""
-        is_long, blocks = read_start(_counted(blocks, progress), self._window_samples)
-        if not (vad and is_long):
+        """Yield the parts of a recording that Whisper is given. With `vad` those are its speech."""
+        blocks = _counted(blocks, progress)
+        if not vad:
             yield from _cut_where_quiet(blocks, 0, self._window_samples)
             return
         longest = self.window_seconds - 2 * _MARGIN_SECONDS

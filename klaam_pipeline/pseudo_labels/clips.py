@@ -33,6 +33,7 @@ class Piece:
     speech_seconds: float  # without its pauses and margins
     starts_in_speech: bool = False
     ends_in_speech: bool = False
+    channel: int | None = None  # None for the mix
 
     @property
     def end(self) -> float:

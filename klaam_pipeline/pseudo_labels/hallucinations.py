@@ -1,8 +1,8 @@
 """Telling the text that Whisper makes up from the text that it hears."""
 
 import unicodedata
-from itertools import groupby
 
+from klaam_pipeline.inference.inventions import find_loop, is_stock_credit
 from klaam_pipeline.inference.whisper_decoder import WhisperTranscript
 from klaam_pipeline.segment import Reason
 from klaam_pipeline.text.normalization import normalize
@@ -12,14 +12,11 @@ _MAX_LETTERS_PER_SECOND = 25
 _MIN_LETTERS_PER_SECOND = 2
 _MIN_SECONDS_FOR_RATE = 1.0  # a shorter clip is judged as if it were this long
 _MIN_LANGUAGE_PROBABILITY = 0.2  # a short clip of a dialect often stays under a half
-_MAX_PHRASE_WORDS = 12
-_MAX_WORD_REPEATS = 4  # people do say لا لا لا لا
-_MAX_PHRASE_REPEATS = 2
 
 
 def find_hallucination(transcript: WhisperTranscript, speech_seconds: float) -> tuple[Reason, str] | None:
     """Return the reason and the message, if the text cannot be what was said."""
-    words = normalize(transcript.text).split()
+    words = normalize(" ".join(output.text for output in transcript.outputs)).split()  # with any loop
     letters = [character for word in words for character in word if character.isalpha()]
     if not words:
         return Reason.NO_TEXT, "the teacher hears no word in it"
@@ -28,8 +25,10 @@ def find_hallucination(transcript: WhisperTranscript, speech_seconds: float) -> 
         return Reason.OTHER_LANGUAGE, f"is in the teacher's language with a probability of {probability:.2f}"
     if transcript.is_arabic and 2 * sum(map(_is_arabic, letters)) < len(letters):
         return Reason.OTHER_LANGUAGE, f"is mostly not in Arabic letters: {transcript.text[:60]}"
-    if phrase := _repeated_phrase(words):
-        return Reason.REPEATED_PHRASE, f"says {phrase} again and again"
+    if is_stock_credit(transcript.text):
+        return Reason.STOCK_CREDIT, f"is only a credit that Whisper learnt from subtitles: {transcript.text}"
+    if loop := find_loop(words):
+        return Reason.REPEATED_PHRASE, f"says {' '.join(words[loop.first :][: loop.length])} again and again"
     rate = sum(map(len, words)) / max(speech_seconds, _MIN_SECONDS_FOR_RATE)
     is_complete = all(output.is_complete for output in transcript.outputs)
     if not (is_complete and _MIN_LETTERS_PER_SECOND <= rate <= _MAX_LETTERS_PER_SECOND):
@@ -40,19 +39,3 @@ def find_hallucination(transcript: WhisperTranscript, speech_seconds: float) -> 
 
 def _is_arabic(letter: str) -> bool:
     return unicodedata.name(letter, "").startswith("ARABIC")
-
-
-def _repeated_phrase(words: list[str]) -> str | None:
-    """Return a phrase that comes more often in a row than people say one."""
-    for length in range(1, _MAX_PHRASE_WORDS + 1):
-        start = 0
-        for repeats, run in groupby(
-            first == second for first, second in zip(words, words[length:], strict=False)
-        ):
-            count = len(list(run))
-            phrase = words[start : start + length]
-            most = _MAX_WORD_REPEATS if length == 1 else _MAX_PHRASE_REPEATS
-            if repeats and count // length + 1 > most:
-                return " ".join(phrase)
-            start += count
-    return None

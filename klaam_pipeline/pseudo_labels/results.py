@@ -73,13 +73,17 @@ class RecordingResult:
 
     def clip_row(self, clip: dict[str, Any]) -> dict[str, Any]:
         """Return a stored clip as a row of the corpus."""
-        id = span_id(self.name, clip["start"], clip["end"])
+        id = span_id(self._name_of(clip), clip["start"], clip["end"])
         return {"id": id, "audio": os.fspath(self.file), "recording": self.name, **clip}
 
     def rejected_row(self, rejected: dict[str, Any]) -> dict[str, Any]:
-        id = span_id(self.name, *rejected["span"]) if rejected["span"] else self.name
+        id = span_id(self._name_of(rejected), *rejected["span"]) if rejected["span"] else self.name
         origin = Origin(os.fspath(self.file))
         return origin.reject(id, Reason(rejected["reason"]), rejected["message"], "train").to_json()
+
+    def _name_of(self, row: dict[str, Any]) -> str:
+        """Both sides of a call may have a clip with one span."""
+        return f"{self.name}_{row['channel']}" if row.get("channel") else self.name
 
 
 class ResultWriter:
@@ -112,19 +116,21 @@ class ResultWriter:
     def expect_piece(self) -> None:
         self._pending += 1
 
-    def add(self, clips: list[PseudoLabelledClip]) -> None:
+    def add(self, clips: list[PseudoLabelledClip], channel: int | None) -> None:
+        place: dict[str, Any] = {"channel": channel} if channel else {}
         for clip in clips:
             if clip.fault:
-                self._reject(*clip.fault, span=[clip.start, clip.end])
+                self._reject(*clip.fault, place | {"span": [clip.start, clip.end]})
                 continue
             row = {"start": clip.start, "end": clip.end, "text": clip.text, "confidence": clip.confidence}
+            row |= place
             if clip.disagreement is not None:
                 row["disagreement"] = clip.disagreement
             self._write({"clip": row | {"words": word_rows(clip.words)} if clip.words else row})
 
     def add_damage(self, message: str) -> None:
         logger.warning("%s: %s", terminal.one_line(os.fspath(self.recording.file)), message)
-        self._reject(Reason.CORRUPT_AUDIO, message, span=None)
+        self._reject(Reason.CORRUPT_AUDIO, message, {"span": None})
 
     def finish_part(self) -> bool:
         """Note that a piece or the reading is done. After the last, write the result and return True."""
@@ -137,8 +143,8 @@ class ResultWriter:
     def abandon(self, error: BaseException) -> None:
         self._cleanup.__exit__(type(error), error, error.__traceback__)
 
-    def _reject(self, reason: Reason, message: str, span: list[float] | None) -> None:
-        self._write({"rejected": {"span": span, "reason": reason.value, "message": message}})
+    def _reject(self, reason: Reason, message: str, place: dict[str, Any]) -> None:
+        self._write({"rejected": {**place, "reason": reason.value, "message": message}})
 
     def _write(self, line: dict[str, Any]) -> None:
         self._file.write(json.dumps(line) + "\n")

@@ -64,6 +64,7 @@ class LabelOptions:
     bounds: Bounds
     check_model: str | None = None
     track: str = ""
+    channel: int | None = None
     dev: str | None = None
     exclude: Sequence[str] = ()
     cache_dir: str | None = None
@@ -99,12 +100,12 @@ def label(paths: Sequence[Path], folder: Path, options: LabelOptions) -> PseudoL
         )
         advance = partial(progress.advance, task)
         if missing:
-            Worker(labeller(), options.track, advance).label(missing, wait=False)
+            Worker(labeller(), options, advance).label(missing, wait=False)
         if not _is_first_rank():
             return None
         for recording in missing:  # one at a time, so that no lock is held while another is waited for
             if not recording.result.exists():
-                Worker(labeller(), options.track, advance).label([recording], wait=True)
+                Worker(labeller(), options, advance).label([recording], wait=True)
         progress.update(task, completed=len(recordings))
 
     if dev:
@@ -181,6 +182,7 @@ def _settings(options: LabelOptions) -> dict[str, Any]:
         "check_model": options.check_model and _locate_model(options.check_model, with_lm=False),
         "lm": short_digest(lm_files[0]) if lm_files else None,
         "audio_track": options.track,
+        **({"channel": options.channel} if options.channel else {}),
         **asdict(options.bounds),
         **{name: getattr(decoding, name) for name in _DECIDING_OPTIONS},
     }
@@ -216,7 +218,8 @@ def _claim_folder(folder: Path, manifest: PseudoLabelManifest, *, overwrite: boo
             earlier = {"model_files": manifest.settings["model_files"]} | PseudoLabelManifest.read(
                 folder
             ).settings
-            changed = [key for key, value in manifest.settings.items() if earlier.get(key) != value]
+            keys = dict.fromkeys([*manifest.settings, "channel"])
+            changed = [key for key in keys if earlier.get(key) != manifest.settings.get(key)]
             if not changed:
                 return
             if not overwrite:
@@ -290,10 +293,10 @@ class Worker:
     """One process's share of the work. Its threads decode audio and find speech while the teacher runs."""
 
     def __init__(
-        self, labeller: PseudoLabeller[ResultWriter], track: str, on_done: Callable[[], None]
+        self, labeller: PseudoLabeller[ResultWriter], options: LabelOptions, on_done: Callable[[], None]
     ) -> None:
         self._labeller = labeller
-        self._track = track
+        self._options = options
         self._on_done = on_done
         self._unfinished: set[ResultWriter] = set()
         self._unread: deque[ResultWriter] = deque()
@@ -306,8 +309,8 @@ class Worker:
         try:
             while batch := list(islice(labelled, _CHECKED_AT_ONCE if labeller.checker else 1)):
                 labeller.check([(piece, clips) for _, piece, clips in batch])
-                for writer, _, clips in batch:
-                    writer.add(clips)
+                for writer, piece, clips in batch:
+                    writer.add(clips, piece.channel)
                     self._finish_part(writer)
         except BaseException as error:
             for writer in self._unfinished:
@@ -338,11 +341,14 @@ class Worker:
 
     def _find_pieces(self, writer: ResultWriter) -> Iterator[Piece]:
         """Decode a recording and yield its speech. This runs in a thread of its own."""
-        starts_in_speech = False
-        for stretch in speech.find_speech(as_recording(writer.recording.file, None, self._track).read()):
-            writer.seconds = (stretch.first_sample + len(stretch.samples)) / SAMPLE_RATE
-            yield from self._labeller.find_pieces(stretch, starts_in_speech)
-            starts_in_speech = stretch.ends_in_speech
+        recording = as_recording(writer.recording.file, None, self._options.track)
+        for channel in recording.choose_channels(self._options.channel):
+            starts_in_speech = False
+            for stretch in speech.find_speech(recording.read(channel)):
+                writer.seconds = (stretch.first_sample + len(stretch.samples)) / SAMPLE_RATE
+                for piece in self._labeller.find_pieces(stretch, starts_in_speech):
+                    yield replace(piece, channel=channel)
+                starts_in_speech = stretch.ends_in_speech
 
     def _finish_part(self, writer: ResultWriter) -> None:
         if writer.finish_part():

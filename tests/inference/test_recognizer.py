@@ -1,6 +1,8 @@
 """The keywords of Recognizer, the forms of audio that it takes, and the errors that it raises."""
 
 import inspect
+import io
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import datasets
@@ -16,7 +18,7 @@ from klaam_pipeline.errors import OutOfMemoryError
 from klaam_pipeline.inference import recognizer as recognizer_module
 from tests import making
 from tests.inference.speech import programme, text_of
-from tests.making import encode, recording, spelling_corpus
+from tests.making import encode, recording, spelling_corpus, spoken
 
 ACCEPTED_FORMS = '"array": ..., "sampling_rate": ...} or {"bytes": ..., "path": ...'
 
@@ -24,7 +26,7 @@ ACCEPTED_FORMS = '"array": ..., "sampling_rate": ...} or {"bytes": ..., "path": 
 def test_recognizer_has_a_documented_keyword_and_the_default_of_each_decoding_option():
     parameters = inspect.signature(Recognizer).parameters
     defaults = {name: parameter.default for name, parameter in parameters.items() if name != "model"}
-    assert defaults == asdict(DecodingOptions()) | {"audio_track": None}
+    assert defaults == asdict(DecodingOptions()) | {"audio_track": None, "channel": None}
     for name in parameters:
         assert f" {name}: " in Recognizer.__doc__
 
@@ -103,7 +105,6 @@ def test_a_rows_array_is_read_at_its_sampling_rate(recognizer, format):
     [
         (None, "of type NoneType"),
         (7, "of type int"),
-        (b"RIFF", "of type bytes"),
         (["a.wav", "b.wav"], "of type list"),
         ([[0.0], [0.0, 0.0]], "NumPy cannot read it"),
         ({"array": [0.0]}, "no sampling_rate"),
@@ -176,3 +177,14 @@ def test_an_encoder_without_a_head_is_refused(tmp_path):
 def test_a_weight_without_a_language_model_is_refused(speller):
     with pytest.raises(InputError, match="lm_weight is given, but no language model"):
         Recognizer(speller, lm_weight=1)
+
+
+def test_bytes_and_binary_files_are_taken_from_several_threads(recognizer, tmp_path):
+    texts = ["باب سلم", "مال", "لا سال بل"] * 2
+    rng = np.random.default_rng(0)
+    files = [recording(tmp_path / f"{number}.wav", spoken(text, rng)) for number, text in enumerate(texts)]
+    with files[0].open("rb") as opened, ThreadPoolExecutor(3) as pool:
+        uploads = [opened, io.BytesIO(files[1].read_bytes()), *(file.read_bytes() for file in files[2:])]
+        assert [transcript.text for transcript in pool.map(recognizer.transcribe, uploads)] == texts
+    with files[0].open(errors="replace") as as_text, pytest.raises(InputError, match="binary mode"):
+        recognizer.transcribe(as_text)

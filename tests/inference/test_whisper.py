@@ -1,10 +1,14 @@
+import shutil
+
 import numpy as np
 import pytest
 import transformers
 
 import klaam_pipeline as kp
 from klaam_pipeline import audio
-from tests.making import TALK, read_rows, recording, spelling_corpus, tiny_whisper, tone, write
+from klaam_pipeline.inference.inventions import without_loops
+from klaam_pipeline.inference.whisper import WhisperModel, WhisperOutput
+from tests.making import TALK, demo_speech, noise, read_rows, recording, spelling_corpus, tiny_whisper, write
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +19,7 @@ def whisper(tmp_path_factory):
 @pytest.mark.slow
 def test_the_real_whisper_writes_what_generate_does(real_data):
     files = sorted(real_data.glob("commonvoice-ar/**/*.mp3"))[:4]
-    recognizer = kp.Recognizer("openai/whisper-tiny", dtype="float32")
+    recognizer = kp.Recognizer("openai/whisper-tiny", dtype="float32", vad=False)
     pipeline = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
     for file, transcript in recognizer.transcribe_all(files):
         samples = np.concatenate(list(audio.stream(file)))
@@ -28,7 +32,7 @@ def test_long_short_silent_and_broken_files_share_batches(whisper, tmp_path):
     recording(tmp_path / "a.wav", np.concatenate(list(audio.stream(TALK)))[: 13 * 16_000])
     write(tmp_path / "b.wav", "no audio")
     recording(tmp_path / "c.wav", np.zeros(16_000))
-    recording(tmp_path / "d.wav", tone(1))
+    recording(tmp_path / "d.wav", demo_speech(0, 2))
     recognizer = kp.Recognizer(whisper, window_seconds=6, dtype="float32")
     long, broken, silent, short = (result for _, result in recognizer.transcribe_all(tmp_path))
     assert len(long.outputs) > 1
@@ -37,7 +41,43 @@ def test_long_short_silent_and_broken_files_share_batches(whisper, tmp_path):
     assert 11 < times[-1] <= long.seconds == 13
     assert "b.wav: cannot be decoded" in str(broken)
     assert silent.text == ""
-    assert short.text == recognizer.transcribe(tone(1)).text != ""
+    assert short.text == recognizer.transcribe(tmp_path / "d.wav").text != ""
+
+
+def test_a_short_file_has_words_only_where_someone_speaks(whisper):
+    recognizer = kp.Recognizer(whisper, dtype="float32")
+    room = noise(10, seed=0) / 100
+    assert recognizer.transcribe(room).text == ""
+    words = recognizer.transcribe(np.concatenate([room, demo_speech(0, 3), room])).words
+    assert 9.5 < words[0].start < words[-1].end < 13.5
+
+
+@pytest.mark.parametrize(
+    ("text", "is_complete", "expected"),
+    [
+        ("وصل " + "في المحطة " * 20 + "في المح", False, "وصل في المحطة"),
+        ("وصل " + "في المحطة، " * 8 + "ثم ذهب", True, "وصل في المحطة، ثم ذهب"),
+        ("الله أكبر " * 4, True, "الله أكبر الله أكبر الله أكبر الله أكبر"),
+        ("لا لا لا لا أريد", False, "لا لا لا لا أريد"),
+    ],
+)
+def test_a_loop_is_cut_and_a_recitation_is_not(text, is_complete, expected):
+    assert without_loops(text, is_complete=is_complete) == expected
+
+
+def test_a_loop_is_written_once_with_a_warning(whisper, monkeypatch, caplog):
+    loop = WhisperOutput(
+        text=" ".join(["في المحطة"] * 30), confidence=1, language_probability=1, is_complete=False
+    )
+    monkeypatch.setattr(WhisperModel, "_transcribe", lambda _, clips: [loop] * len(clips))
+    assert kp.Recognizer(whisper).transcribe(demo_speech(0, 2)).text == "في المحطة"
+    assert "Whisper repeats itself after 1 s" in caplog.text
+
+
+def test_a_missing_tokenizer_is_named(whisper, tmp_path):
+    shutil.copytree(whisper, tmp_path / "bare", ignore=shutil.ignore_patterns("*token*", "vocab*", "merges*"))
+    with pytest.raises(kp.InputError, match="tokenizer"):
+        kp.Recognizer(tmp_path / "bare")
 
 
 def test_evaluate_takes_whisper(whisper, tmp_path):

@@ -188,6 +188,10 @@ def test_a_random_whispers_text_is_rejected_with_a_reason(cli, archive, tmp_path
         ("thank you for watching", 2, {}, "other_language"),
         ("شكرا للمشاهدة", 2, {"language_probability": 0.01}, "other_language"),
         ("...", 2, {}, "no_text"),
+        ("اشتركوا في القناة.", 2, {}, "stock_credit"),
+        ("ترجمة نانسي قنقر", 2, {}, "stock_credit"),
+        ("شكراً للمشاهدة", 2, {}, "stock_credit"),
+        ("قال لهم اشتركوا في القناة", 2, {}, None),
     ],
 )
 def test_whispers_inventions(text, seconds, changes, reason):

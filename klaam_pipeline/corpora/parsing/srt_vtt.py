@@ -29,7 +29,7 @@ _MARKUP = re.compile(
     re.IGNORECASE,
 )
 _HIGHLIGHT = re.compile(r"<(?:u|b|font\s[^<>]*)>", re.IGNORECASE)
-_INLINE_TIME = re.compile(r"<(\d{1,4}:\d\d(?::\d\d)?\.\d+)>")
+INLINE_TIME = re.compile(r"<(\d{1,4}:\d\d(?::\d\d)?\.\d+)>")
 _ENTITY = re.compile(r"&#?\w{1,30};")  # without the semicolon, & is a Buckwalter letter
 _BREAK = re.compile(r"<br ?/?>|\[br\]|\\N", re.IGNORECASE)
 _DIRECTION_MARKS = re.compile("[\u200e\u200f\u202a-\u202e]")
@@ -124,7 +124,7 @@ def _plain(raw_text: str) -> str:
 
 def _inline_words(raw_lines: list[str], start: float, end: float) -> tuple[Word, ...]:
     """Return the words of `first<00:00:01.500><c> second</c>`. A line without times is the cue before."""
-    timed_text = " ".join(line for line in raw_lines if _INLINE_TIME.search(line))
-    pieces = _INLINE_TIME.split(timed_text)  # texts and times in turn
+    timed_text = " ".join(line for line in raw_lines if INLINE_TIME.search(line))
+    pieces = INLINE_TIME.split(timed_text)  # texts and times in turn
     starts = [start, *map(parse_seconds, pieces[1::2])]
     return words_from_starts(list(zip(starts, map(_plain, pieces[::2]), strict=True)), end)
