@@ -16,9 +16,9 @@ _FRAMES_PER_SECOND = 20
 _BAND_BINS = 10  # 200 Hz at this frame rate, so that a room's echoes do not hide what two microphones share
 _BANDS = 20
 _FLOOR = 1e-3  # of a span's loudest power; noise below it would hide what the channels share
-_ACTIVE = 1e-3  # of the power of the loudest span, in either channel
+_ACTIVE = 1e-3  # of the activity of the loudest span, in either channel
 _MIN_LIKENESS = 0.35  # two voices reach about 0.3 in a short call, and one under loud stereo music 0.4
-_BRIEF_SHARE = 0.15  # speech that both channels carry for only this much of the time still counts,
+_BRIEF_SHARE = 0.15  # speech that both channels carry for only this much of the sound still counts,
 _BRIEF_MARGIN = 0.25  # if it is this much more alike
 _OPPOSITE_PHASE = -0.5
 _ENOUGH_SPANS = 60  # ordinary stereo is known after two minutes
@@ -29,6 +29,7 @@ class _Span:
     """Two seconds of both channels."""
 
     products: Samples  # (2, 2): each channel's mean power, and off the diagonal their mean product
+    activity: Samples  # (2,): the power that comes and goes in each channel, as hiss and hum do not
     likeness: float  # how alike their spectra change, up to 1, whatever their level, phase and small delays
 
 
@@ -52,13 +53,15 @@ def channels_to_hear(blocks: Iterable[Block]) -> list[int | None]:
 
 def _likeness_by_channel(spans: list[_Span]) -> list[float]:
     """Return the usual likeness while each channel sounds. One that never does has nothing of its own."""
-    powers = np.array([span.products.diagonal() for span in spans])
     likeness = np.array([span.likeness for span in spans])
-    by_channel = [likeness[rows] for rows in (powers > _ACTIVE * powers.max()).T]
-    return [
-        max(np.median(values), np.quantile(values, 1 - _BRIEF_SHARE) - _BRIEF_MARGIN) if len(values) else 1.0
-        for values in by_channel
-    ]
+    order = likeness.argsort()
+    activity = np.array([span.activity for span in spans])[order]
+    usual = []
+    for weights in np.where(activity > _ACTIVE * activity.max(), activity, 0).T:  # loud spans count more
+        so_far = weights.cumsum()
+        median, high = likeness[order][so_far.searchsorted(so_far[-1] * np.array([0.5, 1 - _BRIEF_SHARE]))]
+        usual.append(max(median, high - _BRIEF_MARGIN) if weights.any() else 1.0)
+    return usual
 
 
 def _stereo_spans(blocks: Iterable[Block]) -> Iterator[Block]:
@@ -96,6 +99,9 @@ def _measure(samples: Samples, rate: int) -> _Span:
     levels = np.log(bands + _FLOOR * bands.max(axis=(1, 2), keepdims=True) + 1e-20)
     left, right = (levels - levels.mean(axis=1, keepdims=True)).reshape(2, -1)
     scale = np.linalg.norm(left) * np.linalg.norm(right)
+    loudness = (frames**2).mean(axis=-1)
     return _Span(
-        products=samples @ samples.T / samples.shape[1], likeness=float(left @ right / max(scale, 1e-6))
+        products=samples @ samples.T / samples.shape[1],
+        activity=np.maximum(loudness.mean(axis=-1) - 2 * np.quantile(loudness, 0.1, axis=-1), 0),
+        likeness=float(left @ right / max(scale, 1e-6)),
     )

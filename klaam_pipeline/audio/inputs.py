@@ -37,7 +37,10 @@ class Recording:
         if channel:
             return [channel]
         with closing(self.decode()) as blocks:
-            return channels_to_hear(blocks)
+            channels = channels_to_hear(blocks)
+        if len(channels) > 1:
+            logger.info("%s: its channels carry different speech, and are heard one by one", self.name)
+        return channels
 
     def read(self, channel: int | None = None) -> Iterator[Samples]:
         """Yield blocks of 16 kHz mono, or raise AudioError."""
@@ -60,11 +63,8 @@ def as_recording(audio: AudioInput, sampling_rate: int | None, track: str = "") 
         return _from_file(audio, track)
     if isinstance(audio, bytes | bytearray):
         return _from_row({"bytes": audio}, track)
-    if hasattr(audio, "read") and hasattr(audio, "close"):  # an upload cannot always be rewound
-        content = audio.read()
-        if not isinstance(content, bytes):
-            raise _unsupported("a file that is not open in binary mode")
-        return _from_row({"bytes": content}, track)
+    if hasattr(audio, "read") and hasattr(audio, "seekable"):
+        return _from_row({"bytes": _read_whole(audio)}, track)
     if isinstance(audio, Mapping):
         return _from_row(audio, track)
     if hasattr(audio, "get_all_samples"):  # the AudioDecoder of datasets' Audio(decode=True)
@@ -82,6 +82,14 @@ def _from_file(path: str | os.PathLike[str], track: str) -> Recording:
     name = terminal.one_line(os.fspath(path))
     say_track = cache(partial(logger.info, "%s: reading audio %s", name))  # once, however often it is read
     return Recording(name=name, decode=partial(decode_channels, file, track, say_track), file=file)
+
+
+def _read_whole(file: Any) -> bytes:
+    if isinstance(file, io.TextIOBase) or file.closed or not file.readable():
+        raise _unsupported("a file that is not open for reading in binary mode")
+    if file.seekable():
+        file.seek(0)
+    return file.read()
 
 
 def _from_row(audio: Mapping[str, Any], track: str) -> Recording:

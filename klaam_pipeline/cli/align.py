@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 class Options(CommandOptions):
     audio: Path = flag(MISSING, "one recording", positional=True)
     text: Path = flag(
-        MISSING, "its transcript: plain text, or subtitles whose times are ignored", positional=True
+        MISSING, "its transcript: plain text, or subtitles that may be out of sync", positional=True
     )
     model: str = flag(MISSING, "a fine-tuned CTC model, as a folder or a Hub id")
     max_seconds: float = flag(20.0, "the maximum duration of one utterance in the output")
@@ -53,6 +53,7 @@ def run(options: Options, **decoding: Any) -> None:
     from klaam_pipeline.cli.outputs import Outputs
     from klaam_pipeline.corpora.parsing.cue_files import SUBTITLE_SUFFIXES
     from klaam_pipeline.corpora.parsing.plain_text import read_text
+    from klaam_pipeline.inference.resync import SubtitleFile
 
     if not options.audio.is_file():
         raise InputError(f"{options.audio}: file not found; give one recording, and then its text")
@@ -65,20 +66,24 @@ def run(options: Options, **decoding: Any) -> None:
         overwrite=options.overwrite,
     )
     outputs.require_replaceable()
-    lines = read_text(options.text, options.script, encoding=options.encoding)
+    cues = None
+    if options.format in ("srt", "vtt") and options.text.suffix.lower() in SUBTITLE_SUFFIXES:
+        cues = SubtitleFile(options.text, options.script, options.encoding)
+    text = (
+        cues.text if cues else "\n".join(read_text(options.text, options.script, encoding=options.encoding))
+    )
     from klaam_pipeline.inference.recognizer import Recognizer
-    from klaam_pipeline.inference.resync import resync
 
     # Aligning needs no language model, so the model's own is not loaded.
     recognizer = Recognizer(options.model, lm=False, audio_track=options.audio_track, **decoding)
     alignment = recognizer.align(
-        options.audio, "\n".join(lines), max_seconds=options.max_seconds, min_score=options.min_align_score
+        options.audio, text, max_seconds=options.max_seconds, min_score=options.min_align_score
     )
     if unspoken := [utterance for utterance in alignment.utterances if not utterance.is_spoken]:
         message = "%s: %d utterances seem never to be spoken, such as %r; JSON lines mark them with _skipme"
         logger.warning(message, options.text, len(unspoken), unspoken[0].text[:80])
-    if options.format in ("srt", "vtt") and options.text.suffix.lower() in SUBTITLE_SUFFIXES:
-        outputs.write(options.audio, resync(options.text, options.encoding, lines, alignment, options.format))
+    if cues:
+        outputs.write(options.audio, cues.with_times_of(alignment, options.format))
     else:
         outputs.write_all([(options.audio, alignment)])
 

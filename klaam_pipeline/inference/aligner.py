@@ -44,11 +44,6 @@ class _Pause:
     ends_utterance: bool
 
 
-def is_spoken_word(written: str) -> bool:
-    """Tell whether a piece of text gets times of its own, as a dash does not."""
-    return bool(normalize(written) or TAG.search(written))
-
-
 class Aligner:
     """Forced alignment with one model. `split` and `score` serve `prepare --align_model`."""
 
@@ -113,7 +108,7 @@ class Aligner:
         prefix = ""  # what is not spoken at the start of a line, and waits for a word
         for line_number, line in enumerate(text.splitlines()):
             for written in line.split():
-                if is_spoken_word(written):
+                if normalize(written) or TAG.search(written):
                     token_ids = self._tokenize(written)
                     words.append(_WrittenWord(text=prefix + written, token_ids=token_ids, line=line_number))
                     prefix = ""

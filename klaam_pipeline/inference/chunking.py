@@ -51,7 +51,9 @@ class EmissionStream:
         for window, emissions in self._windows:
             if window.error:
                 seconds = window.first_sample / SAMPLE_RATE
-                raise AudioError(f"cannot be decoded past {seconds:.1f} s ({window.error})")
+                raise AudioError(
+                    f"cannot be decoded past {seconds:.1f} s ({window.error})", window.error.advice
+                )
             self.seconds = (window.first_sample + len(window.samples)) / SAMPLE_RATE
             first_frame = window.first_sample // self._model.frame_samples
             seam = 0

@@ -21,8 +21,8 @@ _LINGER_SECONDS = 0.3
 _MIN_CUE_SECONDS = 1.0
 
 # Words that mean nothing without the next one, so that no line ends in them.
-_PARTICLE_LIST = "في من إلى على عن مع حتى منذ هل أن لن لم لا ما قد لقد سوف يا و أو أم ثم بل لكن إذا كي لكي"
-_PARTICLES = frozenset(normalize(_PARTICLE_LIST, "folded").split())
+_PARTICLE_LIST = "في من إلى الى على عن مع حتى منذ هل أن ان لن لم لا ما قد لقد سوف يا و أو او ثم بل لكن إذا كي"
+_PARTICLES = frozenset(_PARTICLE_LIST.split())
 # What a break is worth after each mark, in seconds of pause.
 _MARK_SECONDS = {**dict.fromkeys(".!?؟…", 1.0), **dict.fromkeys(",;:،؛", 0.5)}
 _CLOSING_MARKS = "\"'»”)] "
@@ -118,7 +118,7 @@ def _best_central_break(words: Words) -> int:
 
 def _may_break(words: Words, cut: int) -> bool:
     before = words[cut - 1].text
-    return bool(_mark_seconds(before)) or normalize(before, "folded") not in _PARTICLES
+    return bool(_mark_seconds(before)) or normalize(before) not in _PARTICLES
 
 
 def _break_seconds(words: Words, cut: int) -> float:

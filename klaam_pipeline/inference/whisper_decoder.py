@@ -46,7 +46,7 @@ class _Progress:
     def result(self, is_arabic: bool) -> Transcript | AudioError:
         seconds = self.samples / SAMPLE_RATE
         if self.error:
-            return AudioError(f"cannot be decoded past {seconds:.1f} s ({self.error})")
+            return AudioError(f"cannot be decoded past {seconds:.1f} s ({self.error})", self.error.advice)
         outputs = tuple(self.outputs)
         return WhisperTranscript(tuple(self.words), seconds, outputs, is_arabic, tuple(self.loop_starts))
 

@@ -27,9 +27,11 @@ def render(
     if format == "txt":
         lines = [transcript.text]
     elif format == "ctm":
+        sides = transcript.channels or {1: transcript}
+        first_name = ctm_channel or str(min(sides))
         lines = [
-            _ctm_line(word, _recording_id(audio), ctm_channel or str(channel))
-            for channel, side in (transcript.channels or {1: transcript}).items()
+            _ctm_line(word, _recording_id(audio), chr(ord(first_name) + 1) if is_second else first_name)
+            for is_second, side in enumerate(sides.values())
             for word in side.words
         ]
     else:
@@ -54,7 +56,7 @@ def _json_rows(transcript: Transcript, audio: Path) -> list[dict[str, Any]]:
     is_call = len(transcript.channels) > 1
     by_channel = [
         _recording_row(side, audio)
-        | {"id": f"{audio.stem}_{number}" if is_call else audio.stem, "channel": number}
+        | {"id": f"{audio.stem}_ch{number}" if is_call else audio.stem, "channel": number}
         for number, side in transcript.channels.items()
     ]
     return by_channel or [_recording_row(transcript, audio)]

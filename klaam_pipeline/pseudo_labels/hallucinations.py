@@ -29,6 +29,8 @@ def find_hallucination(transcript: WhisperTranscript, speech_seconds: float) -> 
         return Reason.STOCK_CREDIT, f"is only a credit that Whisper learnt from subtitles: {transcript.text}"
     if loop := find_loop(words):
         return Reason.REPEATED_PHRASE, f"says {' '.join(words[loop.first :][: loop.length])} again and again"
+    if transcript.loop_starts:
+        return Reason.REPEATED_PHRASE, "repeats the letters of a word again and again"
     rate = sum(map(len, words)) / max(speech_seconds, _MIN_SECONDS_FOR_RATE)
     is_complete = all(output.is_complete for output in transcript.outputs)
     if not (is_complete and _MIN_LETTERS_PER_SECOND <= rate <= _MAX_LETTERS_PER_SECOND):

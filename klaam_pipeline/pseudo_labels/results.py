@@ -83,7 +83,7 @@ class RecordingResult:
 
     def _name_of(self, row: dict[str, Any]) -> str:
         """Both sides of a call may have a clip with one span."""
-        return f"{self.name}_{row['channel']}" if row.get("channel") else self.name
+        return f"{self.name}_ch{row['channel']}" if row.get("channel") else self.name
 
 
 class ResultWriter:

@@ -342,13 +342,19 @@ class Worker:
     def _find_pieces(self, writer: ResultWriter) -> Iterator[Piece]:
         """Decode a recording and yield its speech. This runs in a thread of its own."""
         recording = as_recording(writer.recording.file, None, self._options.track)
+        failure = None
         for channel in recording.choose_channels(self._options.channel):
             starts_in_speech = False
-            for stretch in speech.find_speech(recording.read(channel)):
-                writer.seconds = (stretch.first_sample + len(stretch.samples)) / SAMPLE_RATE
-                for piece in self._labeller.find_pieces(stretch, starts_in_speech):
-                    yield replace(piece, channel=channel)
-                starts_in_speech = stretch.ends_in_speech
+            try:
+                for stretch in speech.find_speech(recording.read(channel)):
+                    writer.seconds = (stretch.first_sample + len(stretch.samples)) / SAMPLE_RATE
+                    for piece in self._labeller.find_pieces(stretch, starts_in_speech):
+                        yield replace(piece, channel=channel)
+                    starts_in_speech = stretch.ends_in_speech
+            except AudioError as error:  # the other side has speech before the damage too
+                failure = error
+        if failure:
+            raise failure
 
     def _finish_part(self, writer: ResultWriter) -> None:
         if writer.finish_part():

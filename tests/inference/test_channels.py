@@ -36,6 +36,11 @@ LAYOUTS = {
         lambda: IN_TURN + 0.2 * np.stack([across_a_room(IN_TURN[1], 1), across_a_room(IN_TURN[0], 2)]),
         [None],
     ),
+    "a little speech in much hiss": (
+        lambda: stereo(*(np.pad(FIRST, 432_000) + FIRST.std() * noise(60, seed) for seed in (1, 2))),
+        [None],
+    ),
+    "hiss on one side": (lambda: stereo(FIRST, FIRST.std() * noise(6, 1)), [None]),
     "opposite phase": (lambda: stereo(-0.9 * FIRST, FIRST), [2]),
 }
 
@@ -70,14 +75,16 @@ def test_the_json_of_a_call_is_a_corpus_of_its_sides(call, speller, recognizer, 
     file = recording(tmp_path / "calls/a.wav", call.T)
     _, rows, _ = cli("transcribe", file, "--model", speller, "--format", "json")
     assert [(row["id"], row["channel"]) for row in map(json.loads, rows.splitlines())] == [
-        ("a_1", 1),
-        ("a_2", 2),
+        ("a_ch1", 1),
+        ("a_ch2", 2),
     ]
     write(tmp_path / "calls/train.jsonl", rows)
     clips = kp.build_dataset(tmp_path / "calls", tmp_path / "clips", num_workers=1)["train"]
     assert [recognizer.transcribe(clip["audio"]).text for clip in clips] == clips["text"][:] == SIDES
     _, ctm, _ = cli("transcribe", file, "--model", speller, "--format", "ctm")
     assert [line.split()[1] for line in ctm.splitlines()] == list("111222")
+    _, ctm, _ = cli("transcribe", file, "--model", speller, "--format", "ctm", "--ctm_channel", "A")
+    assert [line.split()[1] for line in ctm.splitlines()] == list("AAABBB")
 
 
 def test_label_stores_the_channel_of_each_clip(tiny_model, tmp_path):
@@ -89,3 +96,10 @@ def test_label_stores_the_channel_of_each_clip(tiny_model, tmp_path):
     assert read_rows(tmp_path / "one/train.jsonl") == [row for row in rows if row["channel"] == 2]
     with pytest.raises(kp.InputError, match="another channel"):
         kp.label(file, model=tiny_model, output_dir=tmp_path / "one")
+
+
+def test_label_keeps_both_sides_of_a_call_up_to_its_damage(tiny_model, tmp_path):
+    file = recording(tmp_path / "a.wav", np.pad(IN_TURN, ((0, 0), (0, 64_000))).T)
+    file.write_bytes(file.read_bytes()[:-40_000])
+    assert kp.label(file, model=tiny_model, output_dir=tmp_path / "out").rejected["corrupt_audio"] == 1
+    assert {row["channel"] for row in read_rows(tmp_path / "out/train.jsonl")} == {1, 2}

@@ -102,3 +102,31 @@ def test_align_gives_a_users_cues_new_times(given_as, asked_for, speller, cli, t
     assert cues[1].start < cues[2].start < cues[3].end
     if given_as == asked_for:
         assert re.sub(r"\d\d:\S+", "", timed) == re.sub(r"\d\d:\S+", "", late)
+
+
+ONE_LINE_TTML = '<tt xmlns="http://www.w3.org/ns/ttml"><body><div>{}</div></body></tt>'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.ttml",
+            ONE_LINE_TTML.format('<p begin="9s" end="10s">باب سلم</p><p begin="12s" end="13s">مال بل</p>'),
+        ),
+        ("a.srt", "2\n00:00:12,000 --> 00:00:13,000\nمال بل\n\n1\n00:00:09,000 --> 00:00:10,000\nباب سلم\n"),
+    ],
+)
+def test_cues_are_aligned_in_the_order_in_which_they_are_shown(name, content, speller, cli, tmp_path):
+    rng = np.random.default_rng(0)
+    samples = np.concatenate([np.pad(spoken(text, rng), 16_000) for text in ("باب سلم", "مال بل")])
+    files = recording(tmp_path / "a.wav", samples), write(tmp_path / name, content)
+    _, timed, _ = cli("align", *files, "--model", speller, "--format", "srt")
+    assert {cue.text: round(cue.start) for cue in cues_of(timed)} == {"باب سلم": 1, "مال بل": 4}
+
+
+def test_a_broken_time_line_is_named_and_not_guessed(speller, cli, tmp_path):
+    text = write(tmp_path / "a.srt", "1\n00:00:01,000 --> 00:00:02,000\nلا --> مال\n")
+    code, _, logged = cli("align", recording(tmp_path / "a.wav"), text, "--model", speller, "--format", "srt")
+    assert code == 2
+    assert "a.srt:3: " in logged
