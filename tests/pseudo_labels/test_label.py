@@ -182,7 +182,7 @@ def test_a_random_whispers_text_is_rejected_with_a_reason(cli, archive, tmp_path
         ("نعم", 0.3, {}, None),
         ("قال في هذا، في هذا، في هذا اليوم", 3, {}, "repeated_phrase"),
         ("لا لا لا لا لا", 3, {}, "repeated_phrase"),
-        ("اشتركوا في القناة", 15, {}, "impossible_rate"),
+        ("وصل القطار متأخرا", 15, {}, "impossible_rate"),
         ("ذهب الولد إلى المدرسة صباحا ثم عاد إلى البيت", 0.5, {}, "impossible_rate"),
         ("ذهب الولد", 1, {"is_complete": False}, "impossible_rate"),
         ("thank you for watching", 2, {}, "other_language"),
