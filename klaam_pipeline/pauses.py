@@ -1,6 +1,6 @@
 """Cutting a sequence of timed words at its pauses."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -9,6 +9,10 @@ from klaam_pipeline.segment import Word
 Words = Sequence[Word]
 
 _UNFINISHED_WORD_SECONDS = 1.0  # a word that ends this near the end of the audio so far may still go on
+
+
+def join_words(words: Iterable[Word]) -> str:
+    return " ".join(word.text for word in words)
 
 
 def pause_before(words: Words, index: int) -> float:

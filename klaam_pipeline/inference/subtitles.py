@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from klaam_pipeline.config.options import CueLimits
 from klaam_pipeline.corpora.parsing.srt_vtt import WORD_JOINER
-from klaam_pipeline.pauses import Words, pause_before, split_until, split_where
+from klaam_pipeline.pauses import Words, join_words, pause_before, split_until, split_where
 from klaam_pipeline.text.normalization import normalize
 
 CUE_PAUSE_SECONDS = 0.8  # a pause this long ends a cue, unless it follows a particle
@@ -67,7 +67,7 @@ def show_times(phrases: Sequence[Passage], limits: CueLimits) -> Iterator[tuple[
         limit = min(latest_end, start + limits.max_cue_seconds)
         if index + 1 < len(phrases):
             limit = min(limit, phrases[index + 1].words[0].start - _LEAD_SECONDS)
-        reading_seconds = max(len(_line(words)) / limits.reading_speed, _MIN_CUE_SECONDS)
+        reading_seconds = max(len(join_words(words)) / limits.reading_speed, _MIN_CUE_SECONDS)
         preferred_end = max(words[-1].end + _LINGER_SECONDS, start + reading_seconds)
         previous_end = max(words[-1].end, min(preferred_end, limit))
         yield start, previous_end
@@ -91,13 +91,13 @@ def _fits_one_cue(limits: CueLimits, words: Words) -> bool:
 
 def _wrap_lines(words: Words, limits: CueLimits) -> list[str]:
     """Return the words on one line, or else on two that break well, or nothing if they do not fit."""
-    if len(_line(words)) <= limits.max_line_length or len(words) == 1:
-        return [_line(words)]
-    if len(_line(words)) > 2 * limits.max_line_length + 1:
+    if len(join_words(words)) <= limits.max_line_length or len(words) == 1:
+        return [join_words(words)]
+    if len(join_words(words)) > 2 * limits.max_line_length + 1:
         return []
 
     def longer_line(cut: int) -> int:
-        return max(len(_line(words[:cut])), len(_line(words[cut:])))
+        return max(len(join_words(words[:cut])), len(join_words(words[cut:])))
 
     cuts = [cut for cut in range(1, len(words)) if longer_line(cut) <= limits.max_line_length]
     cuts = [cut for cut in cuts if _may_break(words, cut)]
@@ -105,7 +105,7 @@ def _wrap_lines(words: Words, limits: CueLimits) -> list[str]:
         return []
     # A line takes no notice of the short pauses that all words have.
     cut = max(cuts, key=lambda cut: (_break_seconds(words, cut) // 0.25, -longer_line(cut)))
-    return [_line(words[:cut]), _line(words[cut:])]
+    return [join_words(words[:cut]), join_words(words[cut:])]
 
 
 def _best_central_break(words: Words) -> int:
@@ -127,10 +127,6 @@ def _break_seconds(words: Words, cut: int) -> float:
 
 def _mark_seconds(word: str) -> float:
     return _MARK_SECONDS.get(word.rstrip(_CLOSING_MARKS)[-1:], 0.0)
-
-
-def _line(words: Words) -> str:
-    return " ".join(word.text for word in words)
 
 
 def to_srt(cues: Iterable[ShownCue]) -> str:

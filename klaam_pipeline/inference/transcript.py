@@ -1,18 +1,14 @@
 """The results of transcribing and of aligning: words with their times."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from klaam_pipeline.config.options import CueLimits
 from klaam_pipeline.inference import subtitles
 from klaam_pipeline.inference.subtitles import Passage, ShownCue
-from klaam_pipeline.pauses import split_at_long_pauses
+from klaam_pipeline.pauses import join_words, split_at_long_pauses
 from klaam_pipeline.segment import Word
-
-
-def join_words(words: Iterable[Word]) -> str:
-    return " ".join(word.text for word in words)
 
 
 @dataclass(frozen=True)

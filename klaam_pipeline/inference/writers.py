@@ -29,9 +29,10 @@ def render(
     elif format == "ctm":
         sides = transcript.channels or {1: transcript}
         first_name = ctm_channel or str(min(sides))
+        names = [first_name, chr(ord(first_name[-1]) + 1)]  # a call's sides are 1 and 2, or A and B
         lines = [
-            _ctm_line(word, _recording_id(audio), chr(ord(first_name) + 1) if is_second else first_name)
-            for is_second, side in enumerate(sides.values())
+            _ctm_line(word, _recording_id(audio), name)
+            for name, side in zip(names, sides.values(), strict=False)
             for word in side.words
         ]
     else:

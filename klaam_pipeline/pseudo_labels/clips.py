@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.decoder import AnyDecoder
-from klaam_pipeline.inference.transcript import Transcript, join_words
+from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.inference.whisper_decoder import MAX_PAUSE_SECONDS, WhisperDecoder, WhisperTranscript
-from klaam_pipeline.pauses import split_to_length
+from klaam_pipeline.pauses import join_words, split_to_length
 from klaam_pipeline.prepare.slicing import Bounds
 from klaam_pipeline.pseudo_labels.confidence import confidence_of, transcribe_each
 from klaam_pipeline.pseudo_labels.hallucinations import find_hallucination
