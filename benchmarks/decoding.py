@@ -16,7 +16,7 @@ import numpy as np
 from datasets import concatenate_datasets, load_from_disk
 
 from klaam_pipeline import Recognizer, audio, build_dataset
-from klaam_pipeline.inference.transcript import join_words
+from klaam_pipeline.pauses import join_words
 from klaam_pipeline.run_layout import METRICS_NAME
 from klaam_pipeline.segment import Word
 from klaam_pipeline.storage.outputs import write_json_lines

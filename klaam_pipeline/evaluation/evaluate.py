@@ -27,9 +27,10 @@ from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.classifier_model import ClassifierModel
 from klaam_pipeline.inference.decoder import AnyDecoder, Decoder, load_decoder
-from klaam_pipeline.inference.transcript import Transcript, join_words
+from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.modeling.precision import dtype_name
+from klaam_pipeline.pauses import join_words
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
 from klaam_pipeline.report.page import write_report

@@ -16,7 +16,7 @@ from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.decoder import Decoder
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights
 from klaam_pipeline.inference.model_files import has_own_lm
-from klaam_pipeline.inference.transcript import join_words
+from klaam_pipeline.pauses import join_words
 from klaam_pipeline.run_layout import LM_NAME, LM_WEIGHTS_NAME
 from klaam_pipeline.scoring import edits
 from klaam_pipeline.scoring.protocols import ScoringRules

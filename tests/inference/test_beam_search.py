@@ -10,9 +10,9 @@ from klaam_pipeline import InputError
 from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.inference.beam_search import BeamSearch, missing_decoder
 from klaam_pipeline.inference.lm_weights import LMWeights
-from klaam_pipeline.inference.transcript import join_words
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.lm.kneser_ney import estimate
+from klaam_pipeline.pauses import join_words
 from tests.inference.speech import emissions_of
 from tests.making import ROOT, write
 
