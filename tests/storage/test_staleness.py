@@ -117,7 +117,7 @@ def test_a_recording_that_could_not_be_read_is_tried_again(tmp_path, labelled, m
 
     with monkeypatch.context() as patch:  # root may read any file
         patch.setattr("klaam_pipeline.pseudo_labels.results.checksum_file", refuse)
-        patch.setattr("klaam_pipeline.audio.inputs.stream", fail)
+        patch.setattr("klaam_pipeline.audio.inputs.decode_channels", fail)
         assert labelled() == []
     assert labelled()
 
