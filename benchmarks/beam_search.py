@@ -18,9 +18,9 @@ import jiwer
 
 from klaam_pipeline import audio, build_dataset, terminal
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions
-from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
+from klaam_pipeline.inference.ctc_checkpoint import CTCCheckpoint
 from klaam_pipeline.inference.lm_weights import LMWeights
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.lm.kneser_ney import estimate
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--split", default="dev", help="of the corpus")
     arguments = parser.parse_args()
 
-    model = AcousticModel(arguments.model, DecodingOptions())
+    model = CTCCheckpoint(arguments.model, DecodingOptions())
     sentences: list[str] = []
     for source in arguments.text:
         sentences += map(model.rules, read_sentences(source, "train", CorpusOptions()))

@@ -24,7 +24,7 @@ from klaam_pipeline.modeling.devices import describe_device, disable_cudnn_atten
 from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.fast import conformer, cpu_layers, encoder, packed_attention
 from klaam_pipeline.modeling.fast.feature_encoder import convolve_positions
-from klaam_pipeline.modeling.features import Filterbank
+from klaam_pipeline.modeling.inputs import Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.modeling.precision import computing_in, dtype_name
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from klaam_pipeline.api import audit as audit
     from klaam_pipeline.api import build_lm as build_lm
     from klaam_pipeline.api import evaluate as evaluate
+    from klaam_pipeline.api import export as export
     from klaam_pipeline.api import label as label
     from klaam_pipeline.api import push as push
     from klaam_pipeline.api import score as score
@@ -60,6 +61,7 @@ _MODULES = {
     "build_dataset": "prepare.build",
     "build_lm": "api",
     "evaluate": "api",
+    "export": "api",
     "interleave": "data.interleave",
     "label": "api",
     "push": "api",

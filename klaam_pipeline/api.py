@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from klaam_pipeline.evaluation.audit.run import Audit
     from klaam_pipeline.evaluation.compare import Comparison
     from klaam_pipeline.evaluation.tune_lm import TuningResult
+    from klaam_pipeline.exporting.run import Export
     from klaam_pipeline.lm.build import BuiltLM
     from klaam_pipeline.prepare.pseudo_label_folder import PseudoLabelManifest
     from klaam_pipeline.scoring.metrics_schema import ClassificationMetrics, Metrics
@@ -34,6 +35,7 @@ from klaam_pipeline.config.options import (
     DecodingKeywords,
     DecodingOptions,
     DType,
+    ExportDType,
     PathLike,
     Protocol,
     ScoringNormalization,
@@ -77,11 +79,11 @@ def prepare(
     bounds = corpus.default_bounds.overridden(min_seconds, max_seconds)
     model_pass = None
     if align_model:
-        from klaam_pipeline.inference.acoustic_model import AcousticModel
         from klaam_pipeline.inference.aligner import Aligner
+        from klaam_pipeline.inference.decoder import load_acoustic_model
         from klaam_pipeline.prepare.model_pass import ModelPass
 
-        model = AcousticModel(align_model, DecodingOptions(dtype=dtype or "float32"))
+        model = load_acoustic_model(align_model, DecodingOptions(dtype=dtype or "float32"))
         model_pass = ModelPass(Aligner(model), min_align_score)
     folder = build.prepare(corpus, bounds, output_dir, None, num_workers, model_pass, overwrite=overwrite)
     if not (folder / REPORT_NAME).exists():  # it is there if nothing had to be cut
@@ -512,6 +514,41 @@ def build_lm(
         prune=prune,
         overwrite=overwrite,
     )
+
+
+def export(
+    model: PathLike,
+    output_dir: PathLike,
+    *,
+    dtype: ExportDType = "float32",
+    target_lang: str | None = None,
+    overwrite: bool = False,
+) -> Export:
+    """Write a CTC model as ONNX, with its tokens and its language model. It then decodes without torch.
+
+    Args:
+        model: A run, or any model fine-tuned for CTC: a folder or a Hub id.
+        output_dir: The folder to write. `Recognizer`, `evaluate` and `label` take it as a model.
+        dtype: "float32", or "int8" for a smaller and faster model whose transcripts differ a little.
+        target_lang: The language adapter of an MMS model. By default Arabic.
+        overwrite: Whether to replace files that this package did not write, or that were edited.
+
+    Returns:
+        The `folder`, the `megabytes` of its weights, and their `difference` from the model on speech.
+
+    Raises:
+        InputError: The model is no CTC model, the export disagrees with it, or `output_dir` is in use.
+        HubUnreachableError: The model had to be downloaded, and the Hub did not answer.
+
+    Example:
+        >>> exported = export("runs/mgb3", "models/mgb3", dtype="int8")
+        >>> Recognizer(exported.folder).transcribe("episode.mp3").text
+    """
+    validate("dtype", dtype, ExportDType)
+    from klaam_pipeline.exporting.run import export_model
+
+    folder = Path(output_dir).expanduser()
+    return export_model(os.fspath(model), folder, dtype, target_lang, overwrite=overwrite)
 
 
 def push(

@@ -1,5 +1,6 @@
 """The names of the files in a run's folder, and in the other folders that commands write."""
 
+import os
 from pathlib import Path
 
 # These mark the folders of other commands.
@@ -7,6 +8,7 @@ MANIFEST_NAME = "klaam_dataset.json"  # of prepare
 PSEUDO_LABELS_NAME = "klaam_labels.json"  # of label
 COMPARISON_NAME = "comparison.json"  # of compare
 AUDIT_NAME = "audit.csv"  # of audit
+EXPORT_NAME = "klaam_export.json"  # of export
 
 # Written when a run starts.
 RECIPE_NAME = "recipe.yaml"
@@ -63,6 +65,25 @@ RUN_FILES = (
     TRAINER_STATE_NAME,
     "training_args.bin",
 )
+
+ONNX_NAME = "model.onnx"
+ONNX_WEIGHTS_NAME = "model.weights"
+TOKENS_NAME = "tokens.txt"
+# What `export` writes, in this order.
+EXPORT_FILES = (
+    ONNX_NAME,
+    ONNX_WEIGHTS_NAME,
+    TOKENS_NAME,
+    LM_NAME,
+    LM_WEIGHTS_NAME,
+    TRAINED_CLIPS_NAME,
+    EXPORT_NAME,
+)
+
+
+def is_export(model: str | Path) -> bool:
+    """Return whether a model's name is a folder that `export` wrote."""
+    return os.path.isfile(Path(model, EXPORT_NAME).expanduser())  # noqa: PTH113, Path raises for a long name
 
 
 def is_run(folder: Path) -> bool:

@@ -29,6 +29,7 @@ COMMANDS = {
     "align": "find word timestamps for a known transcript (forced alignment)",
     "lm": "build an n-gram language model in ARPA format",
     "tune": "find the best language model weights on a dev split, and save them with the model",
+    "export": "write a CTC model as ONNX, which starts faster and decodes without torch",
     "push": "upload a prepared dataset or a trained model to the Hugging Face Hub",
     "report": "rebuild a folder's report.html",
     "cache": "list the cached folders with their size and last use, and remove some",

@@ -43,6 +43,7 @@ AUDIO_TRACK_HELP = "the audio track of a video that has several, counted from 1;
 CHANNEL_HELP = "the channel to hear, from 1; by default each side of a call by itself, and other stereo mixed"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+ExportDType = Literal["float32", "int8"]
 Script = Literal["auto", "buckwalter", "native"]
 Normalization = Literal["default", "diacritized", "folded", "spoken"]
 ScoringNormalization = Literal[Normalization, "none"]

@@ -50,7 +50,7 @@ def leave_out_held_out(train: Sequence[ClipSet], held_out: Sequence[ClipSet], ca
 def record_trained(folder: Path, train: Sequence[ClipSet], base_model: str, cache: Path) -> None:
     """Write the fingerprints of the clips that a run trains on, and of those that its base model did."""
     tables = [_prints_of(corpus, cache) for corpus in train]
-    base_file = _find_record(base_model)
+    base_file = find_trained_record(base_model)
     if base_file and not base_file.parent.samefile(folder):
         tables.append(_read_record(base_file))
     if tables:
@@ -62,7 +62,7 @@ def leave_out_trained(
     corpora: Sequence[ClipSet], model: str, cache: Path, *, include: bool
 ) -> tuple[list[ClipSet], dict[str, int]]:
     """Return the clips that a model was not trained on, or with `include` all, and a count of those."""
-    file = _find_record(model)
+    file = find_trained_record(model)
     if file is None:
         return list(corpora), {}
     record = _read_record(file)
@@ -89,7 +89,8 @@ def leave_out_trained(
     return kept, {key: trained_clips} if trained_clips else {}
 
 
-def _find_record(model: str) -> Path | None:
+def find_trained_record(model: str) -> Path | None:
+    """Return the file of fingerprints of the clips that a local model was trained on, if it has one."""
     folder = Path(model).expanduser().absolute()
     if folder.name.startswith(CHECKPOINT_PREFIX):
         folder = folder.parent

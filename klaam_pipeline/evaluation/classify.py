@@ -16,7 +16,6 @@ from klaam_pipeline.errors import InputError
 from klaam_pipeline.evaluation.result_files import predictions_of, write_evaluation
 from klaam_pipeline.inference.classifier import Classification, classify_each
 from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRecording
-from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.prepared_folder import decode_clip
 from klaam_pipeline.scoring.accuracy import LabelScores
@@ -42,7 +41,7 @@ def evaluate_classifier(
         scored = [clip.logits for clip in score_clips(model, corpus.clips, longest_first.tolist())]
         logits.append(np.stack(scored)[longest_first.argsort()])
     predictions = predictions_of(corpora, np.concatenate(logits), model.labels, group_by)
-    details = {"model": model.name, "dtype": dtype_name(model.dtype), **more_details}
+    details = {"model": model.name, "dtype": model.dtype_name, **more_details}
     return write_evaluation(folder, LabelScores(predictions), corpora, details)
 
 

@@ -21,15 +21,12 @@ from klaam_pipeline.data.overlap import leave_out_trained
 from klaam_pipeline.data.readers import StoredAudio
 from klaam_pipeline.data.targets import text_edits
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.classify import evaluate_classifier
 from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluation, write_leaderboard_manifest
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
-from klaam_pipeline.inference.classifier_model import ClassifierModel
 from klaam_pipeline.inference.decoder import AnyDecoder, Decoder, load_decoder
+from klaam_pipeline.inference.model_files import is_classifier
 from klaam_pipeline.inference.transcript import Transcript
-from klaam_pipeline.modeling import pretrained
-from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.pauses import join_words
 from klaam_pipeline.prepare import prepared_folder
 from klaam_pipeline.prepare.pseudo_label_folder import is_pseudo_labelled
@@ -128,7 +125,7 @@ def evaluate_model(
 ) -> Results:
     """Score any model on a recipe's evaluation corpora. The rules default to the model's own."""
     data = settings.data
-    if data.task_keys.label_column or pretrained.describes_classifier(pretrained.load_config(settings.model)):
+    if data.task_keys.label_column or is_classifier(settings.model):
         metrics = _evaluate_classifier(settings, decoding, folder, include_trained)
     else:
         corpora, details = clips_to_score(settings, include_trained)
@@ -152,6 +149,9 @@ def clips_to_score(settings: EvaluationSettings, include_trained: bool) -> tuple
 def _evaluate_classifier(
     settings: EvaluationSettings, decoding: DecodingOptions, folder: Path | None, include_trained: bool
 ) -> Results:
+    from klaam_pipeline.evaluation.classify import evaluate_classifier  # these import torch
+    from klaam_pipeline.inference.classifier_model import ClassifierModel
+
     if settings.rules or decoding.lm or decoding.target_lang:
         raise InputError(
             f"{settings.model}: is a classifier; leave out lm, target_lang, normalization and protocol"
@@ -175,7 +175,7 @@ def evaluate(
 
     The result files are written to `folder`. If that is None, nothing is written.
     """
-    details: Results = {"model": decoder.model.name, "dtype": dtype_name(decoder.model.dtype), "lm": None}
+    details: Results = {"model": decoder.model.name, "dtype": decoder.model.dtype_name, "lm": None}
     details |= more_details or {}
     if isinstance(decoder, Decoder):
         decoded = [texts for corpus in corpora for texts in _decode_clips(decoder, corpus)]

@@ -1,130 +1,48 @@
-"""Loading any CTC checkpoint, and computing its emissions for batches of audio."""
+"""What decoding and alignment need of a CTC model, whether it is a checkpoint or an export."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor
-from transformers import AutoModelForCTC, PreTrainedTokenizerBase
-
-from klaam_pipeline.audio import SAMPLE_RATE, Samples
-from klaam_pipeline.config.options import DecodingOptions
-from klaam_pipeline.errors import InputError
+from klaam_pipeline.audio import Samples
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions
-from klaam_pipeline.inference.runner import Inputs, Item, ModelRunner
-from klaam_pipeline.modeling import fast_path, mms_adapters, pretrained
-from klaam_pipeline.modeling.ctc.blank import move_blank_to_pad
-from klaam_pipeline.modeling.ctc.vocabulary import read_token_to_id
-from klaam_pipeline.modeling.encoder import frame_head
-from klaam_pipeline.modeling.families import blank_id, family_of
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.text.normalization import TextEdits
 
-logger = logging.getLogger(__name__)
-
-_PROBE_SAMPLES = 10_240  # 640 ms, which is a whole number of frames for every encoder
+Item = TypeVar("Item")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _RunningBatch:
-    """A batch that the device may still be computing."""
-
-    inputs: Inputs
-    log_probabilities: Tensor  # (clips, frames, tokens)
-
-    def wait(self) -> list[Emissions]:
-        """Return each clip's emissions without the padding, once the device has them."""
-        padded = self.log_probabilities.cpu().numpy()
-        frame_counts = self.inputs.count_frames(padded.shape[1])
-        return [emissions[:frames] for emissions, frames in zip(padded, frame_counts, strict=True)]
-
-
-class AcousticModel(ModelRunner):
-    """A CTC checkpoint on its device, which turns audio into emissions.
+class AcousticModel:
+    """A CTC model, which turns audio into emissions.
 
     Attributes:
+        name: The folder or Hub id.
+        recorded: The settings that training stored with it. Only our own models have any.
         alphabet: What the columns of the emissions stand for.
         frame_samples: The samples from one frame to the next.
-        rules: The text normalisation that the model was trained with.
-        longest_clip_seconds: The length of its longest training clip, if that is known.
+        dtype_name: The precision that it computes in.
+        reader_threads: How many recordings to read at once.
     """
 
-    def __init__(self, name: str, options: DecodingOptions) -> None:
-        super().__init__(name, options)
-        config = self._config
-        family = family_of(config)
-        if pretrained.describes_classifier(config):
-            raise InputError(
-                f"{name}: is a classifier, and writes no text; use classify, or give a CTC model"
-            )
-        if family.generates_text:
-            raise InputError(
-                f"{name}: is {family.description}, and this needs a CTC model, such as a wav2vec2"
-            )
-        lacking = self._load(AutoModelForCTC)
-        tokenizer = pretrained.load_tokenizer(name)
-        if tokenizer is None or lacking:
-            raise InputError(
-                f"{name}: has no trained CTC head and tokenizer; give a model fine-tuned for CTC"
-            )
-        mms_adapters.select_language(self._model, tokenizer, options.target_lang)
-        self._model.to(self._device).eval().requires_grad_(False)  # a language may bring a new head
-        self._load_extractor()
-        move_blank_to_pad(self._model, tokenizer, self._extractor)
-        self._set_up_forward_pass(frame_head if family.has_ctc else None, options.fast_path)
-        logger.info("Decoding on %s", fast_path.describe_setup(self._model, self.dtype))
+    name: str
+    recorded: Mapping[str, Any]
+    alphabet: Alphabet
+    frame_samples: int
+    dtype_name: str
+    reader_threads: int
 
-        self.frame_samples, vocabulary_size = self._measure_output()
-        token_to_id = _read_tokens(tokenizer, blank_id(config))
-        self.alphabet = Alphabet(token_to_id, vocabulary_size, self.frame_samples / SAMPLE_RATE)
+    @property
+    def rules(self) -> ScoringRules:
+        """The text normalisation that the model was trained with."""
+        edits = TextEdits.of(self.recorded.get("chars_to_ignore"), self.recorded.get("replacements"))
+        return ScoringRules(None, self.recorded.get("normalization", "default"), edits)
 
-        normalization = self._recorded.get("normalization", "default")
-        edits = TextEdits.of(self._recorded.get("chars_to_ignore"), self._recorded.get("replacements"))
-        self.rules = ScoringRules(None, normalization, edits)
-        self.longest_clip_seconds: float | None = self._recorded.get("longest_clip_seconds")
-
-    def emit(self, clips: Sequence[Samples]) -> list[Emissions]:
-        """Return the emissions of clips that form one batch."""
-        return self._launch(self._prepare(clips)).wait()
+    @property
+    def longest_clip_seconds(self) -> float | None:
+        """The length of its longest training clip, if that is known."""
+        return self.recorded.get("longest_clip_seconds")
 
     def emit_each(
         self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
     ) -> Iterator[tuple[Item, Emissions]]:
-        """Yield each item with its emissions, in order.
-
-        While a GPU computes one batch, the host hands over the one before and prepares the one after.
-        """
-        running: _RunningBatch | None = None
-        running_items: list[Item] = []
-        for batch_items, clips in self._batches(items, audio_of):
-            inputs = self._prepare(clips)
-            finished = zip(running_items, running.wait() if running else [], strict=True)
-            running = self._launch(inputs)
-            running_items = batch_items
-            yield from finished
-        if running:
-            yield from zip(running_items, running.wait(), strict=True)
-
-    def _measure_output(self) -> tuple[int, int]:
-        """Return the samples per frame and the number of tokens, by running two lengths of silence."""
-        (shorter,) = self.emit([np.zeros(_PROBE_SAMPLES, np.float32)])
-        (longer,) = self.emit([np.zeros(2 * _PROBE_SAMPLES, np.float32)])
-        frame_samples = round(_PROBE_SAMPLES / (len(longer) - len(shorter)))
-        return frame_samples, shorter.shape[1]
-
-    @torch.inference_mode()
-    def _launch(self, inputs: Inputs) -> _RunningBatch:
-        """Start the forward pass, without waiting for the device."""
-        with self._explaining_out_of_memory():
-            log_probabilities = self._logits(inputs).log_softmax(-1, dtype=torch.float32)
-        return _RunningBatch(inputs=inputs, log_probabilities=log_probabilities)
-
-
-def _read_tokens(tokenizer: PreTrainedTokenizerBase, blank: int) -> dict[str, int]:
-    """Return the id of each token, in the case in which the tokenizer decodes it."""
-    token_to_id = read_token_to_id(tokenizer, blank)
-    if getattr(tokenizer, "do_lower_case", False):
-        return {token.lower(): token_id for token, token_id in token_to_id.items()}
-    return token_to_id
+        """Yield each item with its emissions, in order."""
+        raise NotImplementedError

@@ -13,7 +13,6 @@ from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
 from klaam_pipeline.inference.forced_alignment import ANY_WORD, alignment_score, forced_align, frames_needed
 from klaam_pipeline.inference.transcript import AlignedUtterance, Alignment
-from klaam_pipeline.modeling.precision import dtype_name
 from klaam_pipeline.pauses import Words, pause_spans, split_to_length, split_where
 from klaam_pipeline.prepare.model_pass import Piece, UnalignableError
 from klaam_pipeline.prepare.slicing import Bounds
@@ -49,7 +48,7 @@ class Aligner:
 
     def __init__(self, model: AcousticModel) -> None:
         self.name = model.name
-        self.dtype = dtype_name(model.dtype)
+        self.dtype = model.dtype_name
         self._model = model
         self._alphabet = model.alphabet
 

@@ -100,7 +100,6 @@ def stream_each(
     overlap = _samples_in_whole_frames(min(OVERLAP_SECONDS, window_seconds / 3), model)
 
     if vad:
-        speech.load_detector()
         with_pauses = (_mark_pauses(blocks, window_seconds) for blocks in recordings)
         recordings = read_ahead(with_pauses, model.reader_threads, _BLOCKS_AHEAD)
 

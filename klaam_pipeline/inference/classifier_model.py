@@ -62,16 +62,16 @@ class ClassifierModel(ModelRunner):
             raise InputError(f"{name}: lacks weights such as {lacking[0]}; download it again")
         self._load_extractor()
         self.labels = [str(config.id2label[number]) for number in range(config.num_labels)]
-        self.label_column: str = self._recorded.get("label_column", DEFAULT_LABEL_COLUMN)
+        self.label_column: str = self.recorded.get("label_column", DEFAULT_LABEL_COLUMN)
         self._window_samples = self._choose_window(
-            options.window_seconds, self._recorded.get("window_seconds")
+            options.window_seconds, self.recorded.get("window_seconds")
         )
 
         is_ours = family_of(config).has_classifier and not config.use_weighted_layer_sum
         self._set_up_forward_pass(
             pooled_head if is_ours and padding_is_neutral(config) else None, options.fast_path
         )
-        logger.info("Classifying on %s", fast_path.describe_setup(self._model, self.dtype))
+        logger.info("Classifying on %s", fast_path.describe_setup(self.module, self.dtype))
 
     def score_each(self, recordings: Iterable[Iterable[Samples]]) -> Iterator[ScoredRecording]:
         """Yield each recording's logits, in order. Only one batch of audio is held at a time."""

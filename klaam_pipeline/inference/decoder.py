@@ -14,14 +14,14 @@ from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
+from klaam_pipeline.inference.exported_model import ExportedModel
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, load_tuned
-from klaam_pipeline.inference.model_files import choose_lm, has_own_lm
+from klaam_pipeline.inference.model_files import choose_lm, generates_text, has_own_lm
 from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.inference.whisper_decoder import WhisperDecoder
 from klaam_pipeline.lm.profile import require_same_spelling
-from klaam_pipeline.modeling import pretrained
-from klaam_pipeline.modeling.families import family_of
 from klaam_pipeline.pauses import late_cut_seconds
+from klaam_pipeline.run_layout import is_export
 from klaam_pipeline.segment import Word
 from klaam_pipeline.storage.fingerprints import short_digest
 
@@ -47,13 +47,13 @@ class Decoder:
         if overrides and self.lm is None:
             raise InputError(f"{next(iter(overrides))} is given, but no language model; give one with lm")
 
-        self.model = AcousticModel(model, options)
+        self.model = load_acoustic_model(model, options)
         self.rules = self.model.rules
         self.window_seconds = choose_window_seconds(self.model, options.window_seconds)
         self.tuned: TunedWeights | None = None
         self._beam_search: BeamSearch | None = None
         if self.lm:
-            if options.lm and (profile := _recorded_profile(model)):
+            if options.lm and (profile := self.model.recorded.get("normalization")):
                 require_same_spelling(self.lm, profile, self.model.alphabet.token_to_id)
             self._beam_search = BeamSearch(self.lm, self.model.alphabet, options.beam_size)
             if None in requested.values():
@@ -106,11 +106,6 @@ class Decoder:
 AnyDecoder = Decoder | WhisperDecoder
 
 
-def _recorded_profile(model: str) -> str | None:
-    """Return the text profile that a model was trained with. Only our own models record one."""
-    return getattr(pretrained.load_config(model), "klaam_pipeline", {}).get("normalization")
-
-
 def _tuned_for(model: str, lm: Path) -> TunedWeights | None:
     """Return the stored weights that apply to this language model."""
     tuned = load_tuned(model)
@@ -129,6 +124,14 @@ def _tuned_for(model: str, lm: Path) -> TunedWeights | None:
 
 
 def load_decoder(model: str, options: DecodingOptions) -> AnyDecoder:
-    config = pretrained.load_config(model)
-    generates = family_of(config).generates_text and not pretrained.describes_classifier(config)
-    return WhisperDecoder(model, options) if generates else Decoder(model, options)
+    return WhisperDecoder(model, options) if generates_text(model) else Decoder(model, options)
+
+
+def load_acoustic_model(name: str, options: DecodingOptions) -> AcousticModel:
+    if is_export(name):
+        model = ExportedModel(name, options)
+        logger.info("Decoding on cpu, in %s, with onnxruntime", model.dtype_name)
+        return model
+    from klaam_pipeline.inference.ctc_checkpoint import CTCCheckpoint  # it imports torch
+
+    return CTCCheckpoint(name, options)

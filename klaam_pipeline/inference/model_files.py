@@ -1,16 +1,25 @@
-"""Which files a model decodes with, and whether a stored transcript came from the same ones."""
+"""What kind of model a name stands for, and which files it decodes with. An export needs no torch here."""
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference import beam_search
+from klaam_pipeline.inference.exported_model import ExportRecord
 from klaam_pipeline.inference.lm_weights import locate_file
-from klaam_pipeline.modeling import pretrained
-from klaam_pipeline.run_layout import LM_NAME, LM_WEIGHTS_NAME, MODEL_CONFIG_NAME, MODEL_FILES, OWN_LM_KEY
+from klaam_pipeline.run_layout import (
+    EXPORT_NAME,
+    LM_NAME,
+    LM_WEIGHTS_NAME,
+    MODEL_CONFIG_NAME,
+    MODEL_FILES,
+    OWN_LM_KEY,
+    is_export,
+)
 from klaam_pipeline.storage.fingerprints import digest_file, digest_value
 from klaam_pipeline.storage.outputs import existing
 
@@ -27,12 +36,38 @@ _OTHER_FILES = (
 )
 
 
+def is_classifier(model: str) -> bool:
+    if is_export(model):
+        return False
+    from klaam_pipeline.modeling import pretrained
+
+    return pretrained.describes_classifier(pretrained.load_config(model))
+
+
+def generates_text(model: str) -> bool:
+    """Return whether a model transcribes with a decoder, as Whisper does."""
+    if is_export(model) or is_classifier(model):
+        return False
+    from klaam_pipeline.modeling import families, pretrained
+
+    return families.family_of(pretrained.load_config(model)).generates_text
+
+
+def _read_recorded(model: str) -> dict[str, Any]:
+    """Return the settings that training stored with a model."""
+    if is_export(model):
+        return ExportRecord.read(model).recorded
+    from klaam_pipeline.modeling import pretrained
+
+    return getattr(pretrained.load_config(model), "klaam_pipeline", {})
+
+
 def has_own_lm(model: str) -> bool:
     """Return whether a model's configuration says that it comes with a language model.
 
     A file alone does not count: it may be left from other weights.
     """
-    return bool(getattr(pretrained.load_config(model), "klaam_pipeline", {}).get(OWN_LM_KEY))
+    return bool(_read_recorded(model).get(OWN_LM_KEY))
 
 
 def choose_lm(model: str, options: DecodingOptions) -> Path | None:
@@ -56,11 +91,11 @@ def choose_lm(model: str, options: DecodingOptions) -> Path | None:
 
 def identify_model(name: str) -> str:
     """Return a hash of a folder's weights, vocabulary and settings, or a Hub model's commit."""
-    pretrained.load_config(name)  # this refuses a mistyped name, and finds the commit
+    _read_recorded(name)  # this refuses a mistyped name, and finds the commit
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return Path(str(try_to_load_from_cache(name, MODEL_CONFIG_NAME))).parent.name
-    files = filter(Path.is_file, existing(folder, (*MODEL_FILES, *_OTHER_FILES)))
+    files = filter(Path.is_file, existing(folder, (*MODEL_FILES, *_OTHER_FILES, EXPORT_NAME)))
     return digest_value({file.name: digest_file(file) for file in files})[:16]
 
 

@@ -1,9 +1,9 @@
 """What every model that is run on audio needs: a device, a precision, batches and a forward pass."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.inference.acoustic_model import Item
 from klaam_pipeline.modeling import devices, fast_path, precision, pretrained
 from klaam_pipeline.modeling.encoder import HeadFunction, install_forward
 from klaam_pipeline.modeling.families import family_of
@@ -20,8 +21,6 @@ from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 
 _MIN_INPUT_SAMPLES = SAMPLE_RATE // 2  # for an architecture whose shortest input is not known
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +38,7 @@ class ModelRunner:
 
     Attributes:
         name: The folder or Hub id.
+        module: The transformers model.
     """
 
     def __init__(self, name: str, options: DecodingOptions) -> None:
@@ -46,10 +46,11 @@ class ModelRunner:
         self._device = devices.choose_device(options.device)
         self.reader_threads = devices.count_reader_threads(self._device)
         self.dtype = precision.choose_dtype(options.dtype, self._device)
+        self.dtype_name = precision.dtype_name(self.dtype)
         self.batch_seconds = options.batch_seconds or devices.inference_batch_seconds(self._device)
         self._config = pretrained.load_config(name)
-        self._recorded: dict[str, Any] = getattr(self._config, "klaam_pipeline", {})  # by training
-        self._featurizer: Featurizer | None = None  # without one, transformers' forward pass runs, unpadded
+        self.recorded: Mapping[str, Any] = getattr(self._config, "klaam_pipeline", {})  # by training
+        self.featurizer: Featurizer | None = None  # without one, transformers' forward pass runs, unpadded
         self._can_pad = False
 
     def _load(self, auto_class: Any) -> list[str]:
@@ -58,7 +59,7 @@ class ModelRunner:
         with devices.explaining_out_of_memory(
             self._device, "the model does not fit, so free memory or use another device"
         ):
-            self._model = self._to_device(model).eval().requires_grad_(False)
+            self.module = self._to_device(model).eval().requires_grad_(False)
         devices.disable_cudnn_attention()
         return sorted(key for key in missing if "masked_spec_embed" not in key)  # only SpecAugment uses that
 
@@ -74,17 +75,17 @@ class ModelRunner:
 
     def _set_up_forward_pass(self, head: HeadFunction | None, use_fast_path: bool | None) -> None:
         """Install our forward pass with this head. With None, the model keeps transformers' own."""
-        candidates = fast_path.candidate_paths(self._model, self._device, use_fast_path)
+        candidates = fast_path.candidate_paths(self.module, self._device, use_fast_path)
         if head:
-            self._featurizer = Featurizer(self._config, self._extractor)
+            self.featurizer = Featurizer(self._config, self._extractor)
             self._can_pad = padding_is_neutral(self._config)
-            install_forward(self._model, head)
-            fast_path.enable_fast_path(self._model, self._featurizer, candidates, self.dtype)
+            install_forward(self.module, head)
+            fast_path.enable_fast_path(self.module, self.featurizer, candidates, self.dtype)
         elif use_fast_path:
             raise InputError(
                 f"{self.name}: the fast path does not apply to this architecture; drop fast_path"
             )
-        precision.round_matrices(self._model, self.dtype)
+        precision.round_matrices(self.module, self.dtype)
 
     def _batches(
         self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
@@ -111,9 +112,9 @@ class ModelRunner:
 
     def _prepare(self, clips: Sequence[Samples]) -> Inputs:
         sample_counts = [len(clip) for clip in clips]
-        if self._featurizer:
-            features, lengths = self._featurizer(clips)
-            frame_counts = self._featurizer.count_frames(sample_counts).tolist()
+        if self.featurizer:
+            features, lengths = self.featurizer(clips)
+            frame_counts = self.featurizer.count_frames(sample_counts).tolist()
             arguments = {"features": features, "lengths": lengths}
             return Inputs(arguments=arguments, count_frames=lambda _padded_frames: frame_counts)
 
@@ -129,8 +130,8 @@ class ModelRunner:
     def _logits(self, inputs: Inputs) -> Tensor:
         """Start the forward pass, without waiting for the device."""
         with self._explaining_out_of_memory(), precision.computing_in(self.dtype, self._device):
-            output = self._model(**devices.to_device(inputs.arguments, self._device))
-        return output if self._featurizer else output.logits
+            output = self.module(**devices.to_device(inputs.arguments, self._device))
+        return output if self.featurizer else output.logits
 
     def _explaining_out_of_memory(self) -> AbstractContextManager[None]:
         return devices.explaining_out_of_memory(self._device, "lower batch_seconds")

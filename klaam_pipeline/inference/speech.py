@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import distribution
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-import torch
+import onnxruntime
 from numpy.typing import NDArray
 
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
@@ -26,7 +26,9 @@ _FRAME_SAMPLES = 512  # silero's, with the samples of context that it takes befo
 _CONTEXT_SAMPLES = 64
 _CHUNK_SAMPLES = 256 * _FRAME_SAMPLES
 _STRETCH_SAMPLES = 240 * SAMPLE_RATE
-_MIN_SPEECH_MS = 100
+_SPEECH_BEGINS = 0.5  # the probability at which it does; it ends below the next
+_SPEECH_ENDS = 0.35
+_MIN_SAMPLES = SAMPLE_RATE // 10  # of speech, and of a pause
 _MIN_LONE_SECONDS = 0.25  # a shorter sound between long pauses is a knock or a first note
 _TARGET_PEAK = 0.5  # silero misses quiet speech, so that is turned up first
 _MAX_GAIN = 30.0
@@ -120,7 +122,7 @@ class _Detector:
     """silero-vad's state in one recording."""
 
     def __init__(self) -> None:
-        self._session, self._to_timestamps = _load_silero()
+        self._session = _load_silero()
         self._state = {name: np.zeros((1, 1, 128), np.float32) for name in ("h", "c")}
         self._probabilities: list[float] = []  # of the frames that no stretch has taken yet
 
@@ -139,14 +141,7 @@ class _Detector:
         for start in range(len(self._probabilities) * _FRAME_SAMPLES, len(samples), _CHUNK_SAMPLES):
             context = samples[max(start - _CONTEXT_SAMPLES, 0) : start]
             self._probabilities += self._run_model(context, samples[start : start + _CHUNK_SAMPLES]).tolist()
-        timestamps = self._to_timestamps(
-            self._probabilities,
-            min_speech_duration_ms=_MIN_SPEECH_MS,
-            speech_pad_ms=0,
-            audio_length_samples=len(samples),
-        )
-        runs = [Run("", found["start"] / SAMPLE_RATE, found["end"] / SAMPLE_RATE) for found in timestamps]
-        return _without_lone_sounds(runs)
+        return _without_lone_sounds(runs_of(self._probabilities, len(samples)))
 
     def _run_model(self, context: Samples, chunk: Samples) -> NDArray[np.float32]:
         """Return each frame's probability of speech. silero's own loop cannot carry on from a state."""
@@ -161,21 +156,38 @@ class _Detector:
         return probabilities.reshape(-1)
 
 
+def runs_of(probabilities: Sequence[float], samples: int) -> list[Run]:
+    """Return the speech in so many samples, from each frame's probability, by silero's usual thresholds."""
+    spans = []
+    start = None
+    pause_start = None
+    for frame, probability in enumerate(probabilities):
+        sample = frame * _FRAME_SAMPLES
+        if probability >= _SPEECH_BEGINS:
+            start = sample if start is None else start
+            pause_start = None
+        elif start is not None and probability < _SPEECH_ENDS:
+            pause_start = pause_start or sample
+            if sample - pause_start >= _MIN_SAMPLES:
+                spans.append((start, pause_start))
+                start = None
+    if start is not None:
+        spans.append((start, samples))
+    return [
+        Run("", start / SAMPLE_RATE, end / SAMPLE_RATE) for start, end in spans if end - start > _MIN_SAMPLES
+    ]
+
+
 def _without_lone_sounds(runs: list[Run]) -> list[Run]:
     slices = split_at_long_pauses(runs, lambda seconds: seconds >= _MIN_UTTERANCE_SECONDS)
     groups = (runs[indices] for indices in slices)
     return [run for group in groups if group[-1].end - group[0].start >= _MIN_LONE_SECONDS for run in group]
 
 
-def load_detector() -> None:
-    """Load silero-vad now. Do so before other threads compute, since it changes torch's threads at first."""
-    _load_silero()
-
-
 @cache
-def _load_silero() -> tuple[Any, Any]:
-    threads = torch.get_num_threads()
-    import silero_vad
-
-    torch.set_num_threads(threads)  # importing it leaves torch with one
-    return silero_vad.load_silero_vad(sequence=True).session, silero_vad.get_speech_timestamps_from_probs
+def _load_silero() -> onnxruntime.InferenceSession:
+    """Open the model that the silero-vad package holds. Importing that package would import torch."""
+    file = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(str(file), settings, providers=["CPUExecutionProvider"])

@@ -67,16 +67,14 @@ class WhisperModel(ModelRunner):
         self._tokenizer = tokenizer
         # Later releases of transformers renamed it.
         self._cache_keyword = (
-            "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
+            "cache" if "cache" in signature(self.module.forward).parameters else "past_key_values"
         )
         self._load_extractor()
         self.window_samples = self._fixed_samples
         windows = _WINDOWS_IN_BATCH.get(self._device.type, _WINDOWS_IN_GPU_BATCH)
         self.batch_seconds = options.batch_seconds or windows * self.window_samples / SAMPLE_RATE
         self._set_up_tokens(options.target_lang)
-        logger.info(
-            "Decoding on %s, in %s", devices.describe_device(self._device), precision.dtype_name(self.dtype)
-        )
+        logger.info("Decoding on %s, in %s", devices.describe_device(self._device), self.dtype_name)
 
     def transcribe_each(self, clips: Iterable[Samples]) -> Iterator[WhisperOutput]:
         """Yield the output for each clip, in order. None may be longer than the window."""
@@ -90,7 +88,7 @@ class WhisperModel(ModelRunner):
         vocabulary = self._tokenizer.get_vocab()
         matches = filter(None, map(_LANGUAGE_TOKEN.fullmatch, vocabulary))
         languages = {match[1]: vocabulary[match[0]] for match in matches}
-        generation = self._model.generation_config
+        generation = self.module.generation_config
         if not getattr(generation, "is_multilingual", True):
             raise InputError(f"{self.name}: knows only English; give a multilingual Whisper")
         if not languages:
@@ -107,7 +105,7 @@ class WhisperModel(ModelRunner):
         self._prompt = [start, languages[language], *task]
         self._end_id: int = vocabulary["<|endoftext|>"]
         # Every id above the end of text is a special token or a timestamp.
-        suppressed = torch.arange(self._model.config.vocab_size) > self._end_id
+        suppressed = torch.arange(self.module.config.vocab_size) > self._end_id
         suppressed[list(generation.suppress_tokens or ())] = True
         suppressed_at_start = suppressed.clone()
         suppressed_at_start[list(generation.begin_suppress_tokens or ())] = True
@@ -119,14 +117,14 @@ class WhisperModel(ModelRunner):
         features = self._extractor(list(clips), sampling_rate=SAMPLE_RATE, return_tensors="pt")[
             "input_features"
         ]
-        room = self._model.config.max_target_positions - len(self._prompt)
+        room = self.module.config.max_target_positions - len(self._prompt)
         lengths = [_SPARE_TOKENS + _TOKENS_PER_SECOND * len(clip) // SAMPLE_RATE for clip in clips]
         sequences = [_Sequence(max_tokens=min(length, room)) for length in lengths]
         with self._explaining_out_of_memory(), precision.without_tf32():
             features = features.to(self._device, self.dtype)
             # On a CPU, one window at a time stays in the cache.
             parts = features.split(1 if self._device.type == "cpu" else len(features))
-            encoded = torch.cat([self._model.get_encoder()(part).last_hidden_state for part in parts])
+            encoded = torch.cat([self.module.get_encoder()(part).last_hidden_state for part in parts])
             language_probabilities = self._decode(encoded, sequences)
         return [
             WhisperOutput(
@@ -148,7 +146,7 @@ class WhisperModel(ModelRunner):
         """
         prompts = torch.tensor([self._prompt] * len(sequences), device=self._device)
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        step = partial(self._model, use_cache=True, **{self._cache_keyword: cache})
+        step = partial(self.module, use_cache=True, **{self._cache_keyword: cache})
         output = step(encoder_outputs=(encoded,), decoder_input_ids=prompts)
         languages = output.logits[:, 0, self._language_ids].float().softmax(-1)[:, self._language_index]
         suppressed = self._suppressed_at_start

@@ -1,8 +1,11 @@
 """Transcribing recordings of any length with Whisper, a window of speech at a time."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +16,11 @@ from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.inventions import without_loops
 from klaam_pipeline.inference.speech import Run, Stretch
 from klaam_pipeline.inference.transcript import Transcript
-from klaam_pipeline.inference.whisper import WhisperModel, WhisperOutput
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.segment import Word
+
+if TYPE_CHECKING:
+    from klaam_pipeline.inference.whisper import WhisperOutput
 
 MAX_PAUSE_SECONDS = 2.0  # inside one window; Whisper invents words in a longer silence
 _MARGIN_SECONDS = 0.25
@@ -60,6 +65,8 @@ class WhisperDecoder:
         for option in _CTC_OPTIONS:
             if getattr(options, option) not in (None, False):
                 raise InputError(f"{name}: is a Whisper model, and {option} needs a CTC model; leave it out")
+        from klaam_pipeline.inference.whisper import WhisperModel  # it imports torch
+
         self.model = WhisperModel(name, options)
         longest = self.model.window_samples / SAMPLE_RATE
         self.window_seconds = longest if options.window_seconds is None else options.window_seconds

@@ -43,6 +43,13 @@ def run_adapter(
     if mask_prob:
         hidden = mask_channels(hidden, mask_prob, min(_MASK_CHANNELS, hidden.shape[2]))
     valid = upload(valid_frames(frames, hidden.shape[1]), hidden.device)
+    return run_conformer_adapter(base, hidden, valid, features)
+
+
+def run_conformer_adapter(
+    base: PreTrainedModel, hidden: Tensor, valid: Tensor, features: Tensor | None
+) -> Tensor:
+    """Run w2v-BERT's adapter. `valid` is (clips, frames), and False in the padding."""
     # A clip may end with a frame that is half padding. transformers masks it, but convolves it.
     is_read = valid if features is None else valid | (features != features[..., -1:]).any(-1)
 

@@ -5,20 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor, nn
-from transformers import PreTrainedConfig, SeamlessM4TFeatureExtractor, SequenceFeatureExtractor
+from torch import Tensor
+from transformers import PreTrainedConfig, SequenceFeatureExtractor
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.frames import convolved_frames
 from klaam_pipeline.modeling.families import encoder_config, family_of
-
-# These are fixed in SeamlessM4TFeatureExtractor.
-WINDOW_SAMPLES = 400
-HOP_SAMPLES = 160
-_FFT_SIZE = 512
-_PREEMPHASIS = 0.97
-_PCM_SCALE = 2**15
-_VARIANCE_EPSILON = 1e-7
+from klaam_pipeline.modeling.inputs import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank, normalize_waveform
 
 
 class Featurizer:
@@ -31,7 +24,7 @@ class Featurizer:
         self.takes_waveform = extractor.model_input_names[0] == "input_values"
         self.has_fixed_window = family.has_fixed_window
         self._filterbank = None if self.takes_waveform or self.has_fixed_window else Filterbank(extractor)
-        self._variance_epsilon = family.variance_epsilon
+        self.variance_epsilon = family.variance_epsilon
         self.min_samples = int(self.count_frames(np.arange(SAMPLE_RATE)).searchsorted(1))  # for one frame
 
     def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
@@ -40,13 +33,14 @@ class Featurizer:
         if self.has_fixed_window:
             return self._fixed_window_features(clips)
         if self._filterbank:
-            return self._filterbank(clips)
+            features, lengths = self._filterbank(clips)
+            return torch.from_numpy(features), lengths
         padded = np.empty((len(clips), max(map(len, clips))), np.float32)
         for row, clip in zip(padded, clips, strict=True):
             row[: len(clip)] = clip
             row[len(clip) :] = self.extractor.padding_value
             if self.extractor.do_normalize:
-                self._normalize(row[: len(clip)])
+                normalize_waveform(row[: len(clip)], self.variance_epsilon)
         return torch.from_numpy(padded), [len(clip) for clip in clips]
 
     def _fixed_window_features(self, clips: list[Samples]) -> tuple[Tensor, list[int]]:
@@ -58,11 +52,6 @@ class Featurizer:
     def _pad_to_one_frame(self, clip: Samples) -> Samples:
         missing_samples = self.min_samples - len(clip)
         return np.pad(clip, (0, missing_samples)) if missing_samples > 0 else clip
-
-    def _normalize(self, clip: Samples) -> None:
-        """Give a clip zero mean and unit variance in place. The extractor makes several copies to do so."""
-        clip -= clip.mean()
-        clip /= np.sqrt(np.square(clip).mean() + self._variance_epsilon)
 
     def blank_time_mask(self, features: Tensor) -> Tensor:
         """Return (clips, encoder frames) for a padded input or for cached frames, with nothing masked."""
@@ -98,41 +87,3 @@ def masks_time(config: PreTrainedConfig) -> bool:
     """Return whether SpecAugment masks frames in training."""
     config = encoder_config(config)
     return bool(getattr(config, "apply_spec_augment", False) and getattr(config, "mask_time_prob", 0))
-
-
-class Filterbank:
-    """The features of SeamlessM4TFeatureExtractor, computed for all of a clip's windows at once."""
-
-    def __init__(self, extractor: SeamlessM4TFeatureExtractor) -> None:
-        self._window = torch.tensor(extractor.window * _PCM_SCALE, dtype=torch.float64)
-        self._mel_filters = torch.tensor(extractor.mel_filters, dtype=torch.float32)
-        self._stride = extractor.stride  # windows that are stacked into one frame
-        self._padding_value = extractor.padding_value
-
-    def __call__(self, clips: Sequence[Samples]) -> tuple[Tensor, list[int]]:
-        """Return the padded (clips, frames, stride x mel bins), and each clip's number of whole frames."""
-        # In single precision, a loud band's rounding would show in the empty ones.
-        spectra = [self._log_mel(torch.as_tensor(clip, dtype=torch.float64)) for clip in clips]
-        longest = max(map(len, spectra))
-        mel_bins = spectra[0].shape[1]
-        frames = (longest + longest % 2) // self._stride  # the extractor pads to an even number of windows
-        padded = torch.full((len(clips), longest + 1, mel_bins), float(self._padding_value))
-        for row, spectrum in zip(padded, spectra, strict=True):
-            row[: len(spectrum)] = spectrum
-        stacked = padded[:, : frames * self._stride].reshape(len(clips), frames, -1)
-        return stacked, [len(spectrum) // self._stride for spectrum in spectra]
-
-    def _log_mel(self, clip: Tensor) -> Tensor:
-        """Return (windows, mel bins), with each bin normalised over the clip."""
-        # The window's first weight is 0, so pre-emphasis can be applied to the whole clip at once.
-        emphasized = clip - _PREEMPHASIS * nn.functional.pad(clip[:-1], (1, 0))
-        offsets = clip.unfold(0, WINDOW_SAMPLES, HOP_SAMPLES).mean(1, keepdim=True)
-        windows = emphasized.unfold(0, WINDOW_SAMPLES, HOP_SAMPLES) - (1 - _PREEMPHASIS) * offsets
-        spectrum = torch.fft.rfft(windows.mul_(self._window), _FFT_SIZE)
-        power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
-        log_mel = (power.float() @ self._mel_filters).clamp_(min=torch.finfo(torch.float32).eps).log_()
-        # The first window is subtracted first, so that a constant bin comes out as exactly 0.
-        centred = log_mel - log_mel[0]
-        centred -= centred.mean(0)
-        variance = centred.square().sum(0) / (len(centred) - 1)
-        return centred.mul_(torch.rsqrt(variance + _VARIANCE_EPSILON))

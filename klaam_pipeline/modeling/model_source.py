@@ -24,7 +24,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from klaam_pipeline.corpora.hub_errors import is_outage
 from klaam_pipeline.errors import HubUnreachableError, InputError
-from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, MODEL_CONFIG_NAME
+from klaam_pipeline.run_layout import CHECKPOINT_PREFIX, EXPORT_NAME, MODEL_CONFIG_NAME, ONNX_NAME, is_export
 
 logger = logging.getLogger(__name__)
 
@@ -106,6 +106,12 @@ def explain_hub_error(name: str, error: BaseException) -> InputError | None:
 def _require_config_file(name: str, folder: Path) -> None:
     if (folder / MODEL_CONFIG_NAME).is_file():
         return
+    if is_export(folder):
+        raise InputError(
+            f"{name}: is an export, which only decodes speech; give the run that it was made from"
+        )
+    if (folder / ONNX_NAME).exists():
+        raise InputError(f"{name}: has ONNX but no {EXPORT_NAME}; copy all that klaam-pipeline export wrote")
     if any(folder.glob(f"{CHECKPOINT_PREFIX}*/{MODEL_CONFIG_NAME}")):
         advice = f"let the training run finish, or give one of its {CHECKPOINT_PREFIX}N folders"
     else:

@@ -12,8 +12,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from klaam_pipeline import terminal
 from klaam_pipeline.audio import SAMPLE_RATE, AudioError
 from klaam_pipeline.audio.inputs import as_recording
@@ -23,7 +21,7 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.data.load import load_for_scoring
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference import speech
-from klaam_pipeline.inference.decoder import load_decoder
+from klaam_pipeline.inference.decoder import AnyDecoder, load_decoder
 from klaam_pipeline.inference.model_files import identify_model, language_model_files
 from klaam_pipeline.inference.read_ahead import read_ahead
 from klaam_pipeline.prepare.prepared_folder import is_prepared
@@ -34,7 +32,7 @@ from klaam_pipeline.pseudo_labels import confidence, untranscribed
 from klaam_pipeline.pseudo_labels.clips import Piece, PseudoLabeller
 from klaam_pipeline.pseudo_labels.results import RESULTS_FOLDER, RecordingResult, ResultWriter
 from klaam_pipeline.report.page import write_report
-from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, REJECTED_NAME, REPORT_NAME, is_run
+from klaam_pipeline.run_layout import LM_WEIGHTS_NAME, REJECTED_NAME, REPORT_NAME, is_export, is_run
 from klaam_pipeline.storage import locks, outputs
 from klaam_pipeline.storage.fingerprints import digest_value, short_digest
 from klaam_pipeline.storage.records import DAMAGE_ERRORS
@@ -158,18 +156,25 @@ def _remove_held_out(names: dict[Path, str], corpora: Sequence[str], options: La
 
 def _load_labeller(options: LabelOptions) -> PseudoLabeller[ResultWriter]:
     decoding = options.decoding
-    if decoding.device is None and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
-        decoding = replace(
-            decoding, device=f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
-        )
-    teacher = load_decoder(options.model, decoding)
+    teacher = _load_for_this_rank(options.model, decoding)
     checker = None
     if options.check_model:
         plain = DecodingOptions(
             lm=False, device=decoding.device, dtype=decoding.dtype, batch_seconds=decoding.batch_seconds
         )
-        checker = load_decoder(options.check_model, plain)
+        checker = _load_for_this_rank(options.check_model, plain)
     return PseudoLabeller(teacher, checker, options.bounds)
+
+
+def _load_for_this_rank(model: str, decoding: DecodingOptions) -> AnyDecoder:
+    """Load a model. Under a launcher, each rank takes a GPU of its own."""
+    if decoding.device is None and "LOCAL_RANK" in os.environ and not is_export(model):
+        import torch
+
+        if torch.cuda.is_available():
+            gpu = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+            decoding = replace(decoding, device=f"cuda:{gpu}")
+    return load_decoder(model, decoding)
 
 
 def _settings(options: LabelOptions) -> dict[str, Any]:
@@ -300,7 +305,6 @@ class Worker:
         self._on_done = on_done
         self._unfinished: set[ResultWriter] = set()
         self._unread: deque[ResultWriter] = deque()
-        speech.load_detector()
 
     def label(self, recordings: Iterable[RecordingResult], *, wait: bool) -> None:
         """Write the result of each recording that is not locked, or with `wait` of each that lacks one."""

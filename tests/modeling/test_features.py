@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 from transformers import SeamlessM4TFeatureExtractor, Wav2Vec2Config, Wav2Vec2FeatureExtractor
 
 from klaam_pipeline import audio
-from klaam_pipeline.modeling.features import Featurizer, Filterbank
+from klaam_pipeline.modeling.features import Featurizer
+from klaam_pipeline.modeling.inputs import Filterbank
 from tests.making import spoken
 
 
 def assert_same_features(clips, extractor, tolerance):
     features, lengths = Filterbank(extractor)(clips)
+    features = torch.from_numpy(features)
     expected = extractor(clips, sampling_rate=16_000, return_tensors="pt")
     assert lengths == expected["attention_mask"].sum(-1).tolist()
     torch.testing.assert_close(features, expected["input_features"], atol=tolerance, rtol=0)
@@ -52,4 +54,4 @@ def test_featurizer_matches_the_waveform_extractor_bit_for_bit(lengths, level, d
 
 def test_filterbank_of_digital_silence_gives_zeros():
     features, _ = Filterbank(SeamlessM4TFeatureExtractor())([np.zeros(8_000, np.float32)])
-    assert features.abs().max() == pytest.approx(0)
+    assert np.abs(features).max() == pytest.approx(0)

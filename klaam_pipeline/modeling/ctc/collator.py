@@ -15,7 +15,7 @@ from klaam_pipeline.config.options import Script
 from klaam_pipeline.config.settings import validate
 from klaam_pipeline.errors import InputError, require_choice
 from klaam_pipeline.modeling.ctc.vocabulary import WORD_DELIMITER, encode, has_subwords, read_token_to_id
-from klaam_pipeline.modeling.features import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
+from klaam_pipeline.modeling.inputs import HOP_SAMPLES, WINDOW_SAMPLES, Filterbank
 from klaam_pipeline.modeling.masking import valid_frames
 from klaam_pipeline.text.normalization import PROFILES, TextEdits
 
@@ -98,7 +98,7 @@ class CTCCollator:
         if self._filterbank:
             features, lengths = self._filterbank(clips)
             mask = torch.from_numpy(valid_frames(lengths, features.shape[1])).int()
-            return {"input_features": features, "attention_mask": mask}
+            return {"input_features": torch.from_numpy(features), "attention_mask": mask}
         # Without a mask, the extractor would include the padding in each clip's mean and variance.
         inputs = self._extractor(
             clips,

@@ -1,14 +1,18 @@
 """A CTC vocabulary: building one from transcripts, reading one from a tokenizer, and encoding text."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-from transformers import PreTrainedTokenizerBase, Wav2Vec2CTCTokenizer
+from typing import TYPE_CHECKING
 
 from klaam_pipeline.modeling.model_facts import is_buckwalter_vocabulary
 from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
+
+if TYPE_CHECKING:  # an exported model reads its tokens without transformers
+    from transformers import PreTrainedTokenizerBase, Wav2Vec2CTCTokenizer
 
 BLANK = "<pad>"
 UNKNOWN = "<unk>"
@@ -68,6 +72,8 @@ def encode(text: str, vocabulary: Mapping[str, int]) -> list[int]:
 
 def make_tokenizer(vocabulary: Mapping[str, int]) -> Wav2Vec2CTCTokenizer:
     """Return a tokenizer that has exactly the tokens of `vocabulary`."""
+    from transformers import Wav2Vec2CTCTokenizer
+
     with TemporaryDirectory() as folder:
         file = Path(folder, "vocab.json")
         file.write_text(json.dumps(vocabulary))

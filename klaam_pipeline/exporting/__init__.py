@@ -1,0 +1,1 @@
+"""Writing a CTC model as ONNX, which decodes without torch."""
