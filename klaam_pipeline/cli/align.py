@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from klaam_pipeline.cli.flags import (
     CTM_CHANNEL_HELP,
-    LM_WEIGHTS,
+    SEARCH_SCORES,
     Command,
     CommandOptions,
     CTMChannel,
@@ -59,7 +59,7 @@ def run(options: Options, **decoding: Any) -> None:
         raise InputError(f"{options.audio}: file not found; give one recording, and then its text")
     outputs = Outputs(
         [options.audio],
-        options.format,
+        [options.format],
         options.output_dir,
         options.text,
         options.ctm_channel,
@@ -83,7 +83,7 @@ def run(options: Options, **decoding: Any) -> None:
         message = "%s: %d utterances seem never to be spoken, such as %r; JSON lines mark them with _skipme"
         logger.warning(message, options.text, len(unspoken), unspoken[0].text[:80])
     if cues:
-        outputs.write(options.audio, cues.with_times_of(alignment, options.format))
+        outputs.write(options.audio, options.format, cues.with_times_of(alignment, options.format))
     else:
         outputs.write_all([(options.audio, alignment)])
 
@@ -93,5 +93,5 @@ COMMAND = Command(
     options=Options,
     usage="audio text --model MODEL [options]",
     examples=["lecture.mp3 lecture.txt --model runs/mgb3 --output_dir corpora/lectures"],
-    shared=shared_flags(DecodingOptions, "lm", "beam_size", "vad", *LM_WEIGHTS),
+    shared=shared_flags(DecodingOptions, "lm", "beam_size", "vad", *SEARCH_SCORES),
 )

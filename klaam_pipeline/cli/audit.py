@@ -8,7 +8,7 @@ from klaam_pipeline import api
 from klaam_pipeline.cli.flags import (
     CACHE_HELP,
     CORPUS_HELP,
-    LM_WEIGHTS,
+    SEARCH_SCORES,
     Command,
     CommandOptions,
     flag,
@@ -37,7 +37,7 @@ COMMAND = Command(
     usage="source --output_dir DIR [--model MODEL] [options]",
     examples=["corpora/talks --output_dir audit", "corpora/talks --model runs/talks --output_dir audit"],
     shared=[
-        *shared_flags(DecodingOptions, "lm", "beam_size", "window_seconds", "vad", *LM_WEIGHTS),
+        *shared_flags(DecodingOptions, "lm", "beam_size", "window_seconds", "vad", *SEARCH_SCORES),
         *shared_flags(CorpusOptions),
     ],
 )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from klaam_pipeline import terminal
-from klaam_pipeline.cli.flags import LM_WEIGHTS, Command, CommandOptions, flag, shared_flags
+from klaam_pipeline.cli.flags import SEARCH_SCORES, Command, CommandOptions, flag, shared_flags
 from klaam_pipeline.config.options import AUDIO_TRACK_HELP, OVERWRITE_HELP, CorpusOptions, DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.storage.outputs import require_replaceable, writing
@@ -93,6 +93,6 @@ COMMAND = Command(
     usage="audio [audio ...] --model MODEL [options]",
     examples=["episode.mp3 --model runs/adi5", "archive/ --model runs/adi5 --output dialects.jsonl"],
     shared=shared_flags(
-        DecodingOptions, "lm", "beam_size", "target_lang", "window_seconds", "vad", *LM_WEIGHTS
+        DecodingOptions, "lm", "beam_size", "target_lang", "window_seconds", "vad", *SEARCH_SCORES
     ),
 )

@@ -20,7 +20,7 @@ CTM_CHANNEL_HELP = "the channel field of CTM output, as sclite finds it in the S
 CACHE_HELP = "the folder for prepared clips; by default under HF_HOME"
 JSON_HELP = "print JSON, with rates as fractions"
 PROTOCOL_HELP = "score by a challenge's official rules, in place of --normalization"
-LM_WEIGHTS = ("lm_weight", "word_bonus", "unknown_penalty")
+SEARCH_SCORES = ("lm_weight", "word_bonus", "unknown_penalty", "hotwords")
 
 _VALUE_TYPES = {"integer": int, "number": float}
 _PLACEHOLDERS = ("dir", "path", "column", "name", "file", "model", "recipe")
@@ -76,6 +76,12 @@ def add_flags(parser: ArgumentParser, command: Command) -> None:
             _add_flag(group, key, SUPPRESS)
 
 
+def listed_choices(command: Command) -> dict[str, list[str]]:
+    """Return the choices of each flag that can be repeated, if it has choices."""
+    repeating = [key for key in setting_fields(command.options) if key.metadata.get("repeats")]
+    return {f"--{key.name}": _value_schema(key).get("enum", []) for key in repeating}
+
+
 def by_heading(keys: Iterable[SettingField]) -> dict[str, list[SettingField]]:
     groups: dict[str, list[SettingField]] = {}
     for key in keys:
@@ -99,7 +105,7 @@ def placeholder(key: SettingField) -> str:
         return "{" + ",".join(value["enum"]) + "}"
     if value["type"] in _VALUE_TYPES:
         return "N" if value["type"] == "integer" else "NUMBER"
-    if key.name == "corrections":
+    if key.name in ("corrections", "hotwords"):
         return "FILE"
     last_word = key.name.rpartition("_")[2]
     if last_word in _PLACEHOLDERS:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from klaam_pipeline.errors import InputError
@@ -46,6 +47,7 @@ class Parser(ArgumentParser):
 
     examples: Sequence[str] = _EXAMPLES
     describe_keys: Callable[[bool], str] | None = None
+    listed_choices: Mapping[str, Sequence[str]] = MappingProxyType({})  # of flags that take several
 
     def format_help(self, lists_all: bool = False) -> str:
         heading = "example:" if len(self.examples) == 1 else "examples:"
@@ -54,6 +56,16 @@ class Parser(ArgumentParser):
         if self.describe_keys:
             sections.append(self.describe_keys(lists_all))
         return "\n".join(sections)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Read `--format srt json` as two flags. With argparse's own lists, a file could not follow it."""
+        words: list[str] = []
+        for word in args:
+            flag = words[-2] if len(words) > 1 else ""
+            if word in self.listed_choices.get(flag, ()):
+                words.append(flag)
+            words.append(word)
+        return super().parse_known_args(words, namespace)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see {self.prog} --help")
@@ -98,9 +110,7 @@ def make_parser(loaded: Collection[str] = COMMANDS) -> Parser:
 
 
 def _set_up(parser: Parser, name: str, command: Command) -> None:
-    from klaam_pipeline.cli.flags import (
-        add_flags,  # it imports pydantic, which the list of commands does without
-    )
+    from klaam_pipeline.cli import flags  # it imports pydantic, which the list of commands does without
 
     parser.usage = f"%(prog)s {command.usage}"
     parser.examples = [f"{name} {example}" for example in command.examples]
@@ -112,4 +122,5 @@ def _set_up(parser: Parser, name: str, command: Command) -> None:
         )
     elif command.takes_recipe_keys:
         parser.epilog = f"It also takes every flag of train; see {PROGRAM} train --help."
-    add_flags(parser, command)
+    parser.listed_choices = flags.listed_choices(command)
+    flags.add_flags(parser, command)

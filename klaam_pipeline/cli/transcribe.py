@@ -25,8 +25,10 @@ from klaam_pipeline.config.options import (
 @dataclass(frozen=True, kw_only=True)
 class Options(CommandOptions):
     audio: list[Path] = flag(MISSING, AUDIO_HELP, positional=True)
-    model: str = flag(MISSING, "a fine-tuned CTC model or Whisper, as a folder or a Hub id")
-    format: Literal["txt", "srt", "vtt", "ctm", "json"] = flag("txt", "the output format")
+    model: str = flag(MISSING, "a fine-tuned CTC model or Whisper, as a folder or a Hub id, or an export")
+    format: list[Literal["txt", "srt", "vtt", "ctm", "json"]] | None = flag(
+        None, "one or more output formats, as in srt json, from one decoding (default: txt)", repeats=True
+    )
     output_dir: Path | None = flag(None, "write one file for each recording here; by default print")
     ctm_channel: CTMChannel | None = flag(None, CTM_CHANNEL_HELP)
     audio_track: int | None = flag(None, AUDIO_TRACK_HELP)
@@ -42,7 +44,7 @@ def run(options: Options, **decoding: Any) -> None:
     )
     outputs = Outputs(
         options.audio,
-        options.format,
+        options.format or ["txt"],
         options.output_dir,
         None,
         options.ctm_channel,
@@ -50,7 +52,7 @@ def run(options: Options, **decoding: Any) -> None:
         limits=limits,
     )
     if options.output_dir:
-        outputs.skip_finished(_identify_decoding(options, DecodingOptions(**decoding), limits))
+        outputs.skip_finished(_identify_decoding(options, DecodingOptions(**decoding)))
     if outputs.files:
         from klaam_pipeline.inference.recognizer import Recognizer
 
@@ -60,18 +62,18 @@ def run(options: Options, **decoding: Any) -> None:
         outputs.write_all(recognizer.transcribe_all(outputs.files))
 
 
-def _identify_decoding(options: Options, decoding: DecodingOptions, limits: CueLimits) -> dict[str, Any]:
+def _identify_decoding(options: Options, decoding: DecodingOptions) -> dict[str, Any]:
     """Return all that decides a recording's transcript."""
-    from klaam_pipeline.inference.model_files import identify_model, language_model_files
+    from klaam_pipeline.inference.model_files import identify_hotwords, identify_model, language_model_files
     from klaam_pipeline.storage.fingerprints import digest_file
 
     return {
         **asdict(replace(decoding, device=None, batch_seconds=None, fast_path=None)),
         "model": identify_model(options.model),
         "lm": list(map(digest_file, language_model_files(options.model, decoding))),
+        "hotwords": identify_hotwords(decoding),
         "audio_track": options.audio_track,
         "channel": options.channel,
-        "cues": asdict(limits) if options.format in ("srt", "vtt") else None,
     }
 
 
@@ -81,7 +83,7 @@ COMMAND = Command(
     usage="audio [audio ...] --model MODEL [options]",
     examples=[
         "episode.mp3 --model runs/mgb3",
-        "archive/ --model runs/mgb3 --format srt --output_dir subtitles",
+        "archive/ --model runs/mgb3 --format srt json --output_dir subtitles",
     ],
     shared=[*shared_flags(CueLimits), *shared_flags(DecodingOptions)],
 )

@@ -8,8 +8,8 @@ from klaam_pipeline import api
 from klaam_pipeline.cli.flags import (
     CACHE_HELP,
     CORPUS_HELP,
-    LM_WEIGHTS,
     PROTOCOL_HELP,
+    SEARCH_SCORES,
     Command,
     CommandOptions,
     flag,
@@ -56,7 +56,7 @@ COMMAND = Command(
     usage="source --model MODEL [options]",
     examples=["corpora/mgb3 --model runs/mgb3 --lm arabic.arpa.gz"],
     shared=[
-        *shared_flags(DecodingOptions, "lm", "beam_size", "dtype", "window_seconds", "vad", *LM_WEIGHTS),
+        *shared_flags(DecodingOptions, "lm", "beam_size", "dtype", "window_seconds", "vad", *SEARCH_SCORES),
         *shared_flags(CorpusOptions, "label_column"),
     ],
 )

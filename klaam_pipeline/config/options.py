@@ -173,7 +173,7 @@ class DecodingOptions(Settings):
 
     lm: str | Literal[False] | None = setting(
         None,
-        "an n-gram language model in ARPA format, for beam search; by default the model's own, if it has one",
+        "an n-gram language model, as ARPA or a KenLM binary, for beam search; by default the model's own",
         _LANGUAGE_MODEL,
     )
     lm_weight: NonNegative | None = setting(
@@ -185,12 +185,15 @@ class DecodingOptions(Settings):
     unknown_penalty: float | None = setting(
         None, "the penalty for an out-of-vocabulary word; by default the tuned value, or 6", _LANGUAGE_MODEL
     )
+    hotwords: str | None = setting(
+        None, "a text file of names and phrases to favour, one on each line", _LANGUAGE_MODEL
+    )
     beam_size: _BeamSize = setting(50, "the beam width", _LANGUAGE_MODEL)
     device: str | None = setting(
         None, "the device, such as cpu or cuda:1; by default a GPU if there is one", _DECODING
     )
     dtype: DType = setting(
-        "auto", "the precision; auto is bfloat16 where the hardware supports it", _DECODING
+        "auto", "the precision; auto is half precision where the hardware has it", _DECODING
     )
     batch_seconds: Positive | None = setting(
         None, "the batch size, in seconds of audio; by default 240 on a GPU and 20 on a CPU", _DECODING
@@ -236,6 +239,7 @@ class DecodingKeywords(TypedDict, total=False):
     lm_weight: float | None
     word_bonus: float | None
     unknown_penalty: float | None
+    hotwords: PathLike | None
     beam_size: int
     device: str | None
     dtype: DType

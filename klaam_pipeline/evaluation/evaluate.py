@@ -25,6 +25,7 @@ from klaam_pipeline.evaluation.result_files import utterances_of, write_evaluati
 from klaam_pipeline.inference import lm_weights
 from klaam_pipeline.inference.alphabet import Emissions
 from klaam_pipeline.inference.decoder import AnyDecoder, Decoder, load_decoder
+from klaam_pipeline.inference.hotwords import read_hotwords
 from klaam_pipeline.inference.model_files import is_classifier
 from klaam_pipeline.inference.transcript import Transcript
 from klaam_pipeline.pauses import join_words
@@ -130,6 +131,8 @@ def evaluate_model(
     else:
         corpora, details = clips_to_score(settings, include_trained)
         decoder = load_decoder(settings.model, decoding)
+        if decoding.hotwords:
+            details["hotwords"] = len(read_hotwords(decoding.hotwords))
         rules = settings.rules or decoder.rules
         metrics = evaluate(decoder, corpora, rules, folder, data.group_by or (), details)
     if folder:
@@ -152,9 +155,10 @@ def _evaluate_classifier(
     from klaam_pipeline.evaluation.classify import evaluate_classifier  # these import torch
     from klaam_pipeline.inference.classifier_model import ClassifierModel
 
-    if settings.rules or decoding.lm or decoding.target_lang:
+    if settings.rules or decoding.lm or decoding.hotwords or decoding.target_lang:
         raise InputError(
-            f"{settings.model}: is a classifier; leave out lm, target_lang, normalization and protocol"
+            f"{settings.model}: is a classifier; leave out lm, hotwords, target_lang, normalization "
+            "and protocol"
         )
     model = ClassifierModel(settings.model, decoding)
     label_column = settings.data.label_column or model.label_column

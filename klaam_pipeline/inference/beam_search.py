@@ -8,6 +8,7 @@ import platform
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Alphabet, Emissions, TokenPath, greedy_path
+from klaam_pipeline.inference.hotwords import Phrase, PhraseScorer, favouring
 from klaam_pipeline.inference.lm_weights import LMWeights
 from klaam_pipeline.lm import arpa
 from klaam_pipeline.text.buckwalter import is_buckwalter, to_arabic
@@ -25,6 +27,8 @@ logger = logging.getLogger(__name__)
 _TOKENS_PER_FRAME = 12  # the likeliest ones are tried
 _BEAM_THRESHOLD = 25.0  # below the best score, in natural logs
 _SURELY_BLANK = -1e-3  # a log probability; of a run of such frames, only the first is searched
+_WITHOUT_LM = LMWeights(word_bonus=0, unknown_penalty=0)  # so that only a hotword changes the greedy text
+_MIN_LM_WEIGHT = 1e-3  # the decoder multiplies the hotwords' bonuses by it too
 
 
 def missing_decoder() -> str | None:
@@ -41,30 +45,40 @@ def missing_decoder() -> str | None:
 
 
 class BeamSearch:
-    """A search over the words of an ARPA model, and over the words that greedy decoding finds."""
+    """A search over the words of a language model, the hotwords, and the words that greedy decoding finds."""
 
-    def __init__(self, file: Path, alphabet: Alphabet, beam_size: int) -> None:
+    def __init__(
+        self, file: Path | None, alphabet: Alphabet, beam_size: int, hotwords: Sequence[Phrase] = ()
+    ) -> None:
+        subject, option = (file, "lm") if file else ("hotwords", "hotwords")
         if reason := missing_decoder():
-            raise InputError(f"{file}: cannot be used, as {reason}; install it, or decode without lm")
+            raise InputError(
+                f"{subject}: cannot be used, as {reason}; install it, or decode without {option}"
+            )
         from flashlight.lib.text import decoder
 
         if alphabet.word_delimiter is None or alphabet.has_subwords:
             raise InputError(
-                f"{file}: needs a model whose tokens are characters and a word delimiter; leave out --lm"
+                f"{subject}: needs a model whose tokens are characters and a word delimiter; "
+                f"leave out --{option}"
             )
         self._flashlight = decoder
         self._alphabet = alphabet
         self._word_delimiter = alphabet.word_delimiter
         self._beam_size = beam_size
+        self._file = file
 
-        unigrams = arpa.read_unigrams(file)
-        words = arpa.without_markers(unigrams)
+        written = arpa.read_words(file) if file else []
+        words = written
+        if alphabet.is_arabic and is_buckwalter(written, expected=True):
+            words = [to_arabic(word) for word in written]
+        self._has_diacritics = not (file and all(map(DIACRITICS.isdisjoint, words)))
+        new_words = sorted(set(chain.from_iterable(hotwords)).difference(words))
+        words = [*words, *new_words]
         self._unknown_word_id = len(words)
-        self._lm = _load_kenlm(file, unigrams, [*words, arpa.UNKNOWN])
-        if alphabet.is_arabic and is_buckwalter(words, expected=True):
-            words = [to_arabic(word) for word in words]
-        self._has_diacritics = not all(map(DIACRITICS.isdisjoint, words))
-        self._trie = self._build_trie(file, words)
+        self._lm = _load_kenlm(file, [*written, *new_words, arpa.UNKNOWN]) if file else decoder.ZeroLM()
+        self._hotwords = PhraseScorer(hotwords, words)
+        self._trie = self._build_trie(words, len(written))
 
     def __call__(self, emissions: Emissions, weights: LMWeights) -> TokenPath:
         """Return the path of the best hypothesis, or the greedy path if the search finds none."""
@@ -77,7 +91,14 @@ class BeamSearch:
         closing_frames[:, self._alphabet.pause_ids] = 0
         searched = np.concatenate([emissions[searched_frames], closing_frames], dtype=np.float32)
 
-        decoder = self._make_decoder(weights)
+        if self._file is None:
+            weights = _WITHOUT_LM
+        lm_weight = weights.lm_weight * math.log(10)  # ARPA's logs are to base 10
+        lm = self._lm  # this name keeps the Python half of a favouring model alive
+        if self._hotwords.bonuses:
+            lm_weight = max(lm_weight, _MIN_LM_WEIGHT)
+            lm = favouring(lm, self._hotwords, lm_weight)
+        decoder = self._make_decoder(lm, lm_weight, weights)
         path = greedy_path(emissions)
         greedy_words = self._alphabet.words(path, emissions)
         with self._extra_words(word.text for word in greedy_words):
@@ -87,12 +108,12 @@ class BeamSearch:
             path[searched_frames] = best.tokens[1 : len(searched_frames) + 1]  # the first precedes all frames
         return path
 
-    def _make_decoder(self, weights: LMWeights) -> Any:
+    def _make_decoder(self, lm: Any, lm_weight: float, weights: LMWeights) -> Any:
         options = self._flashlight.LexiconDecoderOptions(
             beam_size=self._beam_size,
             beam_size_token=_TOKENS_PER_FRAME,
             beam_threshold=_BEAM_THRESHOLD,
-            lm_weight=weights.lm_weight * math.log(10),  # ARPA's logs are to base 10
+            lm_weight=lm_weight,
             word_score=weights.word_bonus,
             unk_score=weights.word_bonus - weights.unknown_penalty,
             sil_score=0,
@@ -102,7 +123,7 @@ class BeamSearch:
         return self._flashlight.LexiconDecoder(
             options,
             self._trie,
-            self._lm,
+            lm,
             sil_token_idx=self._word_delimiter,
             blank_token_idx=self._alphabet.blank,
             unk_token_idx=self._unknown_word_id,
@@ -110,7 +131,7 @@ class BeamSearch:
             is_token_lm=False,
         )
 
-    def _build_trie(self, file: Path, words: Sequence[str]) -> Any:
+    def _build_trie(self, words: Sequence[str], lm_word_count: int) -> Any:
         """Return the lexicon: a trie of the token ids of every word that the acoustic model can spell."""
         trie = self._flashlight.Trie(self._alphabet.size, self._word_delimiter)
         start_state = self._lm.start(False)
@@ -121,15 +142,19 @@ class BeamSearch:
                 unspellable += 1
             else:
                 _, score = self._lm.score(start_state, word_id)
+                if word_id in self._hotwords.bonuses:
+                    score = 0  # the best, so that its first letters stay in the beam
                 trie.insert([*token_ids, self._word_delimiter], word_id, score)
-        if unspellable == len(words):
-            raise InputError(f"{file}: has no word that this model can spell; give one for its language")
+        if unspellable and unspellable == lm_word_count:
+            raise InputError(
+                f"{self._file}: has no word that this model can spell; give one for its language"
+            )
         if unspellable:
             logger.info(
                 "%s: %d of its %d words have letters that the model lacks; decoding uses the others",
-                file,
+                self._file,
                 unspellable,
-                len(words),
+                lm_word_count,
             )
         trie.smear(self._flashlight.SmearingMode.MAX)
         return trie
@@ -159,19 +184,19 @@ class BeamSearch:
                 node.children = children
 
 
-def _load_kenlm(file: Path, unigrams: dict[str, float], words: list[str]) -> Any:
+def _load_kenlm(file: Path, words: list[str]) -> Any:
     """Return the language model, in which each word's id is its index in `words`."""
     from flashlight.lib.text.decoder.kenlm import KenLM
     from flashlight.lib.text.dictionary import Dictionary
 
     dictionary = Dictionary(words)
     try:
-        with arpa.readable_by_kenlm(file, unigrams) as plain_file, _silenced_stderr():
+        with arpa.readable_by_kenlm(file) as plain_file, _silenced_stderr():
             return KenLM(str(plain_file), dictionary)
     except RuntimeError as error:
         last_line = str(error).split("\n")[-1]
         cause = " ".join(last_line.split())[:200]
-        raise InputError(f"{file}: is not an ARPA model that KenLM reads ({cause}); build it again") from None
+        raise InputError(f"{file}: is not a model that KenLM reads ({cause}); build it again") from None
 
 
 @contextmanager

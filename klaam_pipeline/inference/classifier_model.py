@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,8 +83,9 @@ class ClassifierModel(ModelRunner):
                 unfinished.append(ScoredRecording(summed_logits=np.zeros(len(self.labels))))
                 yield from self._windows(blocks, unfinished[-1])
 
-        for windows, clips in self._batches(all_windows(), lambda window: window.samples):
-            logits = self._logits(self._prepare(clips)).float().cpu().numpy()
+        for windows, inputs in self._prepared_batches(all_windows(), attrgetter("samples"), self._prepare):
+            logits = self._logits(inputs).float().cpu().numpy()
+            self._require_finite(logits)
             for window, row in zip(windows, logits, strict=True):
                 window.recording.summed_logits += row.astype(np.float64) * window.new_samples
                 window.recording.samples += window.new_samples

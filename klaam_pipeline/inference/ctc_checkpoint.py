@@ -33,12 +33,6 @@ class _RunningBatch:
     inputs: Inputs
     log_probabilities: Tensor  # (clips, frames, tokens)
 
-    def wait(self) -> list[Emissions]:
-        """Return each clip's emissions without the padding, once the device has them."""
-        padded = self.log_probabilities.cpu().numpy()
-        frame_counts = self.inputs.count_frames(padded.shape[1])
-        return [emissions[:frames] for emissions, frames in zip(padded, frame_counts, strict=True)]
-
 
 class CTCCheckpoint(ModelRunner, AcousticModel):
     """A CTC model in transformers' format, on its device."""
@@ -74,25 +68,24 @@ class CTCCheckpoint(ModelRunner, AcousticModel):
 
     def emit(self, clips: Sequence[Samples]) -> list[Emissions]:
         """Return the emissions of clips that form one batch."""
-        return self._launch(self._prepare(clips)).wait()
+        return self._wait(self._launch(self._prepare(clips)))
 
     def emit_each(
         self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
     ) -> Iterator[tuple[Item, Emissions]]:
         """Yield each item with its emissions, in order.
 
-        While a GPU computes one batch, the host hands over the one before and prepares the one after.
+        While a GPU computes one batch, the host hands over the one before.
         """
         running: _RunningBatch | None = None
         running_items: list[Item] = []
-        for batch_items, clips in self._batches(items, audio_of):
-            inputs = self._prepare(clips)
-            finished = zip(running_items, running.wait() if running else [], strict=True)
+        for batch_items, inputs in self._prepared_batches(items, audio_of, self._prepare):
+            finished = zip(running_items, self._wait(running) if running else [], strict=True)
             running = self._launch(inputs)
             running_items = batch_items
             yield from finished
         if running:
-            yield from zip(running_items, running.wait(), strict=True)
+            yield from zip(running_items, self._wait(running), strict=True)
 
     def _measure_output(self) -> tuple[int, int]:
         """Return the samples per frame and the number of tokens, by running two lengths of silence."""
@@ -107,6 +100,15 @@ class CTCCheckpoint(ModelRunner, AcousticModel):
         with self._explaining_out_of_memory():
             log_probabilities = self._logits(inputs).log_softmax(-1, dtype=torch.float32)
         return _RunningBatch(inputs=inputs, log_probabilities=log_probabilities)
+
+    def _wait(self, batch: _RunningBatch) -> list[Emissions]:
+        """Return each clip's emissions without the padding, once the device has them."""
+        padded = batch.log_probabilities.cpu().numpy()
+        frame_counts = batch.inputs.count_frames(padded.shape[1])
+        clips = [emissions[:frames] for emissions, frames in zip(padded, frame_counts, strict=True)]
+        for emissions in clips:
+            self._require_finite(emissions[:, 0])  # one NaN spreads over its frame
+        return clips
 
 
 def _read_tokens(tokenizer: PreTrainedTokenizerBase, blank: int) -> dict[str, int]:

@@ -15,6 +15,7 @@ from klaam_pipeline.inference.alphabet import Emissions, greedy_path
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
 from klaam_pipeline.inference.exported_model import ExportedModel
+from klaam_pipeline.inference.hotwords import spell_hotwords
 from klaam_pipeline.inference.lm_weights import LMWeights, TunedWeights, load_tuned
 from klaam_pipeline.inference.model_files import choose_lm, generates_text, has_own_lm
 from klaam_pipeline.inference.transcript import Transcript
@@ -35,7 +36,7 @@ class Decoder:
 
     Attributes:
         model: The acoustic model.
-        lm: The ARPA file, which by default is the model's own, or None for greedy decoding.
+        lm: The language model's file, which by default is the model's own, or None.
         tuned: The weights stored with the model, if there are any and the options leave one open.
         weights: The weights in use. Each comes from the options, or else `tuned`, or else the defaults.
     """
@@ -52,19 +53,21 @@ class Decoder:
         self.window_seconds = choose_window_seconds(self.model, options.window_seconds)
         self.tuned: TunedWeights | None = None
         self._beam_search: BeamSearch | None = None
+        hotwords = spell_hotwords(options.hotwords, self.model) if options.hotwords else []
         if self.lm:
             if options.lm and (profile := self.model.recorded.get("normalization")):
                 require_same_spelling(self.lm, profile, self.model.alphabet.token_to_id)
-            self._beam_search = BeamSearch(self.lm, self.model.alphabet, options.beam_size)
             if None in requested.values():
                 self.tuned = _tuned_for(model, self.lm)
+        if self.lm or hotwords:
+            self._beam_search = BeamSearch(self.lm, self.model.alphabet, options.beam_size, hotwords)
         base_weights = self.tuned.weights if self.tuned else LMWeights()
         self.weights = replace(base_weights, **overrides)
 
     def decode(
         self, emissions: Emissions, first_frame: int = 0, weights: LMWeights | None = None
     ) -> list[Word]:
-        """Return the words of `emissions`, by beam search if there is a language model."""
+        """Return the words of `emissions`, by beam search if there is a language model or hotwords."""
         if self._beam_search is None:
             return self.decode_greedily(emissions, first_frame)
         path = self._beam_search(emissions, weights or self.weights)

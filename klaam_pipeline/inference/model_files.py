@@ -10,6 +10,7 @@ from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference import beam_search
 from klaam_pipeline.inference.exported_model import ExportRecord
+from klaam_pipeline.inference.hotwords import read_hotwords
 from klaam_pipeline.inference.lm_weights import locate_file
 from klaam_pipeline.run_layout import (
     EXPORT_NAME,
@@ -97,6 +98,11 @@ def identify_model(name: str) -> str:
         return Path(str(try_to_load_from_cache(name, MODEL_CONFIG_NAME))).parent.name
     files = filter(Path.is_file, existing(folder, (*MODEL_FILES, *_OTHER_FILES, EXPORT_NAME)))
     return digest_value({file.name: digest_file(file) for file in files})[:16]
+
+
+def identify_hotwords(options: DecodingOptions) -> str | None:
+    """Return a hash of the names that are favoured, if any are."""
+    return digest_value([*read_hotwords(options.hotwords).values()])[:16] if options.hotwords else None
 
 
 def language_model_files(name: str, options: DecodingOptions) -> list[Path]:

@@ -34,14 +34,16 @@ class Recognizer:
 
     Args:
         model: A checkpoint fine-tuned for CTC, or of Whisper: a folder, or an id on the Hugging Face Hub.
-        lm: An ARPA language model, plain or gzipped, for beam search. By default the model's own, if
-            training kept one. With False, or with neither, decoding is greedy.
+            Or a folder that `export` wrote, which runs on the CPU without torch.
+        lm: A language model for beam search: ARPA, plain or gzipped, or a KenLM binary. By default the
+            model's own, if training kept one. With False, or with neither, decoding is greedy.
         lm_weight: The weight of the language model's log probability. By default as tuned, or 0.5.
         word_bonus: What each word adds to a hypothesis's score. By default as tuned, or 1.
         unknown_penalty: The cost of a word that the language model lacks. By default as tuned, or 6.
+        hotwords: A text file of names and phrases to favour, one on each line. They are Whisper's prompt.
         beam_size: The number of hypotheses that beam search keeps.
         device: A torch device, such as "cpu" or "cuda:1". By default a GPU if there is one.
-        dtype: "float32", "bfloat16", "float16", or "auto" for bfloat16 where the hardware has it.
+        dtype: "float32", "bfloat16", "float16", or "auto" for half precision where the hardware has it.
         batch_seconds: The audio in one batch. By default 240 on a GPU and 20 on a CPU.
         window_seconds: The length, from 4 to 120, of the overlapping windows that long audio is cut into.
             By default that of the model's longest training clip, kept between 6 and 20.
@@ -71,6 +73,7 @@ class Recognizer:
         lm_weight: float | None = None,
         word_bonus: float | None = None,
         unknown_penalty: float | None = None,
+        hotwords: PathLike | None = None,
         beam_size: int = 50,
         device: str | None = None,
         dtype: DType = "auto",
@@ -91,6 +94,7 @@ class Recognizer:
             lm_weight=lm_weight,
             word_bonus=word_bonus,
             unknown_penalty=unknown_penalty,
+            hotwords=os.fspath(hotwords) if isinstance(hotwords, os.PathLike) else hotwords,
             beam_size=beam_size,
             device=device,
             dtype=dtype,

@@ -1,9 +1,11 @@
 """What every model that is run on audio needs: a device, a precision, batches and a forward pass."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +23,9 @@ from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masked_group_norm import padding_is_neutral
 
 _MIN_INPUT_SAMPLES = SAMPLE_RATE // 2  # for an architecture whose shortest input is not known
+_GPU_BATCHES_AHEAD = 4  # a thread computes features at about 1,000 times real time
+
+Prepared = TypeVar("Prepared")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,7 @@ class ModelRunner:
         self.name = name
         self._device = devices.choose_device(options.device)
         self.reader_threads = devices.count_reader_threads(self._device)
+        self.batches_ahead = 0 if self._device.type == "cpu" else _GPU_BATCHES_AHEAD
         self.dtype = precision.choose_dtype(options.dtype, self._device)
         self.dtype_name = precision.dtype_name(self.dtype)
         self.batch_seconds = options.batch_seconds or devices.inference_batch_seconds(self._device)
@@ -104,6 +110,26 @@ class ModelRunner:
         if clips:
             yield batch_items, clips
 
+    def _prepared_batches(
+        self,
+        items: Iterable[Item],
+        audio_of: Callable[[Item], Samples],
+        prepare: Callable[[Sequence[Samples]], Prepared],
+    ) -> Iterator[tuple[list[Item], Prepared]]:
+        """Yield each batch with its features. For a GPU, other threads compute those of the next batches."""
+        batches = self._batches(items, audio_of)
+        if not self.batches_ahead:
+            yield from ((batch_items, prepare(clips)) for batch_items, clips in batches)
+            return
+        pending: deque[tuple[list[Item], Future[Prepared]]] = deque()
+        with ThreadPoolExecutor(self.batches_ahead) as threads:
+            for batch_items, clips in batches:
+                pending.append((batch_items, threads.submit(prepare, clips)))
+                if len(pending) > self.batches_ahead:
+                    ready_items, features = pending.popleft()
+                    yield ready_items, features.result()
+            yield from ((ready_items, features.result()) for ready_items, features in pending)
+
     def _can_share_batch(self, clips: Sequence[Samples]) -> bool:
         """Return whether the clips fit in `batch_seconds`, with no padding that would change the output."""
         lengths = [self._fixed_samples or len(clip) for clip in clips]
@@ -132,6 +158,11 @@ class ModelRunner:
         with self._explaining_out_of_memory(), precision.computing_in(self.dtype, self._device):
             output = self.module(**devices.to_device(inputs.arguments, self._device))
         return output if self.featurizer else output.logits
+
+    def _require_finite(self, output: np.ndarray) -> None:
+        """Refuse the result of an overflow, which would pass for silence."""
+        if self.dtype == torch.float16 and np.isnan(output).any():
+            raise InputError(f"{self.name}: overflows in float16; give --dtype float32")
 
     def _explaining_out_of_memory(self) -> AbstractContextManager[None]:
         return devices.explaining_out_of_memory(self._device, "lower batch_seconds")

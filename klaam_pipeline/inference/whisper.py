@@ -4,19 +4,31 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
+from itertools import pairwise, product
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import AutoModelForSpeechSeq2Seq, DynamicCache, EncoderDecoderCache, PreTrainedModel
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import (
+    AutoModelForSpeechSeq2Seq,
+    DynamicCache,
+    EncoderDecoderCache,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError, suggestion
+from klaam_pipeline.inference.hotwords import read_hotwords
 from klaam_pipeline.inference.runner import ModelRunner
+from klaam_pipeline.inference.speech import Span
+from klaam_pipeline.inference.whisper_times import FRAME_SECONDS, first_frames
 from klaam_pipeline.modeling import devices, precision, pretrained
 
 logger = logging.getLogger(__name__)
@@ -26,8 +38,9 @@ _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
 _COPY_TOKENIZER = "copy in the tokenizer's files of the multilingual Whisper that it was trained from"
 _TOKENS_PER_SECOND = 20  # fast speech with diacritics needs about 15
 _SPARE_TOKENS = 20
-_WINDOWS_IN_BATCH = {"cpu": 8}  # the decoder reads all its weights for each token, however small the batch
-_WINDOWS_IN_GPU_BATCH = 32
+_SPACE = "Ġ"  # as byte-level tokens write it
+_WINDOWS_IN_BATCH = 8  # the decoder reads all its weights for each token, however small the batch
+_MAX_WINDOWS_IN_BATCH = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +51,7 @@ class WhisperOutput:
     confidence: float  # the geometric mean of its tokens' probabilities
     language_probability: float  # that the speech is in the language that was set
     is_complete: bool  # False if it had not stopped at the most tokens that speech can hold
+    word_spans: tuple[Span, ...] = ()  # by its attention, if the checkpoint was trained with timestamps
 
 
 @dataclass
@@ -52,6 +66,7 @@ class WhisperModel(ModelRunner):
 
     Attributes:
         window_samples: The most that it hears at once.
+        share_for_text: The share of the decoder's length that the hotwords leave.
     """
 
     def __init__(self, name: str, options: DecodingOptions) -> None:
@@ -71,15 +86,40 @@ class WhisperModel(ModelRunner):
         )
         self._load_extractor()
         self.window_samples = self._fixed_samples
-        windows = _WINDOWS_IN_BATCH.get(self._device.type, _WINDOWS_IN_GPU_BATCH)
+        windows = self._count_windows_in_batch()
         self.batch_seconds = options.batch_seconds or windows * self.window_samples / SAMPLE_RATE
         self._set_up_tokens(options.target_lang)
+        self._context = self._encode_hotwords(options.hotwords) if options.hotwords else []
+        positions = self._config.max_target_positions
+        self.share_for_text = 1 - len(self._context) / positions
+        self._timing_heads = _find_timing_heads(self.module)
         logger.info("Decoding on %s, in %s", devices.describe_device(self._device), self.dtype_name)
 
     def transcribe_each(self, clips: Iterable[Samples]) -> Iterator[WhisperOutput]:
         """Yield the output for each clip, in order. None may be longer than the window."""
-        for _, batch in self._batches(clips, lambda clip: clip):
-            yield from self._transcribe(batch)
+        for batch, features in self._prepared_batches(clips, lambda clip: clip, self._compute_features):
+            yield from self._transcribe(batch, features)
+
+    def _compute_features(self, clips: Sequence[Samples]) -> Tensor:
+        return self._extractor(list(clips), sampling_rate=SAMPLE_RATE, return_tensors="pt")["input_features"]
+
+    def _count_windows_in_batch(self) -> int:
+        if self._device.type != "cuda":
+            return _WINDOWS_IN_BATCH
+        free_bytes, _ = torch.cuda.mem_get_info(self._device)
+        return count_fitting_windows(self._config, self.dtype, free_bytes)
+
+    def _encode_hotwords(self, file: str) -> list[int]:
+        """Return the names as the text that came before, after which Whisper spells them the same."""
+        separator = "، " if self.is_arabic else ", "
+        text = separator.join(dict.fromkeys(read_hotwords(file).values()))
+        tokens = self._tokenizer.encode(f" {text}.", add_special_tokens=False, split_special_tokens=True)
+        most = self._config.max_target_positions // 2 - 1
+        if len(tokens) > most:
+            raise InputError(
+                f"{file}: has {len(tokens):,} tokens, and Whisper's prompt holds {most}; shorten it"
+            )
+        return [self._tokenizer.convert_tokens_to_ids("<|startofprev|>"), *tokens]
 
     def _to_device(self, model: PreTrainedModel) -> PreTrainedModel:
         return model.to(self._device, self.dtype)  # it runs without autocast
@@ -113,11 +153,8 @@ class WhisperModel(ModelRunner):
         self._suppressed_at_start = suppressed_at_start.to(self._device)
 
     @torch.inference_mode()
-    def _transcribe(self, clips: Sequence[Samples]) -> list[WhisperOutput]:
-        features = self._extractor(list(clips), sampling_rate=SAMPLE_RATE, return_tensors="pt")[
-            "input_features"
-        ]
-        room = self.module.config.max_target_positions - len(self._prompt)
+    def _transcribe(self, clips: Sequence[Samples], features: Tensor) -> list[WhisperOutput]:
+        room = self.module.config.max_target_positions - len(self._context) - len(self._prompt)
         lengths = [_SPARE_TOKENS + _TOKENS_PER_SECOND * len(clip) // SAMPLE_RATE for clip in clips]
         sequences = [_Sequence(max_tokens=min(length, room)) for length in lengths]
         with self._explaining_out_of_memory(), precision.without_tf32():
@@ -126,15 +163,56 @@ class WhisperModel(ModelRunner):
             parts = features.split(1 if self._device.type == "cpu" else len(features))
             encoded = torch.cat([self.module.get_encoder()(part).last_hidden_state for part in parts])
             language_probabilities = self._decode(encoded, sequences)
+            spans = list(map(self._time_words, sequences, encoded, map(len, clips)))
+        self._require_finite(np.array(language_probabilities))
         return [
             WhisperOutput(
                 text=" ".join(self._text_of(sequence.tokens).split()),
                 confidence=math.exp(sequence.log_probability / len(sequence.tokens)),
                 language_probability=probability,
                 is_complete=sequence.tokens[-1] == self._end_id,
+                word_spans=word_spans,
             )
-            for sequence, probability in zip(sequences, language_probabilities, strict=True)
+            for sequence, probability, word_spans in zip(
+                sequences, language_probabilities, spans, strict=True
+            )
         ]
+
+    def _time_words(self, sequence: _Sequence, encoded: Tensor, samples: int) -> tuple[Span, ...]:
+        """Return the span of each word of a sequence, or nothing if its attention cannot tell."""
+        tokens = [token for token in sequence.tokens if token != self._end_id]
+        frames = int(samples / SAMPLE_RATE / FRAME_SECONDS)
+        if not (self._timing_heads and 0 < len(tokens) < frames):
+            return ()
+        seconds = (first_frames(self._attention(tokens, encoded, frames)) * FRAME_SECONDS).tolist()
+        pieces = self._tokenizer.convert_ids_to_tokens(tokens)
+        firsts = [index for index, piece in enumerate(pieces) if not index or piece.startswith(_SPACE)]
+        spans: list[Span] = []
+        for first, end in pairwise([*firsts, len(tokens)]):
+            words = self._text_of(tokens[first:end]).split()  # one, unless there is other white space
+            spans += pairwise(np.linspace(seconds[first], seconds[end], len(words) + 1).tolist())
+        return tuple(spans)
+
+    def _attention(self, tokens: list[int], encoded: Tensor, frames: int) -> NDArray[np.float32]:
+        """Return (heads, tokens + 1, frames): where the decoder listens to write each token, and to end."""
+        decoder = self.module.get_decoder()
+        projected: dict[nn.Module, Tensor] = {}
+
+        def keep(projection: nn.Module, _inputs: object, output: Tensor) -> None:
+            projected[projection] = output[0].unflatten(-1, (self._config.decoder_attention_heads, -1))
+
+        attentions = [(decoder.layers[layer].encoder_attn, head) for layer, head in self._timing_heads]
+        with ExitStack() as hooks:  # the fused attention kernels do not give their weights
+            for attention in dict(attentions):
+                hooks.enter_context(attention.q_proj.register_forward_hook(keep))
+                hooks.enter_context(attention.k_proj.register_forward_hook(keep))
+            token_ids = torch.tensor([self._prompt + tokens], device=self._device)
+            decoder(input_ids=token_ids, encoder_hidden_states=encoded[None], use_cache=False)
+        first = len(self._prompt) - 1
+        queries = torch.stack([projected[attention.q_proj][first:, head] for attention, head in attentions])
+        keys = torch.stack([projected[attention.k_proj][:frames, head] for attention, head in attentions])
+        scores = queries.float() @ keys.float().mT / math.sqrt(keys.shape[-1])
+        return scores.softmax(-1).cpu().numpy()
 
     def _text_of(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -144,11 +222,12 @@ class WhisperModel(ModelRunner):
 
         Unlike `generate`, this drops a sequence from the batch once it has ended.
         """
-        prompts = torch.tensor([self._prompt] * len(sequences), device=self._device)
+        prompts = torch.tensor([self._context + self._prompt] * len(sequences), device=self._device)
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         step = partial(self.module, use_cache=True, **{self._cache_keyword: cache})
         output = step(encoder_outputs=(encoded,), decoder_input_ids=prompts)
-        languages = output.logits[:, 0, self._language_ids].float().softmax(-1)[:, self._language_index]
+        language_logits = output.logits[:, len(self._context), self._language_ids]
+        languages = language_logits.float().softmax(-1)[:, self._language_index]
         suppressed = self._suppressed_at_start
         running = sequences
         while True:
@@ -170,3 +249,29 @@ class WhisperModel(ModelRunner):
                 tokens = tokens[rows]
             suppressed = self._suppressed
             output = step(encoder_outputs=(encoded,), decoder_input_ids=tokens[:, None])
+
+
+def count_fitting_windows(config: PreTrainedConfig, dtype: torch.dtype, free_bytes: int) -> int:
+    """Return the windows that fill half the free memory. Dropping a finished one copies the cache."""
+    positions = config.max_source_positions + config.max_target_positions
+    cached = 2 * config.decoder_layers * positions * config.d_model  # keys and values
+    activations = config.max_source_positions * (2 * config.encoder_ffn_dim + 6 * config.d_model)
+    windows = free_bytes // 2 // ((cached + activations) * dtype.itemsize)
+    return min(max(windows, 1), _MAX_WINDOWS_IN_BATCH)
+
+
+def _find_timing_heads(model: PreTrainedModel) -> list[tuple[int, int]]:
+    """Return the (layer, head) of the cross-attention that follows the speech.
+
+    A checkpoint with timestamps that names none gets those of its upper layers. A distilled one may still
+    name its teacher's.
+    """
+    config = model.config
+    named = [tuple(pair) for pair in getattr(model.generation_config, "alignment_heads", None) or ()]
+    layers = range(config.decoder_layers)
+    heads = range(config.decoder_attention_heads)
+    if named and set(named) <= set(product(layers, heads)):
+        return named
+    if named or getattr(model.generation_config, "no_timestamps_token_id", None) is not None:
+        return list(product(layers[len(layers) // 2 :], heads))
+    return []

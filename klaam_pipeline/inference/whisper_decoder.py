@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.inventions import without_loops
 from klaam_pipeline.inference.speech import Run, Stretch
 from klaam_pipeline.inference.transcript import Transcript
+from klaam_pipeline.inference.whisper_times import keep_within_speech, spread_over_speech
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.segment import Word
 
@@ -31,9 +32,9 @@ _CTC_OPTIONS = ("lm", "lm_weight", "word_bonus", "unknown_penalty", "fast_path")
 
 @dataclass(frozen=True)
 class WhisperTranscript(Transcript):
-    """A transcript whose words share out the time of the speech by their lengths."""
+    """A transcript, with what Whisper gave for each window."""
 
-    outputs: tuple[WhisperOutput, ...] = field(repr=False)  # of each window
+    outputs: tuple[WhisperOutput, ...] = field(repr=False)
     is_arabic: bool = True  # whether that is the language that was set
     loop_starts: tuple[float, ...] = ()  # in seconds, of the windows whose text was cut down
 
@@ -69,7 +70,8 @@ class WhisperDecoder:
 
         self.model = WhisperModel(name, options)
         longest = self.model.window_samples / SAMPLE_RATE
-        self.window_seconds = longest if options.window_seconds is None else options.window_seconds
+        fitting = longest * self.model.share_for_text  # or else fast speech would lose its last words
+        self.window_seconds = fitting if options.window_seconds is None else options.window_seconds
         if not _MIN_WINDOW_SECONDS <= self.window_seconds <= longest:
             raise InputError(
                 f"window_seconds is {self.window_seconds:g}; give {_MIN_WINDOW_SECONDS:g} to {longest:g}"
@@ -102,7 +104,7 @@ class WhisperDecoder:
             text = without_loops(output.text, is_complete=output.is_complete)
             if text != output.text:
                 progress.loop_starts.append(window.first_sample / SAMPLE_RATE)
-            progress.words += _spread_words(replace(output, text=text), window)
+            progress.words += _timed_words(text, output, window)
         for progress in unfinished:
             yield progress.result(self.model.is_arabic)
 
@@ -152,22 +154,15 @@ def _unless_silent(samples: Samples, first_sample: int) -> Iterator[Stretch]:
         )
 
 
-def _spread_words(output: WhisperOutput, window: Stretch) -> Sequence[Word]:
-    """Lay the words over the window's speech in proportion to their letters."""
-    texts = output.text.split()
-    speech_ends = np.cumsum([run.end - run.start for run in window.runs])
-    letters = np.cumsum([0, *map(len, texts)])
-    edges = letters / max(letters[-1], 1) * speech_ends[-1]
-
-    def times(positions: np.ndarray, side: str) -> list[float]:
-        runs = np.minimum(speech_ends.searchsorted(positions, side), len(window.runs) - 1)  # type: ignore[call-overload]
-        run_ends = np.array([run.end for run in window.runs])
-        return (
-            (window.first_sample / SAMPLE_RATE + run_ends[runs] - (speech_ends[runs] - positions))
-            .round(3)
-            .tolist()
-        )
-
-    confidence = round(output.confidence, 4)
-    spans = zip(texts, times(edges[:-1], "right"), times(edges[1:], "left"), strict=True)
-    return [Word(text, start, end, confidence) for text, start, end in spans]
+def _timed_words(text: str, output: WhisperOutput, window: Stretch) -> list[Word]:
+    """Return the words of `text`, which is that of `output` without its loops."""
+    texts = text.split()
+    if len(output.word_spans) == len(texts):
+        spans = keep_within_speech(output.word_spans, window.runs)
+    else:
+        spans = spread_over_speech(texts, window.runs)
+    offset = window.first_sample / SAMPLE_RATE
+    return [
+        Word(word, round(offset + start, 3), round(offset + end, 3), round(output.confidence, 4))
+        for word, (start, end) in zip(texts, spans, strict=True)
+    ]

@@ -26,7 +26,7 @@ _SHORTEST_PRUNED = 3  # every word and every pair of words stays
 _UNKNOWN_ID, _START_ID, _END_ID = range(3)
 _DEFAULT_DISCOUNTS = (0.5, 1.0, 1.5)
 
-Integers = NDArray[np.int64]
+Integers = NDArray[np.integer]  # int32 where they are kept, which halves the memory
 Floats = NDArray[np.float64]
 
 
@@ -74,7 +74,7 @@ def estimate(sentences: Iterable[str], order: int, prune: bool = True) -> NgramM
 def _encode(sentences: Iterable[str]) -> tuple[list[str], Integers]:
     """Return the vocabulary, and the whole text as word ids with each sentence between <s> and </s>."""
     word_to_id = {UNKNOWN: _UNKNOWN_ID, START: _START_ID, END: _END_ID}
-    token_ids = array("q")
+    token_ids = array("i")
     for sentence in sentences:
         words = [word for word in sentence.split() if word not in (START, END)]
         if not words:
@@ -85,7 +85,7 @@ def _encode(sentences: Iterable[str]) -> tuple[list[str], Integers]:
             raise InputError(f"the text has over {MAX_WORDS:,} words; build the model with KenLM's lmplz")
     if not token_ids:
         raise InputError("the text has no words once normalised; check the sources")
-    return list(word_to_id), np.frombuffer(token_ids, np.int64)
+    return list(word_to_id), np.frombuffer(token_ids, np.intc)
 
 
 def _tokens_of_first_words(token_ids: Integers, words: int) -> int:
@@ -107,25 +107,35 @@ def _count_ngrams(token_ids: Integers, vocabulary_size: int, order: int, unprune
     levels = [unigrams]
     row_ending_at = token_ids  # for each position in the text, the row of the n-gram that ends there, or -1
     while len(levels) < order:
-        positions = np.flatnonzero((row_ending_at[:-1] >= 0) & (token_ids[1:] != _START_ID)) + 1
-        if not len(positions):  # every sentence is shorter
+        continues = np.append(False, (row_ending_at[:-1] >= 0) & (token_ids[1:] != _START_ID))
+        if not continues.any():  # every sentence is shorter
             break
+        positions = np.flatnonzero(continues).astype(np.int32)
         # One integer holds both an n-gram's context and its last word.
-        keys = row_ending_at[positions - 1] * vocabulary_size + token_ids[positions]
-        keys, first_seen, rows, counts = np.unique(
-            keys, return_index=True, return_inverse=True, return_counts=True
-        )
-        contexts, words = np.divmod(keys, vocabulary_size)
-        first_positions = positions[first_seen]
-        suffixes = row_ending_at[first_positions]
+        keys = row_ending_at[positions - 1].astype(np.int64) * vocabulary_size + token_ids[positions]
+        positions, is_first = _group(positions, keys)
+        firsts = np.flatnonzero(is_first).astype(np.int32)
+        counts = np.diff(firsts, append=np.int32(len(positions)))
+        first_positions = np.minimum.reduceat(positions, firsts)
         is_short = len(levels) + 1 < _SHORTEST_PRUNED
-        is_kept = is_short | (counts > 1) | (first_positions < unpruned_tokens)
-        levels.append(
-            Level(contexts=contexts, words=words, suffixes=suffixes, counts=counts, is_kept=is_kept)
+        level = Level(
+            contexts=row_ending_at[first_positions - 1],
+            words=token_ids[first_positions],
+            suffixes=row_ending_at[first_positions],
+            counts=counts,
+            is_kept=is_short | (counts > 1) | (first_positions < unpruned_tokens),
         )
-        row_ending_at = np.full(len(token_ids), -1)
-        row_ending_at[positions] = rows
+        levels.append(level)
+        row_ending_at = np.full(len(token_ids), -1, np.int32)
+        row_ending_at[positions] = np.cumsum(is_first, dtype=np.int32) - 1
     return levels
+
+
+def _group(positions: Integers, keys: NDArray[np.int64]) -> tuple[Integers, NDArray[np.bool_]]:
+    """Return the positions sorted by key, and which is the first of its key. np.unique takes more memory."""
+    positions = positions[keys.argsort()]
+    keys.sort()
+    return positions, np.append(True, keys[1:] != keys[:-1])
 
 
 def _smooth(levels: list[Level]) -> None:
@@ -174,7 +184,7 @@ def _drop_pruned(levels: list[Level]) -> None:
         if lower.backoffs is not None:
             is_context = np.bincount(level.contexts[kept], minlength=len(lower.words)) > 0
             lower.backoffs = np.where(is_context, lower.backoffs, np.nan)[lower.is_kept]
-        new_lower_rows = np.cumsum(lower.is_kept) - 1
+        new_lower_rows = np.cumsum(lower.is_kept, dtype=np.int32) - 1
         level.contexts = new_lower_rows[level.contexts[kept]]
         level.suffixes = new_lower_rows[level.suffixes[kept]]
         level.words = level.words[kept]

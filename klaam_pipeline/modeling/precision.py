@@ -8,10 +8,13 @@ from torch import nn
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Return the type that `--dtype` names. auto is bfloat16 where the hardware has it, else float32."""
+    """Return the type that `--dtype` names. auto is the half precision that the hardware has, if any."""
     if name != "auto":
         return getattr(torch, name)
-    return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+    if has_native_bfloat16(device):
+        return torch.bfloat16
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores else torch.float32
 
 
 def dtype_name(dtype: torch.dtype) -> str:

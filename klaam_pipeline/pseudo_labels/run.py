@@ -22,7 +22,7 @@ from klaam_pipeline.data.load import load_for_scoring
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.decoder import AnyDecoder, load_decoder
-from klaam_pipeline.inference.model_files import identify_model, language_model_files
+from klaam_pipeline.inference.model_files import identify_hotwords, identify_model, language_model_files
 from klaam_pipeline.inference.read_ahead import read_ahead
 from klaam_pipeline.prepare.prepared_folder import is_prepared
 from klaam_pipeline.prepare.pseudo_label_folder import CORPUS_NAME, PseudoLabelManifest, is_pseudo_labelled
@@ -188,6 +188,7 @@ def _settings(options: LabelOptions) -> dict[str, Any]:
         "lm": short_digest(lm_files[0]) if lm_files else None,
         "audio_track": options.track,
         **({"channel": options.channel} if options.channel else {}),
+        **({"hotwords": identify_hotwords(decoding)} if decoding.hotwords else {}),
         **asdict(options.bounds),
         **{name: getattr(decoding, name) for name in _DECIDING_OPTIONS},
     }
@@ -223,7 +224,7 @@ def _claim_folder(folder: Path, manifest: PseudoLabelManifest, *, overwrite: boo
             earlier = {"model_files": manifest.settings["model_files"]} | PseudoLabelManifest.read(
                 folder
             ).settings
-            keys = dict.fromkeys([*manifest.settings, "channel"])
+            keys = dict.fromkeys([*manifest.settings, "channel", "hotwords"])
             changed = [key for key in keys if earlier.get(key) != manifest.settings.get(key)]
             if not changed:
                 return

@@ -176,6 +176,7 @@ class Metrics(_CommonMetrics):
         model: The model's folder or Hub id.
         dtype: The precision that the model ran in.
         lm: The language model and its weights, or None for greedy decoding.
+        hotwords: How many names and phrases were favoured, if any were.
         greedy: With a language model, the rates without it.
         rejected_rows: Ids of the corpus's rows that became no clip.
         missing_audio_rows: Those whose audio is missing or damaged. Their words count as deleted.
@@ -207,6 +208,7 @@ class Metrics(_CommonMetrics):
     model: NotRequired[str]
     dtype: NotRequired[str]
     lm: NotRequired[LanguageModelSettings | None]
+    hotwords: NotRequired[int]
     greedy: NotRequired[Rates]
     rejected_rows: NotRequired[list[str]]
     too_long_rows: NotRequired[list[str]]

@@ -63,6 +63,8 @@ def caveats(metrics: AnyMetrics) -> Iterator[str]:
         yield describe_corrections(metrics)
     if trained := metrics.get("trained_clips_scored"):
         yield f"Clips that the model was trained on, which flatter the score: {trained:,}"
+    if hotwords := metrics.get("hotwords"):
+        yield f"Hotwords, which flatter the score if they were taken from these clips: {hotwords:,}"
     if (metrics.get("lm") or {}).get("tuned_on_these_clips"):
         yield "The language model's weights were tuned on these clips, which flatters the score"
 

@@ -71,7 +71,7 @@ def test_a_loop_is_written_once_with_a_warning(whisper, monkeypatch, caplog):
     loop = WhisperOutput(
         text=" ".join(["في المحطة"] * 30), confidence=1, language_probability=1, is_complete=False
     )
-    monkeypatch.setattr(WhisperModel, "_transcribe", lambda _, clips: [loop] * len(clips))
+    monkeypatch.setattr(WhisperModel, "_transcribe", lambda _, clips, __: [loop] * len(clips))
     assert kp.Recognizer(whisper).transcribe(demo_speech(0, 2)).text == "في المحطة"
     assert "Whisper repeats itself after 1 s" in caplog.text
 
