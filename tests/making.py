@@ -188,7 +188,7 @@ def tiny_whisper(folder):
     for side in ("encoder", "decoder"):
         shape |= {f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    names = ["endoftext", "startoftranscript", "en", "ar", "transcribe", "notimestamps"]
+    names = ["endoftext", "startoftranscript", "en", "ar", "transcribe", "notimestamps", "startofprev"]
     special = [f"<|{name}|>" for name in names]
     vocabulary = {token: number for number, token in enumerate([*alphabet, *special])}
     tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[])

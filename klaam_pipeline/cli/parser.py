@@ -60,9 +60,11 @@ class Parser(ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Read `--format srt json` as two flags. With argparse's own lists, a file could not follow it."""
         words: list[str] = []
+        flag = ""
         for word in args:
-            flag = words[-2] if len(words) > 1 else ""
-            if word in self.listed_choices.get(flag, ()):
+            if word not in self.listed_choices.get(flag, ()):
+                flag = word.partition("=")[0]
+            elif words[-1] != flag:
                 words.append(flag)
             words.append(word)
         return super().parse_known_args(words, namespace)

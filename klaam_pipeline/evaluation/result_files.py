@@ -16,11 +16,11 @@ from klaam_pipeline.corpora.detection import find_format
 from klaam_pipeline.corpora.registry import read_corpus
 from klaam_pipeline.corpora.source import Source
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.inference.classifier_model import to_probabilities
 from klaam_pipeline.prepare.groups import find_categories
 from klaam_pipeline.prepare.prepared_folder import decode_clip
 from klaam_pipeline.run_layout import HYPOTHESES_NAME, LEADERBOARD_NAME, METRICS_NAME, WORST_CLIPS_NAME
 from klaam_pipeline.scoring import summary
+from klaam_pipeline.scoring.accuracy import to_probabilities
 from klaam_pipeline.scoring.utterances import Results, Row, TaskScores, Utterance, further_columns
 from klaam_pipeline.segment import Segment, group_name
 from klaam_pipeline.storage.outputs import write_json, write_json_lines

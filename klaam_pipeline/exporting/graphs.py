@@ -35,14 +35,14 @@ class WaveformGraph(Graph):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         self.input_shapes = {"input_values": {1: Dim.DYNAMIC}}
-        self.output_names = ["logits"]
+        self.output_names = ["log_probs"]
         self.example = (torch.zeros(1, _EXAMPLE_SAMPLES),)
         for module in model.modules():  # or else the positional weights are normalised for every clip
             if nn.utils.parametrize.is_parametrized(module, "weight"):
                 nn.utils.parametrize.remove_parametrizations(module, "weight")
 
     def forward(self, input_values: Tensor) -> Tensor:
-        return type(self.model).forward(self.model, input_values).logits
+        return type(self.model).forward(self.model, input_values).logits.log_softmax(-1)
 
 
 class ConformerGraph(Graph):
@@ -54,7 +54,7 @@ class ConformerGraph(Graph):
             "input_features": {0: Dim.DYNAMIC, 1: Dim.DYNAMIC},
             "input_lengths": {0: Dim.DYNAMIC},
         }
-        self.output_names = ["logits", "logits_lengths"]
+        self.output_names = ["log_probs", "log_probs_lengths"]
         features = torch.zeros(2, _EXAMPLE_FRAMES, model.config.feature_projection_input_dim)
         self.example = (features, torch.tensor([_EXAMPLE_FRAMES, _EXAMPLE_FRAMES // 2]))
         self._has_relative_keys = model.config.position_embeddings_type == "relative_key"
@@ -79,7 +79,7 @@ class ConformerGraph(Graph):
             for _ in range(config.num_adapter_layers):
                 stride = config.adapter_stride
                 lengths = convolved_length(lengths, config.adapter_kernel_size, stride, stride // 2)
-        return parts.head(hidden), lengths
+        return parts.head(hidden).log_softmax(-1), lengths
 
     def _layer_arguments(self, hidden: Tensor, valid: Tensor) -> dict[str, Any]:
         parts = parts_of(self.model)

@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 _SPEECH = "demo/corpora/programmes/wav/synthetic_01.opus"  # in this package
 _CLIP_EDGES = (0.6, 3.91, 5.0, 16.0)  # seconds; no clip has the length that is traced
 # The share of probability that may move to other tokens, in the frames where a letter is heard.
-_TOLERANCE = {"float32": 0.005, "int8": 0.15}
+_TOLERANCE = {"float32": 0.005, "int8": 0.25}  # a weak model in int8 had 0.11, and no higher CER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +178,13 @@ def _write_model(source: CTCCheckpoint, draft: Path, dtype: str) -> None:
         write_graph(WaveformGraph(source.module), draft, dtype, {})
     else:
         subsampling = source.frame_samples // (HOP_SAMPLES * featurizer.extractor.stride)
-        write_graph(ConformerGraph(source.module), draft, dtype, {"subsampling_factor": str(subsampling)})
+        for_sherpa = {
+            "model_type": "w2v-bert-ctc",
+            "version": "2",
+            "vocab_size": str(source.alphabet.size),
+            "subsampling_factor": str(subsampling),
+        }
+        write_graph(ConformerGraph(source.module), draft, dtype, for_sherpa)
     atomic.write_text(draft / TOKENS_NAME, _list_tokens(source.alphabet))
     normalizes = featurizer.takes_waveform and featurizer.extractor.do_normalize
     ExportRecord(

@@ -10,7 +10,8 @@ from klaam_pipeline.audio.ffmpeg import track_specifier
 from klaam_pipeline.audio.inputs import AudioInput, Recording, as_recording
 from klaam_pipeline.config.options import CorpusOptions, DecodingOptions, DType, PathLike
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRecording, to_probabilities
+from klaam_pipeline.inference.classifier_model import ClassifierModel, ScoredRecording
+from klaam_pipeline.scoring.accuracy import to_probabilities
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -117,8 +117,3 @@ class ClassifierModel(ModelRunner):
             yield _Window(np.concatenate([previous, rest])[-length:], len(rest), recording)
         elif not len(previous):
             recording.error = AudioError("it is empty")
-
-
-def to_probabilities(logits: NDArray[np.float64], labels: Sequence[str]) -> dict[str, float]:
-    exponentials = np.exp(logits - logits.max())
-    return dict(zip(labels, (exponentials / exponentials.sum()).tolist(), strict=True))

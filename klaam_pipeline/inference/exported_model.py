@@ -92,13 +92,12 @@ class ExportedModel(AcousticModel):
         if self._filterbank:
             features, lengths = self._filterbank([padded])
             inputs = {"input_features": features, "input_lengths": np.array(lengths, np.int64)}
-            (logits,), (frames,) = self._session.run(["logits", "logits_lengths"], inputs)
-            logits = logits[:frames]
+            (emissions,), (frames,) = self._session.run(None, inputs)
+            emissions = emissions[:frames]
         else:
             if self._record.variance_epsilon is not None:
                 normalize_waveform(padded, self._record.variance_epsilon)
-            ((logits,),) = self._session.run(["logits"], {"input_values": padded[None]})
-        emissions = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+            ((emissions,),) = self._session.run(None, {"input_values": padded[None]})
         return emissions[:0] if missing_samples > 0 else emissions
 
 

@@ -2,6 +2,7 @@
 
 import html
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,8 @@ _PARTICLES = frozenset(_PARTICLE_LIST.split())
 # What a break is worth after each mark, in seconds of pause.
 _MARK_SECONDS = {**dict.fromkeys(".!?؟…", 1.0), **dict.fromkeys(",;:،؛", 0.5)}
 _CLOSING_MARKS = "\"'»”)] "
+_RIGHT_TO_LEFT = "\u202b"  # an embedding; with the simpler mark, libass still misplaces a Latin word
+_END_DIRECTION = "\u202c"
 
 # SRT has no escapes. An invisible character inside an arrow, a tag or an entity makes it plain text.
 _INSIDE_SRT_SYNTAX = re.compile(r"(?<=-)(?= ?>)|(?<=[<{&\\])(?=\s?[!-~])")
@@ -54,7 +57,7 @@ def make_cues(passages: Iterable[Passage], limits: CueLimits) -> list[ShownCue]:
         passage._replace(words=words) for passage in passages for words in _phrases(passage.words, limits)
     ]
     return [
-        ShownCue(start=start, end=end, text="\n".join(_wrap_lines(phrase.words, limits)))
+        ShownCue(start=start, end=end, text=_with_direction("\n".join(_wrap_lines(phrase.words, limits))))
         for phrase, (start, end) in zip(phrases, show_times(phrases, limits), strict=True)
     ]
 
@@ -143,6 +146,25 @@ def to_vtt(cues: Iterable[ShownCue]) -> str:
         text = html.escape(cue.text, quote=False).replace("{", "&#123;")  # players take {i} for italics
         blocks.append(f"{time_line(cue.start, cue.end, 'vtt')}\n{text}\n")
     return "\n".join(["WEBVTT\n", *blocks])
+
+
+def _with_direction(text: str) -> str:
+    """Mark the lines of an Arabic cue that a player would lay out wrongly, if it assumes left to right.
+
+    libass does, and so shows a final full stop at the start of the line, and a Latin word out of order.
+    """
+    directions = [unicodedata.bidirectional(character) for character in text]
+    if directions.count("AL") <= directions.count("L"):
+        return text
+    lines = text.split("\n")
+    return "\n".join(
+        f"{_RIGHT_TO_LEFT}{line}{_END_DIRECTION}" if _needs_mark(line) else line for line in lines
+    )
+
+
+def _needs_mark(line: str) -> bool:
+    directions = [unicodedata.bidirectional(character) for character in line]
+    return "L" in directions or not {*directions[:1], *directions[-1:]} <= {"AL", "NSM"}
 
 
 def time_line(start: float, end: float, format: str) -> str:

@@ -202,3 +202,8 @@ def _confusion_matrix(labels: list[str], counts: list[list[int]]) -> Results:
         for row in shown
     ]
     return {"labels": [labels[number] for number in shown], "rows": rows}
+
+
+def to_probabilities(logits: NDArray[np.float64], labels: Sequence[str]) -> dict[str, float]:
+    exponentials = np.exp(logits - logits.max())
+    return dict(zip(labels, (exponentials / exponentials.sum()).tolist(), strict=True))

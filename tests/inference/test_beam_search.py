@@ -145,7 +145,7 @@ def test_arpa_files_may_be_gzipped_or_saved_on_windows(lm, tmp_path):
         assert decode(beam_search, [*"A|", RATHER_B, *"AT"]) == "A CAT"
 
 
-def test_binary_and_truncated_arpa_files_are_refused(lm, tmp_path):
+def test_other_and_truncated_arpa_files_are_refused(lm, tmp_path):
     messages = {
         b"mmap lm http://": "no ARPA file",
         lm.read_bytes()[:-60]: "KenLM",
@@ -154,3 +154,15 @@ def test_binary_and_truncated_arpa_files_are_refused(lm, tmp_path):
     for content, message in messages.items():
         with pytest.raises(InputError, match=message):
             BeamSearch(write(tmp_path / "bad", content), ALPHABET, 100)
+
+
+@pytest.mark.parametrize("structure", ["probing", "trie"])
+def test_a_kenlm_binary_decodes_as_its_arpa_does(tmp_path, structure):
+    binary = ROOT / f"tests/lm/binaries/{structure}.bin"  # BY_HAND, through KenLM 0.3's build_binary
+    assert set(arpa.read_words(binary)) == {"cat", "bat"}
+    frames = [RATHER_B, *"AT"]
+    assert decode(BeamSearch(binary, ALPHABET, 100), frames) == "CAT"
+    assert decode(BeamSearch(binary, ALPHABET, 100), frames, lm_weight=0) == "BAT"
+    for length in (50, 150, -4, -1):
+        with pytest.raises(InputError, match="cut short"):
+            BeamSearch(write(tmp_path / "cut.bin", binary.read_bytes()[:length]), ALPHABET, 100)

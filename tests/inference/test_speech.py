@@ -86,3 +86,15 @@ def test_read_ahead_keeps_the_order_and_each_streams_error():
         except AudioError as error:
             results.append(str(error))
     assert results == [[0, 1, 2, 3, 4], "damaged", [0, 1, 2, 3, 4], [0, 1, 2, 3, 4]]
+
+
+@given(st.lists(st.tuples(st.sampled_from([0.1, 0.35, 0.4, 0.5, 0.9]), st.integers(1, 6)), max_size=20))
+def test_runs_are_those_that_silero_finds(stretches):
+    threads = torch.get_num_threads()
+    from silero_vad import get_speech_timestamps_from_probs
+
+    torch.set_num_threads(threads)  # importing it leaves torch with one
+    probabilities = [probability for probability, frames in stretches for _ in range(frames)]
+    expected = get_speech_timestamps_from_probs(probabilities, min_speech_duration_ms=100, speech_pad_ms=0)
+    runs = speech.runs_of(probabilities, 512 * len(probabilities))
+    assert [{"start": round(run.start * 16_000), "end": round(run.end * 16_000)} for run in runs] == expected

@@ -67,7 +67,7 @@ def test_no_line_ends_in_a_particle(phrases, length):
 
 def test_cues_and_lines_break_at_punctuation():
     text = "وصل القطار متأخرا، فانتظر الركاب طويلا داخل المحطة. ثم جاءت الحافلات وأخذتهم جميعا نحو بيوتهم"
-    assert [cue.lines for cue in cues_of(said(text).to_vtt())] == [
+    assert [cue.lines for cue in cues_of(re.sub("[\u202b\u202c]", "", said(text).to_vtt()))] == [
         ("وصل القطار متأخرا،", "فانتظر الركاب طويلا داخل المحطة."),
         ("ثم جاءت الحافلات وأخذتهم جميعا نحو بيوتهم",),
     ]
@@ -130,3 +130,20 @@ def test_a_broken_time_line_is_named_and_not_guessed(speller, cli, tmp_path):
     code, _, logged = cli("align", recording(tmp_path / "a.wav"), text, "--model", speller, "--format", "srt")
     assert code == 2
     assert "a.srt:3: " in logged
+
+
+@pytest.mark.parametrize(
+    ("line", "is_marked"),
+    [
+        ("وصل الرئيس.", True),
+        ("قالت BBC ذلك", True),
+        ("هل وصلتَ؟", False),
+        ("وصل، ثم ذهبَ", False),
+        ("It is قطر.", False),
+    ],
+)
+def test_a_line_that_would_be_shown_out_of_order_is_marked_as_right_to_left(line, is_marked):
+    transcript = Transcript((Word(line, 0, 2),), 2)
+    expected = f"\n\u202b{line}\u202c\n" if is_marked else f"\n{line}\n"
+    assert transcript.to_srt().endswith(expected)
+    assert transcript.to_vtt().endswith(expected)

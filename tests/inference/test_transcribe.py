@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
-from klaam_pipeline import Recognizer, audio, build_dataset
+from klaam_pipeline import InputError, Recognizer, audio, build_dataset
 from klaam_pipeline.inference import chunking
 from klaam_pipeline.text import normalize
 from tests import making
@@ -201,3 +201,40 @@ def test_no_vad_never_looks_for_speech(speller, cli, tmp_path, monkeypatch):
     assert not searches
     cli("transcribe", file, "--model", speller)
     assert searches
+
+
+def test_several_formats_come_from_one_decoding_and_a_file_may_follow_them(
+    speller, tmp_path, cli, monkeypatch
+):
+    samples, spans = programme(5)
+    file = recording(tmp_path / "a.wav", samples)
+    decoded = []
+    transcribe_all = Recognizer.transcribe_all
+    monkeypatch.setattr(
+        Recognizer, "transcribe_all", lambda self, files: decoded.extend(files) or transcribe_all(self, files)
+    )
+    rest = [file, "--model", speller, "--output_dir", tmp_path / "out"]
+    assert cli("transcribe", "--format", "srt", "json", *rest)[0] == 0
+    assert decoded == [file]
+    assert json.loads((tmp_path / "out/a.json").read_text())["text"] == text_of(spans)
+    assert "up to date" in cli("transcribe", "--format=json", *rest)[2]
+
+    write(tmp_path / "out/a.srt", "edited")
+    assert cli("transcribe", "--format=srt", "txt", *rest)[0] == 0
+    assert (tmp_path / "out/a.srt").read_text() == "edited"
+    assert (tmp_path / "out/a.txt").read_text().strip() == text_of(spans)
+    assert "give --output_dir" in cli("transcribe", "--format", "srt", "json", *rest[:3])[2]
+
+
+def test_features_computed_ahead_as_for_a_gpu_give_the_same_words(speller):
+    samples, spans = programme(80)
+    recognizer = Recognizer(speller, window_seconds=4, batch_seconds=8)
+    recognizer._decoder.model.batches_ahead = 2
+    assert recognizer.transcribe(samples).text == text_of(spans)
+
+
+def test_an_overflow_in_float16_is_refused(speller):
+    recognizer = Recognizer(speller, dtype="float16")
+    recognizer._decoder.model.module.lm_head.weight *= 30_000
+    with pytest.raises(InputError, match="overflows in float16"):
+        recognizer.transcribe(programme(2)[0])

@@ -1,13 +1,16 @@
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import klaam_pipeline as kp
 from klaam_pipeline import audio
 from klaam_pipeline.inference.inventions import without_loops
-from klaam_pipeline.inference.whisper import WhisperModel, WhisperOutput
+from klaam_pipeline.inference.whisper import WhisperModel, WhisperOutput, count_fitting_windows
+from klaam_pipeline.inference.whisper_times import first_frames
 from tests.making import TALK, demo_speech, noise, read_rows, recording, spelling_corpus, tiny_whisper, write
 
 
@@ -102,3 +105,51 @@ def test_what_needs_ctc_says_so(whisper, tiny_recipe, cli, tmp_path):
         assert code == 2
         assert "CTC" in logged.splitlines()[-1]
         assert "Whisper" in logged.splitlines()[-1]
+
+
+def test_hotwords_are_the_prompt_and_leave_room_for_the_text(whisper, tmp_path):
+    recognizer = kp.Recognizer(whisper, dtype="float32", hotwords=write(tmp_path / "names.txt", "قطر\nBBC"))
+    decoder = recognizer._decoder
+    seen = []
+    decoder.model.module.register_forward_pre_hook(
+        lambda _module, _args, keywords: seen.append(keywords["decoder_input_ids"]), with_kwargs=True
+    )
+    assert recognizer.transcribe(demo_speech(0, 2)).text
+    prompt = transformers.AutoTokenizer.from_pretrained(whisper).decode(seen[0][0])
+    assert prompt.startswith("<|startofprev|> قطر، BBC.<|startoftranscript|><|ar|>")
+    assert decoder.window_seconds == pytest.approx(30 * (448 - 15) / 448)
+    many = write(tmp_path / "many.txt", "\n".join(map(str, range(100))))
+    with pytest.raises(kp.InputError, match="prompt holds 223"):
+        kp.Recognizer(whisper, hotwords=many)
+
+
+def test_tokens_begin_where_their_attention_does():
+    starts = [0, 4, 5, 17]
+    attention = np.random.default_rng(0).uniform(0, 0.1, (2, 4, 20)).astype(np.float32)
+    for token, (start, end) in enumerate(pairwise([*starts, 20])):
+        attention[:, token, start:end] += 1
+    attention[:, :, 10] += 5  # a frame that every token attends to
+    assert first_frames(attention).tolist() == starts
+
+
+@pytest.mark.slow
+def test_the_real_whisper_times_its_words_as_transformers_does(real_data):
+    samples = np.concatenate(list(audio.stream(next(real_data.glob("english/ljspeech/**/LJ001-0001.*")))))
+    words = (
+        kp.Recognizer("openai/whisper-tiny", dtype="float32", target_lang="en", vad=False)
+        .transcribe(samples)
+        .words
+    )
+    pipeline = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    settings = {"language": "en", "task": "transcribe", "num_beams": 1}
+    chunks = pipeline(samples, return_timestamps="word", generate_kwargs=settings)["chunks"]
+    distances = [abs(word.start - chunk["timestamp"][0]) for word, chunk in zip(words, chunks, strict=True)]
+    assert len(words) > 20
+    assert np.median(distances) <= 0.04
+
+
+def test_a_gpu_batch_follows_the_free_memory():
+    large = transformers.WhisperConfig(d_model=1280, decoder_layers=32, encoder_ffn_dim=5120)
+    assert count_fitting_windows(large, torch.float16, 12 * 10**9) == 16
+    assert count_fitting_windows(large, torch.float32, 10**8) == 1
+    assert count_fitting_windows(large, torch.float16, 80 * 10**9) == 64
