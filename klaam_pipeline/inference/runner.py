@@ -91,7 +91,9 @@ class ModelRunner:
             raise InputError(
                 f"{self.name}: the fast path does not apply to this architecture; drop fast_path"
             )
-        precision.round_matrices(self.module, self.dtype)
+        if self.dtype != torch.float32:
+            precision.round_matrices(self.module, self.dtype)
+            precision.release_checkpoint(self.module)
 
     def _batches(
         self, items: Iterable[Item], audio_of: Callable[[Item], Samples]

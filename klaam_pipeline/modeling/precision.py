@@ -70,9 +70,16 @@ def zero_key_biases(model: nn.Module) -> None:
 
 def round_matrices(model: nn.Module, dtype: torch.dtype) -> None:
     """Store the linear layers in `dtype`, for inference. Autocast would convert them in every pass."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) or name.endswith(("pointwise_conv1", "pointwise_conv2")):
             module.to(dtype)
+
+
+def release_checkpoint(model: nn.Module) -> None:
+    """Copy the weights that are still float32, since any of them keeps the whole file mapped in memory."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.dtype == torch.float32:
+            tensor.data = tensor.data.clone()
 
 
 @contextmanager
