@@ -12,6 +12,7 @@ from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.acoustic_model import AcousticModel
 from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Emissions
 from klaam_pipeline.inference.read_ahead import read_ahead
+from klaam_pipeline.inference.speaker_changes import find_changes
 
 MIN_WINDOW_SECONDS = 4.0
 MAX_WINDOW_SECONDS = 120.0
@@ -94,7 +95,8 @@ def stream_each(
 ) -> Iterator[EmissionStream]:
     """Return a stream for each recording. Read them in order, since short recordings share batches.
 
-    With `vad`, a recording that is longer than a window is cut at its pauses. No audio is passed over.
+    With `vad`, a recording that is longer than a window is cut at its pauses and changes of speaker. No
+    audio is passed over.
     """
     size = _samples_in_whole_frames(window_seconds, model)
     overlap = _samples_in_whole_frames(min(OVERLAP_SECONDS, window_seconds / 3), model)
@@ -152,7 +154,10 @@ def _mark_pauses(blocks: Iterable[Samples], window_seconds: float) -> Iterator[S
 
 
 def _choose_cuts(stretch: speech.Stretch, window_seconds: float) -> list[float]:
-    """Return the middle of each pause between utterances, and of a long pause both ends."""
+    """Return the middle of each pause between utterances, and of a long pause both ends.
+
+    An utterance is also cut where its speaker changes.
+    """
     groups = speech.group_utterances(stretch.runs, window_seconds - 2 * speech.PAUSE_SECONDS)
     spans = speech.with_margins(groups, stretch.seconds, _MARGIN_SECONDS)
     if not spans:
@@ -162,7 +167,10 @@ def _choose_cuts(stretch: speech.Stretch, window_seconds: float) -> list[float]:
         cuts += [end, start] if start - end >= _MIN_GAP_SECONDS else [(end + start) / 2]
     if stretch.seconds - spans[-1][1] >= _MIN_GAP_SECONDS:
         cuts.append(spans[-1][1])
-    return cuts
+    for group in groups:
+        start = group[0].start
+        cuts += [start + seconds for seconds in find_changes(stretch.cut(start, group[-1].end))]
+    return sorted(cuts)
 
 
 def _default_window_seconds(model: AcousticModel) -> float:
