@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from klaam_pipeline.audio import Samples
-from klaam_pipeline.inference.alphabet import Alphabet, Emissions
+from klaam_pipeline.inference.alphabet import Alphabet, Emissions, Frames
 from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.text.normalization import TextEdits
 
@@ -46,3 +46,10 @@ class AcousticModel:
     ) -> Iterator[tuple[Item, Emissions]]:
         """Yield each item with its emissions, in order."""
         raise NotImplementedError
+
+    def best_tokens_of_each(
+        self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
+    ) -> Iterator[tuple[Item, Frames]]:
+        """Yield each item with the best token of each frame, in order."""
+        for item, emissions in self.emit_each(items, audio_of):
+            yield item, self.alphabet.best_tokens(emissions)

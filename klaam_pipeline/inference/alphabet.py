@@ -4,6 +4,7 @@ A *path* has one token id for each frame. Collapsing its repeats and dropping it
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,9 @@ from klaam_pipeline.text.normalization import DIACRITICS
 
 Emissions = NDArray[np.float32]  # (frames, tokens), natural logs of probabilities
 TokenPath = NDArray[np.intp]  # (frames,)
+# All that greedy decoding needs of a frame. A device sends this in place of thousands of probabilities.
+BEST_TOKEN = np.dtype([("token", np.intp), ("log_probability", np.float32), ("blank", np.float32)])
+Frames = NDArray[Any]  # Emissions, or a BEST_TOKEN for each frame
 
 IMPOSSIBLE = -1e4  # a finite log probability for a token that must not be chosen
 _SPECIAL_TOKENS = (BLANK, UNKNOWN, WORD_DELIMITER, "<s>", "</s>")
@@ -91,8 +95,22 @@ class Alphabet:
         text = "".join(self._pieces[token_id] for token_id in token_ids)
         return " ".join(text.split())
 
+    def best_tokens(self, frames: Frames) -> Frames:
+        """Return each frame as a BEST_TOKEN."""
+        if frames.dtype == BEST_TOKEN:
+            return frames
+        columns = [greedy_path(frames), frames.max(axis=1), frames[:, self.blank]]
+        return np.asarray(np.rec.fromarrays(columns, BEST_TOKEN))
+
+    def greedy_words(self, frames: Frames, first_frame: int = 0) -> list[Word]:
+        best = self.best_tokens(frames)
+        return self._words(best["token"], best["log_probability"], first_frame)
+
     def words(self, path: TokenPath, emissions: Emissions, first_frame: int = 0) -> list[Word]:
         """Return the timed words that `path` spells. It begins at `first_frame` of its recording."""
+        return self._words(path, emissions[np.arange(len(path)), path], first_frame)
+
+    def _words(self, path: TokenPath, log_probabilities: NDArray[np.float32], first_frame: int) -> list[Word]:
         # This is vectorised because a loop over the frames would keep a GPU waiting.
         is_new = _is_new_token(path)
         frames = np.flatnonzero(self._has_letters[path])
@@ -101,7 +119,7 @@ class Alphabet:
         word_of_frame = np.cumsum(is_new & self._begins_word[path])[frames]
         firsts = np.flatnonzero(np.diff(word_of_frame, prepend=-1))  # each word's range in `frames`
         ends = np.append(firsts[1:], len(frames))
-        means = np.add.reduceat(emissions[frames, path[frames]], firsts) / (ends - firsts)
+        means = np.add.reduceat(log_probabilities[frames], firsts) / (ends - firsts)
         letters = np.where(is_new[frames], self._letters[path[frames]], "").tolist()
         recording_frames = (first_frame + frames).tolist()
         return [

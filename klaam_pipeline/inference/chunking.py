@@ -10,7 +10,7 @@ from klaam_pipeline.audio import SAMPLE_RATE, AudioError, Samples
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference import speech
 from klaam_pipeline.inference.acoustic_model import AcousticModel
-from klaam_pipeline.inference.alphabet import IMPOSSIBLE, Emissions
+from klaam_pipeline.inference.alphabet import BEST_TOKEN, IMPOSSIBLE, Alphabet, Frames
 from klaam_pipeline.inference.read_ahead import read_ahead
 from klaam_pipeline.inference.speaker_changes import find_changes
 
@@ -41,13 +41,13 @@ class _Window:
 class EmissionStream:
     """One recording's emissions, in consecutive pieces. Once they are read, `seconds` is its length."""
 
-    def __init__(self, windows: Iterable[tuple[_Window, Emissions]], model: AcousticModel) -> None:
+    def __init__(self, windows: Iterable[tuple[_Window, Frames]], model: AcousticModel) -> None:
         self.seconds = 0.0
         self._windows = windows
         self._model = model
 
-    def __iter__(self) -> Iterator[Emissions]:
-        pending: Emissions | None = None  # the last window's emissions, from its seam on
+    def __iter__(self) -> Iterator[Frames]:
+        pending: Frames | None = None  # the last window's emissions, from its seam on
         pending_first_frame = 0
         for window, emissions in self._windows:
             if window.error:
@@ -60,7 +60,7 @@ class EmissionStream:
             seam = 0
             if pending is not None:
                 overlap_start = first_frame - pending_first_frame
-                seam = _find_seam(pending[overlap_start:], emissions, self._model.alphabet.blank)
+                seam = _find_seam(pending[overlap_start:], emissions, self._model.alphabet)
                 yield pending[: overlap_start + seam]
             pending = emissions[seam:]
             pending_first_frame = first_frame + seam
@@ -70,14 +70,14 @@ class EmissionStream:
         if pending is not None:
             yield pending
 
-    def _ending_a_word(self, emissions: Emissions, frames: int) -> Emissions:
+    def _ending_a_word(self, emissions: Frames, frames: int) -> Frames:
         """Return exactly `frames` frames, the last a word's end. Convolutions give one or two too few."""
         alphabet = self._model.alphabet
         kept = emissions[: frames - 1]
         ending = np.full((frames - len(kept), alphabet.size), IMPOSSIBLE, np.float32)
         ending[:, alphabet.blank] = np.log(0.01)
         ending[:, alphabet.pause_ids[-1]] = np.log(0.99)
-        return np.concatenate([kept, ending])
+        return np.concatenate([kept, alphabet.best_tokens(ending) if kept.dtype == BEST_TOKEN else ending])
 
 
 def choose_window_seconds(model: AcousticModel, window_seconds: float | None) -> float:
@@ -91,12 +91,17 @@ def choose_window_seconds(model: AcousticModel, window_seconds: float | None) ->
 
 
 def stream_each(
-    model: AcousticModel, recordings: Iterable[Iterable[Samples]], window_seconds: float, *, vad: bool
+    model: AcousticModel,
+    recordings: Iterable[Iterable[Samples]],
+    window_seconds: float,
+    *,
+    vad: bool,
+    greedy: bool = False,
 ) -> Iterator[EmissionStream]:
     """Return a stream for each recording. Read them in order, since short recordings share batches.
 
     With `vad`, a recording that is longer than a window is cut at its pauses and changes of speaker. No
-    audio is passed over.
+    audio is passed over. With `greedy`, a stream has only the best token of each frame.
     """
     size = _samples_in_whole_frames(window_seconds, model)
     overlap = _samples_in_whole_frames(min(OVERLAP_SECONDS, window_seconds / 3), model)
@@ -109,7 +114,8 @@ def stream_each(
         for number, blocks in enumerate(recordings):
             yield from _cut_windows(number, blocks, size, overlap, model.frame_samples)
 
-    emitted = model.emit_each(all_windows(), lambda window: window.samples)
+    emit_each = model.best_tokens_of_each if greedy else model.emit_each
+    emitted = emit_each(all_windows(), lambda window: window.samples)
     by_recording = groupby(emitted, key=lambda pair: pair[0].recording)
     return (EmissionStream(windows, model) for _, windows in by_recording)
 
@@ -215,7 +221,7 @@ def _cut_windows(
         yield _Window(recording=recording, first_sample=first_sample, samples=pending)
 
 
-def _find_seam(before: Emissions, after: Emissions, blank: int) -> int:
+def _find_seam(before: Frames, after: Frames, alphabet: Alphabet) -> int:
     """Return the frame of their overlap at which to switch from one window to the next.
 
     Two windows may put a letter a frame apart, so a fixed seam would double it or lose it. The seam is the
@@ -224,7 +230,8 @@ def _find_seam(before: Emissions, after: Emissions, blank: int) -> int:
     overlap = min(len(before), len(after))
     if overlap < 4 * _SEAM_FRAMES:
         return overlap // 2
-    blank_probability = np.exp(np.minimum(before[:overlap, blank], after[:overlap, blank]))
+    blanks = [alphabet.best_tokens(side[:overlap])["blank"] for side in (before, after)]
+    blank_probability = np.exp(np.minimum(*blanks))
     blanks_nearby = np.convolve(blank_probability, np.ones(2 * _SEAM_FRAMES), "same")
     off_centre = np.abs(np.arange(overlap) / overlap - 0.5)
     return int(np.where(off_centre <= 0.25, blanks_nearby - off_centre, -np.inf).argmax())

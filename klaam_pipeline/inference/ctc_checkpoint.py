@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import unstructured_to_structured
 from torch import Tensor
 from transformers import AutoModelForCTC, PreTrainedTokenizerBase
 
@@ -13,7 +14,7 @@ from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.acoustic_model import AcousticModel, Item
-from klaam_pipeline.inference.alphabet import Alphabet, Emissions
+from klaam_pipeline.inference.alphabet import BEST_TOKEN, Alphabet, Emissions, Frames
 from klaam_pipeline.inference.runner import Inputs, ModelRunner
 from klaam_pipeline.modeling import fast_path, mms_adapters, pretrained
 from klaam_pipeline.modeling.ctc.blank import move_blank_to_pad
@@ -31,7 +32,7 @@ class _RunningBatch:
     """A batch that the device may still be computing."""
 
     inputs: Inputs
-    log_probabilities: Tensor  # (clips, frames, tokens)
+    output: Tensor  # (clips, frames, tokens), or in place of the tokens the fields of BEST_TOKEN
 
 
 class CTCCheckpoint(ModelRunner, AcousticModel):
@@ -73,15 +74,23 @@ class CTCCheckpoint(ModelRunner, AcousticModel):
     def emit_each(
         self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
     ) -> Iterator[tuple[Item, Emissions]]:
-        """Yield each item with its emissions, in order.
+        return self._run_each(items, audio_of, only_best=False)
 
-        While a GPU computes one batch, the host hands over the one before.
-        """
+    def best_tokens_of_each(
+        self, items: Iterable[Item], audio_of: Callable[[Item], Samples]
+    ) -> Iterator[tuple[Item, Frames]]:
+        for item, columns in self._run_each(items, audio_of, only_best=True):
+            yield item, unstructured_to_structured(columns, BEST_TOKEN)
+
+    def _run_each(
+        self, items: Iterable[Item], audio_of: Callable[[Item], Samples], *, only_best: bool
+    ) -> Iterator[tuple[Item, Emissions]]:
+        """While a GPU computes one batch, the host hands over the one before."""
         running: _RunningBatch | None = None
         running_items: list[Item] = []
         for batch_items, inputs in self._prepared_batches(items, audio_of, self._prepare):
             finished = zip(running_items, self._wait(running) if running else [], strict=True)
-            running = self._launch(inputs)
+            running = self._launch(inputs, only_best=only_best)
             running_items = batch_items
             yield from finished
         if running:
@@ -95,19 +104,23 @@ class CTCCheckpoint(ModelRunner, AcousticModel):
         return frame_samples, shorter.shape[1]
 
     @torch.inference_mode()
-    def _launch(self, inputs: Inputs) -> _RunningBatch:
+    def _launch(self, inputs: Inputs, *, only_best: bool = False) -> _RunningBatch:
         """Start the forward pass, without waiting for the device."""
         with self._explaining_out_of_memory():
             log_probabilities = self._logits(inputs).log_softmax(-1, dtype=torch.float32)
-        return _RunningBatch(inputs=inputs, log_probabilities=log_probabilities)
+        if not only_best:
+            return _RunningBatch(inputs=inputs, output=log_probabilities)
+        best, tokens = log_probabilities.max(-1)
+        columns = [tokens.float(), best, log_probabilities[..., self.alphabet.blank]]
+        return _RunningBatch(inputs=inputs, output=torch.stack(columns, -1))
 
     def _wait(self, batch: _RunningBatch) -> list[Emissions]:
         """Return each clip's emissions without the padding, once the device has them."""
-        padded = batch.log_probabilities.cpu().numpy()
+        padded = batch.output.cpu().numpy()
         frame_counts = batch.inputs.count_frames(padded.shape[1])
         clips = [emissions[:frames] for emissions, frames in zip(padded, frame_counts, strict=True)]
         for emissions in clips:
-            self._require_finite(emissions[:, 0])  # one NaN spreads over its frame
+            self._require_finite(emissions[:, -1])  # one NaN spreads over its frame
         return clips
 
 

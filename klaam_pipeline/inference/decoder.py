@@ -11,7 +11,7 @@ from klaam_pipeline.audio import AudioError, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.inference.acoustic_model import AcousticModel
-from klaam_pipeline.inference.alphabet import Emissions, greedy_path
+from klaam_pipeline.inference.alphabet import Frames
 from klaam_pipeline.inference.beam_search import BeamSearch
 from klaam_pipeline.inference.chunking import choose_window_seconds, stream_each
 from klaam_pipeline.inference.exported_model import ExportedModel
@@ -64,24 +64,23 @@ class Decoder:
         base_weights = self.tuned.weights if self.tuned else LMWeights()
         self.weights = replace(base_weights, **overrides)
 
-    def decode(
-        self, emissions: Emissions, first_frame: int = 0, weights: LMWeights | None = None
-    ) -> list[Word]:
+    def decode(self, emissions: Frames, first_frame: int = 0, weights: LMWeights | None = None) -> list[Word]:
         """Return the words of `emissions`, by beam search if there is a language model or hotwords."""
         if self._beam_search is None:
             return self.decode_greedily(emissions, first_frame)
         path = self._beam_search(emissions, weights or self.weights)
         return self.model.alphabet.words(path, emissions, first_frame)
 
-    def decode_greedily(self, emissions: Emissions, first_frame: int = 0) -> list[Word]:
+    def decode_greedily(self, emissions: Frames, first_frame: int = 0) -> list[Word]:
         """Return the words of `emissions` without the language model."""
-        return self.model.alphabet.words(greedy_path(emissions), emissions, first_frame)
+        return self.model.alphabet.greedy_words(emissions, first_frame)
 
     def transcribe_each(
         self, recordings: Iterable[Iterable[Samples]], *, vad: bool
     ) -> Iterator[Transcript | AudioError]:
         """Yield each recording's transcript, or the error that stopped its decoding."""
-        for stream in stream_each(self.model, recordings, self.window_seconds, vad=vad):
+        greedy = self._beam_search is None
+        for stream in stream_each(self.model, recordings, self.window_seconds, vad=vad, greedy=greedy):
             try:
                 words = tuple(self.decode_stream(stream))
             except AudioError as error:
@@ -89,13 +88,13 @@ class Decoder:
             else:
                 yield Transcript(words=words, seconds=stream.seconds)
 
-    def decode_stream(self, pieces: Iterable[Emissions]) -> Iterator[Word]:
+    def decode_stream(self, pieces: Iterable[Frames]) -> Iterator[Word]:
         """Yield a recording's words. It is decoded in stretches cut at pauses, which bounds the memory."""
         alphabet = self.model.alphabet
         pending = np.empty((0, alphabet.size), np.float32)
         first_frame = 0
         for piece in pieces:
-            pending = np.concatenate([pending, piece])
+            pending = np.concatenate([pending, piece]) if len(pending) else piece
             seconds = len(pending) * alphabet.frame_seconds
             if seconds >= _STRETCH_SECONDS:
                 cut_seconds = late_cut_seconds(self.decode_greedily(pending), seconds)

@@ -47,8 +47,8 @@ class Recognizer:
         batch_seconds: The audio in one batch. By default 240 on a GPU and 20 on a CPU.
         window_seconds: The length, from 4 to 120, of the overlapping windows that long audio is cut into.
             By default that of the model's longest training clip, kept between 6 and 20.
-        vad: Whether to cut long audio at its pauses. Without it, all of it goes through plain windows,
-            and Whisper also hears what is not speech.
+        vad: Whether to cut long audio at its pauses and changes of speaker. Without it, all of it goes
+            through plain windows, and Whisper also hears what is not speech.
         target_lang: The language adapter of an MMS model, or Whisper's language. By default Arabic.
         fast_path: Whether to use the faster forward pass, which gives the same output. By default it is
             used where it applies.

@@ -238,3 +238,11 @@ def test_an_overflow_in_float16_is_refused(speller):
     recognizer._decoder.model.module.lm_head.weight *= 30_000
     with pytest.raises(InputError, match="overflows in float16"):
         recognizer.transcribe(programme(2)[0])
+
+
+def test_the_best_tokens_that_the_device_picks_are_those_of_the_emissions(recognizer):
+    model = recognizer._decoder.model
+    clips = [programme(count)[0] for count in (3, 1)]
+    picked = model.best_tokens_of_each(clips, lambda clip: clip)
+    for emissions, (_, best) in zip(model.emit(clips), picked, strict=True):
+        assert best.tolist() == model.alphabet.best_tokens(emissions).tolist()
