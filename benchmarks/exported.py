@@ -101,7 +101,7 @@ def write_exports(model: Path, folder: Path) -> None:
         export(model, folder / "int8", dtype="int8")
     if not (folder / "plain-int8.onnx").exists():
         program: Any = torch.onnx.export(
-            AutoModelForCTC.from_pretrained(model).eval(),
+            AutoModelForCTC.from_pretrained(model, attn_implementation="eager").eval(),  # sdpa is not traced
             (torch.zeros(1, 100, 160),),
             dynamic_shapes=({1: torch.export.Dim.DYNAMIC},),
             verbose=False,

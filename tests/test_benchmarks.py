@@ -13,7 +13,7 @@ from transformers import AutoModel, Wav2Vec2Model
 from benchmarks.bucketing import read_lengths
 from benchmarks.common.corpora import draw_lengths
 from benchmarks.common.models import SHAPES, training_flops
-from tests.making import ROOT
+from tests.making import LETTERS, ROOT, spelling_corpus, tiny_model
 
 
 def benchmark(name, *flags):
@@ -122,3 +122,17 @@ def test_the_count_of_w2v_berts_flops_agrees_with_torchs():
     with FlopCounterMode(display=False) as counter:
         model(torch.empty(1, 500, 160, device="meta")).last_hidden_state.sum().backward()
     assert training_flops(config, 10) == pytest.approx(counter.get_total_flops(), rel=0.06)
+
+
+@linux_only
+@pytest.mark.slow
+def test_exported_runs_every_contender_and_hotwords_each_draw(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    model = tiny_model(tmp_path / "model", "w2v-bert", tokens=["<pad>", "<unk>", "|", *LETTERS])
+    corpus = tmp_path / "corpus"
+    spelling_corpus(corpus, {"dev": 3}, seed=0)
+    printed = benchmark("exported", model, corpus, tmp_path / "exports", "--clips=2", "--rounds=1")
+    assert figures(printed, "export, float32")[-1] == figures(printed, "ours, float32")[-1]
+    assert figures(printed, "plain OpenVINO")[0] > 0
+    printed = benchmark("hotwords", tmp_path / "exports/int8", corpus, corpus, "--words=2", "--seeds=1")
+    assert 0 <= figures(printed, "no LM, seed 0")[0] <= 2

@@ -42,7 +42,8 @@ class WaveformGraph(Graph):
                 nn.utils.parametrize.remove_parametrizations(module, "weight")
 
     def forward(self, input_values: Tensor) -> Tensor:
-        return type(self.model).forward(self.model, input_values).logits.log_softmax(-1)
+        parts = parts_of(self.model)
+        return parts.head(parts.family.encode(parts, input_values, None, None)).log_softmax(-1)
 
 
 class ConformerGraph(Graph):

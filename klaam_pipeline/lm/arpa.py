@@ -17,7 +17,7 @@ import numpy as np
 
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.lm import kenlm_binary
-from klaam_pipeline.lm.kneser_ney import END, START, UNKNOWN, NgramModel
+from klaam_pipeline.lm.kneser_ney import END, START, UNKNOWN, Integers, NgramModel
 from klaam_pipeline.storage.outputs import writing
 
 _CHUNK_NGRAMS = 100_000  # formatted at once
@@ -186,7 +186,7 @@ def _ngram_lines(model: NgramModel, length: int) -> Iterator[str]:
     for start in range(0, len(level.words), _CHUNK_NGRAMS):
         rows = np.arange(start, min(start + _CHUNK_NGRAMS, len(level.words)))
         word_columns = []  # from the last word to the first
-        prefix_rows = rows
+        prefix_rows: Integers = rows
         for prefix_level in reversed(model.levels[:length]):
             word_columns.append(vocabulary[prefix_level.words[prefix_rows]])
             prefix_rows = prefix_level.contexts[prefix_rows]

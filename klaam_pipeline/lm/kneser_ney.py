@@ -110,7 +110,7 @@ def _count_ngrams(token_ids: Integers, vocabulary_size: int, order: int, unprune
         continues = np.append(False, (row_ending_at[:-1] >= 0) & (token_ids[1:] != _START_ID))
         if not continues.any():  # every sentence is shorter
             break
-        positions = np.flatnonzero(continues).astype(np.int32)
+        positions: Integers = np.flatnonzero(continues).astype(np.int32)
         # One integer holds both an n-gram's context and its last word.
         keys = row_ending_at[positions - 1].astype(np.int64) * vocabulary_size + token_ids[positions]
         positions, is_first = _group(positions, keys)

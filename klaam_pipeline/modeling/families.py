@@ -117,7 +117,9 @@ class Family:
         """Apply recipe keys, which have wav2vec2's names, to the encoder's configuration."""
         encoder.update(overrides)
 
-    def encode(self, parts: EncoderParts, features: Tensor, mask: Tensor, time_mask: Tensor | None) -> Tensor:
+    def encode(
+        self, parts: EncoderParts, features: Tensor, mask: Tensor | None, time_mask: Tensor | None
+    ) -> Tensor:
         """Run transformers' forward pass of the encoder. `mask` is 0 in the padding."""
         return parts.base(features, attention_mask=mask, mask_time_indices=time_mask).last_hidden_state
 
@@ -219,7 +221,9 @@ class _OmniASR(Family):
         masking = {key: getattr(encoder, key, default) for key, default in _OMNIASR_MASKING.items()}
         encoder.update(masking | overrides)
 
-    def encode(self, parts: EncoderParts, features: Tensor, mask: Tensor, time_mask: Tensor | None) -> Tensor:
+    def encode(
+        self, parts: EncoderParts, features: Tensor, mask: Tensor | None, time_mask: Tensor | None
+    ) -> Tensor:
         def augment(_module: nn.Module, _inputs: object, hidden: Tensor) -> Tensor:
             return spec_augment(parts.base, hidden, time_mask, use_embedding=False)
 
@@ -288,7 +292,9 @@ class _Whisper(Family):
         under_own_names = {own: overrides[key] for key, own in _WHISPER_KEYS.items() if key in overrides}
         encoder.update(overrides | under_own_names)
 
-    def encode(self, parts: EncoderParts, features: Tensor, mask: Tensor, time_mask: Tensor | None) -> Tensor:
+    def encode(
+        self, parts: EncoderParts, features: Tensor, mask: Tensor | None, time_mask: Tensor | None
+    ) -> Tensor:
         encoder = parts.base
 
         def augment(_module: nn.Module, _inputs: object, hidden: Tensor) -> Tensor:

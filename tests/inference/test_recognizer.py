@@ -36,6 +36,7 @@ def test_recognizer_passes_each_keyword_on(monkeypatch, tmp_path):
         "lm_weight": 0.25,
         "word_bonus": 2.0,
         "unknown_penalty": 3.0,
+        "hotwords": "names.txt",
         "beam_size": 7,
         "device": "cpu",
         "dtype": "bfloat16",
