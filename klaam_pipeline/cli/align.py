@@ -33,7 +33,7 @@ class Options(CommandOptions):
     text: Path = flag(
         MISSING, "its transcript: plain text, or subtitles that may be out of sync", positional=True
     )
-    model: str = flag(MISSING, "a fine-tuned CTC model, as a folder or a Hub id")
+    model: str = flag(MISSING, "a fine-tuned CTC model, as a folder, a Hub id or an export")
     max_seconds: float = flag(20.0, "the maximum duration of one utterance in the output")
     min_align_score: float = flag(
         MIN_SPOKEN_SCORE, "mark an utterance with a lower score as never spoken, so that it is no clip"

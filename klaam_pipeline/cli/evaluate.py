@@ -31,7 +31,7 @@ from klaam_pipeline.run_layout import REPORT_NAME
 class Options(CommandOptions):
     source: str | None = flag(None, CORPUS_HELP, positional=True)
     output_dir: Path = flag(MISSING, "the folder for the metrics, hypotheses and report")
-    model: str | None = flag(None, "a CTC model, Whisper or a classifier, as a folder or a Hub id")
+    model: str | None = flag(None, "a CTC model, Whisper or a classifier, as a folder, a Hub id or an export")
     recipe: str | None = flag(None, "a recipe or a run whose evaluation to repeat, by default of its model")
     data_root: str | None = flag(None, "the folder that the recipe's corpus paths start from")
     group_by: list[str] | None = flag(None, GROUP_BY_HELP)

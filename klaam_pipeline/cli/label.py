@@ -24,7 +24,7 @@ from klaam_pipeline.errors import InputError
 @dataclass(frozen=True, kw_only=True)
 class Options(CommandOptions):
     audio: list[Path] = flag(MISSING, AUDIO_HELP, positional=True)
-    model: str = flag(MISSING, "the teacher: a CTC model or Whisper, as a folder or a Hub id")
+    model: str = flag(MISSING, "the teacher: a CTC model or Whisper, as a folder, a Hub id or an export")
     output_dir: Path = flag(MISSING, "a new folder, or an earlier one to complete")
     min_seconds: float = flag(0.3, "the length of the shortest clip")
     max_seconds: float = flag(20.0, "the length of the longest clip")

@@ -25,7 +25,7 @@ from klaam_pipeline.config.options import (
 @dataclass(frozen=True, kw_only=True)
 class Options(CommandOptions):
     audio: list[Path] = flag(MISSING, AUDIO_HELP, positional=True)
-    model: str = flag(MISSING, "a fine-tuned CTC model or Whisper, as a folder or a Hub id, or an export")
+    model: str = flag(MISSING, "a fine-tuned CTC model or Whisper, as a folder, a Hub id or an export")
     format: list[Literal["txt", "srt", "vtt", "ctm", "json"]] | None = flag(
         None, "one or more output formats, as in srt json, from one decoding (default: txt)", repeats=True
     )

@@ -29,8 +29,8 @@ from klaam_pipeline.config.options import (
 @dataclass(frozen=True, kw_only=True)
 class Options(CommandOptions):
     source: str = flag(MISSING, CORPUS_HELP, positional=True)
-    model: str = flag(MISSING, "a fine-tuned CTC model, as a folder or a Hub id")
-    lm: Path | None = flag(None, "an ARPA language model; by default the model's own")
+    model: str = flag(MISSING, "a fine-tuned CTC model, as a folder, a Hub id or an export")
+    lm: Path | None = flag(None, "a language model, as ARPA or a KenLM binary; by default the model's own")
     beam_size: int = flag(api.TUNING_BEAM_SIZE, "the beam width")
     split: str | None = flag(None, "the split to score; by default dev, or the only one")
     where: list[str] | None = flag(None, WHERE_HELP, repeats=True)

@@ -75,7 +75,8 @@ class Export:
         lm = ", and the language model, whose n-grams are the corpus's text" if self.has_lm else ""
         return (
             f"{self.folder}: {self.megabytes:,.0f} MB of weights in {self.dtype}{lm}\n"
-            f"On speech, its probabilities differ from the source's by {self.difference:.2%}"
+            f"On speech, its probabilities differ from the source's by {self.difference:.2%}, where "
+            f"{_TOLERANCE[self.dtype]:.1%} is allowed; klaam-pipeline evaluate gives its error rates"
         )
 
 

@@ -97,7 +97,7 @@ class BeamSearch:
         lm = self._lm  # this name keeps the Python half of a favouring model alive
         if self._hotwords.bonuses:
             lm_weight = max(lm_weight, _MIN_LM_WEIGHT)
-            lm = favouring(lm, self._hotwords, lm_weight)
+            lm = favouring(lm if self._file else None, self._hotwords, lm_weight)
         decoder = self._make_decoder(lm, lm_weight, weights)
         path = greedy_path(emissions)
         greedy_words = self._alphabet.words(path, emissions)

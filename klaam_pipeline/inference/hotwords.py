@@ -1,6 +1,7 @@
 """Names and phrases that decoding favours: reading their file, and scoring them in beam search."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,25 +93,28 @@ class PhraseScorer:
         return Match(words, 0.0 if words in self._phrases else match.advance + bonus), bonus
 
 
-def favouring(lm: Any, scorer: PhraseScorer, lm_weight: float) -> Any:
+def favouring(lm: Any | None, scorer: PhraseScorer, lm_weight: float) -> Any:
     """Return a flashlight language model that adds the bonuses to `lm`, whose scores get this weight."""
-    from flashlight.lib.text.decoder import LM
+    from flashlight.lib.text.decoder import LM, LMState
 
-    matches: dict[Any, Match] = {}  # flashlight has a state for each sequence of words
+    # The decoder merges the hypotheses that share a state. Without `lm`, one for each match keeps the beam
+    # from filling with copies of one text.
+    states: defaultdict[Match, Any] = defaultdict(LMState)
+    matches: dict[Any, Match] = {}
 
     class FavouringLM(LM):
         def start(self, start_with_nothing: bool) -> Any:
-            return lm.start(start_with_nothing)
+            return lm.start(start_with_nothing) if lm else states[Match()]
 
         def score(self, state: Any, word_id: int) -> tuple[Any, float]:
-            next_state, score = lm.score(state, word_id)
             match, bonus = scorer.step(matches.get(state, Match()), word_id)
+            next_state, score = lm.score(state, word_id) if lm else (states[match], 0.0)
             if match.words:
                 matches[next_state] = match
             return next_state, score + bonus / lm_weight
 
         def finish(self, state: Any) -> tuple[Any, float]:
-            next_state, score = lm.finish(state)
+            next_state, score = lm.finish(state) if lm else (state, 0.0)
             return next_state, score - matches.get(state, Match()).advance / lm_weight
 
     return FavouringLM()

@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 
 from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from klaam_pipeline.corpora import hub_errors
 from klaam_pipeline.errors import HubUnreachableError, InputError
+from klaam_pipeline.modeling.model_source import is_missing_file
 from klaam_pipeline.run_layout import LM_WEIGHTS_NAME
 from klaam_pipeline.storage import fingerprints
 from klaam_pipeline.storage.outputs import write_json
@@ -76,9 +76,9 @@ def locate_file(model: str, name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
     try:
         return Path(hub_errors.with_retries(lambda: hf_hub_download(model, name)))
-    except RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # the client's errors share no base class
+        if is_missing_file(error):
+            return None
         # Offline, the cache is all that there is. It also remembers the files that a repository lacks.
         if constants.HF_HUB_OFFLINE or try_to_load_from_cache(model, name) is _CACHED_NO_EXIST:
             return None

@@ -113,7 +113,9 @@ class WhisperModel(ModelRunner):
         """Return the names as the text that came before, after which Whisper spells them the same."""
         separator = "، " if self.is_arabic else ", "
         text = separator.join(dict.fromkeys(read_hotwords(file).values()))
-        tokens = self._tokenizer.encode(f" {text}.", add_special_tokens=False, split_special_tokens=True)
+        tokens = self._tokenizer.encode(
+            f" {text}.", add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
         most = self._config.max_target_positions // 2 - 1
         if len(tokens) > most:
             raise InputError(

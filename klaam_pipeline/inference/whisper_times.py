@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from klaam_pipeline.inference.speech import Run, Span
 
 FRAME_SECONDS = 0.02  # of Whisper's encoder
+_WHOLE_WORD_SECONDS = 0.25
 
 
 def first_frames(attention: NDArray[np.float32]) -> NDArray[np.intp]:
@@ -37,11 +38,14 @@ def first_frames(attention: NDArray[np.float32]) -> NDArray[np.intp]:
 
 
 def keep_within_speech(spans: Sequence[Span], runs: Sequence[Run]) -> list[Span]:
-    """Trim each word to the run that holds most of it. Attention gives a pause to a word beside it."""
+    """Trim each word to one run, since attention also gives it a pause, and any filler after that.
+
+    The run is the first that holds a whole word's length of it, or else the one that holds most.
+    """
     trimmed = []
     for start, end in spans:
         overlaps = [(max(start, run.start), min(end, run.end)) for run in runs]
-        first, last = max(overlaps, key=lambda span: span[1] - span[0])
+        first, last = max(overlaps, key=lambda span: min(span[1] - span[0], _WHOLE_WORD_SECONDS))
         trimmed.append((first, last) if first < last else (start, end))
     return trimmed
 

@@ -82,6 +82,12 @@ def has_any_file(name: str, files: Sequence[str], extras: Sequence[str] = ()) ->
     return False
 
 
+def is_missing_file(error: BaseException) -> bool:
+    """Return whether a download got a 404. A mirror's lacks the header by which the client knows one."""
+    answers = [found for found in (error, error.__cause__) if isinstance(found, HfHubHTTPError)]
+    return any(answer.response.status_code == HTTPStatus.NOT_FOUND for answer in answers)
+
+
 def explain_hub_error(name: str, error: BaseException) -> InputError | None:
     """Return the error to raise if the Hub is why loading `name` failed, or else None."""
     if Path(expand_home(name)).is_dir():
@@ -142,9 +148,7 @@ def _download_if_present(repo_id: str, file: str) -> None:
     try:
         hf_hub_download(repo_id, file)
     except Exception as error:  # the client's errors share no base class
-        # A mirror's 404 lacks the header by which the client knows a missing file.
-        answers = [found for found in (error, error.__cause__) if isinstance(found, HfHubHTTPError)]
-        if any(answer.response.status_code == HTTPStatus.NOT_FOUND for answer in answers):
+        if is_missing_file(error):
             return
         raise _download_error(repo_id, file, error) from error
 

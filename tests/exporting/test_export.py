@@ -203,3 +203,12 @@ def test_a_file_that_is_cut_short_or_missing_is_named(exported, tmp_path, name):
 def test_an_option_that_an_export_cannot_honour_is_refused(exported, keywords):
     with pytest.raises(kp.InputError, match="is an export"):
         kp.Recognizer(exported, **keywords)
+
+
+@pytest.mark.slow
+def test_a_real_model_from_the_hub_writes_the_same_words(real_data, tmp_path):
+    name = "facebook/wav2vec2-base-960h"
+    file = next(real_data.glob("english/ljspeech/**/LJ001-0001.*"))
+    found = kp.Recognizer(kp.export(name, tmp_path).folder).transcribe(file).text
+    assert found == kp.Recognizer(name, dtype="float32").transcribe(file).text
+    assert found.startswith("PRINTING IN THE ONLY SENSE")

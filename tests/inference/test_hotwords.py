@@ -93,3 +93,8 @@ def test_labels_and_scores_record_their_hotwords(speller, tmp_path):
     spelling_corpus(tmp_path / "corpus", {"dev": 2}, seed=0)
     metrics = kp.evaluate(tmp_path / "corpus", model=speller, hotwords=names, cache_dir=tmp_path / "cache")
     assert metrics["hotwords"] == 1
+
+
+def test_without_a_language_model_the_beam_is_not_filled_with_copies_of_one_text():
+    search = BeamSearch(None, ALPHABET, 20, [("hatch",)])
+    assert decode(search, [*"BADE|DOCE|ABODE|", {"C": 0.95, "H": 0.05}, *"ATCH"]) == "BADE DOCE ABODE HATCH"

@@ -10,7 +10,8 @@ import klaam_pipeline as kp
 from klaam_pipeline import audio
 from klaam_pipeline.inference.inventions import without_loops
 from klaam_pipeline.inference.whisper import WhisperModel, WhisperOutput, count_fitting_windows
-from klaam_pipeline.inference.whisper_times import first_frames
+from klaam_pipeline.inference.whisper_times import first_frames, keep_within_speech
+from klaam_pipeline.segment import Word
 from tests.making import TALK, demo_speech, noise, read_rows, recording, spelling_corpus, tiny_whisper, write
 
 
@@ -153,3 +154,8 @@ def test_a_gpu_batch_follows_the_free_memory():
     assert count_fitting_windows(large, torch.float16, 12 * 10**9) == 16
     assert count_fitting_windows(large, torch.float32, 10**8) == 1
     assert count_fitting_windows(large, torch.float16, 80 * 10**9) == 64
+
+
+def test_a_word_is_trimmed_to_its_own_run_and_not_to_a_filler_after_it():
+    runs = [Word("", 0, 2), Word("", 3, 4)]
+    assert keep_within_speech([(1.5, 3.8), (1.9, 3.4)], runs) == [(1.5, 2), (3, 3.4)]
