@@ -6,6 +6,7 @@ Example:
     >>> kp.Recognizer(run.output_dir).transcribe("episode.mp3").text
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
     from klaam_pipeline.scoring.metrics_schema import Metrics as Metrics
     from klaam_pipeline.segment import Word as Word
     from klaam_pipeline.training.result import TrainingRun as TrainingRun
+
+# onnxruntime finds speech and runs exports. By default it reports its use, with a device id, to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Each name is imported on first use, so that the command line starts at once.
 _MODULES = {

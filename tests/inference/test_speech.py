@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from klaam_pipeline import Recognizer, audio
 from klaam_pipeline.audio import AudioError
 from klaam_pipeline.inference import chunking, speech
 from klaam_pipeline.inference.read_ahead import read_ahead
+from tests import making
 from tests.making import TALK, tone
 
 
@@ -98,3 +101,11 @@ def test_runs_are_those_that_silero_finds(stretches):
     expected = get_speech_timestamps_from_probs(probabilities, min_speech_duration_ms=100, speech_pad_ms=0)
     runs = speech.runs_of(probabilities, 512 * len(probabilities))
     assert [{"start": round(run.start * 16_000), "end": round(run.end * 16_000)} for run in runs] == expected
+
+
+def test_onnxruntime_keeps_no_telemetry(tmp_path, monkeypatch):
+    for name in ("ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME", "CI"):
+        monkeypatch.delenv(name, raising=False)
+    script = "from klaam_pipeline.inference import speech; speech._load_silero()"
+    assert making.run_process(sys.executable, "-c", script, HOME=str(tmp_path)).returncode == 0
+    assert not list(tmp_path.rglob("*onnxruntime*"))
