@@ -67,7 +67,8 @@ def test_metrics_schema_declares_exactly_the_keys_of_score_and_evaluate(scored, 
     pytest.importorskip("flashlight.lib.text")
     stored = shutil.copytree(RELEASE_FIXTURES, tmp_path / "v1")
     flags = ["--model", stored / "finished", "--lm", stored / "lm.arpa", "--output_dir", tmp_path / "out"]
-    flags += ["--group_by", "recording"]
+    (tmp_path / "names.txt").write_text("باب", "utf-8")
+    flags += ["--group_by", "recording", "--hotwords", tmp_path / "names.txt"]
     assert cli("evaluate", stored / "prepared", *flags)[0] == 0
     evaluated = json.loads((tmp_path / "out/metrics.json").read_bytes())
     del evaluated["by_recording"]
