@@ -29,7 +29,7 @@ def write_graph(graph: Graph, folder: Path, dtype: str, metadata: dict[str, str]
             opset_version=_OPSET,
             verbose=False,
         )
-    assert program is not None, "no file was given to write to"
+    assert program is not None, "the program is returned when no file is named"
     model = program.model
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
@@ -63,7 +63,7 @@ def _quantize(model: onnx_ir.Model, hidden_size: int, scratch: Path) -> onnx_ir.
 
 
 def _shortest_side(weights: onnx_ir.Value | None) -> int:
-    """Return that of a stored matrix, or 0 for a value that is computed."""
+    """Return the shortest side of a stored matrix, or 0 for a value that is computed."""
     if weights is None or weights.const_value is None:
         return 0
     return min(weights.const_value.shape.numpy())

@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 _SPEECH = "demo/corpora/programmes/wav/synthetic_01.opus"  # in this package
 _CLIP_EDGES = (0.6, 3.91, 5.0, 16.0)  # seconds; no clip has the length that is traced
 # The share of probability that may move to other tokens, in the frames where a letter is heard.
-_TOLERANCE = {"float32": 0.005, "int8": 0.25}  # a weak model in int8 had 0.11, and no higher CER
+_TOLERANCE = {"float32": 0.005, "int8": 0.25}  # int8 can move 0.11 without raising the CER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,15 +160,16 @@ def _measure_difference(expected: Emissions, found: Emissions, blank: int) -> fl
 
 def _copy_companions(name: str, draft: Path) -> None:
     """Copy the language model, its weights, and the fingerprints by which `evaluate` knows trained clips."""
+    has_lm = has_own_lm(name)
     companions = {
-        LM_NAME: locate_file(name, LM_NAME) if has_own_lm(name) else None,
+        LM_NAME: locate_file(name, LM_NAME) if has_lm else None,
         LM_WEIGHTS_NAME: locate_file(name, LM_WEIGHTS_NAME),
         TRAINED_CLIPS_NAME: find_trained_record(name),
     }
     for file_name, file in companions.items():
         if file:
             shutil.copyfile(file, draft / file_name)
-    if has_own_lm(name) and not companions[LM_NAME]:
+    if has_lm and not companions[LM_NAME]:
         logger.warning("%s: lacks its language model, %s, so the export decodes greedily", name, LM_NAME)
 
 
@@ -217,7 +218,7 @@ def _list_tokens(alphabet: Alphabet) -> str:
 
 
 def _publish(draft: Path, folder: Path) -> None:
-    """Move the files in. The record goes first and comes last, so a mix of two exports never opens."""
+    """Move the files in. The record is removed first and written last, so a mixed folder never opens."""
     (folder / EXPORT_NAME).unlink(missing_ok=True)
     for name in EXPORT_FILES:
         if (draft / name).exists():

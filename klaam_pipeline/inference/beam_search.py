@@ -68,17 +68,19 @@ class BeamSearch:
         self._beam_size = beam_size
         self._file = file
 
-        written = arpa.read_words(file) if file else []
-        words = written
-        if alphabet.is_arabic and is_buckwalter(written, expected=True):
-            words = [to_arabic(word) for word in written]
+        unigrams = arpa.read_unigrams(file) if file else {}
+        lm_words = arpa.without_markers(unigrams)
+        words = lm_words
+        if alphabet.is_arabic and is_buckwalter(lm_words, expected=True):
+            words = [to_arabic(word) for word in lm_words]
         self._has_diacritics = not (file and all(map(DIACRITICS.isdisjoint, words)))
         new_words = sorted(set(chain.from_iterable(hotwords)).difference(words))
         words = [*words, *new_words]
         self._unknown_word_id = len(words)
-        self._lm = _load_kenlm(file, [*written, *new_words, arpa.UNKNOWN]) if file else decoder.ZeroLM()
+        kenlm_words = [*lm_words, *new_words, arpa.UNKNOWN]
+        self._lm = _load_kenlm(file, unigrams, kenlm_words) if file else decoder.ZeroLM()
         self._hotwords = PhraseScorer(hotwords, words)
-        self._trie = self._build_trie(words, len(written))
+        self._trie = self._build_trie(words, len(lm_words))
 
     def __call__(self, emissions: Emissions, weights: LMWeights) -> TokenPath:
         """Return the path of the best hypothesis, or the greedy path if the search finds none."""
@@ -94,7 +96,7 @@ class BeamSearch:
         if self._file is None:
             weights = _WITHOUT_LM
         lm_weight = weights.lm_weight * math.log(10)  # ARPA's logs are to base 10
-        lm = self._lm  # this name keeps the Python half of a favouring model alive
+        lm = self._lm  # the decoder does not keep a Python subclass alive, so this variable must
         if self._hotwords.bonuses:
             lm_weight = max(lm_weight, _MIN_LM_WEIGHT)
             lm = favouring(lm if self._file else None, self._hotwords, lm_weight)
@@ -184,14 +186,14 @@ class BeamSearch:
                 node.children = children
 
 
-def _load_kenlm(file: Path, words: list[str]) -> Any:
+def _load_kenlm(file: Path, unigrams: dict[str, float], words: list[str]) -> Any:
     """Return the language model, in which each word's id is its index in `words`."""
     from flashlight.lib.text.decoder.kenlm import KenLM
     from flashlight.lib.text.dictionary import Dictionary
 
     dictionary = Dictionary(words)
     try:
-        with arpa.readable_by_kenlm(file) as plain_file, _silenced_stderr():
+        with arpa.readable_by_kenlm(file, unigrams) as plain_file, _silenced_stderr():
             return KenLM(str(plain_file), dictionary)
     except RuntimeError as error:
         last_line = str(error).split("\n")[-1]

@@ -40,7 +40,7 @@ class ExportRecord:
     """The content of klaam_export.json: all that decoding needs besides the graph."""
 
     dtype: str
-    checksums: dict[str, str]  # of the graph and its weights, by which stored transcripts know the model
+    checksums: dict[str, str]  # of the graph and its weights, so that a new export makes transcripts stale
     recorded: dict[str, Any]  # by training
     token_to_id: dict[str, int]
     token_count: int

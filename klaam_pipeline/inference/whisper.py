@@ -89,9 +89,9 @@ class WhisperModel(ModelRunner):
         windows = self._count_windows_in_batch()
         self.batch_seconds = options.batch_seconds or windows * self.window_samples / SAMPLE_RATE
         self._set_up_tokens(options.target_lang)
-        self._context = self._encode_hotwords(options.hotwords) if options.hotwords else []
+        self._hotword_tokens = self._encode_hotwords(options.hotwords) if options.hotwords else []
         positions = self._config.max_target_positions
-        self.share_for_text = 1 - len(self._context) / positions
+        self.share_for_text = 1 - len(self._hotword_tokens) / positions
         self._timing_heads = _find_timing_heads(self.module)
         logger.info("Decoding on %s, in %s", devices.describe_device(self._device), self.dtype_name)
 
@@ -110,7 +110,7 @@ class WhisperModel(ModelRunner):
         return count_fitting_windows(self._config, self.dtype, free_bytes)
 
     def _encode_hotwords(self, file: str) -> list[int]:
-        """Return the names as the text that came before, after which Whisper spells them the same."""
+        """Return the hotwords as tokens of previous text, whose spelling Whisper then follows."""
         separator = "، " if self.is_arabic else ", "
         text = separator.join(dict.fromkeys(read_hotwords(file).values()))
         tokens = self._tokenizer.encode(
@@ -156,7 +156,7 @@ class WhisperModel(ModelRunner):
 
     @torch.inference_mode()
     def _transcribe(self, clips: Sequence[Samples], features: Tensor) -> list[WhisperOutput]:
-        room = self.module.config.max_target_positions - len(self._context) - len(self._prompt)
+        room = self.module.config.max_target_positions - len(self._hotword_tokens) - len(self._prompt)
         lengths = [_SPARE_TOKENS + _TOKENS_PER_SECOND * len(clip) // SAMPLE_RATE for clip in clips]
         sequences = [_Sequence(max_tokens=min(length, room)) for length in lengths]
         with self._explaining_out_of_memory(), precision.without_tf32():
@@ -165,7 +165,10 @@ class WhisperModel(ModelRunner):
             parts = features.split(1 if self._device.type == "cpu" else len(features))
             encoded = torch.cat([self.module.get_encoder()(part).last_hidden_state for part in parts])
             language_probabilities = self._decode(encoded, sequences)
-            spans = list(map(self._time_words, sequences, encoded, map(len, clips)))
+            spans = [
+                self._time_words(sequence, window, len(clip))
+                for sequence, window, clip in zip(sequences, encoded, clips, strict=True)
+            ]
         self._require_finite(np.array(language_probabilities))
         return [
             WhisperOutput(
@@ -224,11 +227,11 @@ class WhisperModel(ModelRunner):
 
         Unlike `generate`, this drops a sequence from the batch once it has ended.
         """
-        prompts = torch.tensor([self._context + self._prompt] * len(sequences), device=self._device)
+        prompts = torch.tensor([self._hotword_tokens + self._prompt] * len(sequences), device=self._device)
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         step = partial(self.module, use_cache=True, **{self._cache_keyword: cache})
         output = step(encoder_outputs=(encoded,), decoder_input_ids=prompts)
-        language_logits = output.logits[:, len(self._context), self._language_ids]
+        language_logits = output.logits[:, len(self._hotword_tokens), self._language_ids]
         languages = language_logits.float().softmax(-1)[:, self._language_index]
         suppressed = self._suppressed_at_start
         running = sequences
@@ -265,8 +268,8 @@ def count_fitting_windows(config: PreTrainedConfig, dtype: torch.dtype, free_byt
 def _find_timing_heads(model: PreTrainedModel) -> list[tuple[int, int]]:
     """Return the (layer, head) of the cross-attention that follows the speech.
 
-    A checkpoint with timestamps that names none gets those of its upper layers. A distilled one may still
-    name its teacher's.
+    These are the checkpoint's `alignment_heads`. All heads of the upper layers stand in if it has timestamps
+    but no such list, or if it lists heads that it lacks, as a distilled checkpoint may.
     """
     config = model.config
     named = [tuple(pair) for pair in getattr(model.generation_config, "alignment_heads", None) or ()]

@@ -6,7 +6,7 @@ import re
 import shutil
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -49,21 +49,25 @@ def write(model: NgramModel, file: Path) -> None:
 
 def read_words(file: Path) -> list[str]:
     """Return the vocabulary of an ARPA file or a KenLM binary, without <unk>, <s> and </s>."""
-    words = kenlm_binary.read_words(file) if kenlm_binary.is_binary(file) else _read_unigrams(file)
+    return without_markers(read_unigrams(file))
+
+
+def without_markers(words: Iterable[str]) -> list[str]:
+    """Return the words other than <unk>, <s> and </s>."""
     markers = {UNKNOWN, "<UNK>", START, END}
     return [word for word in words if word not in markers]
 
 
 @contextmanager
-def readable_by_kenlm(file: Path) -> Iterator[Path]:
+def readable_by_kenlm(file: Path, unigrams: dict[str, float]) -> Iterator[Path]:
     """Yield the file if it is binary or as `write` and lmplz make it, and otherwise a copy that is.
 
     The KenLM in the decoder's wheel reads no gzip, no remarks, and no spaces in place of tabs.
+    `unigrams` are what `read_unigrams` gives for the file.
     """
     if kenlm_binary.is_binary(file):
         yield file
         return
-    unigrams = _read_unigrams(file)
     missing = [marker for marker in (UNKNOWN, START, END) if marker not in unigrams]
     if "<UNK>" in unigrams and UNKNOWN in missing:
         missing.remove(UNKNOWN)
@@ -84,8 +88,10 @@ def readable_by_kenlm(file: Path) -> Iterator[Path]:
         yield copy
 
 
-def _read_unigrams(file: Path) -> dict[str, float]:
-    """Return the log10 probability of each word."""
+def read_unigrams(file: Path) -> dict[str, float]:
+    """Return the log10 probability of each word. A KenLM binary gives only its words, with NaN."""
+    if kenlm_binary.is_binary(file):
+        return dict.fromkeys(kenlm_binary.read_words(file), math.nan)
     with _open_decompressed(file) as stream:
         if b"\\1-grams:" not in islice(_stripped_lines(stream), _MAX_HEADER_LINES):
             raise InputError(

@@ -114,7 +114,7 @@ def test_kenlm_gets_a_tidy_copy_wherever_a_file_is_untidy(tmp_path_factory, data
     file = tmp_path_factory.getbasetemp() / "untidy.arpa"
     arpa.write(estimate(["نعم لا", "لا لا نعم"], 3), file)
     tidy = file.read_bytes()
-    with arpa.readable_by_kenlm(file) as readable:
+    with arpa.readable_by_kenlm(file, arpa.read_unigrams(file)) as readable:
         assert readable == file
 
     separators = [position for position, byte in enumerate(tidy) if byte in b" \t\n"]
@@ -124,7 +124,7 @@ def test_kenlm_gets_a_tidy_copy_wherever_a_file_is_untidy(tmp_path_factory, data
     file.write_bytes(gzip.compress(untidy) if is_gzipped else untidy)
     with (
         patch.object(arpa, "_BLOCK_BYTES", block_bytes),
-        arpa.readable_by_kenlm(file) as readable,
+        arpa.readable_by_kenlm(file, arpa.read_unigrams(file)) as readable,
     ):
         assert readable.read_bytes() == tidy
 
@@ -132,7 +132,7 @@ def test_kenlm_gets_a_tidy_copy_wherever_a_file_is_untidy(tmp_path_factory, data
 def test_a_score_above_zero_is_given_to_kenlm_as_zero(tmp_path):
     content = "\\data\\\nngram 1=2\n\n\\1-grams:\n-1\t<unk>\n0.00001\ta\n\n\\end\\\n"
     file = write(tmp_path / "rounded.arpa", content)
-    with arpa.readable_by_kenlm(file) as readable:
+    with arpa.readable_by_kenlm(file, arpa.read_unigrams(file)) as readable:
         assert read_arpa(readable)["a",] == (0, 0)
 
 
