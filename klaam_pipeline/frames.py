@@ -1,6 +1,7 @@
 """Counting frames and windows: those that convolutions give, that CTC needs, and that cover a clip."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 # wav2vec2's standard feature encoder, seen as one convolution: a 25 ms window every 20 ms.
 _WINDOW_SAMPLES = 400
 _HOP_SAMPLES = 320
+_FRAMING_TOKENS = 5  # Whisper's start, language, task, choice of timestamps and end
 
 Length = TypeVar("Length", bound=Any)  # an int, a numpy array or a torch tensor
 Counts = NDArray[np.int64]
@@ -65,3 +67,22 @@ def place_windows(samples: Counts, window: int) -> tuple[Counts, Counts, NDArray
     starts = np.minimum(index_in_clip * window, np.maximum(lengths - window, 0))
     weights = np.minimum(lengths - index_in_clip * window, window) / lengths
     return clips, starts, weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderWindow:
+    """The most that a model with a decoder, such as Whisper, hears and writes at once."""
+
+    seconds: float
+    samples: int
+    positions: int  # of the decoder
+    count_tokens: Callable[[str], int]
+
+    @property
+    def text_tokens(self) -> int:
+        """The positions that are left for text and timestamps."""
+        return self.positions - _FRAMING_TOKENS
+
+    def count_timed_tokens(self, text: str) -> int:
+        """Return the tokens of a clip's text, with a timestamp at each end."""
+        return self.count_tokens(text) + 2

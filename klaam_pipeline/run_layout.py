@@ -42,6 +42,7 @@ FINAL_RESULT_NAMES = (RESULTS_NAME, *EVALUATION_NAMES, LM_NAME, LM_WEIGHTS_NAME)
 # All that transformers loads as part of a model of ours. A model has only some of them.
 MODEL_FILES = (
     MODEL_CONFIG_NAME,
+    "generation_config.json",
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
@@ -51,6 +52,8 @@ MODEL_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "vocab.json",
+    "merges.txt",
+    "normalizer.json",
     "added_tokens.json",
     "special_tokens_map.json",
 )

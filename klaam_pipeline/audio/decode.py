@@ -286,3 +286,13 @@ def _is_truncated_wav(file: soundfile.SoundFile) -> bool:
     promised_bytes = int(sizes[1])
     present_bytes = int(sizes[2])
     return present_bytes + 1 < promised_bytes < _PLACEHOLDER_BYTES
+
+
+def change_speed(clip: Samples, speed: float) -> Samples:
+    """Change tempo and pitch together, as Kaldi does. The new length is the one that the schedule assumes.
+
+    torchaudio's is as fast for 0.9 and 1.1, but 13 times slower for a speed such as 0.937.
+    """
+    if speed == 1:
+        return clip
+    return soxr.resample(clip, SAMPLE_RATE * speed, SAMPLE_RATE)[: int(len(clip) / speed)]

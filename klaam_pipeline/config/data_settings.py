@@ -77,8 +77,8 @@ class TextSettings(Settings):
 
     normalization: Normalization = setting(
         "spoken",
-        "the text normalisation; spoken drops marks and spells numbers out, diacritized keeps diacritics, "
-        "folded merges letter variants",
+        "the text normalisation; spoken drops marks and spells numbers out; written, Whisper's default, "
+        "keeps punctuation and digits; diacritized keeps diacritics; folded merges letter variants",
         FILTERS,
         on_resume=OnResume.REFUSED,
     )

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from klaam_pipeline.config.data_settings import DEFAULT_BATCH_SECONDS
 from klaam_pipeline.config.recipe import Recipe
+from klaam_pipeline.config.tasks import CTC_KEYS, WINDOW_KEYS
+from klaam_pipeline.errors import InputError
 
 _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # on Linux, and under WSL
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -27,6 +29,10 @@ _EVALUATIONS = 10
 _EVALUATIONS_WHILE_TUNING = 3
 _EVAL_STEPS = (100, 2000)  # the least and the most
 _AVERAGED = 3
+WHISPER_SECONDS = 30
+_WHISPER_DEV_CLIPS_ON_CPU = 60  # in all; each costs a whole window
+_WHISPER_SAVE_STEPS_ON_CPU = 50
+_LORA_RATE_FACTOR = 5  # over the rate of the layers that LoRA stands for
 
 # These are the same for every recogniser. A run records them too, so that it resumes with them.
 _CONSTANT_KEYS = ("normalization", "drop_unclear", "auto_dev", "build_lm", "interleave_shards")
@@ -85,6 +91,12 @@ class ModelFacts:
     adapter_kernel_size: int = 3
     adapter_stride: int = 2
     has_mms_adapters: bool = False
+    decoder_layers: int = 0
+    decoder_positions: int = 448
+
+    @property
+    def is_whisper(self) -> bool:
+        return self.decoder_layers > 0
 
 
 @dataclass(frozen=True)
@@ -106,6 +118,7 @@ class _Row:
 
     learning_rate: float
     encoder_learning_rate: float | None = None
+    lora_learning_rate: float | None = None  # for the pretrained layers; by default a multiple of theirs
     step_seconds: float = 30  # of audio, over all ranks, for a small corpus
     adapter_stage: _Length | None = None
     on_cpu: _Length  # the stage that trains the pretrained layers
@@ -144,6 +157,16 @@ _BASE_960H = replace(
     on_cpu=_Length(5, 500),
     keys={"num_hidden_layers": 8, "adam_beta2": 0.98, "layerdrop": 0.0},
 )
+# A step's seconds are those of its windows, of which about three quarters are speech.
+_WHISPER = _Row(
+    learning_rate=1e-5,
+    lora_learning_rate=5e-4,
+    step_seconds=240,
+    on_cpu=_Length(1.5, 100),
+    on_gpu=_Length(6, 300),
+    keys={"normalization": "written", "build_lm": False, "dtype": "auto", "adam_beta2": 0.98},
+)
+_WHISPER_ON_CPU = replace(_WHISPER, step_seconds=60)
 _BASE_960H_FACTS = ModelFacts(layers=12, width=768, attention_heads=12, head="other script")
 
 # These are not downloaded to be described.
@@ -162,10 +185,12 @@ def with_task_defaults(recipe: Recipe) -> Recipe:
 
 def with_model_defaults(recipe: Recipe, model: ModelFacts, machine: Machine) -> Recipe:
     """Return a recogniser's recipe with its shape, its trained layers, its optimiser and its mix."""
-    row = _row_for(recipe, model)
-    values = row.keys | {"learning_rate": row.learning_rate}
-    if row.encoder_learning_rate and "learning_rate" not in recipe.given:
-        values["encoder_learning_rate"] = row.encoder_learning_rate
+    _require_keys_of_model(recipe, model)
+    row = _row_for(recipe, model, machine)
+    values = row.keys | _learning_rates(recipe, row)
+    if model.is_whisper and not machine.has_gpu:
+        corpora = len(recipe.eval or recipe.train) or 1
+        values["max_eval_samples"] = math.ceil(_WHISPER_DEV_CLIPS_ON_CPU / corpora)
     if "num_train_epochs" not in recipe.given:  # the epochs that a user counts hear each clip once
         values["weight_by_speakers"] = True
     if row.adapter_stage:
@@ -181,17 +206,20 @@ def with_length_defaults(
     recipe: Recipe, model: ModelFacts, machine: Machine, *, hours: float, longest_clip: float
 ) -> Recipe:
     """Return a recogniser's recipe with the size and the number of its steps."""
-    row = _row_for(recipe, model)
+    row = _row_for(recipe, model, machine)
     if "batch_seconds" not in recipe.given:
         batch_seconds = max(_table_step_seconds(row, hours) / _step_batches(recipe, machine), longest_clip)
         if "per_device_train_batch_size" in recipe.given:  # the user counts a batch in clips
             batch_seconds = max(batch_seconds, DEFAULT_BATCH_SECONDS)
+        if model.is_whisper:
+            windows = recipe.training_arguments.get("per_device_train_batch_size")
+            batch_seconds = (windows or math.ceil(batch_seconds / WHISPER_SECONDS)) * WHISPER_SECONDS
         rounded_up = math.ceil(100 * batch_seconds) / 100
         recipe = recipe.with_defaults({"batch_seconds": rounded_up, "gradient_accumulation_steps": 1})
     values: dict[str, Any] = {}
     if "num_train_epochs" not in recipe.given:
         values["max_steps"] = sum(_stage_steps(recipe, model, machine, hours))
-    if row.adapter_stage or hours >= _MIN_HOURS_TO_JOIN:
+    if not model.is_whisper and (row.adapter_stage or hours >= _MIN_HOURS_TO_JOIN):
         values["join_share"] = _JOIN_SHARE
     return recipe.with_defaults(values)
 
@@ -204,7 +232,13 @@ def with_stage_defaults(
     if adapter_steps and tuning_steps:
         share_of_steps = steps * adapter_steps // (adapter_steps + tuning_steps)
         recipe = recipe.with_defaults({"adapter_steps": share_of_steps})
-    if has_dev and recipe.training_arguments["do_eval"] and not recipe.given & _BEST_MODEL_KEYS:
+    is_scored = has_dev and recipe.training_arguments["do_eval"]
+    if model.is_whisper and is_scored and recipe.training_arguments["do_train"]:
+        recipe = recipe.with_defaults({"eval_on_start": True})  # it transcribes already, and may get worse
+    if model.is_whisper and not machine.has_gpu:  # an evaluation takes as long as dozens of steps
+        if not recipe.given & (_INTERVAL_KEYS | _BEST_MODEL_KEYS):
+            recipe = recipe.with_defaults({"save_steps": _WHISPER_SAVE_STEPS_ON_CPU})
+    elif is_scored and not recipe.given & _BEST_MODEL_KEYS:
         recipe = recipe.with_defaults(_evaluation_keys(recipe, machine, steps))
     return recipe
 
@@ -239,7 +273,41 @@ def count_layers(recipe: Recipe, model: ModelFacts) -> int:
     return recipe.num_hidden_layers or model.layers
 
 
-def _row_for(recipe: Recipe, model: ModelFacts) -> _Row:
+def _require_keys_of_model(recipe: Recipe, model: ModelFacts) -> None:
+    """Refuse the keys that only the other kind of recogniser has a use for."""
+    name = recipe.model_name_or_path
+    given = [key for key in (CTC_KEYS if model.is_whisper else WINDOW_KEYS) if key in recipe.given]
+    for key in given:
+        if model.is_whisper and getattr(recipe, key):
+            raise InputError(f"{name}: is a Whisper model, and {key} is for a CTC model; remove that key")
+        if not model.is_whisper and getattr(recipe, key) != getattr(Recipe, key):
+            raise InputError(
+                f"{name}: is no Whisper model, and {key} is for Whisper's windows; remove that key"
+            )
+    for key in ("prompt_share", "single_clip_share"):
+        if (
+            key in recipe.given
+            and recipe.streams_any
+            and getattr(recipe, key) not in (0, getattr(Recipe, key))
+        ):
+            raise InputError(f"{key} does not apply to streamed corpora, whose batches are packed; remove it")
+
+
+def _learning_rates(recipe: Recipe, row: _Row) -> dict[str, float]:
+    """Return the peak rate, and that of the pretrained layers if it differs and the user gave no rate."""
+    if recipe.lora_rank and row.lora_learning_rate:
+        return {"learning_rate": row.lora_learning_rate}
+    encoder_rate = row.encoder_learning_rate
+    if recipe.lora_rank and row is not _MMS:
+        encoder_rate = _LORA_RATE_FACTOR * (encoder_rate or row.learning_rate)
+    if encoder_rate and "learning_rate" not in recipe.given:
+        return {"learning_rate": row.learning_rate, "encoder_learning_rate": encoder_rate}
+    return {"learning_rate": row.learning_rate}
+
+
+def _row_for(recipe: Recipe, model: ModelFacts, machine: Machine) -> _Row:
+    if model.is_whisper:
+        return _WHISPER if machine.has_gpu else _WHISPER_ON_CPU
     head = "none" if recipe.init_head == "random" else model.head
     if model.is_w2v_bert:
         wants_adapter = head != "arabic" if recipe.add_adapter is None else recipe.add_adapter
@@ -277,10 +345,10 @@ def _table_step_seconds(row: _Row, hours: float) -> float:
 
 def _stage_steps(recipe: Recipe, model: ModelFacts, machine: Machine, hours: float) -> tuple[int, int]:
     """Return the default steps for the adapter alone, and those that train pretrained layers."""
-    row = _row_for(recipe, model)
+    row = _row_for(recipe, model, machine)
     step_seconds = _table_step_seconds(row, hours)
     counts_clips = "per_device_train_batch_size" in recipe.given and "batch_seconds" not in recipe.given
-    if recipe.batch_seconds != "auto" and not counts_clips:
+    if recipe.batch_seconds != "auto" and (model.is_whisper or not counts_clips):
         # A default step is larger than the table's where many ranks each need room for the longest clip.
         step_seconds = recipe.batch_seconds * _step_batches(recipe, machine)
     tuning_steps = (row.on_gpu if machine.has_gpu else row.on_cpu).steps(hours, step_seconds)

@@ -1,7 +1,9 @@
 """The section of a recipe that says which model is trained, in what shape, and which of its weights."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from klaam_pipeline.config.options import Script
 from klaam_pipeline.config.settings import (
@@ -21,6 +23,8 @@ from klaam_pipeline.config.settings import (
     setting,
 )
 from klaam_pipeline.config.tasks import DEFAULT_MODEL
+
+_Rank = Annotated[int, Field(ge=0, le=1024)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +46,7 @@ class ModelSettings(Settings):
     )
     target_lang: str | None = setting(
         None,
-        "MMS: the language adapter to start from; by default ara, if the model has it",
+        "MMS's language adapter to start from, or the language that Whisper is to write; by default Arabic",
         ADAPTERS,
         on_resume=OnResume.REFUSED,
     )
@@ -57,6 +61,12 @@ class ModelSettings(Settings):
     )
     freeze_layers: Count = setting(
         0, "freeze the lowest N transformer layers, and all below them", FREEZING, on_resume=OnResume.REFUSED
+    )
+    lora_rank: _Rank = setting(
+        0,
+        "train LoRA weights of this rank, such as 32, and merge them at the end; 0 trains the layers whole",
+        FREEZING,
+        on_resume=OnResume.REFUSED,
     )
 
     # These override the checkpoint's configuration wherever they are not None.
@@ -132,3 +142,8 @@ class ModelSettings(Settings):
         in_config=True,
         on_resume=OnResume.REFUSED,
     )
+
+    @property
+    def trains_only_adapters(self) -> bool:
+        """Whether a model that has MMS adapters trains nothing else of its encoder."""
+        return not self.lora_rank if self.adapters_only is None else self.adapters_only

@@ -20,6 +20,7 @@ from klaam_pipeline.config.settings import (
     MODEL,
     OPTIMIZER,
     OUTPUT,
+    WINDOWS,
     BelowOne,
     Count,
     OnResume,
@@ -35,6 +36,7 @@ from klaam_pipeline.config.training_arguments import TRAINING_DEFAULTS, validate
 
 _Gain = Annotated[float, Field(ge=0, le=40)]
 _SignalToNoise = Annotated[float, Field(ge=-40, le=100)]
+_SilenceShare = Annotated[float, Field(ge=0, le=0.5)]
 _HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1")
 
 _WAVEFORM_AUGMENTATION = ("speed_perturbation", "gain_db", "noise_dir", "reverb_dir", "telephone_prob")
@@ -78,7 +80,26 @@ class AugmentationSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(AugmentationSettings, ModelSettings, BatchSettings):
+class WindowSettings(Settings):
+    """What Whisper's windows of 30 s hold."""
+
+    timestamp_share: Probability = setting(0.5, "the share of windows whose text has timestamps", WINDOWS)
+    prompt_share: Probability = setting(
+        0.2, "the share of windows with the previous text as their prompt, where there is one", WINDOWS
+    )
+    single_clip_share: Probability = setting(
+        0.2,
+        "the share of windows that hold one clip; 1 turns packing off",
+        WINDOWS,
+        on_resume=OnResume.REFUSED,
+    )
+    silence_share: _SilenceShare = setting(
+        0.02, "the share of windows with no speech and no text", WINDOWS, on_resume=OnResume.REFUSED
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(AugmentationSettings, WindowSettings, ModelSettings, BatchSettings):
     """All the settings of a training run. A component takes only the section that it needs.
 
     The fields that `setting` declares are recipe keys and flags. The keys of `training_arguments` and
@@ -181,6 +202,12 @@ class Recipe(AugmentationSettings, ModelSettings, BatchSettings):
     def run_folder(self) -> Path | None:
         output_dir = self.training_arguments.get("output_dir")
         return Path(output_dir).expanduser() if output_dir else None
+
+    @property
+    def data_seed(self) -> int:
+        """The seed of the order of the clips."""
+        seed = self.training_arguments.get("data_seed")
+        return self.training_arguments["seed"] if seed is None else seed
 
     @property
     def ranking_metric(self) -> str:

@@ -35,15 +35,16 @@ OPTIMIZER = "training length and optimiser"
 BATCHING = "batching and mixing corpora"
 EVALUATION = "evaluation and logging"
 LANGUAGE_MODEL = "language model"
-FREEZING = "freezing"
+FREEZING = "freezing and LoRA"
 AUGMENTATION = "augmentation"
 DROPOUT = "dropout and SpecAugment (by default as in the checkpoint, except for w2v-BERT)"
 ADAPTERS = "adapters"
+WINDOWS = "Whisper's windows"
 HARDWARE = "precision, memory and speed"
 HUB = "Hugging Face Hub"
 HEADINGS = (
     DATA, MODEL, OUTPUT, OPTIMIZER, BATCHING, EVALUATION, LANGUAGE_MODEL, HARDWARE, FILTERS, CLASSIFICATION,
-    FREEZING, AUGMENTATION, DROPOUT, ADAPTERS, HUB,
+    FREEZING, AUGMENTATION, DROPOUT, ADAPTERS, WINDOWS, HUB,
 )  # fmt: skip
 
 _CHECKS = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)  # a column may be named by its number

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from klaam_pipeline.config.defaults import Machine, ModelFacts, count_layers
+from klaam_pipeline.config.defaults import WHISPER_SECONDS, Machine, ModelFacts, count_layers
 from klaam_pipeline.config.recipe import Recipe
 
 _FRAMES_PER_SECOND = 50
@@ -10,6 +10,8 @@ _BYTES_PER_CACHED_VALUE = 2
 # A layer's weights, as a multiple of the square of its width.
 _TRANSFORMER_WEIGHTS = 12
 _CONFORMER_WEIGHTS = 23
+_DECODER_WEIGHTS = 5  # as if each of the encoder's frames passed them; there are far fewer tokens
+_LORA_BACKWARD_FACTOR = 1.4  # times the forward pass; a frozen matrix needs no gradient of its own
 _ADAPTER_FLOP = 6e8  # to train on a second of audio
 _FEATURE_ENCODER_FLOP = 5e9  # wav2vec2's, for a second of audio
 # Operations a second. The cores' were measured on AMD Zen 3 and Zen 5, and the GPU's is a guess.
@@ -68,6 +70,14 @@ class Timing:
         weights = (_CONFORMER_WEIGHTS if model.is_w2v_bert else _TRANSFORMER_WEIGHTS) * model.width**2
         self._layer_flop = 2 * weights * _FRAMES_PER_SECOND
         self._front_flop = 0 if model.is_w2v_bert else _FEATURE_ENCODER_FLOP
+        self._decoder_flop = 0.0
+        if model.is_whisper:
+            self._layer_flop += 4 * model.width * _FRAMES_PER_SECOND**2 * WHISPER_SECONDS  # attention
+            self._front_flop = 0
+            self._decoder_flop = (
+                _DECODER_WEIGHTS * model.width**2 * model.decoder_layers * _FRAMES_PER_SECOND * 2
+            )
+        self._backward_factor = _LORA_BACKWARD_FACTOR if recipe.lora_rank else 2
         self._min_step_time = _GPU_STEP_SECONDS if machine.has_gpu else 0
         wants_bfloat16 = recipe.dtype in ("auto", "bfloat16") or recipe.training_arguments.get("bf16")
         if machine.has_gpu:
@@ -93,11 +103,11 @@ class Timing:
 
     def _of_step(self, step: int) -> float:
         stages = self._stages
-        backward = 2 * (stages.layers - stages.frozen_at(step)) * self._layer_flop
+        trained = (stages.layers - stages.frozen_at(step)) * self._layer_flop + self._decoder_flop
+        backward = self._backward_factor * trained
         flop = self._forward_flop(stages.cached_at(step)) + backward + _ADAPTER_FLOP
         return max(self._step_seconds * flop / self._flops, self._min_step_time)
 
     def _forward_flop(self, first_layer: int) -> float:
-        return (self._stages.layers - first_layer) * self._layer_flop + (
-            0 if first_layer else self._front_flop
-        )
+        front = 0 if first_layer else self._front_flop
+        return front + (self._stages.layers - first_layer) * self._layer_flop + self._decoder_flop

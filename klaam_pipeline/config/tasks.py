@@ -11,6 +11,12 @@ _TRANSCRIPT_KEYS = (
     "normalization", "protocol", "chars_to_ignore", "replacements", "drop_unclear", "drop_digits",
     "drop_latin", "min_char_count", "checkpoint_script", "target_lang", "ctc_zero_infinity", "final_dropout",
 )  # fmt: skip
+WINDOW_KEYS = ("timestamp_share", "prompt_share", "single_clip_share", "silence_share")
+# Whisper has no use for these.
+CTC_KEYS = (
+    "add_adapter", "adapter_steps", "adapter_mask_prob", "adapters_only", "build_lm", "cache_frozen_layers",
+    "join_share", "lm_text", "vocabulary_file",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +42,7 @@ TASK_KEYS = {
         refused=dict.fromkeys(
             ["label_column", "crop_seconds"], "is for a classifier; set task to classification too"
         ),
-        without_effect={"label_smoothing_factor": "the CTC loss has no label smoothing"},
+        without_effect={"label_smoothing_factor": "a recogniser's loss has no label smoothing"},
     ),
     "classification": TaskKeys(
         model="facebook/wav2vec2-xls-r-300m",
@@ -45,6 +51,8 @@ TASK_KEYS = {
         label_column=DEFAULT_LABEL_COLUMN,
         crop_seconds=DEFAULT_CROP_SECONDS,
         refused={"adapter_steps": "is for a recogniser; use freeze_encoder_steps"},
-        without_effect=dict.fromkeys(_TRANSCRIPT_KEYS, "a classifier has no transcripts and no CTC head"),
+        without_effect=dict.fromkeys(
+            [*_TRANSCRIPT_KEYS, *WINDOW_KEYS], "a classifier has no transcripts and no CTC head"
+        ),
     ),
 }

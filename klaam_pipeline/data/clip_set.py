@@ -72,6 +72,7 @@ class ClipSet:
     split_folders: Sequence[Path] = ()  # the prepared splits that all_columns lays end to end
     max_speeds: Lengths | float = 1.0  # the highest speed perturbation at which each clip can be aligned
     crop_seconds: float | None = None  # the most of a clip that the model hears at once
+    window_seconds: float | None = None  # if the model pads what it hears to windows of this length
     offsets: Counts | None = None  # the first sample of each row, where the rows are windows of clips
     joins: Joins | None = None  # if the rows are joined clips; a row has its first clip's columns
 
@@ -136,6 +137,13 @@ class ClipSet:
     def played_seconds(self) -> Lengths:
         """The length of each clip in a batch, where a long one is cropped."""
         return np.minimum(self.seconds, self.crop_seconds) if self.crop_seconds else self.seconds
+
+    @property
+    def padded_seconds(self) -> Lengths:
+        """What each row takes of a batch's budget."""
+        if not self.window_seconds:
+            return self.played_seconds
+        return np.maximum(np.ceil(self.seconds / self.window_seconds), 1) * self.window_seconds
 
     @property
     def teachers(self) -> Counter[str]:

@@ -13,6 +13,7 @@ from klaam_pipeline.data.clip_set import AnyClipSet, ClipSet
 from klaam_pipeline.data.left_out import Fault, LeftOut, describe_left_out
 from klaam_pipeline.data.targets import FrameCounter, target_kind
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.frames import DecoderWindow
 from klaam_pipeline.prepare.model_pass import describe_low_score
 from klaam_pipeline.prepare.schema import SCORE_COLUMN, has_scores
 from klaam_pipeline.run_layout import LEFT_OUT_NAME
@@ -22,12 +23,15 @@ logger = logging.getLogger(__name__)
 
 
 def select_trainable(
-    corpora: Sequence[ClipSet], settings: BatchSettings, count_frames: FrameCounter
+    corpora: Sequence[ClipSet],
+    settings: BatchSettings,
+    count_frames: FrameCounter,
+    window: DecoderWindow | None = None,
 ) -> tuple[list[ClipSet], list[LeftOut]]:
     """Return the corpora, balanced and without the clips that cannot be trained on, and those clips."""
     kept = []
     corpora, all_left_out = _without_emptied(corpora)
-    faults_by_corpus = [find_faults(corpus, settings, count_frames) for corpus in corpora]
+    faults_by_corpus = [find_faults(corpus, settings, count_frames, window) for corpus in corpora]
     target_kind(settings).add_joint_faults(corpora, faults_by_corpus)
     for corpus, faults in zip(corpora, faults_by_corpus, strict=True):
         rows = np.flatnonzero([not fault for fault in faults])
@@ -71,13 +75,44 @@ def with_max_speeds(corpus: AnyClipSet, settings: BatchSettings, count_frames: F
     return replace(corpus, max_speeds=speeds)
 
 
-def find_faults(corpus: ClipSet, settings: BatchSettings, count_frames: FrameCounter) -> list[Fault | None]:
+def find_faults(
+    corpus: ClipSet, settings: BatchSettings, count_frames: FrameCounter, window: DecoderWindow | None
+) -> list[Fault | None]:
     """Return each clip's first fault, if it has one."""
     bounds = corpus.bounds.overridden(settings.min_seconds, settings.max_seconds)
     target_faults = target_kind(settings).faults(corpus, count_frames)
     score_faults = _score_faults(corpus, settings.min_align_score)
-    clips = zip(map(float, corpus.seconds), target_faults, score_faults, _balance_faults(corpus), strict=True)
-    return [bounds.fault(seconds) or target or score or balance for seconds, target, score, balance in clips]
+    length_faults = map(bounds.fault, map(float, corpus.seconds))
+    kinds = (
+        length_faults,
+        _window_faults(corpus, window),
+        target_faults,
+        score_faults,
+        _balance_faults(corpus),
+    )
+    return [next(filter(None, faults), None) for faults in zip(*kinds, strict=True)]
+
+
+def _window_faults(corpus: ClipSet, window: DecoderWindow | None) -> Iterable[Fault | None]:
+    if window is None:
+        return repeat(None, len(corpus.seconds))
+
+    def fault(seconds: float, text: str) -> Fault | None:
+        if seconds > window.seconds:
+            advice = f"prepare it with --max_seconds {window.seconds:g} and --align_model, which splits it"
+            return "too_long", f"lasts {seconds:.1f} s, and the model hears {window.seconds:g}; {advice}"
+        # No text has more tokens than bytes, which spares most clips the tokenizer.
+        if (
+            len(text.encode()) + 3 > window.text_tokens
+            and window.count_timed_tokens(text) > window.text_tokens
+        ):
+            return (
+                "too_much_text",
+                f"has more text than the decoder's {window.positions} tokens; check its times",
+            )
+        return None
+
+    return map(fault, corpus.seconds.tolist(), corpus.targets)
 
 
 def _balance_faults(corpus: ClipSet) -> Iterable[Fault | None]:

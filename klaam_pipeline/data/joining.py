@@ -13,24 +13,33 @@ import pyarrow.compute as pc
 
 from klaam_pipeline.audio import SAMPLE_RATE
 from klaam_pipeline.config.data_settings import BatchSettings
+from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet, Joins
+from klaam_pipeline.data.packing import pack_windows
 from klaam_pipeline.data.targets import FrameCounter, target_kind
-from klaam_pipeline.frames import ctc_frames_needed
+from klaam_pipeline.frames import DecoderWindow, ctc_frames_needed
 
 _MAX_JOINED_SECONDS = 20.0
 _SPARE_FRAMES = 2  # for the space between two texts, and for rounding
 
 
 def join_clips(
-    corpora: Sequence[ClipSet], settings: BatchSettings, count_frames: FrameCounter
+    corpora: Sequence[ClipSet],
+    recipe: Recipe,
+    count_frames: FrameCounter,
+    window: DecoderWindow | None = None,
 ) -> list[ClipSet]:
-    """Return the corpora with about `join_share` of their clips joined to the clip before.
+    """Return the corpora with about `join_share` of their clips joined to the clip before, or in windows.
 
     A run that streams has no fixed neighbours, and its loader joins the clips of a batch instead.
     """
-    if not joins_clips(settings) or any(corpus.is_streamed for corpus in corpora):
+    if any(corpus.is_streamed for corpus in corpora):
         return list(corpora)
-    return [_join(corpus, settings, count_frames) for corpus in corpora]
+    if window:
+        return [pack_windows(corpus, number, recipe, window) for number, corpus in enumerate(corpora)]
+    if not joins_clips(recipe):
+        return list(corpora)
+    return [_join(corpus, recipe, count_frames) for corpus in corpora]
 
 
 def joins_clips(settings: BatchSettings) -> bool:

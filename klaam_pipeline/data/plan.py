@@ -157,17 +157,18 @@ def make_schedule(
     """Return the schedule of every batch of a run."""
     require_world_size(world_size)
     arguments = recipe.training_arguments
-    data_seed = arguments.get("data_seed")
+    screening = screening or Screening()
     batching = Batching(
         batch_seconds,
-        seed=arguments["seed"] if data_seed is None else data_seed,
+        seed=recipe.data_seed,
         step_batches=world_size * arguments["gradient_accumulation_steps"],
         group_by_length=recipe.group_by_length,
         max_clips=arguments.get("per_device_train_batch_size"),
-        speeds=recipe.speed_perturbation or (1.0,),
+        # A window has one length at any speed, so its speed is drawn as it is laid out.
+        speeds=(1.0,) if screening.decoder_window else recipe.speed_perturbation or (1.0,),
     )
     are_classes = target_kind(recipe).are_classes
-    labels = _label_numbers(corpora, screening.outputs if screening else ()) if are_classes else None
+    labels = _label_numbers(corpora, screening.outputs) if are_classes else None
     settings = {
         "mix_by": recipe.mix_by,
         "epochs": arguments["num_train_epochs"],
@@ -176,25 +177,26 @@ def make_schedule(
     shares = corpus_shares([corpus.unjoined for corpus in corpora], recipe)
     if any(corpus.is_streamed for corpus in corpora):
         require_room(batch_seconds, longest_seconds(corpora, recipe))
-        blocked, stand_ins = block_corpora(corpora, labels, recipe, screening or Screening())
+        blocked, stand_ins = block_corpora(corpora, labels, recipe, screening)
         return StreamedSchedule(
             blocked, shares, batching, stand_ins=stand_ins, mixes_classes=are_classes, **settings
         )
     max_speeds = np.concatenate(
         [np.broadcast_to(corpus.max_speeds, corpus.seconds.shape) for corpus in corpora]
     )
-    lengths = [corpus.played_seconds for corpus in corpora]
-    clip_counts = _clip_counts(corpora) if any(corpus.joins for corpus in corpora) else None
-    return Schedule(
-        lengths, shares, batching, fastest=max_speeds, labels=labels, clip_counts=clip_counts, **settings
-    )
+    lengths = [corpus.padded_seconds for corpus in corpora]
+    amounts = None
+    if any(corpus.joins for corpus in corpora):
+        seconds = np.concatenate([corpus.played_seconds for corpus in corpora])
+        amounts = _clip_counts(corpora) if recipe.mix_by == "clips" else seconds
+    return Schedule(lengths, shares, batching, fastest=max_speeds, labels=labels, amounts=amounts, **settings)
 
 
 def longest_seconds(corpora: Sequence[ClipSet], recipe: Recipe) -> float:
     """Return the length of the longest clip in a batch, or the bound where not all have been measured."""
     longest = 0.0
     for corpus in corpora:
-        longest = max(longest, float(corpus.played_seconds.max()))
+        longest = max(longest, float(corpus.padded_seconds.max()))
         if corpus.scale > 1:
             bound = corpus.bounds.overridden(recipe.min_seconds, recipe.max_seconds).max_seconds
             longest = max(longest, min(bound, corpus.crop_seconds or bound))
@@ -214,6 +216,7 @@ def summarize(
     walked = min(len(schedule), MAX_WALKED_STREAMED_BATCHES if is_streamed else MAX_WALKED_BATCHES)
     scale = len(schedule) / walked
     played_seconds = np.concatenate([corpus.played_seconds for corpus in corpora])
+    row_seconds = np.concatenate([corpus.padded_seconds for corpus in corpora])
     clip_counts = _clip_counts(corpora)
     ends = np.cumsum([len(corpus.seconds) for corpus in corpora])
     kind = target_kind(recipe)
@@ -225,7 +228,7 @@ def summarize(
         clips[quarter] += np.bincount(corpus_numbers, clip_counts[batch.rows], minlength=len(corpora))
         seconds[quarter] += np.bincount(corpus_numbers, lengths, minlength=len(corpora))
         if len(lengths):
-            padded_seconds += lengths.max() * len(lengths)
+            padded_seconds += (row_seconds[batch.rows] / batch.speeds).max() * len(lengths)
             batches += 1
             if labels is not None and np.ptp(labels[batch.rows]) == 0:
                 single_label_batches += 1

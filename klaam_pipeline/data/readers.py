@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,13 +17,34 @@ if TYPE_CHECKING:
     from klaam_pipeline.data.streaming.blocks import BlockStore
 
 
+class Cue(NamedTuple):
+    """A clip's text, and its seconds in a window."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Captions:
+    """The target of one of Whisper's windows."""
+
+    cues: tuple[Cue, ...] = ()
+    has_times: bool  # whether the model is to write timestamps
+    prompt: str = ""  # the text before the window, which the model reads and does not write
+
+
+Target = str | Captions  # a string is a normalised text or a label
+
+
 class Example(NamedTuple):
     """A clip as the model is to hear it, before augmentation."""
 
     id: str
     samples: Samples
-    target: str
+    target: Target
     clips: int = 1  # more where clips are joined
+    pause_samples: int = 0  # those of `samples` that were added around the clips
 
 
 class StoredAudio:
@@ -32,13 +54,16 @@ class StoredAudio:
         self._clips = corpus.unjoined.clips.select_columns(["id", "audio"])
         self._joins = (corpus.joins.rows, corpus.joins.edges) if corpus.joins else None
 
+    def members(self, row: int) -> list[int]:
+        """Return the rows, before any joining, of the clips that a row is made of."""
+        if not self._joins:
+            return [row]
+        rows, edges = self._joins
+        return rows[edges[row] : edges[row + 1]].tolist()
+
     def clips_of(self, row: int) -> list[tuple[str, bytes]]:
         """Return the id and the FLAC of each clip that a row is made of."""
-        members = [row]
-        if self._joins:
-            rows, edges = self._joins
-            members = rows[edges[row] : edges[row + 1]].tolist()
-        stored = self._clips[members]
+        stored = self._clips[self.members(row)]
         return [(id, cell["bytes"]) for id, cell in zip(stored["id"], stored["audio"], strict=True)]
 
     def decode(self, row: int, first: int = 0, count: int | None = None) -> Samples:

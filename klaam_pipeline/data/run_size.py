@@ -15,7 +15,9 @@ from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.joining import join_clips
 from klaam_pipeline.data.load import load_data
+from klaam_pipeline.data.packing import in_padded_windows
 from klaam_pipeline.data.plan import (
+    AnySchedule,
     Method,
     Plan,
     longest_seconds,
@@ -23,8 +25,10 @@ from klaam_pipeline.data.plan import (
     require_world_size,
     summarize,
 )
+from klaam_pipeline.data.streaming.windows import Screening
 from klaam_pipeline.data.targets import FrameCounter
-from klaam_pipeline.modeling.model_facts import assume_model, frame_counter
+from klaam_pipeline.frames import DecoderWindow
+from klaam_pipeline.modeling.model_facts import assume_model, assume_window, frame_counter
 from klaam_pipeline.storage import disk_space
 from klaam_pipeline.storage.cache import cache_folder
 
@@ -40,6 +44,7 @@ class RunSize:
     train: Sequence[ClipSet]
     evaluation: Sequence[ClipSet]
     count_frames: FrameCounter
+    window: DecoderWindow | None
 
     def with_defaults(self, recipe: Recipe) -> Recipe:
         """Return the recipe with its length, its stages, its evaluations and its layer cache."""
@@ -60,6 +65,13 @@ class RunSize:
             recipe, model, machine, hours=hours, passes=passes, disk_share=cache_bytes / max(free_bytes, 1)
         )
 
+    def plan(self, recipe: Recipe) -> tuple[list[ClipSet], AnySchedule]:
+        """Return the examples that the run would train on, and their schedule."""
+        examples = join_clips(self.train, recipe, self.count_frames, self.window)
+        screening = Screening(decoder_window=self.window)
+        batch_seconds = assumed_batch_seconds(recipe)
+        return examples, make_schedule(recipe, examples, self.machine.world_size, batch_seconds, screening)
+
     def timing(self, recipe: Recipe) -> Timing:
         return Timing(recipe, self.model, self.machine, self._step_seconds(recipe))
 
@@ -68,13 +80,16 @@ class RunSize:
         arguments = recipe.training_arguments
         eval_steps = arguments.get("eval_steps") or 0
         evaluations = int(steps / eval_steps) if eval_steps >= 1 else 0
-        dev_seconds = _seconds(self.evaluation)
+        if self.window:
+            evaluations += bool(arguments.get("eval_on_start"))
+        padded_dev = in_padded_windows(self.evaluation, self.window)
+        dev_seconds = sum(float(corpus.padded_seconds.sum()) for corpus in padded_dev)
         stages = self._stages(recipe)
         kept = f", its lowest {stages.layers} layers" if stages.layers < self.model.layers else ""
         is_adapter_new = recipe.add_adapter and not self.model.has_adapter
         return Method(
             model=f"{recipe.model_name_or_path}{kept}{', and a new adapter' if is_adapter_new else ''}",
-            stages=_describe_stages(recipe, stages, steps),
+            stages=_describe_stages(recipe, stages, steps, has_decoder=bool(self.window)),
             step_seconds=self._step_seconds(recipe),
             dev=_describe_dev(self.evaluation, recipe),
             machine=str(self.machine),
@@ -94,8 +109,8 @@ class RunSize:
     def _count_steps(self, recipe: Recipe) -> int:
         if recipe.training_arguments["max_steps"] > 0:
             return recipe.training_arguments["max_steps"]
-        examples = join_clips(self.train, recipe, self.count_frames)
-        return make_schedule(recipe, examples, self.machine.world_size, assumed_batch_seconds(recipe)).steps
+        _, schedule = self.plan(recipe)
+        return schedule.steps
 
 
 def assumed_batch_seconds(recipe: Recipe) -> float:
@@ -107,7 +122,7 @@ def _seconds(corpora: Sequence[ClipSet]) -> float:
     return sum(float(corpus.seconds.sum()) * corpus.scale for corpus in corpora)
 
 
-def _describe_stages(recipe: Recipe, stages: Stages, steps: int) -> list[str]:
+def _describe_stages(recipe: Recipe, stages: Stages, steps: int, *, has_decoder: bool) -> list[str]:
     rate = recipe.training_arguments["learning_rate"]
     encoder_rate = rate if recipe.encoder_learning_rate is None else recipe.encoder_learning_rate
     head = "the adapter and the head" if recipe.add_adapter else "the head"
@@ -118,7 +133,14 @@ def _describe_stages(recipe: Recipe, stages: Stages, steps: int) -> list[str]:
             continue
         trained = stages.layers - stages.frozen_at(first_step)
         layers = f"the top {trained} layers" if stages.frozen_layers else f"all {trained} layers"
-        work = f"fine-tune {layers} at {encoder_rate:g}" if trained else f"train {head} at {rate:g}"
+        method = f", with LoRA of rank {recipe.lora_rank}," if recipe.lora_rank else ""
+        if has_decoder:
+            encoder = f" and {layers} of the encoder" if trained else ""
+            work = f"fine-tune the decoder{encoder}{method} at {rate:g}"
+        else:
+            work = (
+                f"fine-tune {layers}{method} at {encoder_rate:g}" if trained else f"train {head} at {rate:g}"
+            )
         source = ", on cached layers" if stages.cached_at(first_step) else ""
         described.append(f"{count:,} steps {work}{source}")
     return described
@@ -140,7 +162,6 @@ def plan_run(recipe: Recipe, world_size: int) -> Plan:
     require_world_size(world_size)
     machine = Machine.guess(use_cpu=bool(recipe.training_arguments.get("use_cpu")), world_size=world_size)
     recipe = defaults.with_task_defaults(corpus_loader.pin(recipe, corpus_loader.find_commits(recipe)))
-    train, evaluation = load_data(recipe)
     if recipe.batch_seconds == "auto":
         logger.info("Only train can find batch_seconds; this plan assumes %g", assumed_batch_seconds(recipe))
     follows_table = recipe.task_keys.follows_table
@@ -149,13 +170,19 @@ def plan_run(recipe: Recipe, world_size: int) -> Plan:
         model = assume_model(recipe)
         recipe = defaults.with_model_defaults(recipe, model, machine)
     count_frames = frame_counter(recipe, model)
-    train, _ = select_trainable(train, recipe, count_frames)
+    window = assume_window(model)
+    train, evaluation = load_data(recipe)
+    train, _ = select_trainable(train, recipe, count_frames, window)
     size = RunSize(
-        model=model, machine=machine, train=train, evaluation=evaluation, count_frames=count_frames
+        model=model,
+        machine=machine,
+        train=train,
+        evaluation=evaluation,
+        count_frames=count_frames,
+        window=window,
     )
     if follows_table:
         recipe = size.with_defaults(recipe)
-    examples = join_clips(train, recipe, count_frames)
-    schedule = make_schedule(recipe, examples, world_size, assumed_batch_seconds(recipe))
+    examples, schedule = size.plan(recipe)
     method = size.describe(recipe, schedule.steps) if follows_table else None
     return summarize(schedule, examples, world_size, recipe, method)

@@ -100,7 +100,7 @@ def _of_recipe(file: Path, model: PathLike | None, keys: Mapping[str, Any]) -> E
         raise InputError(f"{file}: has no output_dir, and lies beside no model; give --model")
     rules = None
     if "normalization" not in recipe.task_keys.without_effect:
-        rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
+        rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe)).for_scoring
     return EvaluationSettings(
         data=recipe, model=os.fspath(model), rules=rules, where=recipe.where if "where" in keys else None
     )

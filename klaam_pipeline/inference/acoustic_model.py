@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from klaam_pipeline.audio import Samples
 from klaam_pipeline.inference.alphabet import Alphabet, Emissions, Frames
 from klaam_pipeline.scoring.protocols import ScoringRules
-from klaam_pipeline.text.normalization import TextEdits
 
 Item = TypeVar("Item")
 
@@ -33,8 +32,7 @@ class AcousticModel:
     @property
     def rules(self) -> ScoringRules:
         """The text normalisation that the model was trained with."""
-        edits = TextEdits.of(self.recorded.get("chars_to_ignore"), self.recorded.get("replacements"))
-        return ScoringRules(None, self.recorded.get("normalization", "default"), edits)
+        return ScoringRules.recorded_in(self.recorded)
 
     @property
     def longest_clip_seconds(self) -> float | None:

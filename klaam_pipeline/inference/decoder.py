@@ -49,7 +49,7 @@ class Decoder:
             raise InputError(f"{next(iter(overrides))} is given, but no language model; give one with lm")
 
         self.model = load_acoustic_model(model, options)
-        self.rules = self.model.rules
+        self.rules = self.model.rules.for_scoring
         self.window_seconds = choose_window_seconds(self.model, options.window_seconds)
         self.tuned: TunedWeights | None = None
         self._beam_search: BeamSearch | None = None

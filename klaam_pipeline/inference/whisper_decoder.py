@@ -60,8 +60,6 @@ class _Progress:
 class WhisperDecoder:
     """Whisper, with the methods of `Decoder` that need no CTC."""
 
-    rules = ScoringRules()
-
     def __init__(self, name: str, options: DecodingOptions) -> None:
         for option in _CTC_OPTIONS:
             if getattr(options, option) not in (None, False):
@@ -69,6 +67,7 @@ class WhisperDecoder:
         from klaam_pipeline.inference.whisper import WhisperModel  # it imports torch
 
         self.model = WhisperModel(name, options)
+        self.rules = ScoringRules.recorded_in(self.model.recorded).for_scoring
         longest = self.model.window_samples / SAMPLE_RATE
         fitting = longest * self.model.share_for_text  # or else fast speech would lose its last words
         self.window_seconds = fitting if options.window_seconds is None else options.window_seconds
@@ -123,6 +122,11 @@ class WhisperDecoder:
                 for window in _cut_where_quiet([stretch.cut(start, end)], first_sample, self._window_samples):
                     moved = [Run("", run.start - start, run.end - start) for run in runs]
                     yield replace(window, runs=moved) if len(runs) > 1 else window
+
+
+def cut_into_windows(clip: Samples, window_samples: int) -> list[Samples]:
+    """Return the windows in which Whisper hears a clip. Digital silence has none."""
+    return [window.samples for window in _cut_where_quiet([clip], 0, window_samples)]
 
 
 def _counted(blocks: Iterable[Samples], progress: _Progress) -> Iterator[Samples]:

@@ -105,6 +105,7 @@ def _logits(
     adapter_only: bool = False,
     adapter_mask_prob: float = 0.0,
     float32: bool = False,
+    head: HeadFunction | None = None,
 ) -> Tensor:
     """Return the logits of the model's head.
 
@@ -116,6 +117,7 @@ def _logits(
         adapter_only: Run what is below the adapter as for the layer cache: with no gradient or dropout.
         adapter_mask_prob: The share of channels that is hidden from the adapter.
         float32: Use true float32, although accelerate has wrapped this function in autocast.
+        head: Used in place of the model's own, as for a decoder with this batch's tokens.
     """
     parts = parts_of(model)
     # FSDP's mixed precision converts the weights themselves.
@@ -134,7 +136,7 @@ def _logits(
         is_waveform = features.ndim == 2
         if is_waveform:
             lengths = convolved_frames(lengths, parts.config.conv_kernel, parts.config.conv_stride).tolist()
-        return model.forward_head(model, encoded, lengths)
+        return (head or model.forward_head)(model, encoded, lengths)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ _WHISPER_FRAMES_PER_SECOND = 50
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderParts:
-    """The modules of a CTC model or a classifier, in the order in which they run."""
+    """The modules of a model's encoder, and its head, in the order in which they run."""
 
     family: "Family"
     base: PreTrainedModel  # the whole encoder
@@ -107,6 +107,18 @@ class Family:
             head=model.classifier if hasattr(model, "classifier") else model.lm_head,
         )
 
+    def has_decoder(self, model: PreTrainedModel) -> bool:
+        return False
+
+    def transformer_layers(self, model: PreTrainedModel) -> list[nn.Module]:
+        """Return the layers of the encoder, and of any decoder."""
+        decoder_layers = model.get_decoder().layers if self.has_decoder(model) else []
+        return [*self.parts(model).layers, *decoder_layers]
+
+    def takes_lora(self, name: str) -> bool:
+        """Tell whether LoRA works on the linear module with this name in a layer."""
+        return True
+
     def encoder_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
         return config
 
@@ -161,6 +173,9 @@ class Family:
 
 
 class _WavLM(Family):
+    def takes_lora(self, name: str) -> bool:
+        return not name.startswith("attention.")  # it reads their weights, and never calls them
+
     def layer_arguments(self, parts: EncoderParts, hidden: Tensor, valid: Tensor) -> dict[str, Tensor | None]:
         # All layers share the position bias of the lowest.
         bias = parts.layers[0].attention.compute_bias(hidden.shape[1], hidden.shape[1])  # type: ignore[union-attr, operator]
@@ -263,7 +278,7 @@ class _OmniASR(Family):
 
 
 class _Whisper(Family):
-    """Whisper's encoder. It takes no padding mask, since every clip fills its window."""
+    """Whisper, whole or as a classifier. It takes no padding mask, since every clip fills its window."""
 
     description = "a Whisper model"
     has_ctc = False
@@ -274,7 +289,7 @@ class _Whisper(Family):
     extractor_class = "WhisperFeatureExtractor"
 
     def parts(self, model: PreTrainedModel) -> EncoderParts:
-        encoder = model.encoder
+        encoder = model.base_model.encoder
         return EncoderParts(
             family=self,
             base=encoder,
@@ -284,8 +299,11 @@ class _Whisper(Family):
             before_layers=[encoder.embed_positions],
             layers=encoder.layers,
             after_layers=[encoder.layer_norm],
-            head=model.classifier,
+            head=model.proj_out if self.has_decoder(model) else model.classifier,
         )
+
+    def has_decoder(self, model: PreTrainedModel) -> bool:
+        return hasattr(model, "proj_out")
 
     def configure(self, encoder: PreTrainedConfig, overrides: dict[str, Any]) -> None:
         overrides = {"layerdrop": encoder.encoder_layerdrop} | overrides

@@ -60,6 +60,11 @@ class Featurizer:
         frames = int(self.count_encoder_frames(width)) if is_waveform else width
         return features.new_zeros((clips, frames), dtype=torch.bool)
 
+    def count_padded_samples(self, samples: NDArray[np.int64]) -> int:
+        """Return the samples of a batch of clips of these lengths, with its padding."""
+        width = self.extractor.n_samples if self.has_fixed_window else samples.max(initial=0)
+        return int(width) * len(samples)
+
     def count_encoder_frames(self, samples: ArrayLike) -> NDArray[np.int64]:
         """Return the number of frames in the encoder's layers, for each number of samples."""
         if self.has_fixed_window:

@@ -13,6 +13,7 @@ from klaam_pipeline.frames import wav2vec2_frames
 from klaam_pipeline.modeling import mms_adapters, pretrained
 from klaam_pipeline.modeling.families import family_of, parts_of
 from klaam_pipeline.modeling.features import count_adapter_frames, masks_time
+from klaam_pipeline.modeling.lora import add_lora
 from klaam_pipeline.modeling.mms_adapters import has_adapters, is_per_language
 
 _ADAPTER_SIZES = ("output_hidden_size", "num_adapter_layers", "adapter_kernel_size", "adapter_stride")
@@ -102,7 +103,7 @@ def initialize_missing_weights(model: PreTrainedModel, missing: set[str], settin
     )
     if required:
         raise InputError(
-            f"{name}: lacks {len(required)} of the encoder's weights, such as {required[0]}; "
+            f"{name}: lacks {len(required)} of its pretrained weights, such as {required[0]}; "
             "download it again"
         )
     if settings.adapter_attn_dim and not any(".adapter_layer" in key for key, _ in model.named_modules()):
@@ -114,14 +115,14 @@ def initialize_missing_weights(model: PreTrainedModel, missing: set[str], settin
 
 
 def freeze(model: PreTrainedModel, settings: ModelSettings) -> None:
-    """Freeze the feature encoder, the lowest layers or all but the MMS adapters, as the recipe asks."""
+    """Freeze the feature encoder, the lowest layers, or all but the MMS adapters or LoRA, as asked."""
     parts = parts_of(model)
     name = settings.model_name_or_path
     if settings.freeze_layers > len(parts.layers):
         raise InputError(f"{name}: has {len(parts.layers)} layers; set freeze_layers to that or fewer")
     if settings.adapters_only and not has_adapters(model.config):
         raise InputError(f"{name}: has no adapters; add them with adapter_attn_dim, or drop adapters_only")
-    adapters_only = has_adapters(model.config) and settings.adapters_only is not False
+    adapters_only = has_adapters(model.config) and settings.trains_only_adapters
 
     if settings.freeze_layers:
         for module in [*parts.below_layers(), *parts.layers[: settings.freeze_layers]]:
@@ -135,3 +136,5 @@ def freeze(model: PreTrainedModel, settings: ModelSettings) -> None:
             parameter.requires_grad = False
         if adapters_only and not is_per_language(key):
             parameter.requires_grad = False
+    if settings.lora_rank:
+        add_lora(model, settings)

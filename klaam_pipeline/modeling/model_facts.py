@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 
-from klaam_pipeline.config.defaults import KNOWN_MODELS, Head, ModelFacts
+from klaam_pipeline.audio import SAMPLE_RATE
+from klaam_pipeline.config.defaults import KNOWN_MODELS, WHISPER_SECONDS, Head, ModelFacts
 from klaam_pipeline.config.model_settings import ModelSettings
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.frames import Counts, convolved_frames, w2v_bert_frames, wav2vec2_frames
+from klaam_pipeline.frames import Counts, DecoderWindow, convolved_frames, w2v_bert_frames, wav2vec2_frames
 from klaam_pipeline.modeling.model_source import expand_home, explain_hub_error, has_any_file, require_model
 from klaam_pipeline.run_layout import MODEL_CONFIG_NAME
 from klaam_pipeline.text.buckwalter import has_arabic_letters, to_arabic
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 _VOCABULARY_NAME = "vocab.json"
 _BUCKWALTER_SIGNS = frozenset("$*<>}&")  # letters in Buckwalter, and punctuation elsewhere
 _MIN_BUCKWALTER_SIGNS = 5
+_BYTES_PER_TOKEN = 4  # Whisper's, in Arabic and in English
 
 
 def describe_model(name: str, script: str = "auto") -> ModelFacts:
@@ -34,6 +37,8 @@ def describe_model(name: str, script: str = "auto") -> ModelFacts:
         return KNOWN_MODELS[name]
     require_model(name)
     config = _read_json(name, MODEL_CONFIG_NAME)
+    if config.get("model_type") == "whisper":
+        return _describe_whisper(config)
     encoder = config.get("audio_config") or config  # omniASR's is nested
     has_mms_adapters = bool(config.get("adapter_attn_dim") and config.get("do_stable_layer_norm"))
     head: Head
@@ -56,6 +61,31 @@ def describe_model(name: str, script: str = "auto") -> ModelFacts:
     )
 
 
+def _describe_whisper(config: dict[str, Any]) -> ModelFacts:
+    return ModelFacts(
+        layers=config.get("encoder_layers", ModelFacts.layers),
+        width=config.get("d_model", ModelFacts.width),
+        decoder_layers=config.get("decoder_layers", ModelFacts.layers),
+        decoder_positions=config.get("max_target_positions", ModelFacts.decoder_positions),
+    )
+
+
+def assume_window(model: ModelFacts) -> DecoderWindow | None:
+    """Return Whisper's window for a plan, which estimates a text's tokens without the tokenizer."""
+    if not model.is_whisper:
+        return None
+    return DecoderWindow(
+        seconds=WHISPER_SECONDS,
+        samples=WHISPER_SECONDS * SAMPLE_RATE,
+        positions=model.decoder_positions,
+        count_tokens=_estimate_tokens,
+    )
+
+
+def _estimate_tokens(text: str) -> int:
+    return len(text.encode()) // _BYTES_PER_TOKEN + 1
+
+
 def assume_model(settings: ModelSettings) -> ModelFacts:
     """Return the facts of a recipe's model. A plan can be made without the model, as for XLS-R."""
     try:
@@ -67,6 +97,8 @@ def assume_model(settings: ModelSettings) -> ModelFacts:
 
 def frame_counter(settings: ModelSettings, model: ModelFacts) -> Callable[[Counts], Counts]:
     """Return what turns samples into frames for a model of the usual frame rate, without loading it."""
+    if model.is_whisper:
+        return lambda samples: np.full_like(samples, wav2vec2_frames(WHISPER_SECONDS * SAMPLE_RATE))
     if not model.is_w2v_bert:
         return wav2vec2_frames
     layers = (settings.num_adapter_layers or 1) if settings.add_adapter or model.has_adapter else 0

@@ -64,7 +64,7 @@ def zero_key_biases(model: nn.Module) -> None:
     than their differences.
     """
     for name, parameter in model.named_parameters():
-        if name.endswith(".attention.k_proj.bias"):
+        if name.endswith((".attention.k_proj.bias", ".attention.k_proj.base_layer.bias")):  # under LoRA
             parameter.zero_()
 
 

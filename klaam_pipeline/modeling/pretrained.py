@@ -30,6 +30,7 @@ from klaam_pipeline.storage.records import require_readable_version
 logger = logging.getLogger(__name__)
 
 MODEL_FORMAT_VERSION = 1  # of the settings under `klaam_pipeline` in a saved model's configuration
+LORA_BASE_KEY = "lora_base"  # among them, in a checkpoint whose LoRA is not merged
 _VOCABULARY_FILES = ("vocab.json", "tokenizer.json")
 _TOKENIZER_CONFIG_FILES = ("tokenizer_config.json",)
 _TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json")
@@ -43,8 +44,14 @@ def load_config(name: str) -> PreTrainedConfig:
         if not all(model_type in transformers.CONFIG_MAPPING for model_type in FAMILIES):
             _require_installed_family(name)
         config = transformers.AutoConfig.from_pretrained(expand_home(name), trust_remote_code=False)
-    version = getattr(config, "klaam_pipeline", {}).get("format_version", MODEL_FORMAT_VERSION)
+    recorded = getattr(config, "klaam_pipeline", {})
+    version = recorded.get("format_version", MODEL_FORMAT_VERSION)
     require_readable_version(f"{name}/{MODEL_CONFIG_NAME}", version, MODEL_FORMAT_VERSION)
+    if LORA_BASE_KEY in recorded:
+        raise InputError(
+            f"{name}: is a LoRA checkpoint, which holds only the trained weights; let its run finish, and "
+            "give the run's folder"
+        )
     config.vocab_size = getattr(config, "vocab_size", None) or 32  # a placeholder where there is no head
     vars(config).pop("gradient_checkpointing", None)  # old checkpoints have it, and it would slow training
     return config

@@ -220,7 +220,7 @@ class Schedule:
         shares: Each corpus's share of what `mix_by` counts, or None to pool them.
         fastest: For each clip, the highest speed at which it still has enough frames for CTC.
         labels: For a classifier, each clip's class. Every batch then mixes the corpora and the classes.
-        clip_counts: For each row, the clips that it is made of, where some are joined.
+        amounts: What each row counts toward its corpus's share, where rows are made of several clips.
         max_steps: The length of the run, in place of `epochs`.
     """
 
@@ -232,7 +232,7 @@ class Schedule:
         *,
         fastest: Lengths | None = None,
         labels: Labels | None = None,
-        clip_counts: Lengths | None = None,
+        amounts: Lengths | None = None,
         mix_by: str = "clips",
         epochs: float = 1.0,
         max_steps: int | None = None,
@@ -241,9 +241,7 @@ class Schedule:
         self.batching = batching
         self.mix_by = mix_by
         self.lengths = np.concatenate(corpora)
-        self._amounts = mixing.amounts_of(self.lengths, mix_by)
-        if clip_counts is not None and mix_by == "clips":
-            self._amounts = clip_counts
+        self._amounts = mixing.amounts_of(self.lengths, mix_by) if amounts is None else amounts
         corpus_numbers = np.arange(len(corpora), dtype=np.min_scalar_type(len(corpora)))
         self.corpus_of_row = np.repeat(corpus_numbers, [len(lengths) for lengths in corpora])
         self._max_speeds = np.broadcast_to(math.inf if fastest is None else fastest, self.lengths.shape)

@@ -2,8 +2,9 @@
 
 import re
 import string
-from dataclasses import dataclass, field
-from typing import get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
 
 from klaam_pipeline.config import options
 from klaam_pipeline.errors import InputError, require_choice
@@ -41,6 +42,17 @@ class ScoringRules:
     @classmethod
     def named(cls, name: str) -> "ScoringRules":
         return cls(protocol=name) if name in PROTOCOLS else cls(normalization=name)
+
+    @classmethod
+    def recorded_in(cls, recorded: Mapping[str, Any]) -> "ScoringRules":
+        """Return the rules of the text that a model was trained on, from what training stored with it."""
+        edits = TextEdits.of(recorded.get("chars_to_ignore"), recorded.get("replacements"))
+        return cls(None, recorded.get("normalization", "default"), edits)
+
+    @property
+    def for_scoring(self) -> "ScoringRules":
+        """The rules that score a model trained under these. Punctuation counts only if a user asks for it."""
+        return replace(self, normalization="spoken") if self.normalization == "written" else self
 
     @property
     def name(self) -> str:

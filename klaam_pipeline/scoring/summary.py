@@ -230,3 +230,18 @@ def _accuracy_table(grouping: str, groups: AnyMetrics) -> str:
     ]
     table = terminal.table([grouping, "clips", "accuracy", "95% interval"], rows)
     return table + (f"\nand {len(groups) - len(rows):,} more in the JSON" if len(groups) > len(rows) else "")
+
+
+def is_worse(run_results: Mapping[str, Any]) -> bool:
+    """Tell whether a run ended with a higher WER than its untouched model had."""
+    return "untouched_wer" in run_results and run_results["eval_wer"] > run_results["untouched_wer"]
+
+
+def describe_change(run_results: Mapping[str, Any]) -> str | None:
+    """Return what training did to the WER, if the untouched model was scored."""
+    if "untouched_wer" not in run_results:
+        return None
+    change = f"The WER on dev went from {run_results['untouched_wer']:.1%} to {run_results['eval_wer']:.1%}"
+    if is_worse(run_results):
+        return f"{change}, so this model is worse than the untouched one; lower learning_rate, or add speech"
+    return change

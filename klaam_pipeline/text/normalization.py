@@ -26,6 +26,11 @@ class Profile:
     keep_diacritics: bool = False
     fold_letters: bool = False  # merge the letters that writers interchange
     as_spoken: bool = False  # drop the marks of corpora, spell numbers out, and respell Uthmani words
+    as_written: bool = False  # as spoken, but with the digits, the punctuation and the case kept
+
+    @property
+    def drops_marks(self) -> bool:
+        return self.as_spoken or self.as_written
 
 
 # Models record a profile by name. New rules get a new name, and corrections.py lists each correction.
@@ -34,8 +39,10 @@ PROFILES = {
     "diacritized": Profile(keep_diacritics=True),
     "folded": Profile(fold_letters=True),
     "spoken": Profile(as_spoken=True),
+    "written": Profile(as_written=True),
 }
 
+PUNCTUATION = frozenset(".,،;؛:?؟!-'\"«»()/%+&=")  # what the written profile keeps
 DIACRITICS = frozenset(map(chr, [*range(0x064B, 0x0653), 0x0670]))
 _COMPOSING_MARKS = "\u0653\u0654\u0655"  # madda and hamzas, which make آ أ إ ؤ ئ
 _UNCOMPOSED_MARK = re.compile(f"[{_COMPOSING_MARKS}]")
@@ -46,6 +53,12 @@ _FOLDS_AND_DIACRITICS = _FOLDS | {ord(diacritic): None for diacritic in DIACRITI
 _SILENT = frozenset("ـ\u06e5\u06e6")  # tatweel, and the small waw and yeh of Qur'anic spelling
 # These three are part of the word in "don't" and "3.5", and punctuation elsewhere.
 _SIGN_AS_PUNCTUATION = re.compile(r"(?<![a-z])'|'(?![a-z])|(?<!\d)[.,]|[.,](?!\d)")
+_AROUND_PUNCTUATION = re.compile(f"([{re.escape(''.join(sorted(PUNCTUATION)))}]+)")
+_PLAIN_PUNCTUATION = str.maketrans("“”„‘’–—٪٫٬۔[]", '"""\'\'--%.,.()')
+# A dash outside a word marks a turn or a break, and brackets may be left empty. Nobody says either.
+_UNSAID_PUNCTUATION = re.compile(r"(?<!\w)-+(?!\d)|(?<=\w)-+(?!\w)|\(\W*\)|«\W*»|^[\s.,،;؛:?؟!]+(?!\d)")
+_SPACE_BEFORE_STOP = re.compile(r" (?=[.,،;؛:?؟!)»](?!\d))|(?<=[(«]) ")
+_STOP_WITHOUT_SPACE = re.compile(r"(?<=[.,،;؛:?؟!])(?=[\u0621-\u064a])(?<![\s(«][\u0621-\u064a]\.)")
 _ASCII_DIGIT = re.compile("[0-9]")
 _ARABIC_LETTER = re.compile("[\u0621-\u064a]")
 _OTHER_LETTER = re.compile(r"[^\W\d_\u0600-\u06ff]")
@@ -61,8 +74,9 @@ def normalize(text: str, profile: str = "default") -> str:
     Args:
         text: The transcript, in Arabic script. Convert Buckwalter with `to_arabic` first.
         profile: "default"; "diacritized", which keeps diacritics; "folded", which also turns أ إ آ into
-            ا, ة into ه and ى into ي; or "spoken", which also drops marks such as `[موسيقى]`, and spells
-            out the numbers of Arabic text.
+            ا, ة into ه and ى into ي; "spoken", which also drops marks such as `[موسيقى]`, and spells
+            out the numbers of Arabic text; or "written", which drops those marks too, and keeps
+            punctuation, digits and case.
 
     Returns:
         The words, joined by single spaces. Normalising them again changes nothing.
@@ -80,9 +94,10 @@ def normalize(text: str, profile: str = "default") -> str:
     rules = PROFILES[profile]
     if rules.as_spoken:
         return _normalize_as_spoken(text)
+    if rules.as_written:
+        return _normalize_as_written(text)
     text = seat_hamzas(unicodedata.normalize("NFKC", strip_tags(text))).lower()
-    text = text.translate(_replacements(rules.keep_diacritics))
-    text = _UNCOMPOSED_MARK.sub("", unicodedata.normalize("NFC", text))
+    text = _plain_characters(text, rules.keep_diacritics)
     if rules.fold_letters:
         text = text.translate(_FOLDS)
     text = _SIGN_AS_PUNCTUATION.sub(" ", text)
@@ -129,7 +144,7 @@ class TextEdits:
         if not self.ignored:
             return normalize(text, profile)
         deletions = dict.fromkeys(map(ord, "".join(self.ignored.split())))
-        without_marks = strip_marks(text) if PROFILES[profile].as_spoken else strip_tags(text)
+        without_marks = strip_marks(text) if PROFILES[profile].drops_marks else strip_tags(text)
         text = normalize(without_marks.translate(deletions), profile).translate(deletions)
         return " ".join(text.split())
 
@@ -140,8 +155,32 @@ class TextEdits:
         return re.compile("|".join(map(re.escape, longest_first))), new_by_old
 
 
+def _plain_characters(text: str, keep_diacritics: bool = False) -> str:
+    text = text.translate(_replacements(keep_diacritics))
+    return _UNCOMPOSED_MARK.sub("", unicodedata.normalize("NFC", text))
+
+
+def _said_text(text: str) -> str:
+    """Return a transcript without the marks that nobody says, and in standard spelling."""
+    return respell_uthmani(seat_hamzas(strip_marks(plain_letters(text))))
+
+
+def _normalize_as_written(text: str) -> str:
+    # Dropping a character can bring two others together, as in (مو_سيقى), so the rules run until they rest.
+    while (tidied := _tidy_written(text)) != text:
+        text = tidied
+    return text if any(map(str.isalnum, text)) else ""
+
+
+def _tidy_written(text: str) -> str:
+    parts = _AROUND_PUNCTUATION.split(strip_tags(_said_text(text)).translate(_PLAIN_PUNCTUATION))
+    parts[::2] = map(_plain_characters, parts[::2])  # the odd ones are punctuation
+    text = " ".join(_UNSAID_PUNCTUATION.sub(" ", "".join(parts)).split())
+    return _STOP_WITHOUT_SPACE.sub(" ", _SPACE_BEFORE_STOP.sub("", text))
+
+
 def _normalize_as_spoken(text: str) -> str:
-    text = respell_uthmani(seat_hamzas(strip_marks(plain_letters(text))))
+    text = _said_text(text)
     if NUMBER_OR_UNIT.search(text) and _has_arabic_numbers(text):
         text = spell_numbers(text)
     return normalize(text)

@@ -161,7 +161,7 @@ class TrainingMetrics(TrainerCallback):
                 {f"{key}/{name}": total for name, total in zip(self._corpus_names, totals, strict=True)}
             )
             self._add({key: sum(totals)})
-        self._add({"padded_seconds": float(contents.seconds.max(initial=0)) * len(contents.rows)})
+        self._add({"padded_seconds": contents.padded_seconds})
 
     def _add(self, amounts: dict[str, float]) -> None:
         self._rank_sums.update(amounts)

@@ -13,7 +13,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.errors import InputError, OutOfMemoryError
 from klaam_pipeline.modeling import fast_path
 from klaam_pipeline.modeling.devices import disable_cudnn_attention, is_out_of_memory, limit_mps_memory
-from klaam_pipeline.modeling.families import parts_of
+from klaam_pipeline.modeling.families import family_of, parts_of
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.precision import has_native_bfloat16
 from klaam_pipeline.training.runtime import distributed
@@ -32,6 +32,9 @@ def place_model(
     sharded = distributed.is_sharded(args)
     if recipe.cache_frozen_layers and sharded:
         raise InputError("cache_frozen_layers does not work under FSDP; launch with configs/multi_gpu.yaml")
+    if sharded and (recipe.lora_rank or family_of(model.config).has_decoder(model)):
+        subject = "lora_rank" if recipe.lora_rank else "Whisper's decoder"
+        raise InputError(f"{subject} does not work under FSDP; launch with configs/multi_gpu.yaml")
     disable_cudnn_attention()
     limit_mps_memory(args.device)
     if args.device.type != "cpu":

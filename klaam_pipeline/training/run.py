@@ -20,16 +20,19 @@ from klaam_pipeline.data.filters import select_trainable
 from klaam_pipeline.data.joining import join_clips
 from klaam_pipeline.data.load import load_data
 from klaam_pipeline.data.overlap import record_trained
+from klaam_pipeline.data.packing import in_padded_windows
 from klaam_pipeline.data.plan import longest_seconds, make_schedule, summarize
 from klaam_pipeline.data.run_size import RunSize
 from klaam_pipeline.data.streaming.windows import Screening, require_cache_space
 from klaam_pipeline.data.targets import warn_of_unread_targets
+from klaam_pipeline.data.window_layout import WindowLayout
 from klaam_pipeline.errors import DivergenceError, InputError
 from klaam_pipeline.hub.push import send
 from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.modeling.families import parts_of
-from klaam_pipeline.modeling.features import Featurizer
+from klaam_pipeline.modeling.lora import lora_base, merge_lora
 from klaam_pipeline.modeling.model_facts import describe_model
+from klaam_pipeline.scoring.summary import describe_change, is_worse
 from klaam_pipeline.storage.cache import cache_folder
 from klaam_pipeline.training import run_folder
 from klaam_pipeline.training.arguments import (
@@ -88,6 +91,8 @@ def run(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRu
             result = _run_until_stopped(trainer, folder)
     if result.finished and recipe.training_arguments["do_train"]:
         _require_transcripts(result, recipe)
+        if is_first_rank and (change := describe_change(result.metrics)):
+            logger.log(logging.WARNING if is_worse(result.metrics) else logging.INFO, "%s", change)
     if repository and result.finished:
         logger.info("%s", send(folder, repository))
     return result
@@ -110,16 +115,18 @@ def build_trainer(
     train, evaluation = load_data(recipe)
     _require_scorable(evaluation, recipe, args)
     augmentation = Augmentation.of(recipe)
-    train, left_out = select_trainable(train, recipe, featurizer.count_frames)
+    train, left_out = select_trainable(train, recipe, featurizer.count_frames, task.window)
+    evaluation = in_padded_windows(evaluation, task.window)
     earlier = earlier_settings(folder, recipe)
-    size = _measure_run(recipe, args, featurizer, train, evaluation)
+    size = _measure_run(recipe, args, task, train, evaluation)
     if size:
         recipe = with_remaining_defaults(recipe, size, earlier)
         update_arguments(args, recipe)
-    examples = join_clips(train, recipe, featurizer.count_frames)
+    examples = join_clips(train, recipe, featurizer.count_frames, task.window)
     stages = Stages.of(recipe, len(parts_of(model).layers))
     vocabulary = task.fit_head(train, evaluation, kept_vocabulary(earlier))
-    warn_of_unread_targets(train, recipe)
+    if vocabulary:
+        warn_of_unread_targets(train, recipe)
     prepare_model(model, args, recipe)
     model.config.klaam_pipeline["longest_clip_seconds"] = longest_seconds(examples, recipe)
 
@@ -135,6 +142,7 @@ def build_trainer(
         vocabulary=vocabulary,
         augmentation=augmentation,
         commits=commits,
+        lora_base=lora_base(model),
     )
     start = find_resume_point(folder, recipe, settings)
     if start.finished:
@@ -151,7 +159,9 @@ def build_trainer(
         record = RunRecord(settings=settings, batch_seconds=batch_seconds)
 
     require_cache_space(train, recipe)
-    screening = Screening(count_frames=featurizer.count_frames, outputs=vocabulary)
+    screening = Screening(
+        count_frames=featurizer.count_frames, outputs=vocabulary, decoder_window=task.window
+    )
     schedule = make_schedule(recipe, examples, args.world_size, batch_seconds, screening)
     apply_schedule(args, recipe, schedule, parts_of(model).config.layerdrop, start)
     if args.should_save:
@@ -171,6 +181,10 @@ def build_trainer(
         max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
         validator = Validator(evaluation, task, batch_seconds, max_clips, eval_cache)
     cached_layers = partial(stages.cached_in_batch, schedule.batching.step_batches)
+    layout = WindowLayout.of(recipe, task.window) if task.window and recipe.streams_any else None
+    batches = Batches(
+        examples, task.collate, augmentation, args.seed, train_cache, recipe, cached_layers, layout
+    )
     return SpeechTrainer(
         task=task,
         args=args,
@@ -179,7 +193,7 @@ def build_trainer(
         schedule=schedule,
         stages=stages,
         timing=size.timing(recipe) if size else None,
-        batches=Batches(examples, task.collate, augmentation, args.seed, train_cache, recipe, cached_layers),
+        batches=batches,
         validator=validator,
         record=record,
         rejected=RejectedClips.of(train, args, screening.left_out, is_resumed=bool(start.record)),
@@ -190,7 +204,7 @@ def build_trainer(
 def _measure_run(
     recipe: Recipe,
     args: TrainingArguments,
-    featurizer: Featurizer,
+    task: Task,
     train: Sequence[ClipSet],
     evaluation: Sequence[ClipSet],
 ) -> RunSize | None:
@@ -202,7 +216,8 @@ def _measure_run(
         machine=machine_of(args),
         train=train,
         evaluation=evaluation,
-        count_frames=featurizer.count_frames,
+        count_frames=task.featurizer.count_frames,
+        window=task.window,
     )
 
 
@@ -240,9 +255,13 @@ def _train_and_score(trainer: SpeechTrainer, folder: Path) -> None:
         if args.load_best_model_at_end and trainer.state.best_global_step:
             results["best_step"] = trainer.state.best_global_step
         results |= trainer.apply_averaging()
+        if trainer.recipe.lora_rank:
+            merge_lora(trainer.task.model)
         run_folder.save_model(folder, trainer)
     if args.do_eval:
         results |= trainer.final_metrics()
+        if args.do_train:
+            results |= _untouched_scores(trainer.state.log_history)
     if args.should_save:
         if args.do_train:
             scored = trainer.latest_validation if args.do_eval else None
@@ -250,6 +269,12 @@ def _train_and_score(trainer: SpeechTrainer, folder: Path) -> None:
         run_folder.write_results(folder, trainer, results)
     outcome = "Finished" if trainer.validator else "Finished, unscored since there is no dev split"
     logger.info("%s; the model and its report.html are in %s", outcome, folder)
+
+
+def _untouched_scores(history: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """Return the error rates of the evaluation before the first step, if there was one."""
+    first = next((entry for entry in history if entry["step"] == 0 and "eval_wer" in entry), None)
+    return {f"untouched_{rate}": first[f"eval_{rate}"] for rate in ("wer", "cer")} if first else {}
 
 
 def _require_transcripts(result: TrainingRun, recipe: Recipe) -> None:

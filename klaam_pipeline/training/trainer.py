@@ -277,7 +277,7 @@ class SpeechTrainer(TrainerWithHooks):
     def final_metrics(self) -> dict[str, float]:
         """Score the final model in float32, from audio, unless the last step's evaluation did just that."""
         latest = self.latest_validation
-        weights_changed = self.args.load_best_model_at_end or self._averager
+        weights_changed = self.args.load_best_model_at_end or self._averager or self.recipe.lora_rank
         was_exact = (
             self.args.device.type == "cpu"  # a GPU may use TF32
             and self.args.mixed_precision == "no"

@@ -45,7 +45,7 @@ class Validator:
 
         if not padding_is_neutral(task.model.config):
             max_clips = 1  # or a clip's result would depend on its batch
-        seconds = np.concatenate([corpus.seconds for corpus in windows])
+        seconds = np.concatenate([corpus.padded_seconds for corpus in windows])
         # A clip that is longer than batch_seconds makes a batch by itself.
         sampler = BucketBatchSampler(np.minimum(seconds, batch_seconds), batch_seconds, max_clips=max_clips)
         self._plan = [PlannedBatch.as_recorded(rows) for rows in sampler]

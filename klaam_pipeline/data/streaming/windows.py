@@ -17,7 +17,7 @@ from klaam_pipeline.data.left_out import Fault, LeftOut
 from klaam_pipeline.data.streaming.clips import StreamedClips
 from klaam_pipeline.data.targets import FrameCounter
 from klaam_pipeline.errors import InputError
-from klaam_pipeline.frames import wav2vec2_frames
+from klaam_pipeline.frames import DecoderWindow, wav2vec2_frames
 from klaam_pipeline.prepare.where import meets_all
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
 from klaam_pipeline.sampling.label_mixing import Labels
@@ -41,6 +41,7 @@ class Screening:
 
     count_frames: FrameCounter = wav2vec2_frames
     outputs: Sequence[str] = ()  # the model's tokens or labels
+    decoder_window: DecoderWindow | None = None  # Whisper's, whose tokens spell any text
     left_out: list[LeftOut] = field(default_factory=list)
 
 
@@ -163,12 +164,13 @@ def _measure_window(
     kind = corpus.target_kind
     window = replace(window, targets=list(map(kind.convert, window.values(kind.column(corpus.entry)))))
 
-    faults = find_faults(window, settings, screening.count_frames)
+    faults = find_faults(window, settings, screening.count_frames, screening.decoder_window)
     outputs = {output: index for index, output in enumerate(screening.outputs)}
-    faults = [
-        fault or _lacking_output(kind.outputs_for(target), outputs)
-        for fault, target in zip(faults, window.targets, strict=True)
-    ]
+    if not screening.decoder_window:
+        faults = [
+            fault or _lacking_output(kind.outputs_for(target), outputs)
+            for fault, target in zip(faults, window.targets, strict=True)
+        ]
     screening.left_out.extend(LeftOut.of(corpus.name, rejection) for rejection in rejections)
     screening.left_out.extend(list_left_out(window, faults))
     window = window.select([row for row, fault in enumerate(faults) if not fault])

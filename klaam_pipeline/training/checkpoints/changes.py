@@ -63,6 +63,8 @@ def find_changes(record: RunRecord, current: RunSettings, recipe: Recipe) -> Cha
         "ranks x gradient_accumulation_steps", earlier.batches_per_step, current.batches_per_step
     )
     forbidden += _change("FSDP", earlier.sharded, current.sharded)
+    if not forbidden and earlier.lora_base != current.lora_base:
+        forbidden.append(f"LoRA was trained on other weights than {recipe.model_name_or_path} has now")
     forbidden += _corpus_changes("train", expected_train, current.train_corpora)
     forbidden += _corpus_changes("eval", expected_eval, current.eval_corpora)
     if recipe.batch_seconds != "auto":

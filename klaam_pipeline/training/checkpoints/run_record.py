@@ -75,6 +75,7 @@ class RunSettings:
     reverb_files: str | None
     model_location: str | None = None  # model_name_or_path, made absolute if it is a folder
     commits: dict[str, str] = field(default_factory=dict)  # of the Hub corpora, by id@revision
+    lora_base: str | None = None  # a hash of the frozen weights, which LoRA's checkpoints leave out
 
 
 def collect_settings(
@@ -86,6 +87,7 @@ def collect_settings(
     vocabulary: Sequence[str],
     augmentation: Augmentation,
     commits: dict[str, str],
+    lora_base: str | None,
 ) -> RunSettings:
     """Return the settings in effect. Call this before the schedule is applied to `args`."""
     return RunSettings(
@@ -101,6 +103,7 @@ def collect_settings(
         reverb_files=augmentation.rooms.fingerprint if augmentation.rooms else None,
         model_location=absolute_if_local(recipe.model_name_or_path),
         commits=commits,
+        lora_base=lora_base,
     )
 
 

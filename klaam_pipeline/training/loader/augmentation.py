@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import soxr
 import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
 from klaam_pipeline import audio
-from klaam_pipeline.audio import SAMPLE_RATE, Samples
+from klaam_pipeline.audio import SAMPLE_RATE, Samples, change_speed
 from klaam_pipeline.config.recipe import AugmentationSettings, Recipe
 from klaam_pipeline.errors import InputError
 from klaam_pipeline.modeling.features import Featurizer
@@ -137,16 +136,6 @@ def check_gain(recipe: Recipe, featurizer: Featurizer) -> None:
         logger.warning(
             "%s: the norm after its first convolution undoes any gain, so gain_db has no effect", name
         )
-
-
-def change_speed(clip: Samples, speed: float) -> Samples:
-    """Change tempo and pitch together, as Kaldi does. The new length is the one that the schedule assumes.
-
-    torchaudio's is as fast for 0.9 and 1.1, but 13 times slower for a speed such as 0.937.
-    """
-    if speed == 1:
-        return clip
-    return soxr.resample(clip, SAMPLE_RATE * speed, SAMPLE_RATE)[: int(len(clip) / speed)]
 
 
 def reverberate(clip: Samples, response: Samples) -> Samples:

@@ -17,6 +17,7 @@ from klaam_pipeline.data.joining import joins_clips, max_joined_seconds
 from klaam_pipeline.data.left_out import LeftOut
 from klaam_pipeline.data.plan import AnySchedule
 from klaam_pipeline.data.readers import ClipReader, Example
+from klaam_pipeline.data.window_layout import WindowLayout
 from klaam_pipeline.frames import count_windows
 from klaam_pipeline.modeling.features import masks_time
 from klaam_pipeline.sampling.bucketing import Lengths, Rows
@@ -40,7 +41,8 @@ class Contents:
     ids: list[str]  # of joined clips, the first one's
     clips: NDArray[np.int64]  # how many each row has, which is more than one where they are joined
     corpora: Rows  # the number of each clip's corpus
-    seconds: Lengths  # after speed perturbation
+    seconds: Lengths  # of speech, after speed perturbation
+    padded_seconds: float  # of all the rows
     tokens: NDArray[np.int64]  # how many terms each clip's loss has
     unalignable: NDArray[np.bool_]  # whether a clip has too few frames for its tokens
     rejected: Sequence[LeftOut] = ()  # streamed clips that were planned, and are not among `rows`
@@ -56,6 +58,7 @@ class Batches(Dataset[Batch]):
     Args:
         cached_layers: For a batch's number, the layers whose output it reads from `cache`. With 0 it reads
             audio.
+        layout: Whisper's, if the clips of each batch have yet to be packed into windows.
     """
 
     def __init__(
@@ -67,6 +70,7 @@ class Batches(Dataset[Batch]):
         cache: CachedFrames | None = None,
         settings: BatchSettings | None = None,
         cached_layers: Callable[[int], int] | None = None,
+        layout: WindowLayout | None = None,
     ) -> None:
         self.names = [corpus.name for corpus in corpora]
         self.collate = collate
@@ -88,6 +92,7 @@ class Batches(Dataset[Batch]):
         self._cached_layers = cached_layers
         # Where a run streams, its corpora's clips have not been joined already.
         self._join_settings = settings if settings and joins_clips(settings) and any(self.stores) else None
+        self._layout = layout
         self._masks_time = masks_time(collate.featurizer.config)
 
     def __len__(self) -> int:
@@ -113,9 +118,16 @@ class Batches(Dataset[Batch]):
             batch, samples = self._from_cache(planned, rngs, self._cache, layers)
             clips = self._clip_counts[planned.rows]
             ids = self.ids(planned)
+            pauses = np.zeros_like(samples)
         else:
             with _one_thread():
                 examples, rejected = self._read(planned, rngs)
+                if self._layout:
+                    examples = _pack_into_windows(examples, corpora, self._layout, rngs)
+                if self._augmentation:
+                    for place, example in examples.items():
+                        augmented = self._augmentation(example.samples, planned.speeds[place], rngs[place])
+                        examples[place] = example._replace(samples=augmented)
                 if self._join_settings:
                     examples = _join_in_pairs(examples, corpora, self._join_settings, rngs)
                 kept = sorted(examples)
@@ -123,6 +135,7 @@ class Batches(Dataset[Batch]):
                 rngs = [rngs[place] for place in kept]
                 batch, samples = self._from_audio([examples[place] for place in kept])
                 clips = np.array([examples[place].clips for place in kept], np.int64)
+                pauses = np.array([examples[place].pause_samples for place in kept], np.int64)
         if self._augmentation:
             self._augment_features(batch, samples, rngs, self._augmentation)
         batch["contents"] = Contents(
@@ -131,7 +144,8 @@ class Batches(Dataset[Batch]):
             ids=ids,
             clips=clips,
             corpora=corpora[kept],
-            seconds=samples / audio.SAMPLE_RATE,
+            seconds=(samples - pauses) / audio.SAMPLE_RATE,
+            padded_seconds=self.collate.featurizer.count_padded_samples(samples) / audio.SAMPLE_RATE,
             tokens=np.array(batch["token_counts"][: len(rngs)], np.int64),
             unalignable=np.array(batch["unalignable"][: len(rngs)], bool),
             rejected=rejected,
@@ -156,7 +170,7 @@ class Batches(Dataset[Batch]):
     def _read(
         self, planned: PlannedBatch, rngs: list[np.random.Generator]
     ) -> tuple[dict[int, Example], list[LeftOut]]:
-        """Return the clips that can be read, augmented and by their place in the batch, and the others."""
+        """Return the clips that can be read, by their place in the batch, and the others."""
         examples = {}
         rejected = []
         for reader, places, rows, blocks in self._by_corpus(planned):
@@ -164,9 +178,6 @@ class Batches(Dataset[Batch]):
             for place, result in zip(places, results, strict=True):
                 if isinstance(result, LeftOut):
                     rejected.append(result)
-                elif self._augmentation:
-                    samples = self._augmentation(result.samples, planned.speeds[place], rngs[place])
-                    examples[place] = result._replace(samples=samples)
                 else:
                     examples[place] = result
         return examples, rejected
@@ -216,6 +227,18 @@ class Batches(Dataset[Batch]):
                 drawn = draw_time_mask(frames, config.mask_time_prob, config.mask_time_length, rngs[index])
                 time_mask[index, :frames] = torch.from_numpy(drawn)
             batch["time_mask"] = time_mask
+
+
+def _pack_into_windows(
+    examples: dict[int, Example], corpora: Rows, layout: WindowLayout, rngs: list[np.random.Generator]
+) -> dict[int, Example]:
+    """Pack each corpus's clips of a batch. The windows take the first of its clips' places."""
+    windows: dict[int, Example] = {}
+    for corpus in np.unique(corpora):
+        if places := sorted(place for place in examples if corpora[place] == corpus):
+            packed = layout.pack_batch([examples[place] for place in places], rngs[places[0]])
+            windows |= zip(places, packed, strict=False)
+    return windows
 
 
 def _join_in_pairs(

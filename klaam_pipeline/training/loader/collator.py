@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from klaam_pipeline.audio import Samples
+from klaam_pipeline.data.readers import Target
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.training.loader.layer_cache import STORED_DTYPE
 
@@ -23,7 +24,7 @@ class Collator(ABC):
     def __init__(self, featurizer: Featurizer) -> None:
         self.featurizer = featurizer
 
-    def __call__(self, examples: Sequence[tuple[Samples, str]]) -> Batch:
+    def __call__(self, examples: Sequence[tuple[Samples, Target]]) -> Batch:
         """Collate pairs of a clip and its target."""
         clips, targets = zip(*examples, strict=True)
         features, lengths = self.featurizer(clips)
@@ -31,7 +32,7 @@ class Collator(ABC):
         return {"features": features, "lengths": lengths, "first_layer": 0, **encoded}
 
     def of_cached(
-        self, cached: list[Tensor], samples: Sequence[int], targets: Sequence[str], layers: int
+        self, cached: list[Tensor], samples: Sequence[int], targets: Sequence[Target], layers: int
     ) -> Batch:
         """Collate the cached output of the lowest `layers`. `samples` holds the length of each clip."""
         features = pad_sequence(cached, batch_first=True)
@@ -48,6 +49,10 @@ class Collator(ABC):
         frames = self.featurizer.count_encoder_frames(max(samples, self.featurizer.min_samples))
         return torch.zeros(int(frames), self.featurizer.config.hidden_size, dtype=STORED_DTYPE)
 
+    def costliest_target(self, characters: int, frames: int) -> Target:
+        """Return a target that needs as much memory as any of so many characters, for so many frames."""
+        return "a" * min(characters, frames)
+
     @abstractmethod
-    def encode(self, samples: Sequence[int], targets: Sequence[str]) -> Batch:
+    def encode(self, samples: Sequence[int], targets: Sequence[Any]) -> Batch:
         """Return what the loss needs besides the logits. A stand-in clip may have any target."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
 from accelerate.utils import gather_object
 from transformers import TrainingArguments
 
@@ -48,10 +49,13 @@ def fit_to_memory(
         train,
         max_clips=recipe.training_arguments.get("per_device_train_batch_size"),
         is_training=True,
-        slowest_speed=min(recipe.speed_perturbation or [1.0]),
+        slowest_speed=1.0 if task.window else min(recipe.speed_perturbation or [1.0]),
         cached_layers=stages.cached_at(stages.adapter_steps),  # the second stage needs the most
         longest=longest,
     )
+    longest_played = float(training.lengths[-1])
+    if task.window and recipe.streams_any:  # clips of over half a window have one each
+        training = replace(training, lengths=np.full_like(training.lengths, task.window.seconds / 2))
     workloads = []
     if args.do_train or not evaluation:
         workloads.append(training)
@@ -59,12 +63,14 @@ def fit_to_memory(
         max_clips = recipe.training_arguments.get("per_device_eval_batch_size")
         workloads.append(Workload.of(evaluation, max_clips=max_clips, is_training=False))
     probe = MemoryProbe(task, workloads, args)
-    longest_played = float(training.lengths[-1])
     if can_change and recipe.batch_seconds != "auto":
         can_accumulate = "gradient_accumulation_steps" not in recipe.given
         seconds, parts = divide_batch(
             recipe.batch_seconds, probe, longest_clip=longest_played, can_accumulate=can_accumulate
         )
+        if task.window and seconds < recipe.batch_seconds:  # a part of a window is of no use
+            seconds = max(seconds // task.window.seconds, 1) * task.window.seconds
+            parts = round(recipe.batch_seconds / seconds) if can_accumulate else 1
         return recipe.with_defaults({"batch_seconds": seconds, "gradient_accumulation_steps": parts})
     # More than an epoch in one step would only repeat clips.
     max_useful = float(training.lengths.sum() / (args.world_size * args.gradient_accumulation_steps))

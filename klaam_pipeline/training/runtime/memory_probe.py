@@ -59,7 +59,7 @@ class Workload:
         longest: float = 0.0,
     ) -> "Workload":
         """Describe `corpora`, with each clip as long as speed perturbation can make it."""
-        seconds = np.concatenate([corpus.played_seconds for corpus in corpora])
+        seconds = np.concatenate([corpus.padded_seconds for corpus in corpora])
         if any(corpus.scale > 1 for corpus in corpora):  # clips up to `longest` may have yet to be measured
             seconds = np.concatenate([seconds, np.linspace(seconds.min(), longest, _UNMEASURED_CLIPS)])
         seconds.sort()
@@ -172,10 +172,13 @@ class MemoryProbe:
 
     def _make_batch(self, workload: Workload, clips: int, seconds: float) -> Batch:
         """Return a batch of noise with the longest targets that its frames can hold."""
+        if window := self._task.window:  # a long dev clip makes several
+            clips *= math.ceil(seconds / window.seconds)
+            seconds = window.seconds
         longest = round(seconds * SAMPLE_RATE)
         frames = int(self._collate.featurizer.count_frames(longest))
         sample_counts = [longest] * clips
-        texts = ["a" * min(workload.max_tokens, frames)] * clips
+        texts = [self._collate.costliest_target(workload.max_tokens, frames)] * clips
         if clips > 1:  # padding may call for a costlier attention kernel
             sample_counts[1] = longest * 9 // 10
             texts[1] = "a"

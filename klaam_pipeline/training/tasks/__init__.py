@@ -7,12 +7,14 @@ from klaam_pipeline.modeling.families import family_of
 from klaam_pipeline.training.tasks.classification import Classification
 from klaam_pipeline.training.tasks.recognition import Recognition
 from klaam_pipeline.training.tasks.task import Task
+from klaam_pipeline.training.tasks.whisper import WhisperRecognition
 
 TASKS: list[type[Task]] = [
     Recognition,
+    WhisperRecognition,
     Classification,
 ]
-_FAMILIES = "wav2vec2, XLS-R, MMS, HuBERT, WavLM, w2v-BERT or omniASR CTC"
+_FAMILIES = "wav2vec2, XLS-R, MMS, HuBERT, WavLM, w2v-BERT, omniASR CTC or Whisper"
 
 
 def load_task(recipe: Recipe) -> Task:
@@ -22,7 +24,4 @@ def load_task(recipe: Recipe) -> Task:
     for task in TASKS:
         if task.name == recipe.task and task.supports(family_of(config)):
             return task(recipe)
-    raise InputError(
-        f"{name}: is a {config.model_type} model; give {_FAMILIES}. Whisper trains only as a classifier, "
-        "since recognition needs CTC"
-    )
+    raise InputError(f"{name}: is a {config.model_type} model; give {_FAMILIES}")

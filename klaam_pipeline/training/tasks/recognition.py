@@ -1,7 +1,7 @@
 """Speech recognition with a CTC head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,9 @@ import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel, ProcessorMixin
 
-from klaam_pipeline.config.data_settings import TextSettings
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
-from klaam_pipeline.data.targets import read_vocabulary_file, text_edits
-from klaam_pipeline.errors import InputError
-from klaam_pipeline.evaluation.result_files import describe_unscored, utterances_of, write_evaluation
+from klaam_pipeline.data.targets import read_vocabulary_file
 from klaam_pipeline.frames import ctc_frames_needed
 from klaam_pipeline.inference.alphabet import Alphabet
 from klaam_pipeline.modeling import mms_adapters
@@ -26,11 +23,10 @@ from klaam_pipeline.modeling.devices import upload
 from klaam_pipeline.modeling.families import Family, blank_id
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.masking import valid_frames
-from klaam_pipeline.scoring.error_rates import Scores
-from klaam_pipeline.scoring.protocols import ScoringRules
 from klaam_pipeline.training.language_model import KeptEmissions, LanguageModelStage
 from klaam_pipeline.training.loader.collator import Batch, Collator
-from klaam_pipeline.training.tasks.task import Evaluation, Pass, Task
+from klaam_pipeline.training.tasks.task import Evaluation, Pass
+from klaam_pipeline.training.tasks.transcripts import TranscriptTask, require_words
 from klaam_pipeline.training.validation_results import ValidationResult
 
 
@@ -65,10 +61,9 @@ class _DecodedClip:
     emissions: KeptEmissions | None  # if the language model is to be judged on this clip
 
 
-class Recognition(Task):
+class Recognition(TranscriptTask):
     """The targets are characters, and evaluation decodes greedily."""
 
-    name = "recognition"
     failure_metric = "empty"
 
     @staticmethod
@@ -82,19 +77,13 @@ class Recognition(Task):
         self._checkpoint = load_checkpoint(recipe)
         self.model = self._checkpoint.model
         self.featurizer = Featurizer(self.model.config, self._checkpoint.feature_extractor)
-        self._rules = ScoringRules(recipe.protocol, recipe.normalization, text_edits(recipe))
-        self._group_by = recipe.group_by or []
         self._language = recipe.target_lang or mms_adapters.ARABIC
-        self.model.config.klaam_pipeline |= _text_settings(recipe)
+        super().__init__(recipe)
 
     def fit_head(
         self, train: Sequence[ClipSet], evaluation: Sequence[ClipSet], kept: list[str] | None = None
     ) -> list[str]:
-        for corpus in evaluation:
-            if not any(corpus.targets):
-                raise InputError(
-                    f"{corpus.name}: has no words to score once normalised; check its transcripts"
-                )
+        require_words(evaluation)
         texts = chain(self._listed_texts, *(corpus.known_targets for corpus in train))
         if kept:
             vocabulary = {token: token_id for token_id, token in enumerate(kept)}
@@ -141,11 +130,8 @@ class Recognition(Task):
         metrics = {
             "loss": sum(clip.loss for clip in predictions) / token_count,
             "zeroed_clips": sum(clip.is_unalignable for clip in predictions),
-            "samples": len(predictions),
         }
-        utterances = utterances_of(corpora, [clip.hypothesis for clip in predictions], self._group_by)
-        result = ValidationResult.score(step, utterances, self._rules, metrics, self._group_by)
-        return replace(result, notes=list(describe_unscored(corpora)))
+        return self._score_texts(step, corpora, [clip.hypothesis for clip in predictions], metrics)
 
     def complete_model(
         self, folder: Path, train: Sequence[ClipSet], evaluation: Evaluation | None
@@ -154,24 +140,9 @@ class Recognition(Task):
         assert evaluation is None or isinstance(evaluation, ValidationResult)
         return self._language_model.run(folder, train, evaluation, self._latest_emissions)
 
-    def write_evaluation(
-        self, folder: Path, evaluation: ValidationResult, corpora: Sequence[ClipSet]
-    ) -> None:
-        write_evaluation(folder, Scores(evaluation.utterances, evaluation.rules), corpora, {"lm": None})
-
     def save_preprocessor(self, folder: Path) -> None:
         save_processor(self.processor, folder)
 
     def save_final_files(self, folder: Path) -> None:
         if mms_adapters.has_adapters(self.model.config):
             mms_adapters.write_adapter(folder, self._language)
-
-
-def _text_settings(settings: TextSettings) -> dict[str, Any]:
-    """Return what a saved model records, so that it is scored on text as it was trained on."""
-    recorded: dict[str, Any] = {"normalization": settings.normalization}
-    if settings.chars_to_ignore:
-        recorded["chars_to_ignore"] = "".join(settings.chars_to_ignore)
-    if settings.replacements:
-        recorded["replacements"] = settings.replacements
-    return recorded

@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 from klaam_pipeline.config.options import TaskName
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet
+from klaam_pipeline.frames import DecoderWindow
+from klaam_pipeline.modeling.encoder import HeadFunction
 from klaam_pipeline.modeling.families import Family
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.training.loader.collator import Batch, Collator
@@ -50,6 +52,7 @@ class Task(ABC):
     model: PreTrainedModel
     featurizer: Featurizer
     collate: Collator  # once the head is fitted
+    window: DecoderWindow | None = None  # if the model trains on packed windows
 
     @staticmethod
     @abstractmethod
@@ -61,12 +64,17 @@ class Task(ABC):
         """Load the recipe's model."""
 
     def logits(self, model: nn.Module, batch: Batch, how: Pass) -> Tensor:
-        """Call the model, which may be wrapped by DDP. This is the call that `install_forward` takes."""
+        """Call the model, which may be wrapped by DDP."""
+        return self._call(model, batch, how)
+
+    def _call(self, model: nn.Module, batch: Batch, how: Pass, head: HeadFunction | None = None) -> Tensor:
+        """Make the call that `install_forward` takes."""
         return model(
             batch["features"],
             batch["lengths"],
             batch.get("time_mask"),
             first_layer=batch["first_layer"],
+            head=head,
             **asdict(how),
         )
 
