@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 TIME_LIMIT_SECONDS = 525
 _REHEARSAL_LIMIT_SECONDS = 1800  # a busy CPU is no fault, so this only ends a hang
 _KEPT_CHARACTERS = 12_000  # of a step's output, from its end
+_OTHER_RUNS = "not two_ranks and not losses and not whisper"
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -29,7 +30,7 @@ _ENVIRONMENT = {
 _DESCRIBE_MACHINE = """
 import importlib.metadata, os, platform, shutil, subprocess
 print(platform.platform(), "with", os.cpu_count(), "cores; Python", platform.python_version())
-for name in ("torch", "torchaudio", "transformers", "accelerate", "datasets"):
+for name in ("torch", "torchaudio", "transformers", "accelerate", "datasets", "peft"):
     print(name, importlib.metadata.version(name))
 if shutil.which("nvidia-smi"):
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version,memory.total,memory.used", "--format=csv"])
@@ -61,10 +62,13 @@ def plan(tiny: bool) -> list[list[Step]]:
     training += ["--clips=100", "--warm_steps=1", "--steps=2"] if tiny else ["--clips=2500", "--steps=30"]
     transcribing = ["-m", "benchmarks.transcribe", "tiny" if tiny else "xls-r", "--recordings=1"]
     transcribing.append("--minutes=1" if tiny else "--minutes=60")
+    whisper = ["-m", "benchmarks.whisper_training", "--rounds=1"]
+    whisper += ["--model=tiny-whisper", "--steps=2"] if tiny else ["--model=whisper-small", "--steps=12"]
     pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
     tests = [
         Step("The fast path's tests", [*pytest, "tests/modeling/fast/test_fast.py", "-k", "cuda"], 0.22),
-        Step("Whole runs' tests", [*pytest, "tests/test_gpu.py", "-k", "not two_ranks and not losses"], 0.22),
+        Step("Whole runs' tests", [*pytest, "tests/test_gpu.py", "-k", _OTHER_RUNS], 0.22),
+        Step("Whisper's tests", [*pytest, "tests/test_gpu.py", "-k", "whisper"], 0.22),
         Step("Two ranks' tests", [*pytest, "tests/test_gpu.py", "-k", "two_ranks"], 0.22),
         Step("Compiled layers' tests", [*pytest, "tests/test_gpu.py", "-k", "losses"], 0.22),
     ]
@@ -81,8 +85,9 @@ def plan(tiny: bool) -> list[list[Step]]:
             Step("Train, kill, resume and transcribe", ["-m", "benchmarks.kill_and_resume", model], 0.22),
             Step("The default run", ["-m", "benchmarks.default_run", w2v_bert], 0.22),
         ],
-        [Step("Training speed, and a profile", [*training, model, "--profile"], 0.28)],
-        [Step("w2v-BERT's training speed", [*training, w2v_bert], 0.26)],
+        [Step("Training speed, and a profile", [*training, model, "--profile"], 0.24)],
+        [Step("w2v-BERT's training speed", [*training, w2v_bert], 0.22)],
+        [Step("Whisper's training speed", whisper, 0.08)],
         [Step("Decoding speed", transcribing, 0.09)],
         [Step("The fast path's parts", ["-m", "benchmarks.parts", model], 0.05)],
         [Step("Training speed with compiled layers", compiled, 0.1)],

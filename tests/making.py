@@ -178,8 +178,8 @@ def tiny_omniasr(folder, space="▁", letters=LETTERS):
     return folder
 
 
-def tiny_whisper(folder):
-    """A random Whisper with the real window of 30 s, whose tokens are bytes."""
+def tiny_whisper(folder, *, seconds=30, timestamps=False, **overrides):
+    """A random Whisper whose tokens are bytes. With `timestamps` it has all that `generate` needs."""
     import tokenizers
     import transformers
 
@@ -189,15 +189,32 @@ def tiny_whisper(folder):
         shape |= {f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     names = ["endoftext", "startoftranscript", "en", "ar", "transcribe", "notimestamps", "startofprev"]
+    if timestamps:
+        names = [*names[:4], "translate", "transcribe", "startofprev", "nospeech", "notimestamps"]
     special = [f"<|{name}|>" for name in names]
     vocabulary = {token: number for number, token in enumerate([*alphabet, *special])}
     tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[])
     tokenizer.add_tokens(special, special_tokens=True)
+    if timestamps:
+        tokenizer.add_tokens([f"<|{frame / 50:.2f}|>" for frame in range(50 * seconds + 1)])
     tokenizer.save_pretrained(folder)
     shape |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 256)
-    shape |= {"vocab_size": len(vocabulary), "decoder_start_token_id": 257, "begin_suppress_tokens": [256]}
-    transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**shape)).save_pretrained(folder)
-    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+    shape |= {"vocab_size": len(tokenizer), "decoder_start_token_id": 257, "begin_suppress_tokens": [256]}
+    shape |= {"max_source_positions": 50 * seconds, **overrides}
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**shape))
+    if timestamps:
+        model.generation_config = transformers.GenerationConfig(
+            **{key: value for key, value in shape.items() if key.endswith(("_token_id", "_tokens"))},
+            suppress_tokens=[vocabulary[":"], vocabulary["#"]],
+            max_length=model.config.max_target_positions,
+            is_multilingual=True,
+            lang_to_id={token: vocabulary[token] for token in ("<|en|>", "<|ar|>")},
+            task_to_id={task: vocabulary[f"<|{task}|>"] for task in ("transcribe", "translate")},
+            prev_sot_token_id=vocabulary["<|startofprev|>"],
+            no_timestamps_token_id=vocabulary["<|notimestamps|>"],
+        )
+    model.save_pretrained(folder)
+    transformers.WhisperFeatureExtractor(chunk_length=seconds).save_pretrained(folder)
     return folder
 
 

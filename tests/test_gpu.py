@@ -10,7 +10,7 @@ from klaam_pipeline.errors import OutOfMemoryError
 from klaam_pipeline.training.arguments import make_arguments
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
 from tests.inference.speech import programme, text_of
-from tests.making import tiny_model
+from tests.making import tiny_model, tiny_whisper
 from tests.training.running import LEARNING, Job, launcher, logged_losses, run_recipe, stored, train, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -62,6 +62,18 @@ def test_the_fast_path_has_the_losses_of_the_stock_one(tiny_recipe, tmp_path, fl
     fast = logged_losses(tmp_path / "fast_path")[-1]
     stock = logged_losses(tmp_path / "no_fast_path")[-1]
     assert fast == pytest.approx(stock, rel=0.03)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "flags", [["--lora_rank=0"], ["--lora_rank=8", "--fp16"], ["--gradient_checkpointing"]]
+)
+def test_whisper_learns_in_half_precision(tiny_recipe, tmp_path, flags):
+    model = tiny_whisper(tmp_path / "model", seconds=4, timestamps=True)
+    flags = [f"--model={model}", "--max_steps=40", "--learning_rate=3e-3", "--max_eval_samples=4", *flags]
+    run = run_recipe(tiny_recipe, tmp_path / "run", *flags)
+    assert run.metrics["eval_loss"] < run.first_validation.metrics["loss"] - 0.1
+    assert {tensor.dtype for tensor in weights(tmp_path / "run").values()} == {torch.float32}
 
 
 @needs_gpu

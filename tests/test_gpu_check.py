@@ -21,6 +21,7 @@ def test_the_gpu_check_rehearsed_at_a_tiny_size(tmp_path):
         "baseline:",
         "Profile of",
         "pipeline",
+        "seq2seq recipe",
     ):
         assert expected in report
 

@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import pre_tokenizers
 from transformers import (
     AutoModelForCTC,
     PreTrainedConfig,
@@ -15,6 +17,10 @@ from transformers import (
     Wav2Vec2BertConfig,
     Wav2Vec2Config,
     Wav2Vec2FeatureExtractor,
+    WhisperConfig,
+    WhisperFeatureExtractor,
+    WhisperForConditionalGeneration,
+    WhisperTokenizer,
 )
 
 from benchmarks.common.corpora import LETTERS
@@ -41,10 +47,15 @@ SHAPES: dict[str, Callable[..., PreTrainedConfig]] = {
     "w2v-bert": Wav2Vec2BertConfig,  # whose defaults are w2v-BERT 2.0's
     "tiny-w2v-bert": partial(Wav2Vec2BertConfig, **_TINY),
 }
+# Each has a width, attention heads, and layers in its encoder and in its decoder.
+WHISPER_SHAPES = {"whisper-small": (768, 12, 12), "tiny-whisper": (16, 1, 1)}
+_WHISPER_TEXT_TOKENS = 50_257
 
 
 def find_model(name: str, scratch: Path) -> str:
     """Return a checkpoint's name. One of SHAPES is first saved, with random weights."""
+    if name in WHISPER_SHAPES:
+        return _save_whisper(name, scratch / name)
     if name not in SHAPES:
         return name
     vocabulary = build_vocabulary(LETTERS)
@@ -58,6 +69,30 @@ def find_model(name: str, scratch: Path) -> str:
     )
     extractor(return_attention_mask=True).save_pretrained(scratch / name)
     return str(scratch / name)
+
+
+def _save_whisper(name: str, folder: Path) -> str:
+    """Save a Whisper whose tokens are as many as the real one's, and spell two letters each."""
+    width, heads, layers = WHISPER_SHAPES[name]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    letters = [as_bytes.pre_tokenize_str(letter)[0][0] for letter in LETTERS]
+    merges = [tuple(letter) for letter in letters] + list(product(["Ġ", *letters], letters))
+    tokens = [*sorted(as_bytes.alphabet()), *map("".join, merges)]
+    tokens += [f"unused{number}" for number in range(len(tokens), _WHISPER_TEXT_TOKENS)]
+    names = ["endoftext", "startoftranscript", "ar", "transcribe", "startofprev", "nospeech", "notimestamps"]
+    special = [f"<|{word}|>" for word in names]
+    vocabulary = {token: number for number, token in enumerate([*tokens, *special])}
+    tokenizer = WhisperTokenizer(vocab=vocabulary, merges=merges)
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    shape: dict[str, Any] = {"d_model": width, "vocab_size": len(vocabulary) + 1501}  # with the timestamps
+    for side in ("encoder", "decoder"):
+        shape |= {f"{side}_layers": layers, f"{side}_attention_heads": heads, f"{side}_ffn_dim": 4 * width}
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        WhisperForConditionalGeneration(WhisperConfig(**shape)).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    WhisperFeatureExtractor().save_pretrained(folder)
+    return str(folder)
 
 
 def training_flops(config: PreTrainedConfig, seconds: float) -> float:

@@ -11,8 +11,6 @@ from typing import Any, Literal
 
 from klaam_pipeline.config.data_settings import DEFAULT_BATCH_SECONDS
 from klaam_pipeline.config.recipe import Recipe
-from klaam_pipeline.config.tasks import CTC_KEYS, WINDOW_KEYS
-from klaam_pipeline.errors import InputError
 
 _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # on Linux, and under WSL
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -42,8 +40,8 @@ _INTERVAL_KEYS = frozenset({"eval_strategy", "eval_steps", "save_strategy", "sav
 # The keys for which --help can state no one default.
 VARYING_KEYS = frozenset({
     "adam_beta2", "adapter_mask_prob", "adapter_steps", "batch_seconds", "eval_strategy", "freeze_layers",
-    "gradient_accumulation_steps", "join_share", "learning_rate", "max_steps", "num_train_epochs",
-    "save_steps", "weight_by_speakers", "weight_decay",
+    "gradient_accumulation_steps", "join_share", "learning_rate", "lora_rank", "max_steps",
+    "num_train_epochs", "save_steps", "weight_by_speakers", "weight_decay",
 })  # fmt: skip
 
 Head = Literal["none", "other script", "arabic"]  # what a checkpoint's CTC head writes
@@ -185,7 +183,7 @@ def with_task_defaults(recipe: Recipe) -> Recipe:
 
 def with_model_defaults(recipe: Recipe, model: ModelFacts, machine: Machine) -> Recipe:
     """Return a recogniser's recipe with its shape, its trained layers, its optimiser and its mix."""
-    _require_keys_of_model(recipe, model)
+    recipe.require_keys_for(is_whisper=model.is_whisper)
     row = _row_for(recipe, model, machine)
     values = row.keys | _learning_rates(recipe, row)
     if model.is_whisper and not machine.has_gpu:
@@ -273,32 +271,12 @@ def count_layers(recipe: Recipe, model: ModelFacts) -> int:
     return recipe.num_hidden_layers or model.layers
 
 
-def _require_keys_of_model(recipe: Recipe, model: ModelFacts) -> None:
-    """Refuse the keys that only the other kind of recogniser has a use for."""
-    name = recipe.model_name_or_path
-    given = [key for key in (CTC_KEYS if model.is_whisper else WINDOW_KEYS) if key in recipe.given]
-    for key in given:
-        if model.is_whisper and getattr(recipe, key):
-            raise InputError(f"{name}: is a Whisper model, and {key} is for a CTC model; remove that key")
-        if not model.is_whisper and getattr(recipe, key) != getattr(Recipe, key):
-            raise InputError(
-                f"{name}: is no Whisper model, and {key} is for Whisper's windows; remove that key"
-            )
-    for key in ("prompt_share", "single_clip_share"):
-        if (
-            key in recipe.given
-            and recipe.streams_any
-            and getattr(recipe, key) not in (0, getattr(Recipe, key))
-        ):
-            raise InputError(f"{key} does not apply to streamed corpora, whose batches are packed; remove it")
-
-
 def _learning_rates(recipe: Recipe, row: _Row) -> dict[str, float]:
     """Return the peak rate, and that of the pretrained layers if it differs and the user gave no rate."""
     if recipe.lora_rank and row.lora_learning_rate:
         return {"learning_rate": row.lora_learning_rate}
     encoder_rate = row.encoder_learning_rate
-    if recipe.lora_rank and row is not _MMS:
+    if recipe.lora_rank:
         encoder_rate = _LORA_RATE_FACTOR * (encoder_rate or row.learning_rate)
     if encoder_rate and "learning_rate" not in recipe.given:
         return {"learning_rate": row.learning_rate, "encoder_learning_rate": encoder_rate}
@@ -312,7 +290,7 @@ def _row_for(recipe: Recipe, model: ModelFacts, machine: Machine) -> _Row:
     if model.is_w2v_bert:
         wants_adapter = head != "arabic" if recipe.add_adapter is None else recipe.add_adapter
         return _W2V_BERT_WITH_NEW_ADAPTER if wants_adapter and not model.has_adapter else _W2V_BERT
-    if (model.has_mms_adapters or recipe.adapter_attn_dim) and recipe.adapters_only is not False:
+    if (model.has_mms_adapters or recipe.adapter_attn_dim) and recipe.trains_only_adapters:
         return _MMS
     if head == "none":
         return _WAV2VEC2_WITHOUT_HEAD

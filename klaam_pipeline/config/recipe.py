@@ -32,7 +32,9 @@ from klaam_pipeline.config.settings import (
     setting,
     setting_fields,
 )
+from klaam_pipeline.config.tasks import CTC_KEYS, WINDOW_KEYS
 from klaam_pipeline.config.training_arguments import TRAINING_DEFAULTS, validate_training_arguments
+from klaam_pipeline.errors import InputError
 
 _Gain = Annotated[float, Field(ge=0, le=40)]
 _SignalToNoise = Annotated[float, Field(ge=-40, le=100)]
@@ -197,6 +199,21 @@ class Recipe(AugmentationSettings, WindowSettings, ModelSettings, BatchSettings)
             defaults=self.defaults | values,
             **own_keys,
         )
+
+    def require_keys_for(self, *, is_whisper: bool) -> None:
+        """Refuse the keys that the recipe's kind of recogniser has no use for."""
+        name = self.model_name_or_path
+        for key in CTC_KEYS:
+            if is_whisper and key in self.given and getattr(self, key):
+                raise InputError(f"{name}: is a Whisper model, and {key} is for a CTC model; remove that key")
+        for key in WINDOW_KEYS:
+            value = getattr(self, key)
+            if value == getattr(WindowSettings, key):
+                continue
+            if not is_whisper:
+                raise InputError(f"{name}: is no Whisper model, and {key} is for Whisper; remove that key")
+            if value and self.streams_any and key in ("prompt_share", "single_clip_share"):
+                raise InputError(f"{key} needs prepared corpora, and this run streams; remove that key")
 
     @property
     def run_folder(self) -> Path | None:

@@ -1,5 +1,6 @@
 """The characters of the training text that a user should look at before they enter the vocabulary."""
 
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from klaam_pipeline import terminal
-from klaam_pipeline.text.normalization import PROFILES
+from klaam_pipeline.text.normalization import PROFILES, PUNCTUATION
 
 _RARE_COUNT = 10  # a model cannot learn a character from fewer examples
 _MAX_SHOWN = 30
@@ -43,14 +44,15 @@ def is_latin(character: str) -> bool:
     return unicodedata.name(character, "").startswith("LATIN")
 
 
-def find_unusual(texts: Iterable[str]) -> list[UnusualCharacter]:
+def find_unusual(texts: Iterable[str], normalization: str = "default") -> list[UnusualCharacter]:
     """Return the unusual characters of normalised texts, the rarest first."""
     counts = count_characters(texts)
     # In a corpus of another language, only the rare ones are worth a look.
     is_arabic = 2 * sum(counts[letter] for letter in _ARABIC) > counts.total()
+    expected = _ARABIC.union(PUNCTUATION, string.digits) if PROFILES[normalization].as_written else _ARABIC
     unusual = []
     for character, count in sorted(counts.items(), key=lambda item: (item[1], item[0])):
-        if is_arabic and character not in _ARABIC:
+        if is_arabic and character not in expected:
             unusual.append(UnusualCharacter(character=character, count=count, kind=_kind_of(character)))
         elif count < _RARE_COUNT:
             unusual.append(UnusualCharacter(character=character, count=count, kind="rare"))

@@ -60,7 +60,7 @@ def pack_windows(corpus: ClipSet, number: int, recipe: Recipe, window: DecoderWi
 
 def in_padded_windows(corpora: Sequence[ClipSet], window: DecoderWindow | None) -> list[ClipSet]:
     """Return corpora that are scored clip by clip, so that each clip costs at least a window."""
-    return [replace(corpus, window_seconds=window and window.seconds) for corpus in corpora]
+    return [replace(corpus, window_seconds=window.seconds if window else None) for corpus in corpora]
 
 
 def _order_of_speech(corpus: ClipSet, rng: Generator) -> tuple[Rows, Mask]:

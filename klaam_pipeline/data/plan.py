@@ -51,6 +51,7 @@ class Method:
     """How a recogniser will be trained."""
 
     model: str
+    has_own_tokens: bool  # if so, the characters of the text add nothing to the model
     stages: list[str]
     step_seconds: float  # of padded audio, over all ranks
     dev: str
@@ -236,6 +237,7 @@ def summarize(
     amounts = amounts[clips.any(axis=1)]  # a very short run has empty quarters
     shares = schedule.shares or amounts.sum(axis=0) / amounts.sum()
     shares_by_quarter = amounts / amounts.sum(axis=1, keepdims=True)
+    has_vocabulary = not (method and method.has_own_tokens)
     corpora = [corpus.unjoined for corpus in corpora]
     return Plan(
         corpora=[
@@ -265,7 +267,7 @@ def summarize(
         padding=max(0.0, float(1 - seconds.sum() / padded_seconds)),
         share_drift=float(np.abs(shares_by_quarter - shares).max()),
         normalization=recipe.normalization,
-        unusual_characters=kind.unusual_characters(corpora),
+        unusual_characters=kind.unusual_characters(corpora) if has_vocabulary else [],
         single_label_share=single_label_batches / batches,
         is_estimate=scale > 1,
         method=method,

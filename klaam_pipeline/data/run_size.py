@@ -89,6 +89,7 @@ class RunSize:
         is_adapter_new = recipe.add_adapter and not self.model.has_adapter
         return Method(
             model=f"{recipe.model_name_or_path}{kept}{', and a new adapter' if is_adapter_new else ''}",
+            has_own_tokens=self.model.is_whisper,
             stages=_describe_stages(recipe, stages, steps, has_decoder=bool(self.window)),
             step_seconds=self._step_seconds(recipe),
             dev=_describe_dev(self.evaluation, recipe),

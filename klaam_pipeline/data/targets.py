@@ -175,7 +175,8 @@ class TextTargets(TargetKind):
         return self.settings.drop_unclear and has_unclear_speech(text)
 
     def unusual_characters(self, corpora: Sequence[ClipSet]) -> list[UnusualCharacter]:
-        return find_unusual(chain.from_iterable(corpus.targets for corpus in corpora))
+        texts = chain.from_iterable(corpus.targets for corpus in corpora)
+        return find_unusual(texts, self.settings.normalization)
 
     def newest_correction(self, table: pa.Table, text_columns: list[str]) -> int:
         columns = [table[name] for name in text_columns if name in table.column_names]
@@ -397,10 +398,10 @@ def read_vocabulary_file(recipe: Recipe) -> list[str]:
     return targets
 
 
-def warn_of_unread_targets(corpora: Sequence[ClipSet], recipe: Recipe) -> None:
+def warn_of_unread_targets(corpora: Sequence[ClipSet], recipe: Recipe, outputs: Sequence[str]) -> None:
     """Warn if the head is made from a sample, because a corpus's targets lie among its audio."""
     for corpus in corpora:
-        if corpus.known_columns is None and not recipe.vocabulary_file:
+        if outputs and corpus.known_columns is None and not recipe.vocabulary_file:
             logger.warning(
                 "%s: the model's outputs come from a sample of %d clips, and a clip that needs another will "
                 "be left out; list them all in a vocabulary_file",

@@ -215,7 +215,7 @@ def model_card(
     `lm_results` is given if the language model is uploaded too, and the card then leads with them.
     """
     task = _RECOGNITION if labels is None else _CLASSIFICATION
-    kind = "A CTC speech recogniser"
+    kind = "A speech recogniser"
     method = f"Greedy decoding, with text normalised by klaam-pipeline's `{normalization}` rules."
     if labels is not None:
         kind = f"A classifier ({_escape(', '.join(labels)[:1000])})" if labels else "A classifier"

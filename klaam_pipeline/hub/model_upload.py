@@ -28,9 +28,11 @@ from klaam_pipeline.run_layout import (
     PLAN_NAME,
     RECIPE_NAME,
     RESULTS_NAME,
+    WHISPER_FILES,
     is_run,
 )
-from klaam_pipeline.scoring.summary import describe_corrections, evaluated_names
+from klaam_pipeline.scoring.protocols import ScoringRules
+from klaam_pipeline.scoring.summary import describe_change, describe_corrections, evaluated_names
 from klaam_pipeline.scoring.tasks import SCORES_BY_TASK
 from klaam_pipeline.storage.atomic import as_json
 from klaam_pipeline.storage.outputs import existing
@@ -41,7 +43,7 @@ _UPLOADED_PATTERNS = (*MODEL_FILES, LM_WEIGHTS_NAME)
 _TOKEN_FILES = ("vocab.json", "tokenizer.json")  # a token may look like anything
 _UNSHARED_ARGUMENTS = ("output_dir", "resume_from_checkpoint", "push_to_hub", "hub_model_id")
 # An earlier model may have left these, and they would be used with the new one.
-_OPTIONAL_NAMES = (NESTED_PROCESSOR_NAME, LM_NAME, LM_WEIGHTS_NAME)
+_OPTIONAL_NAMES = (NESTED_PROCESSOR_NAME, LM_NAME, LM_WEIGHTS_NAME, *_TOKEN_FILES, *WHISPER_FILES)
 
 
 def has_own_lm(folder: Path) -> bool:
@@ -82,7 +84,7 @@ class ModelUpload:
             labels=_read_labels(folder, recipe) if recipe.task_keys.label_column else None,
             notes=list(_notes(folder, results)),
             teachers=_read_teachers(folder),
-            normalization=recipe.protocol or recipe.normalization,
+            normalization=ScoringRules(recipe.protocol, recipe.normalization).for_scoring.name,
             recipe_yaml=recipe_yaml,
         )
         self.card = self._make_card(EarlierCard("", repo_id))
@@ -144,6 +146,8 @@ def _without_names(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _notes(folder: Path, results: dict[str, Any]) -> Iterator[str]:
     """Yield what a reader of the scores must know."""
+    if change := describe_change(results):
+        yield change
     if overlapping := results.get("overlapping_clips"):
         yield f"Training clips left out, since they overlap dev or test audio: {overlapping:,}"
     metrics = _read_json(folder / METRICS_NAME) if (folder / METRICS_NAME).is_file() else {}

@@ -27,6 +27,7 @@ from klaam_pipeline.prepare.where import matching_rows, require_known_values
 from klaam_pipeline.scoring.transcript_files import read_transcripts
 from klaam_pipeline.segment import DROPPED_COLUMN
 from klaam_pipeline.text.buckwalter import in_native_script
+from klaam_pipeline.text.normalization import PUNCTUATION
 
 logger = logging.getLogger(__name__)
 
@@ -223,10 +224,9 @@ class HeldOutText:
     """Dev and test transcripts. A language model that had read them would flatter their score."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._sentences = set(filter(None, texts))
+        self._sentences = set(map(_bare_words, filter(None, texts)))
         self._passages: defaultdict[Words, set[Words]] = defaultdict(set)  # by their first words
-        for sentence in self._sentences:
-            words = tuple(sentence.split())
+        for words in self._sentences:
             length = min(len(words), _LONGEST_PASSAGE)
             if length >= SHORTEST_PASSAGE:
                 for start in range(len(words) - length + 1):
@@ -240,8 +240,9 @@ class HeldOutText:
             return
         removed_words = 0
         for text in texts:
-            words = tuple(text.split())
-            pieces = [] if text in self._sentences else self._between_passages(words)
+            words = text.split()
+            bare = _bare_words(text)
+            pieces = [] if bare in self._sentences else [words[span] for span in self._between_passages(bare)]
             removed_words += len(words) - sum(map(len, pieces))
             yield from map(" ".join, pieces)
         if removed_words:
@@ -252,13 +253,18 @@ class HeldOutText:
                 f"{removed_words:,}",
             )
 
-    def _between_passages(self, words: Words) -> list[Words]:
-        pieces = []
+    def _between_passages(self, words: Words) -> list[slice]:
+        spans = []
         piece_start = 0
         for start in range(len(words) - SHORTEST_PASSAGE + 1):
             for passage in self._passages.get(words[start : start + SHORTEST_PASSAGE], ()):
                 if words[start : start + len(passage)] == passage:
-                    pieces.append(words[piece_start:start])
+                    spans.append(slice(piece_start, start))
                     piece_start = max(piece_start, start + len(passage))
-        pieces.append(words[piece_start:])
-        return [piece for piece in pieces if piece]
+        spans.append(slice(piece_start, len(words)))
+        return [span for span in spans if span.start < span.stop]
+
+
+def _bare_words(text: str) -> Words:
+    """Return a text's words without what the written profile keeps, in which two copies may differ."""
+    return tuple(word.strip(PUNCTUATION) for word in text.lower().split())

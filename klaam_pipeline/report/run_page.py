@@ -52,6 +52,7 @@ def describe_training(folder: Path) -> dict[str, Any]:
         "latest": training_logs[-1] if training_logs else {},
         "overlap_reason": OVERLAP_REASON,
         "left_out": Counter(clip["reason"] for clip in read_json_lines(folder / LEFT_OUT_NAME)),
+        "change": _describe_change(folder, history),
         "charts": _training_charts(history, plan),
     }
 
@@ -85,6 +86,15 @@ def latest_trainer_state(folder: Path) -> Record:
     if not states:
         return {"log_history": [], "global_step": 0}
     return max(states, key=lambda state: state["global_step"])
+
+
+def _describe_change(folder: Path, history: list[Record]) -> str | None:
+    """Return what a finished run did to the WER of its untouched model."""
+    untouched = summary.untouched_scores(history)
+    if not (untouched and (folder / METRICS_NAME).is_file()):
+        return None
+    metrics = read_json(folder / METRICS_NAME, _MAKE_AGAIN)
+    return summary.describe_change(untouched | {"eval_wer": metrics["wer"]})
 
 
 def _training_charts(history: list[Record], plan: Record) -> list[Chart]:

@@ -232,6 +232,12 @@ def _accuracy_table(grouping: str, groups: AnyMetrics) -> str:
     return table + (f"\nand {len(groups) - len(rows):,} more in the JSON" if len(groups) > len(rows) else "")
 
 
+def untouched_scores(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Return the error rates of a run's evaluation before its first step, if its log has one."""
+    first = next((entry for entry in history if entry["step"] == 0 and "eval_wer" in entry), None)
+    return {f"untouched_{rate}": first[f"eval_{rate}"] for rate in ("wer", "cer")} if first else {}
+
+
 def is_worse(run_results: Mapping[str, Any]) -> bool:
     """Tell whether a run ended with a higher WER than its untouched model had."""
     return "untouched_wer" in run_results and run_results["eval_wer"] > run_results["untouched_wer"]

@@ -42,7 +42,7 @@ PROFILES = {
     "written": Profile(as_written=True),
 }
 
-PUNCTUATION = frozenset(".,،;؛:?؟!-'\"«»()/%+&=")  # what the written profile keeps
+PUNCTUATION = ".,،;؛:?؟!-'\"«»()/%+&="  # what the written profile keeps
 DIACRITICS = frozenset(map(chr, [*range(0x064B, 0x0653), 0x0670]))
 _COMPOSING_MARKS = "\u0653\u0654\u0655"  # madda and hamzas, which make آ أ إ ؤ ئ
 _UNCOMPOSED_MARK = re.compile(f"[{_COMPOSING_MARKS}]")
@@ -53,7 +53,7 @@ _FOLDS_AND_DIACRITICS = _FOLDS | {ord(diacritic): None for diacritic in DIACRITI
 _SILENT = frozenset("ـ\u06e5\u06e6")  # tatweel, and the small waw and yeh of Qur'anic spelling
 # These three are part of the word in "don't" and "3.5", and punctuation elsewhere.
 _SIGN_AS_PUNCTUATION = re.compile(r"(?<![a-z])'|'(?![a-z])|(?<!\d)[.,]|[.,](?!\d)")
-_AROUND_PUNCTUATION = re.compile(f"([{re.escape(''.join(sorted(PUNCTUATION)))}]+)")
+_AROUND_PUNCTUATION = re.compile(f"([{re.escape(PUNCTUATION)}]+)")
 _PLAIN_PUNCTUATION = str.maketrans("“”„‘’–—٪٫٬۔[]", '"""\'\'--%.,.()')
 # A dash outside a word marks a turn or a break, and brackets may be left empty. Nobody says either.
 _UNSAID_PUNCTUATION = re.compile(r"(?<!\w)-+(?!\d)|(?<=\w)-+(?!\w)|\(\W*\)|«\W*»|^[\s.,،;؛:?؟!]+(?!\d)")

@@ -32,7 +32,7 @@ from klaam_pipeline.hub.repository import Repository
 from klaam_pipeline.modeling.families import parts_of
 from klaam_pipeline.modeling.lora import lora_base, merge_lora
 from klaam_pipeline.modeling.model_facts import describe_model
-from klaam_pipeline.scoring.summary import describe_change, is_worse
+from klaam_pipeline.scoring.summary import describe_change, is_worse, untouched_scores
 from klaam_pipeline.storage.cache import cache_folder
 from klaam_pipeline.training import run_folder
 from klaam_pipeline.training.arguments import (
@@ -125,8 +125,7 @@ def build_trainer(
     examples = join_clips(train, recipe, featurizer.count_frames, task.window)
     stages = Stages.of(recipe, len(parts_of(model).layers))
     vocabulary = task.fit_head(train, evaluation, kept_vocabulary(earlier))
-    if vocabulary:
-        warn_of_unread_targets(train, recipe)
+    warn_of_unread_targets(train, recipe, vocabulary)
     prepare_model(model, args, recipe)
     model.config.klaam_pipeline["longest_clip_seconds"] = longest_seconds(examples, recipe)
 
@@ -261,7 +260,7 @@ def _train_and_score(trainer: SpeechTrainer, folder: Path) -> None:
     if args.do_eval:
         results |= trainer.final_metrics()
         if args.do_train:
-            results |= _untouched_scores(trainer.state.log_history)
+            results |= untouched_scores(trainer.state.log_history)
     if args.should_save:
         if args.do_train:
             scored = trainer.latest_validation if args.do_eval else None
@@ -269,12 +268,6 @@ def _train_and_score(trainer: SpeechTrainer, folder: Path) -> None:
         run_folder.write_results(folder, trainer, results)
     outcome = "Finished" if trainer.validator else "Finished, unscored since there is no dev split"
     logger.info("%s; the model and its report.html are in %s", outcome, folder)
-
-
-def _untouched_scores(history: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """Return the error rates of the evaluation before the first step, if there was one."""
-    first = next((entry for entry in history if entry["step"] == 0 and "eval_wer" in entry), None)
-    return {f"untouched_{rate}": first[f"eval_{rate}"] for rate in ("wer", "cer")} if first else {}
 
 
 def _require_transcripts(result: TrainingRun, recipe: Recipe) -> None:

@@ -40,6 +40,30 @@ def test_normalize_with_the_diacritized_profile():
     assert normalize("كَتَبَ الوَلَدُ.", "diacritized") == "كَتَبَ الوَلَدُ"
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("كَتَبَ الوَلَدُ ، ثم نام .", "كتب الولد، ثم نام."),
+        ("نعم،لا؟ربما", "نعم، لا؟ ربما"),
+        ("في ٢٠٢٤ زاد ٣٫٥٪ أو 1,000 $ الساعة 10:30", "في 2024 زاد 3.5% أو 1,000 $ الساعة 10:30"),
+        ("- [موسيقى] ♪ قال: “مرحبا” (تصفيق) #غير_واضح ...", 'قال: "مرحبا"...'),
+        ("المتحدث 1: يعمل في @@LATGoogle منذ COVID-19", "يعمل في Google منذ COVID-19"),
+        ("قال « نعم » ( في مصر )", "قال «نعم» (في مصر)"),
+        ("عام 300 ق.م و -5 درجات", "عام 300 ق.م و -5 درجات"),
+        ("Don’t — stop", "Don't stop"),
+        ("... ؟ [موسيقى]", ""),
+    ],
+)
+def test_the_written_profile_keeps_punctuation_and_digits_and_drops_marks(text, expected):
+    assert normalize(text, "written") == expected
+
+
+@given(st.lists(st.sampled_from(["كَتب", "إلى", "Web", "12", "[موسيقى]", "،", ".", "؟", "-", "«", "»", "♪"])))
+def test_the_written_profile_loses_no_word_that_is_said(pieces):
+    text = " ".join(["نعم", *pieces])
+    assert normalize(normalize(text, "written")) == normalize(text)
+
+
 def test_normalize_with_the_folded_profile():
     assert normalize("أإآ مدرسة على", "folded") == "ااا مدرسه علي"
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.making import tiny_model
+from tests.making import tiny_model, tiny_whisper
 from tests.training.fake_gpu import train_on_fake_gpu
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="needs a torch that is built for CUDA")
@@ -30,6 +30,15 @@ def test_the_count_sees_blocking_copies(tiny_recipe, tmp_path, monkeypatch):
     monkeypatch.setattr("klaam_pipeline.modeling.devices.upload", lambda tensor, device: tensor.to(device))
     waits, _ = train_on_fake_gpu(tiny_recipe, tmp_path, FLAGS)
     assert waits.count("a blocking copy") == 6  # features, labels and the time mask of two batches
+
+
+def test_a_step_of_whisper_waits_for_the_gpu_once(tiny_recipe, tmp_path):
+    model = tiny_whisper(tmp_path / "model", seconds=4, timestamps=True)
+    waits, operations = train_on_fake_gpu(
+        tiny_recipe, tmp_path / "run", [f"--model={model}", "--no_eval", *FLAGS]
+    )
+    assert waits == ["a tensor is read"]
+    assert "_fused_adamw_" in operations
 
 
 def test_a_tensor_that_is_left_on_the_host_raises(tiny_recipe, tmp_path, monkeypatch):

@@ -102,6 +102,12 @@ class WhisperRecognition(TranscriptTask):
         loss = sum(clip.loss for clip in predictions) / max(token_count, 1)
         return self._score_texts(step, corpora, [clip.hypothesis for clip in predictions], {"loss": loss})
 
+    def save_final_files(self, folder: Path) -> None:
+        self.model.config.use_cache = (
+            True  # Trainer has turned it off, which would slow every user's decoding
+        )
+        self.model.config.save_pretrained(folder)
+
     def save_preprocessor(self, folder: Path) -> None:
         checkpoint = self._checkpoint
         save_processor(WhisperProcessor(checkpoint.feature_extractor, checkpoint.tokens.tokenizer), folder)

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from klaam_pipeline import InputError
+from klaam_pipeline.audio import change_speed
 from klaam_pipeline.config.load import load_recipe
 from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.filters import select_trainable
@@ -17,7 +18,6 @@ from klaam_pipeline.sampling.schedule import PlannedBatch
 from klaam_pipeline.training.loader.augmentation import (
     Augmentation,
     add_noise,
-    change_speed,
     draw_time_mask,
     through_telephone,
 )
