@@ -162,7 +162,13 @@ _WHISPER = _Row(
     step_seconds=240,
     on_cpu=_Length(1.5, 100),
     on_gpu=_Length(6, 300),
-    keys={"normalization": "written", "build_lm": False, "dtype": "auto", "adam_beta2": 0.98},
+    keys={
+        "normalization": "written",
+        "build_lm": False,
+        "lora_rank": 32,
+        "dtype": "auto",
+        "adam_beta2": 0.98,
+    },
 )
 _WHISPER_ON_CPU = replace(_WHISPER, step_seconds=60)
 _BASE_960H_FACTS = ModelFacts(layers=12, width=768, attention_heads=12, head="other script")
@@ -185,7 +191,8 @@ def with_model_defaults(recipe: Recipe, model: ModelFacts, machine: Machine) -> 
     """Return a recogniser's recipe with its shape, its trained layers, its optimiser and its mix."""
     recipe.require_keys_for(is_whisper=model.is_whisper)
     row = _row_for(recipe, model, machine)
-    values = row.keys | _learning_rates(recipe, row)
+    recipe = recipe.with_defaults(row.keys)
+    values: dict[str, Any] = {**_learning_rates(recipe, row)}
     if model.is_whisper and not machine.has_gpu:
         corpora = len(recipe.eval or recipe.train) or 1
         values["max_eval_samples"] = math.ceil(_WHISPER_DEV_CLIPS_ON_CPU / corpora)
