@@ -30,6 +30,8 @@ _AVERAGED = 3
 WHISPER_SECONDS = 30
 _WHISPER_DEV_CLIPS_ON_CPU = 60  # in all; each costs a whole window
 _WHISPER_SAVE_STEPS_ON_CPU = 50
+_WHISPER_LORA_RANK = 32
+_MIN_LORA_RATE = 1e-4  # LoRA hardly moves below it, so a user's lower rate is meant for whole layers
 _LORA_RATE_FACTOR = 5  # over the rate of the layers that LoRA stands for
 
 # These are the same for every recogniser. A run records them too, so that it resumes with them.
@@ -116,7 +118,7 @@ class _Row:
 
     learning_rate: float
     encoder_learning_rate: float | None = None
-    lora_learning_rate: float | None = None  # for the pretrained layers; by default a multiple of theirs
+    lora_learning_rate: float | None = None  # of the whole model; without it, the layers' rate is multiplied
     step_seconds: float = 30  # of audio, over all ranks, for a small corpus
     adapter_stage: _Length | None = None
     on_cpu: _Length  # the stage that trains the pretrained layers
@@ -158,17 +160,11 @@ _BASE_960H = replace(
 # A step's seconds are those of its windows, of which about three quarters are speech.
 _WHISPER = _Row(
     learning_rate=1e-5,
-    lora_learning_rate=5e-4,
+    lora_learning_rate=3e-4,
     step_seconds=240,
-    on_cpu=_Length(1.5, 100),
+    on_cpu=_Length(1, 100),
     on_gpu=_Length(6, 300),
-    keys={
-        "normalization": "written",
-        "build_lm": False,
-        "lora_rank": 32,
-        "dtype": "auto",
-        "adam_beta2": 0.98,
-    },
+    keys={"normalization": "written", "build_lm": False, "dtype": "auto", "adam_beta2": 0.98},
 )
 _WHISPER_ON_CPU = replace(_WHISPER, step_seconds=60)
 _BASE_960H_FACTS = ModelFacts(layers=12, width=768, attention_heads=12, head="other script")
@@ -191,11 +187,9 @@ def with_model_defaults(recipe: Recipe, model: ModelFacts, machine: Machine) -> 
     """Return a recogniser's recipe with its shape, its trained layers, its optimiser and its mix."""
     recipe.require_keys_for(is_whisper=model.is_whisper)
     row = _row_for(recipe, model, machine)
-    recipe = recipe.with_defaults(row.keys)
-    values: dict[str, Any] = {**_learning_rates(recipe, row)}
-    if model.is_whisper and not machine.has_gpu:
-        corpora = len(recipe.eval or recipe.train) or 1
-        values["max_eval_samples"] = math.ceil(_WHISPER_DEV_CLIPS_ON_CPU / corpora)
+    if model.is_whisper:
+        recipe = recipe.with_defaults(_whisper_keys(recipe, machine))
+    values = row.keys | _learning_rates(recipe, row)
     if "num_train_epochs" not in recipe.given:  # the epochs that a user counts hear each clip once
         values["weight_by_speakers"] = True
     if row.adapter_stage:
@@ -276,6 +270,17 @@ def with_recorded_defaults(recipe: Recipe, recorded: dict[str, Any]) -> Recipe:
 def count_layers(recipe: Recipe, model: ModelFacts) -> int:
     """Return the number of transformer layers that the run keeps."""
     return recipe.num_hidden_layers or model.layers
+
+
+def _whisper_keys(recipe: Recipe, machine: Machine) -> dict[str, Any]:
+    has_low_rate = (
+        "learning_rate" in recipe.given and recipe.training_arguments["learning_rate"] < _MIN_LORA_RATE
+    )
+    keys = {"lora_rank": 0 if has_low_rate else _WHISPER_LORA_RANK}
+    if not machine.has_gpu:
+        corpora = len(recipe.eval or recipe.train) or 1
+        keys["max_eval_samples"] = math.ceil(_WHISPER_DEV_CLIPS_ON_CPU / corpora)
+    return keys
 
 
 def _learning_rates(recipe: Recipe, row: _Row) -> dict[str, float]:

@@ -101,15 +101,8 @@ def _window_faults(corpus: ClipSet, window: DecoderWindow | None) -> Iterable[Fa
         if seconds > window.seconds:
             advice = f"prepare it with --max_seconds {window.seconds:g} and --align_model, which splits it"
             return "too_long", f"lasts {seconds:.1f} s, and the model hears {window.seconds:g}; {advice}"
-        # No text has more tokens than bytes, which spares most clips the tokenizer.
-        if (
-            len(text.encode()) + 3 > window.text_tokens
-            and window.count_timed_tokens(text) > window.text_tokens
-        ):
-            return (
-                "too_much_text",
-                f"has more text than the decoder's {window.positions} tokens; check its times",
-            )
+        if window.count_timed_tokens(text) > window.text_tokens:
+            return "too_much_text", f"has more than the decoder's {window.positions} tokens; check its times"
         return None
 
     return map(fault, corpus.seconds.tolist(), corpus.targets)

@@ -138,10 +138,10 @@ def _describe_stages(recipe: Recipe, stages: Stages, steps: int, *, has_decoder:
         if has_decoder:
             encoder = f" and {layers} of the encoder" if trained else ""
             work = f"fine-tune the decoder{encoder}{method} at {rate:g}"
+        elif trained:
+            work = f"fine-tune {layers}{method} at {encoder_rate:g}"
         else:
-            work = (
-                f"fine-tune {layers}{method} at {encoder_rate:g}" if trained else f"train {head} at {rate:g}"
-            )
+            work = f"train {head} at {rate:g}"
         source = ", on cached layers" if stages.cached_at(first_step) else ""
         described.append(f"{count:,} steps {work}{source}")
     return described

@@ -10,7 +10,7 @@ from klaam_pipeline.errors import require_choice
 from klaam_pipeline.text.hamza import seat_hamzas
 from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
 from klaam_pipeline.text.numbers import NUMBER_OR_UNIT, spell_numbers
-from klaam_pipeline.text.spelling import plain_letters, respell_uthmani, strip_tags
+from klaam_pipeline.text.spelling import LATIN_PREFIX, plain_letters, respell_uthmani, strip_tags
 
 RULES_VERSION = 2  # 1 is every run that recorded no version
 
@@ -42,7 +42,7 @@ PROFILES = {
     "written": Profile(as_written=True),
 }
 
-PUNCTUATION = ".,،;؛:?؟!-'\"«»()/%+&="  # what the written profile keeps
+PUNCTUATION = ".,،;؛:?؟!-'\"«»()/%+&=@°"  # what the written profile keeps
 DIACRITICS = frozenset(map(chr, [*range(0x064B, 0x0653), 0x0670]))
 _COMPOSING_MARKS = "\u0653\u0654\u0655"  # madda and hamzas, which make آ أ إ ؤ ئ
 _UNCOMPOSED_MARK = re.compile(f"[{_COMPOSING_MARKS}]")
@@ -54,9 +54,16 @@ _SILENT = frozenset("ـ\u06e5\u06e6")  # tatweel, and the small waw and yeh of Q
 # These three are part of the word in "don't" and "3.5", and punctuation elsewhere.
 _SIGN_AS_PUNCTUATION = re.compile(r"(?<![a-z])'|'(?![a-z])|(?<!\d)[.,]|[.,](?!\d)")
 _AROUND_PUNCTUATION = re.compile(f"([{re.escape(PUNCTUATION)}]+)")
-_PLAIN_PUNCTUATION = str.maketrans("“”„‘’–—٪٫٬۔[]", '"""\'\'--%.,.()')
-# A dash outside a word marks a turn or a break, and brackets may be left empty. Nobody says either.
-_UNSAID_PUNCTUATION = re.compile(r"(?<!\w)-+(?!\d)|(?<=\w)-+(?!\w)|\(\W*\)|«\W*»|^[\s.,،;؛:?؟!]+(?!\d)")
+_PLAIN_PUNCTUATION = str.maketrans("“”„‘’–—٪٫٬۔[]⁄", '"""\'\'--%.,.()/')
+_UNSAID_PUNCTUATION = re.compile(
+    r"(?<!\w)-+(?!\d)|(?<=\w)-+(?!\w)"  # a dash outside a word, which marks a turn or a break
+    r"|\(\W*\)|«\W*»"  # brackets that a mark has left empty
+    r"|(?<!\d)%(?=[^\W\d])|(?<!\w)@+|@+(?!\w)"  # the marks of corpora, as in %اه
+    r"|^[\s.,،;؛:?؟!]+(?!\d)"
+)
+# People type a last stop first where an editor lays Arabic out from left to right.
+_STOP_TYPED_FIRST = re.compile(r"\s*([.?؟!]) ?([\u0621-\u064a].*\w)\s*")
+_LATIN_IN_BRACKETS = re.compile(rf"{LATIN_PREFIX}\(([^()]*)\)")
 _SPACE_BEFORE_STOP = re.compile(r" (?=[.,،;؛:?؟!)»](?!\d))|(?<=[(«]) ")
 _STOP_WITHOUT_SPACE = re.compile(r"(?<=[.,،;؛:?؟!])(?=[\u0621-\u064a])(?<![\s(«][\u0621-\u064a]\.)")
 _ASCII_DIGIT = re.compile("[0-9]")
@@ -166,6 +173,7 @@ def _said_text(text: str) -> str:
 
 
 def _normalize_as_written(text: str) -> str:
+    text = _LATIN_IN_BRACKETS.sub(r" \1 ", text)
     # Dropping a character can bring two others together, as in (مو_سيقى), so the rules run until they rest.
     while (tidied := _tidy_written(text)) != text:
         text = tidied
@@ -175,7 +183,10 @@ def _normalize_as_written(text: str) -> str:
 def _tidy_written(text: str) -> str:
     parts = _AROUND_PUNCTUATION.split(strip_tags(_said_text(text)).translate(_PLAIN_PUNCTUATION))
     parts[::2] = map(_plain_characters, parts[::2])  # the odd ones are punctuation
-    text = " ".join(_UNSAID_PUNCTUATION.sub(" ", "".join(parts)).split())
+    text = "".join(parts)
+    if misplaced := _STOP_TYPED_FIRST.fullmatch(text):
+        text = misplaced[2] + misplaced[1]
+    text = " ".join(_UNSAID_PUNCTUATION.sub(" ", text).split())
     return _STOP_WITHOUT_SPACE.sub(" ", _SPACE_BEFORE_STOP.sub("", text))
 
 

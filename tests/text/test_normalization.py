@@ -52,6 +52,11 @@ def test_normalize_with_the_diacritized_profile():
         ("عام 300 ق.م و -5 درجات", "عام 300 ق.م و -5 درجات"),
         ("Don’t — stop", "Don't stop"),
         ("... ؟ [موسيقى]", ""),
+        (".لن يذهب", "لن يذهب."),
+        ("! أنت ملاك", "أنت ملاك!"),
+        ("...ثم ذهب", "ثم ذهب"),
+        ("½ كوب عند 20° في a@b.com", "1/2 كوب عند 20° في a@b.com"),
+        ("%اه قال @@LAT(ok) زاد %50", "اه قال ok زاد %50"),
     ],
 )
 def test_the_written_profile_keeps_punctuation_and_digits_and_drops_marks(text, expected):

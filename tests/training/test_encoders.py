@@ -92,3 +92,11 @@ def test_freeze_layers_leaves_the_lower_layers_unchanged(tiny_recipe, tmp_path, 
     flags = ["--freeze_layers=1", "--gradient_checkpointing", "--no_freeze_feature_encoder"]
     train(tiny_recipe, tmp_path / "run", f"--model_name_or_path={model}", *flags)
     assert {key[:16] for key in changed(weights(model), weights(tmp_path / "run"))} == {"encoder.layers.1"}
+
+
+def test_a_ctc_model_can_learn_written_text_and_is_scored_without_its_signs(tmp_path, tiny_model):
+    corpus = small_corpus(tmp_path / "corpus", train=["باب، 3", "سلم!", "بل؟"], dev=["مال، 2."])
+    keys = {"model_name_or_path": tiny_model, "cache_dir": tmp_path / "cache", "max_steps": 1}
+    run = kp.train(dataset_name=corpus, normalization="written", output_dir=tmp_path / "run", **keys)
+    assert set("،3!؟") <= stored(tmp_path / "run/vocab.json").keys()
+    assert run.latest_validation.rules("مال، 2.") == "مال اثنان"

@@ -310,3 +310,8 @@ def test_lm_of_a_run_takes_its_profile_and_edits(train, corpus, cli, tmp_path):
     assert cli("lm", more, "--output", lm)[0] == 0
     with pytest.raises(kp.InputError, match=r"built from spoken text, .* --normalization folded"):
         kp.Recognizer(tmp_path / "run", lm=lm)
+
+
+def test_a_dev_sentence_is_kept_from_the_language_model_whatever_its_punctuation():
+    texts = ["هل قال Ali نعم؟", "«هل قال ali: نعم»", "قال نعم."]
+    assert list(HeldOutText(["هل قال Ali، نعم."]).remove_from(texts, "text")) == ["قال نعم."]
