@@ -39,10 +39,10 @@ NESTED_PROCESSOR_NAME = "processor_config.json"  # only models of the first rele
 EVALUATION_NAMES = (METRICS_NAME, HYPOTHESES_NAME, WORST_CLIPS_NAME, REPORT_NAME)
 # These describe one final model, and are stale once training resumes.
 FINAL_RESULT_NAMES = (RESULTS_NAME, *EVALUATION_NAMES, LM_NAME, LM_WEIGHTS_NAME)
-WHISPER_FILES = ("generation_config.json", "merges.txt", "normalizer.json")
 # All that transformers loads as part of a model of ours. A model has only some of them.
 MODEL_FILES = (
     MODEL_CONFIG_NAME,
+    "generation_config.json",
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
@@ -52,7 +52,6 @@ MODEL_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "vocab.json",
-    *WHISPER_FILES,
     "added_tokens.json",
     "special_tokens_map.json",
 )

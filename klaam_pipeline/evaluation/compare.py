@@ -166,13 +166,19 @@ def _choose_rules(systems: Sequence[System], rules: ScoringRules | None) -> tupl
     """Return the rules to apply, and their name. A folder's text is normalised already."""
     if len({system.scores for system in systems}) > 1:
         raise InputError("only some of these are classifiers' folders; give systems of one task")
+    stored = {system.normalization for system in systems if system.normalization}
+    bare = sorted(name for name in stored if name.split()[0] not in ("written", NO_NORMALIZATION))
+    if bare and rules and rules.name == "written":
+        raise InputError(
+            f"a system was scored under {bare[0]}, and its folder has no punctuation; evaluate each with "
+            "--normalization written"
+        )
     if rules:
         return rules, rules.name
-    stored = {system.normalization for system in systems} - {None}
     if len(stored) > 1:
         raise InputError(
-            f"the systems were scored under different rules ({', '.join(sorted(map(str, stored)))}); give "
-            "the strictest with --normalization, or evaluate them alike"
+            f"the systems were scored under different rules ({', '.join(sorted(stored))}); give "
+            "the one that removes the most with --normalization, or evaluate them alike"
         )
     name = stored.pop() if stored else None
     if name is None or name in ScoringRules.names():

@@ -28,7 +28,6 @@ from klaam_pipeline.run_layout import (
     PLAN_NAME,
     RECIPE_NAME,
     RESULTS_NAME,
-    WHISPER_FILES,
     is_run,
 )
 from klaam_pipeline.scoring.protocols import ScoringRules
@@ -43,7 +42,7 @@ _UPLOADED_PATTERNS = (*MODEL_FILES, LM_WEIGHTS_NAME)
 _TOKEN_FILES = ("vocab.json", "tokenizer.json")  # a token may look like anything
 _UNSHARED_ARGUMENTS = ("output_dir", "resume_from_checkpoint", "push_to_hub", "hub_model_id")
 # An earlier model may have left these, and they would be used with the new one.
-_OPTIONAL_NAMES = (NESTED_PROCESSOR_NAME, LM_NAME, LM_WEIGHTS_NAME, *_TOKEN_FILES, *WHISPER_FILES)
+_OPTIONAL_NAMES = (NESTED_PROCESSOR_NAME, LM_NAME, LM_WEIGHTS_NAME, "tokenizer.json")
 
 
 def has_own_lm(folder: Path) -> bool:

@@ -16,7 +16,7 @@ from klaam_pipeline.inference.transcript import AlignedUtterance, Alignment
 from klaam_pipeline.pauses import Words, pause_spans, split_to_length, split_where
 from klaam_pipeline.prepare.model_pass import Piece, UnalignableError
 from klaam_pipeline.prepare.slicing import Bounds
-from klaam_pipeline.text.normalization import PROFILES, normalize
+from klaam_pipeline.text.normalization import PROFILES, SILENT_SIGNS, normalize
 from klaam_pipeline.text.spelling import TAG
 
 LONG_PAUSE_SECONDS = 1.5  # a longer pause ends an utterance
@@ -51,6 +51,8 @@ class Aligner:
         self.dtype = model.dtype_name
         self._model = model
         self._alphabet = model.alphabet
+        # Where a model puts its commas says nothing of whether the words fit.
+        self._ignored_signs = SILENT_SIGNS if PROFILES[model.rules.normalization].as_written else ""
 
     def align(
         self, emissions: Emissions, seconds: float, text: str, bounds: Bounds, min_score: float = 0.0
@@ -95,6 +97,7 @@ class Aligner:
         return scores
 
     def _as_text_is_spelt(self, emissions: Emissions) -> Emissions:
+        emissions = self._alphabet.without_signs(self._ignored_signs, emissions)
         keeps_diacritics = PROFILES[self._model.rules.normalization].keep_diacritics
         return emissions if keeps_diacritics else self._alphabet.without_diacritics(emissions)
 
@@ -123,7 +126,7 @@ class Aligner:
         """Return a word's token ids, or ANY_WORD if the model cannot spell most of it."""
         token_ids = []
         for part in self._model.rules(written).split():
-            token_ids += self._alphabet.tokenize(part)
+            token_ids += self._alphabet.tokenize(part.translate(dict.fromkeys(map(ord, self._ignored_signs))))
         known_ids = [token_id for token_id in token_ids if token_id is not None]
         # By half of its letters or fewer, a word would be sought in the wrong place.
         return known_ids if 2 * len(known_ids) > len(token_ids) else [ANY_WORD]

@@ -82,11 +82,20 @@ class Alphabet:
 
     def without_diacritics(self, emissions: Emissions) -> Emissions:
         """Return emissions in which a diacritic counts as a blank, to match text that has none."""
-        if not self._diacritic_ids:
+        return self._as_blanks(self._diacritic_ids, emissions)
+
+    def without_signs(self, signs: str, emissions: Emissions) -> Emissions:
+        """Return emissions in which each of these signs counts as a blank."""
+        return self._as_blanks(
+            [self.token_to_id[sign] for sign in signs if sign in self.token_to_id], emissions
+        )
+
+    def _as_blanks(self, token_ids: list[int], emissions: Emissions) -> Emissions:
+        if not token_ids:
             return emissions
         merged = emissions.copy()
-        merged[:, self.blank] = np.logaddexp.reduce(emissions[:, [self.blank, *self._diacritic_ids]], axis=1)
-        merged[:, self._diacritic_ids] = IMPOSSIBLE
+        merged[:, self.blank] = np.logaddexp.reduce(emissions[:, [self.blank, *token_ids]], axis=1)
+        merged[:, token_ids] = IMPOSSIBLE
         return merged
 
     def text(self, path: TokenPath) -> str:

@@ -67,7 +67,8 @@ class WhisperDecoder:
         from klaam_pipeline.inference.whisper import WhisperModel  # it imports torch
 
         self.model = WhisperModel(name, options)
-        self.rules = ScoringRules.recorded_in(self.model.recorded).for_scoring
+        # Any Whisper writes digits and marks, so an untouched one is scored as its fine-tuned copies are.
+        self.rules = ScoringRules.recorded_in({"normalization": "written", **self.model.recorded}).for_scoring
         longest = self.model.window_samples / SAMPLE_RATE
         fitting = longest * self.model.share_for_text  # or else fast speech would lose its last words
         self.window_seconds = fitting if options.window_seconds is None else options.window_seconds

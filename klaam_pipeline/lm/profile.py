@@ -20,6 +20,7 @@ from klaam_pipeline.text.normalization import PROFILES
 _ARABIC_LETTER = re.compile("[ء-ي]")
 _FOLDED_AWAY = re.compile("[أإآةى]")
 _DIACRITIC = re.compile("[\u064b-\u0652]")
+_ENDS_WITH_STOP = re.compile("[.،؟!]$")
 _TELLING_WORDS = 200  # among so many, some word has a hamza or a ta marbuta unless the text was folded
 # Of the vocabulary. Another toolkit's model may have some stray spellings, and still be of use.
 _MAX_UNFOLDED_SHARE = 0.05
@@ -60,6 +61,16 @@ def _conflicting_spelling(
     is_telling = len(words) >= _TELLING_WORDS
     if _count(_DIACRITIC, tokens) and rules.keep_diacritics and not diacritized and (recorded or is_telling):
         return "undiacritized"
+    is_punctuated = bool(_count(_ENDS_WITH_STOP, words))
+    if (
+        rules.as_written
+        and _count(_ENDS_WITH_STOP, tokens)
+        and not is_punctuated
+        and (recorded or is_telling)
+    ):
+        return "unpunctuated"
+    if recorded == "written" and is_punctuated:
+        return "written"
     is_folded = recorded == "folded" or (is_telling and not unfolded)
     if is_folded and not rules.fold_letters and _count(_FOLDED_AWAY, tokens):
         return "folded"

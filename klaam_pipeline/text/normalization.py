@@ -42,7 +42,8 @@ PROFILES = {
     "written": Profile(as_written=True),
 }
 
-PUNCTUATION = ".,،;؛:?؟!-'\"«»()/%+&=@°"  # what the written profile keeps
+SILENT_SIGNS = '.,،;؛:?؟!"«»()'
+PUNCTUATION = SILENT_SIGNS + "-'/%+&=@°"  # what the written profile keeps
 DIACRITICS = frozenset(map(chr, [*range(0x064B, 0x0653), 0x0670]))
 _COMPOSING_MARKS = "\u0653\u0654\u0655"  # madda and hamzas, which make آ أ إ ؤ ئ
 _UNCOMPOSED_MARK = re.compile(f"[{_COMPOSING_MARKS}]")

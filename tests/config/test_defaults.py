@@ -209,27 +209,27 @@ WHISPER = ModelFacts(layers=12, width=768, decoder_layers=12)
 @pytest.mark.parametrize(
     ("flags", "rank", "rate"),
     [
-        ([], 32, 5e-4),
+        ([], 32, 3e-4),
         (["--lora_rank=0"], 0, 1e-5),
         (["--learning_rate=1e-5"], 0, 1e-5),
-        (["--learning_rate=3e-4"], 32, 3e-4),
+        (["--learning_rate=1e-3"], 32, 1e-3),
     ],
 )
 def test_whisper_gets_lora_unless_the_rate_suits_whole_layers(flags, rank, rate):
-    recipe = choose(*flags, model=WHISPER)
-    assert recipe.lora_rank == rank
-    assert recipe.training_arguments["learning_rate"] == rate
+    chosen = choose(*flags, model=WHISPER)
+    assert chosen["lora_rank"] == rank
+    assert chosen["learning_rate"] == rate
 
 
 @given(st.floats(0.01, 5000), st.integers(1, 16), st.booleans())
 def test_a_batch_of_whispers_is_whole_windows(hours, ranks, has_gpu):
-    recipe = choose(model=WHISPER, machine=Machine(has_gpu=has_gpu, world_size=ranks), hours=hours)
-    assert recipe.batch_seconds % 30 == 0
-    assert recipe.training_arguments["eval_on_start"]
-    assert (recipe.max_eval_samples is None) == has_gpu
+    chosen = choose(model=WHISPER, machine=Machine(has_gpu=has_gpu, world_size=ranks), hours=hours)
+    assert chosen["batch_seconds"] % 30 == 0
+    assert chosen["eval_on_start"]
+    assert (chosen["max_eval_samples"] is None) == has_gpu
 
 
 def test_lora_raises_the_rate_of_a_ctc_models_layers_and_not_of_its_head():
-    recipe = choose("--lora_rank=8")
-    assert recipe.encoder_learning_rate == pytest.approx(5e-4)
-    assert recipe.training_arguments["learning_rate"] == 2e-3
+    chosen = choose("--lora_rank=8")
+    assert chosen["encoder_learning_rate"] == pytest.approx(5e-4)
+    assert chosen["learning_rate"] == 2e-3

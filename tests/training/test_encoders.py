@@ -6,11 +6,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import klaam_pipeline as kp
 from klaam_pipeline import InputError, audio
 from klaam_pipeline.config.load import load_recipe
+from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.data.load import load_data
-from tests.making import ENCODERS, LETTERS, read_rows, tiny_model
-from tests.training.running import train, weights
+from klaam_pipeline.inference.aligner import Aligner
+from klaam_pipeline.inference.decoder import load_acoustic_model
+from tests.making import ENCODERS, LETTERS, noise, read_rows, small_corpus, tiny_model, write
+from tests.training.running import stored, train, weights
 
 
 def without_prefix(state):
@@ -100,3 +104,9 @@ def test_a_ctc_model_can_learn_written_text_and_is_scored_without_its_signs(tmp_
     run = kp.train(dataset_name=corpus, normalization="written", output_dir=tmp_path / "run", **keys)
     assert set("،3!؟") <= stored(tmp_path / "run/vocab.json").keys()
     assert run.latest_validation.rules("مال، 2.") == "مال اثنان"
+    kp.build_lm([write(tmp_path / "text.txt", "باب سلم.\nبل باب")], tmp_path / "spoken.arpa")
+    with pytest.raises(InputError, match="built from spoken text, and the model writes written text"):
+        kp.Recognizer(tmp_path / "run", lm=tmp_path / "spoken.arpa")
+    aligner = Aligner(load_acoustic_model(str(tmp_path / "run"), DecodingOptions()))
+    bare, punctuated = aligner.score([noise(1, 0)] * 2, ["باب سلم", "باب، سلم!"])
+    assert bare == punctuated > 0

@@ -80,6 +80,16 @@ def test_scores_ignore_punctuation_unless_asked(trained, tmp_path):
     assert stored(trained.output_dir / "metrics.json")["normalization"] == "spoken"
 
 
+def test_the_untouched_model_is_compared_by_the_same_rules(recipe, trained, tmp_path, cli):
+    keys = {"output_dir": tmp_path / "untouched", "cache_dir": recipe.with_name("cache")}
+    untouched = kp.evaluate(recipe.with_name("corpus"), model=recipe.with_name("model"), **keys)
+    assert untouched["normalization"] == "spoken"
+    assert cli("compare", keys["output_dir"], trained.output_dir)[0] == 0
+    code, _, err = cli("compare", keys["output_dir"], trained.output_dir, "--normalization=written")
+    assert code == 2
+    assert "its folder has no punctuation" in err
+
+
 def test_the_result_gives_timestamps_in_transformers_and_keeps_silent(trained):
     pipeline = transformers.pipeline("automatic-speech-recognition", model=str(trained.output_dir))
     assert pipeline.model.config.use_cache
