@@ -15,6 +15,7 @@ from klaam_pipeline.config.recipe import Recipe
 from klaam_pipeline.data.clip_set import ClipSet, Joins
 from klaam_pipeline.data.readers import ClipReader
 from klaam_pipeline.data.window_layout import WindowLayout, WindowReader
+from klaam_pipeline.errors import InputError
 from klaam_pipeline.frames import DecoderWindow
 from klaam_pipeline.prepare.dev_choice import Mask
 from klaam_pipeline.sampling.bucketing import Rows
@@ -36,6 +37,11 @@ class PackedClips(ClipSet):
 
 def pack_windows(corpus: ClipSet, number: int, recipe: Recipe, window: DecoderWindow) -> PackedClips:
     """Return the windows of the run's corpus with this number. Each clip is in exactly one."""
+    if recipe.batch_seconds != "auto" and recipe.batch_seconds < window.seconds:
+        raise InputError(
+            f"batch_seconds is {recipe.batch_seconds:g}, and each of Whisper's windows takes "
+            f"{window.seconds:g} s; give a multiple of that"
+        )
     rng = np.random.default_rng([recipe.data_seed, number, _PACKING_STREAM])
     layout = WindowLayout.of(recipe, window)
     order, goes_on = _order_of_speech(corpus, rng)

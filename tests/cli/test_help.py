@@ -63,7 +63,7 @@ def test_the_short_help_of_train_has_twenty_flags(printed_by):
         ("train", "--eval_strategy {no,steps,epoch}"),
         ("prepare", "--script {auto,buckwalter,native}"),
         ("transcribe", "--dtype {auto,float32,bfloat16,float16}"),
-        ("lm", "--normalization {default,diacritized,folded,spoken,none}"),
+        ("lm", "--normalization {default,diacritized,folded,spoken,written,none}"),
     ],
 )
 def test_help_lists_choices(printed_by, command, choices):

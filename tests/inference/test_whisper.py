@@ -99,7 +99,7 @@ def test_what_needs_ctc_says_so(whisper, tiny_recipe, cli, tmp_path):
     for command in (
         ["transcribe", file, "--lm", text],
         ["align", file, text],
-        ["train", "--recipe", tiny_recipe, "--output_dir", tmp_path / "run"],
+        ["train", "--recipe", tiny_recipe, "--output_dir", tmp_path / "run", "--lm_text", text],
         ["tune", tiny_recipe.with_name("small"), "--lm", text, "--cache_dir", tmp_path / "cache"],
     ):
         code, _, logged = cli(*command, "--model", whisper)
@@ -112,8 +112,8 @@ def test_hotwords_are_the_prompt_and_leave_room_for_the_text(whisper, tmp_path):
     recognizer = kp.Recognizer(whisper, dtype="float32", hotwords=write(tmp_path / "names.txt", "قطر\nBBC"))
     decoder = recognizer._decoder
     seen = []
-    decoder.model.module.register_forward_pre_hook(
-        lambda _module, _args, keywords: seen.append(keywords["decoder_input_ids"]), with_kwargs=True
+    decoder.model.module.get_decoder().register_forward_pre_hook(
+        lambda _module, _args, keywords: seen.append(keywords["input_ids"]), with_kwargs=True
     )
     assert recognizer.transcribe(demo_speech(0, 2)).text
     prompt = transformers.AutoTokenizer.from_pretrained(whisper).decode(seen[0][0])

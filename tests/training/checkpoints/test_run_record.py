@@ -32,6 +32,7 @@ def start_run(tiny_recipe):
             recipe,
             make_arguments(recipe),
             train=train,
+            lora_base=None,
             evaluation=evaluation,
             vocabulary={"a": 0},
             augmentation=Augmentation.of(recipe),

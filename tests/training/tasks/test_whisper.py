@@ -192,7 +192,7 @@ def test_a_streamed_corpus_is_packed_batch_by_batch(recipe, tmp_path):
     [
         ("--join_share=0.2", "is a Whisper model, and join_share is for a CTC model"),
         ("--target_lang=arb", "has no language 'arb'"),
-        ("--batch_seconds=1", "batch_seconds is 1, but"),
+        ("--batch_seconds=1", "batch_seconds is 1, and each of Whisper's windows takes 4 s"),
     ],
 )
 def test_keys_that_whisper_cannot_honour_are_refused(recipe, tmp_path, flag, message):
