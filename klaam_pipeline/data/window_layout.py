@@ -91,7 +91,7 @@ class WindowLayout:
         return Example(clips[0].id, np.concatenate(parts), captions, len(clips), pause_samples=sum(pauses))
 
     def pack_batch(self, clips: Sequence[Example], rng: Generator) -> list[Example]:
-        """Return windows for clips that have no neighbours, as in a stream. There are no more than clips."""
+        """Pack the clips of a streamed batch, into at most as many windows as there are clips."""
         seconds = [len(clip.samples) / SAMPLE_RATE for clip in clips]
         edges = self.fill(seconds, [str(clip.target) for clip in clips], rng)
         groups = [clips[start:end] for start, end in pairwise(edges)]

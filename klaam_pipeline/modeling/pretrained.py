@@ -30,7 +30,7 @@ from klaam_pipeline.storage.records import require_readable_version
 logger = logging.getLogger(__name__)
 
 MODEL_FORMAT_VERSION = 1  # of the settings under `klaam_pipeline` in a saved model's configuration
-LORA_BASE_KEY = "lora_base"  # among them, in a checkpoint whose LoRA is not merged
+LORA_BASE_KEY = "lora_base"  # under `klaam_pipeline` too, until a checkpoint's LoRA is merged
 _VOCABULARY_FILES = ("vocab.json", "tokenizer.json")
 _TOKENIZER_CONFIG_FILES = ("tokenizer_config.json",)
 _TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json")

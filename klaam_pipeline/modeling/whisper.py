@@ -35,7 +35,7 @@ def load_checkpoint(settings: ModelSettings) -> Checkpoint:
     initialize_missing_weights(model, missing, settings)
     tokens = WhisperTokens(name, model, language)
     _set_generation(model, tokens)
-    model._keys_to_ignore_on_save = {"proj_out.weight"}  # it is the embeddings, and Trainer would miss it
+    model._keys_to_ignore_on_save = {"proj_out.weight"}  # it is tied, and resuming would warn of it
     model.get_encoder().embed_positions.requires_grad_(False)  # they are sinusoids
     freeze(model, settings)
     install_forward(model, decoder_head)

@@ -72,7 +72,7 @@ class WhisperRecognition(TranscriptTask):
         return losses.view(labels.shape).sum(-1)
 
     def failures(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Mark the windows in which the model foresees fewer than half of the tokens."""
+        """Mark the windows in which the model predicts fewer than half of the tokens."""
         labels = batch["labels"]
         return 2 * (logits.argmax(-1) == labels).sum(-1) < (labels != IGNORED).sum(-1)
 
@@ -103,9 +103,8 @@ class WhisperRecognition(TranscriptTask):
         return self._score_texts(step, corpora, [clip.hypothesis for clip in predictions], {"loss": loss})
 
     def save_final_files(self, folder: Path) -> None:
-        self.model.config.use_cache = (
-            True  # Trainer has turned it off, which would slow every user's decoding
-        )
+        # Trainer has turned the decoder's cache off, and the saved configuration would keep that.
+        self.model.config.use_cache = True
         self.model.config.save_pretrained(folder)
 
     def save_preprocessor(self, folder: Path) -> None:
