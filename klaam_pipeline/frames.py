@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 # wav2vec2's standard feature encoder, seen as one convolution: a 25 ms window every 20 ms.
 _WINDOW_SAMPLES = 400
 _HOP_SAMPLES = 320
+WHISPER_FRAME_SECONDS = 0.02  # of its encoder, and from one timestamp token to the next
+_CLIP_TIMESTAMPS = 2
 _FRAMING_TOKENS = 5  # Whisper's start, language, task, choice of timestamps and end
 
 Length = TypeVar("Length", bound=Any)  # an int, a numpy array or a torch tensor
@@ -85,4 +87,10 @@ class DecoderWindow:
 
     def count_timed_tokens(self, text: str) -> int:
         """Return the tokens of a clip's text, with a timestamp at each end."""
-        return self.count_tokens(text) + 2
+        return self.count_tokens(text) + _CLIP_TIMESTAMPS
+
+    def has_room_for(self, text: str) -> bool:
+        """Return whether a clip's text fits in the decoder, with its timestamps."""
+        most_tokens = len(f" {text}".encode())  # a token is at least a byte, so few texts need tokenising
+        room = self.text_tokens - _CLIP_TIMESTAMPS
+        return most_tokens <= room or self.count_tokens(text) <= room

@@ -3,7 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from klaam_pipeline.frames import convolved_frames, convolved_length, ctc_frames_needed, wav2vec2_frames
+from klaam_pipeline.frames import (
+    DecoderWindow,
+    convolved_frames,
+    convolved_length,
+    ctc_frames_needed,
+    wav2vec2_frames,
+)
 
 
 @given(st.integers(9, 60), st.integers(1, 9), st.integers(1, 5), st.integers(0, 2))
@@ -34,3 +40,12 @@ def test_ctc_frames_needed_is_the_fewest_with_a_finite_loss(labels):
 
     assert loss(ctc_frames_needed(labels)).isfinite()
     assert loss(ctc_frames_needed(labels) - 1).isinf()
+
+
+@given(st.text("aب€ ", max_size=20), st.integers(1, 3))
+def test_a_text_fits_the_decoder_exactly_when_its_tokens_do(text, bytes_in_token):
+    def count_tokens(text):
+        return len(f" {text}".encode()[::bytes_in_token])
+
+    window = DecoderWindow(seconds=30, samples=480_000, positions=15, count_tokens=count_tokens)
+    assert window.has_room_for(text) == (count_tokens(text) <= 8)

@@ -101,7 +101,7 @@ def _window_faults(corpus: ClipSet, window: DecoderWindow | None) -> Iterable[Fa
         if seconds > window.seconds:
             advice = f"prepare it with --max_seconds {window.seconds:g} and --align_model, which splits it"
             return "too_long", f"lasts {seconds:.1f} s, and the model hears {window.seconds:g}; {advice}"
-        if window.count_timed_tokens(text) > window.text_tokens:
+        if not window.has_room_for(text):
             return "too_much_text", f"has more than the decoder's {window.positions} tokens; check its times"
         return None
 

@@ -82,8 +82,9 @@ class WindowLayout:
         cues = []
         end = 0
         for clip, samples, pause in zip(clips, speech, pauses, strict=True):
-            # Digital silence would teach the model to write a timestamp only there.
-            parts += [_draw_noise(pause, _noise_floor(samples), rng), samples]
+            if pause:  # digital silence would teach the model to write a timestamp only there
+                parts.append(_draw_noise(pause, _noise_floor(samples), rng))
+            parts.append(samples)
             start = end + pause
             end = start + len(samples)
             cues.append(Cue(str(clip.target), start / SAMPLE_RATE, end / SAMPLE_RATE))

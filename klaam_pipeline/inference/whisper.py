@@ -20,11 +20,12 @@ from transformers import (
 from klaam_pipeline.audio import SAMPLE_RATE, Samples
 from klaam_pipeline.config.options import DecodingOptions
 from klaam_pipeline.errors import InputError
+from klaam_pipeline.frames import WHISPER_FRAME_SECONDS
 from klaam_pipeline.inference.hotwords import read_hotwords
 from klaam_pipeline.inference.runner import ModelRunner
 from klaam_pipeline.inference.speech import Span
 from klaam_pipeline.inference.whisper_search import GreedySearch
-from klaam_pipeline.inference.whisper_times import FRAME_SECONDS, first_frames
+from klaam_pipeline.inference.whisper_times import first_frames
 from klaam_pipeline.modeling import devices, precision
 from klaam_pipeline.modeling.whisper_tokens import ARABIC, WhisperTokens
 
@@ -128,10 +129,10 @@ class WhisperModel(ModelRunner):
 
     def _time_words(self, tokens: list[int], encoded: Tensor, samples: int) -> tuple[Span, ...]:
         """Return the span of each word of a text, or nothing if its attention cannot tell."""
-        frames = int(samples / SAMPLE_RATE / FRAME_SECONDS)
+        frames = int(samples / SAMPLE_RATE / WHISPER_FRAME_SECONDS)
         if not (self._timing_heads and 0 < len(tokens) < frames):
             return ()
-        seconds = (first_frames(self._attention(tokens, encoded, frames)) * FRAME_SECONDS).tolist()
+        seconds = (first_frames(self._attention(tokens, encoded, frames)) * WHISPER_FRAME_SECONDS).tolist()
         pieces = self._tokens.tokenizer.convert_ids_to_tokens(tokens)
         firsts = [index for index, piece in enumerate(pieces) if not index or piece.startswith(_SPACE)]
         spans: list[Span] = []

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from klaam_pipeline.inference.speech import Run, Span
 
-FRAME_SECONDS = 0.02  # of Whisper's encoder
 _WHOLE_WORD_SECONDS = 0.25
 
 

@@ -45,8 +45,11 @@ def pooled_head(model: PreTrainedModel, encoded: Tensor, frames: Sequence[int]) 
     return model.classifier(model.projector(_mean_over_frames(encoded, frames)))
 
 
-def install_forward(model: PreTrainedModel, head: HeadFunction) -> None:
-    """Replace `forward` on the model itself, since that is what DDP, FSDP and autocast wrap."""
+def install_forward(model: PreTrainedModel, head: HeadFunction | None) -> None:
+    """Replace `forward` on the model itself, since that is what DDP, FSDP and autocast wrap.
+
+    Without a `head`, each call must bring one.
+    """
     mask_group_norm(model)
     model.forward = MethodType(_logits, model)
     model.forward_head = head

@@ -11,7 +11,7 @@ from klaam_pipeline.frames import DecoderWindow
 from klaam_pipeline.modeling import pretrained
 from klaam_pipeline.modeling.encoder import install_forward
 from klaam_pipeline.modeling.model_config import configure, freeze, initialize_missing_weights
-from klaam_pipeline.modeling.whisper_tokens import WhisperTokens
+from klaam_pipeline.modeling.whisper_tokens import WhisperTokens, recorded_language
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ def load_checkpoint(settings: ModelSettings) -> Checkpoint:
     """Load the recipe's Whisper, set to transcribe its language."""
     name = settings.model_name_or_path
     config = pretrained.load_config(name)
-    language = settings.target_lang or getattr(config, "klaam_pipeline", {}).get("language")
+    language = settings.target_lang or recorded_language(config)  # `configure` clears the record
     configure(config, settings)
     del config.ctc_zero_infinity
     model, missing = pretrained.load_model(name, config, AutoModelForSpeechSeq2Seq)
@@ -38,7 +38,7 @@ def load_checkpoint(settings: ModelSettings) -> Checkpoint:
     model._keys_to_ignore_on_save = {"proj_out.weight"}  # it is tied, and resuming would warn of it
     model.get_encoder().embed_positions.requires_grad_(False)  # they are sinusoids
     freeze(model, settings)
-    install_forward(model, decoder_head)
+    install_forward(model, head=None)
     extractor = pretrained.load_feature_extractor(name, config)
     window = DecoderWindow(
         seconds=extractor.chunk_length,
@@ -49,9 +49,7 @@ def load_checkpoint(settings: ModelSettings) -> Checkpoint:
     return Checkpoint(model=model, feature_extractor=extractor, tokens=tokens, window=window)
 
 
-def decoder_head(
-    model: PreTrainedModel, encoded: Tensor, _frames: Sequence[int], tokens: Tensor | None = None
-) -> Tensor:
+def decoder_head(model: PreTrainedModel, encoded: Tensor, _frames: Sequence[int], tokens: Tensor) -> Tensor:
     """Return the logits for what follows each of `tokens`, as (windows, tokens, vocabulary)."""
     output = model.get_decoder()(input_ids=tokens, encoder_hidden_states=encoded, use_cache=False)
     return model.get_output_embeddings()(output.last_hidden_state)

@@ -2,15 +2,19 @@
 
 import re
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from klaam_pipeline.errors import InputError, suggestion
 from klaam_pipeline.modeling import pretrained
 
 ARABIC = "ar"
-TIMESTAMP_SECONDS = 0.02  # from one timestamp token to the next
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
 _COPY_TOKENIZER = "copy in the tokenizer's files of the multilingual Whisper that it was trained from"
+
+
+def recorded_language(config: PreTrainedConfig) -> str | None:
+    """Return the language that a Whisper was fine-tuned in, if this package trained it."""
+    return getattr(config, "klaam_pipeline", {}).get("language")
 
 
 class WhisperTokens:
@@ -36,7 +40,7 @@ class WhisperTokens:
             raise InputError(f"{name}: knows only English; give a multilingual Whisper")
         if not self.languages:
             raise InputError(f"{name}: its tokenizer knows no languages; {_COPY_TOKENIZER}")
-        target_lang = target_lang or getattr(model.config, "klaam_pipeline", {}).get("language")
+        target_lang = target_lang or recorded_language(model.config)
         self.language = ARABIC if target_lang in (None, "ara") else str(target_lang)
         if self.language not in self.languages:
             advice = suggestion(self.language, self.languages)

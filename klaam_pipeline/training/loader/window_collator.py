@@ -7,13 +7,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from klaam_pipeline.audio import Samples
 from klaam_pipeline.data.readers import Captions, Cue, Target
-from klaam_pipeline.frames import DecoderWindow
+from klaam_pipeline.frames import WHISPER_FRAME_SECONDS, DecoderWindow
 from klaam_pipeline.inference.whisper_decoder import cut_into_windows
+from klaam_pipeline.modeling.ctc.collator import IGNORED_LABEL
 from klaam_pipeline.modeling.features import Featurizer
-from klaam_pipeline.modeling.whisper_tokens import TIMESTAMP_SECONDS, WhisperTokens
+from klaam_pipeline.modeling.whisper_tokens import WhisperTokens
 from klaam_pipeline.training.loader.collator import Batch, Collator
-
-IGNORED = -100  # a label that adds nothing to the loss
 
 
 class WindowCollator(Collator):
@@ -43,8 +42,8 @@ class WindowCollator(Collator):
         inputs, labels = zip(*map(self._encode_target, targets), strict=True)
         return {
             "tokens": pad_sequence(list(map(torch.tensor, inputs)), True, self._tokens.end),
-            "labels": pad_sequence(list(map(torch.tensor, labels)), True, IGNORED),
-            "token_counts": [len(row) - row.count(IGNORED) for row in labels],
+            "labels": pad_sequence(list(map(torch.tensor, labels)), True, IGNORED_LABEL),
+            "token_counts": [len(row) - row.count(IGNORED_LABEL) for row in labels],
             "unalignable": [False] * len(targets),
         }
 
@@ -58,7 +57,7 @@ class WindowCollator(Collator):
             return self._encode_captions(target)
         if target and self._tokens.count(target) <= self._window.text_tokens:
             return self._encode_captions(Captions(cues=(Cue(target, 0, 0),), has_times=False))
-        return self._tokens.start[:1], [IGNORED]
+        return self._tokens.start[:1], [IGNORED_LABEL]
 
     def _encode_captions(self, captions: Captions) -> tuple[list[int], list[int]]:
         tokens = self._tokens
@@ -70,13 +69,14 @@ class WindowCollator(Collator):
             text = [token for cue in captions.cues for token in tokens.encode(cue.text)]
         prompt = self._prompt(captions.prompt, room=self._window.positions - len(start) - len(text))
         # Decoding forces the task and the choice of timestamps, so of the start only the language is learnt.
-        language = start[1] if captions.cues else tokens.no_speech or IGNORED
-        labels = [*[IGNORED] * len(prompt), language, *[IGNORED] * (len(start) - 2), *text, tokens.end]
+        language = start[1] if captions.cues else tokens.no_speech or IGNORED_LABEL
+        forced = [IGNORED_LABEL] * (len(start) - 2)
+        labels = [*[IGNORED_LABEL] * len(prompt), language, *forced, *text, tokens.end]
         return [*prompt, *start, *text], labels
 
     def _timed_text(self, cues: Sequence[Cue], first_timestamp: int) -> list[int]:
         def timestamp(seconds: float) -> int:
-            return first_timestamp + round(min(seconds, self._window.seconds) / TIMESTAMP_SECONDS)
+            return first_timestamp + round(min(seconds, self._window.seconds) / WHISPER_FRAME_SECONDS)
 
         text = []
         for cue in cues:

@@ -14,12 +14,13 @@ from klaam_pipeline.data.characters import count_characters
 from klaam_pipeline.data.clip_set import ClipSet
 from klaam_pipeline.inference.inventions import without_loops
 from klaam_pipeline.inference.whisper_search import GreedySearch, Hypothesis
+from klaam_pipeline.modeling.ctc.collator import IGNORED_LABEL
 from klaam_pipeline.modeling.ctc.model import save_processor
 from klaam_pipeline.modeling.families import Family
 from klaam_pipeline.modeling.features import Featurizer
 from klaam_pipeline.modeling.whisper import allow_characters, decoder_head, load_checkpoint
 from klaam_pipeline.training.loader.collator import Batch
-from klaam_pipeline.training.loader.window_collator import IGNORED, WindowCollator
+from klaam_pipeline.training.loader.window_collator import WindowCollator
 from klaam_pipeline.training.tasks.task import Pass
 from klaam_pipeline.training.tasks.transcripts import TranscriptTask, require_words
 from klaam_pipeline.training.validation_results import ValidationResult
@@ -67,14 +68,14 @@ class WhisperRecognition(TranscriptTask):
     def losses(self, logits: Tensor, batch: Batch) -> Tensor:
         labels = batch["labels"]
         losses = nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="none"
+            logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED_LABEL, reduction="none"
         )
         return losses.view(labels.shape).sum(-1)
 
     def failures(self, logits: Tensor, batch: Batch) -> Tensor:
         """Mark the windows in which the model predicts fewer than half of the tokens."""
         labels = batch["labels"]
-        return 2 * (logits.argmax(-1) == labels).sum(-1) < (labels != IGNORED).sum(-1)
+        return 2 * (logits.argmax(-1) == labels).sum(-1) < (labels != IGNORED_LABEL).sum(-1)
 
     def predict(self, model: nn.Module, batch: Batch, how: Pass) -> list[_DecodedClip]:
         clips = [_DecodedClip() for _ in batch["contents"].rows]

@@ -9,8 +9,8 @@ import transformers
 import klaam_pipeline as kp
 from klaam_pipeline import InputError
 from klaam_pipeline.data.readers import Captions, Cue
+from klaam_pipeline.modeling.ctc.collator import IGNORED_LABEL
 from klaam_pipeline.training.checkpoints.folders import find_checkpoints
-from klaam_pipeline.training.loader.window_collator import IGNORED
 from tests.making import noise, read_rows, recording, tiny_whisper, write, write_rows
 from tests.training.running import Job, launcher, logs, run_recipe, stored, trainer_for, weights
 
@@ -129,9 +129,9 @@ def test_what_the_decoder_reads_and_is_taught(recipe, tmp_path):
     def show(captions):
         batch = task.collate([(noise(1, 0), captions)])
         labels = batch["labels"][0]
-        assert batch["token_counts"] == [(labels != IGNORED).sum()]
+        assert batch["token_counts"] == [(labels != IGNORED_LABEL).sum()]
         assert len(labels) <= 40
-        rows = (batch["tokens"][0], labels[labels != IGNORED])
+        rows = (batch["tokens"][0], labels[labels != IGNORED_LABEL])
         return ["".join(tokenizer.convert_ids_to_tokens(row)).replace("Ġ", " ") for row in rows]
 
     start = "<|startoftranscript|><|ar|><|transcribe|>"
