@@ -10,11 +10,19 @@ from klaam_pipeline.errors import require_choice
 from klaam_pipeline.text.hamza import seat_hamzas
 from klaam_pipeline.text.marks import has_unclear_speech, strip_marks
 from klaam_pipeline.text.numbers import NUMBER_OR_UNIT, spell_numbers
-from klaam_pipeline.text.spelling import LATIN_PREFIX, plain_letters, respell_uthmani, strip_tags
+from klaam_pipeline.text.spelling import (
+    LATIN_PREFIX,
+    NUMBER_FORM,
+    plain_forms,
+    plain_letters,
+    respell_uthmani,
+    strip_tags,
+)
 
 RULES_VERSION = 2  # 1 is every run that recorded no version
 
-# Version 2 keeps a loose hamza in every profile, reads numbers by their kind, and knows more marks.
+# Version 2 keeps a loose hamza, and keeps 10³ from becoming 103, in every profile. It also reads numbers by
+# their kind, and knows more marks.
 _COMBINING_HAMZA = re.compile("[\u0654\u0655]")
 _NUMBER_OR_MARK = re.compile(r"[\d%٪٫٬$€£\[(<{*#&]")
 
@@ -33,7 +41,7 @@ class Profile:
         return self.as_spoken or self.as_written
 
 
-# Models record a profile by name. New rules get a new name, and corrections.py lists each correction.
+# Models record a profile by name. New rules get a new name, and a correction raises RULES_VERSION.
 PROFILES = {
     "default": Profile(),
     "diacritized": Profile(keep_diacritics=True),
@@ -104,7 +112,7 @@ def normalize(text: str, profile: str = "default") -> str:
         return _normalize_as_spoken(text)
     if rules.as_written:
         return _normalize_as_written(text)
-    text = seat_hamzas(unicodedata.normalize("NFKC", strip_tags(text))).lower()
+    text = seat_hamzas(plain_forms(strip_tags(text))).lower()
     text = _plain_characters(text, rules.keep_diacritics)
     if rules.fold_letters:
         text = text.translate(_FOLDS)
@@ -250,6 +258,6 @@ def is_affected(raw_text: str, profile: str, version: int) -> bool:
     if version >= RULES_VERSION:
         return False
     text = unicodedata.normalize("NFKC", raw_text)
-    if _COMBINING_HAMZA.search(text) or has_unclear_speech(raw_text):
+    if _COMBINING_HAMZA.search(text) or NUMBER_FORM.search(raw_text) or has_unclear_speech(raw_text):
         return True
     return PROFILES[profile].as_spoken and _NUMBER_OR_MARK.search(text) is not None

@@ -41,7 +41,8 @@ _PHRASE_TABLE = {ord(ligature): f" {phrase} " for ligature, phrase in _PHRASES.i
 _DIACRITIC_FORMS = dict.fromkeys([*range(0xFC5E, 0xFC64), *range(0xFE70, 0xFE80)])
 _DIRECTION_MARKS = re.compile("[\u061c\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 _PRESENTATION_FORM = re.compile("[\ufb50-\ufefc]")
-_VULGAR_FRACTION = re.compile("[¼½¾⅓⅔]")
+# A power, an index, a fraction or a circled number. NFKC turns each into plain digits.
+NUMBER_FORM = re.compile("[⁰¹²³⁴-⁹]+|[₀-₉]+|[¼-¾⅐-⅞①-⑳]")
 _ALEF_BEFORE_ALLAH = re.compile("[اٱ\ufe8d\ufe8e][\u064b-\u0652]*(?=\ufdf2)")
 
 _DAGGER_ALEF = "\u0670"
@@ -84,8 +85,18 @@ def plain_letters(text: str) -> str:
     if _PRESENTATION_FORM.search(text):
         text = _ALEF_BEFORE_ALLAH.sub("", text)  # the ligature has its alef already
         text = text.translate(_PHRASE_TABLE).translate(_DIACRITIC_FORMS)
-    text = _VULGAR_FRACTION.sub(r" \g<0>", text)  # or else 1½ would become 11/2
-    return unicodedata.normalize("NFKC", text)
+    return plain_forms(text)
+
+
+def plain_forms(text: str) -> str:
+    """Return a text in NFKC, in which 10³ has not become 103, nor 1½ become 11/2."""
+    return unicodedata.normalize("NFKC", NUMBER_FORM.sub(_apart_from_digits, text))
+
+
+def _apart_from_digits(form: re.Match[str]) -> str:
+    before = form.string[max(form.start() - 1, 0) : form.start()]
+    after = form.string[form.end() : form.end() + 1]
+    return " " * before.isnumeric() + form[0] + " " * after.isdecimal()
 
 
 def respell_uthmani(text: str) -> str:

@@ -69,6 +69,23 @@ def test_the_written_profile_loses_no_word_that_is_said(pieces):
     assert normalize(normalize(text, "written")) == normalize(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "profile", "expected"),
+    [
+        ("10³ متر", "default", "10 3 متر"),
+        ("10³ متر", "written", "10 3 متر"),
+        ("١٠³ متر", "spoken", "عشرة ثلاثة متر"),
+        ("10\u200f¹²", "written", "10 12"),
+        ("1½ كوب", "default", "1 1 2 كوب"),
+        ("2⅛ و 1¹⁄₂", "written", "2 1/8 و 1 1/2"),
+        ("①5 و ½¼", "written", "1 5 و 1/2 1/4"),
+        ("H₂O في 5 م²", "written", "H2O في 5 م2"),
+    ],
+)
+def test_a_power_or_a_fraction_does_not_join_the_digits_beside_it(text, profile, expected):
+    assert normalize(text, profile) == expected
+
+
 def test_normalize_with_the_folded_profile():
     assert normalize("أإآ مدرسة على", "folded") == "ااا مدرسه علي"
 

@@ -107,6 +107,7 @@ def test_marks_for_unclear_speech_are_recognised(text):
         ("الساعة ٧:٠٠", "spoken", True),
         ("<i>نعم</i>", "spoken", True),
         ("الساعة 7:00", "default", False),
+        ("10³", "default", True),
         ("مسـ\u0654لة", "folded", True),
         ("[كلام غير مفهوم]", "default", True),
         ("ذهب الولد.", "spoken", False),
