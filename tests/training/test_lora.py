@@ -15,7 +15,8 @@ LORA = ["--lora_rank=4", "--learning_rate=1e-2", "--no_build_lm", "--max_eval_sa
 @pytest.mark.parametrize("encoder", ["wav2vec2", "mms", "wavlm", "w2v-bert-strided"])
 def test_every_lora_weight_learns_and_merging_changes_no_output(tiny_recipe, tmp_path, encoder):
     model = tiny_model(tmp_path / "model", encoder)
-    trainer = trainer_for(tiny_recipe, tmp_path / "run", f"--model={model}", *LORA, "--layerdrop=0")
+    flags = [f"--model={model}", *LORA, "--layerdrop=0", "--dtype=float32"]  # bf16 would round the merge
+    trainer = trainer_for(tiny_recipe, tmp_path / "run", *flags)
     trainer.fit()
     updates = [weight for name, weight in trainer.model.named_parameters() if "lora_B" in name]
     assert updates

@@ -49,6 +49,7 @@ def learnt(encoder, tmp_path_factory):
         "--mask_time_prob=0",
         "--preprocessing_num_workers=1",
         "--use_cpu",
+        "--dtype=float32",  # as the last evaluation is, so that it can equal an earlier one
     ]
     run_recipe(None, root / "run", *flags)
     return root / "run"
