@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 _WINDOW_SAMPLES = 400
 _HOP_SAMPLES = 320
 WHISPER_FRAME_SECONDS = 0.02  # of its encoder, and from one timestamp token to the next
-_CLIP_TIMESTAMPS = 2
+_CLIP_TIMESTAMPS = 2  # tokens, for a clip's start and its end
 _FRAMING_TOKENS = 5  # Whisper's start, language, task, choice of timestamps and end
 
 Length = TypeVar("Length", bound=Any)  # an int, a numpy array or a torch tensor

@@ -82,7 +82,8 @@ class WindowLayout:
         cues = []
         end = 0
         for clip, samples, pause in zip(clips, speech, pauses, strict=True):
-            if pause:  # digital silence would teach the model to write a timestamp only there
+            if pause:
+                # Noise, not zeros, or the model would learn to write timestamps only at digital silence.
                 parts.append(_draw_noise(pause, _noise_floor(samples), rng))
             parts.append(samples)
             start = end + pause

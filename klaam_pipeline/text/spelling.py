@@ -96,7 +96,9 @@ def plain_forms(text: str) -> str:
 def _apart_from_digits(form: re.Match[str]) -> str:
     before = form.string[max(form.start() - 1, 0) : form.start()]
     after = form.string[form.end() : form.end() + 1]
-    return " " * before.isnumeric() + form[0] + " " * after.isdecimal()
+    space_before = " " if before.isnumeric() else ""  # another form counts too, as in ½¼
+    space_after = " " if after.isdecimal() else ""
+    return space_before + form[0] + space_after
 
 
 def respell_uthmani(text: str) -> str:

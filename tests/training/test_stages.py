@@ -49,7 +49,7 @@ def learnt(encoder, tmp_path_factory):
         "--mask_time_prob=0",
         "--preprocessing_num_workers=1",
         "--use_cpu",
-        "--dtype=float32",  # as the last evaluation is, so that it can equal an earlier one
+        "--dtype=float32",  # the final scores are in fp32, and a test compares earlier ones with them
     ]
     run_recipe(None, root / "run", *flags)
     return root / "run"
